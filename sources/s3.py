@@ -1,0 +1,177 @@
+"""Archives, files and prefixes on S3."""
+
+import logging
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import boto3
+import botocore.exceptions as aws_errors
+from boto3.exceptions import RetriesExceededError
+from botocore.config import Config
+
+from . import archives, cache
+from .errors import Outage, SourceError
+from .layout import is_litter
+
+log = logging.getLogger("rehost")
+
+_UNREACHABLE = (
+    aws_errors.ConnectionError,
+    aws_errors.HTTPClientError,
+    aws_errors.IncompleteReadError,
+    RetriesExceededError,
+)
+
+
+@dataclass(frozen=True)
+class Object:
+    key: str
+    size: int
+    etag: str
+    modified: float
+
+
+def split(address: str) -> tuple[str, str]:
+    bucket, _, key = address.removeprefix("s3://").partition("/")
+    return bucket, key
+
+
+class Bucket:
+    """One bucket, reached with a model's own variables before those of the process."""
+
+    def __init__(self, name: str, env: Mapping[str, str]) -> None:
+        self.name = name
+        with self._explained(""):
+            self._client = _client(env)
+
+    def objects(self, prefix: str) -> Iterator[Object]:
+        """The files whose keys start with `prefix`, a page at a time."""
+        with self._explained(prefix):
+            pages = self._client.get_paginator("list_objects_v2")
+            for page in pages.paginate(Bucket=self.name, Prefix=prefix):
+                for item in page.get("Contents", []):
+                    if not item["Key"].endswith("/"):
+                        modified = item["LastModified"].timestamp()
+                        yield Object(item["Key"], item["Size"], item["ETag"], modified)
+
+    def find(self, key: str) -> Object | None:
+        """Asks for the one key, which needs no right to list the bucket."""
+        if not key or key.endswith("/"):
+            return None
+        with self._explained(key):
+            try:
+                head = self._client.head_object(Bucket=self.name, Key=key)
+            except aws_errors.ClientError as error:
+                if _status(error) == 404:
+                    return None
+                raise
+        return Object(key, head["ContentLength"], head["ETag"], head["LastModified"].timestamp())
+
+    def download(self, objects: Sequence[Object], prefix: str, folder: Path) -> None:
+        """Writes each object below `folder`, at its key less `prefix`."""
+        progress = _Progress(f"s3://{self.name}/{prefix}", sum(item.size for item in objects))
+
+        def download_one(item: Object) -> None:
+            relative = PurePosixPath(item.key.removeprefix(prefix).lstrip("/"))
+            if ".." in relative.parts:
+                raise SourceError(f"The key {item.key!r} points outside its prefix. Rename it.")
+            path = folder / relative
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with self._explained(item.key):
+                self._client.download_file(self.name, item.key, str(path), Callback=progress.add)
+
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(download_one, objects))
+
+    @contextmanager
+    def _explained(self, key: str) -> Iterator[None]:
+        address = f"s3://{self.name}/{key}"
+        try:
+            yield
+        except _UNREACHABLE as error:
+            raise Outage(f"{address} cannot be reached: {error}.") from None
+        except aws_errors.ClientError as error:
+            code = error.response.get("Error", {}).get("Code")
+            if _status(error) >= 500 or _status(error) in (408, 412, 429):
+                raise Outage(f"S3 failed on {address} ({code}).") from None
+            raise SourceError(
+                f"S3 refused {address} ({code}). Check the address, AWS_REGION, and that the "
+                "node's credentials may read it."
+            ) from None
+        except (aws_errors.BotoCoreError, ValueError) as error:
+            raise SourceError(f"{address} cannot be read: {error}") from None
+
+
+def fetch(address: str, env: Mapping[str, str], max_bytes: int) -> Path:
+    name, key = split(address)
+    bucket = Bucket(name, env)
+    single = bucket.find(key)
+    if single:
+        prefix, objects = key.removesuffix(PurePosixPath(key).name), [single]
+    else:
+        prefix = f"{key.rstrip('/')}/".lstrip("/")
+        objects = [o for o in bucket.objects(prefix) if not is_litter(o.key.removeprefix(prefix))]
+    if not objects:
+        raise SourceError(f"{address} does not exist: no object has that key or lies under it.")
+    if sum(item.size for item in objects) > max_bytes:
+        raise SourceError(
+            f"{address} holds more than {max_bytes / 1e9:g} GB. "
+            "Raise max_unpacked_gb if that is expected."
+        )
+    # A prefix that holds one archive and nothing else is how training jobs leave their output.
+    lone = objects[0].key.removeprefix(prefix) if len(objects) == 1 else None
+
+    def fill(folder: Path) -> None:
+        bucket.download(objects, prefix, folder)
+        if lone and archives.is_archive(folder / lone):
+            with tempfile.TemporaryDirectory(dir=folder) as aside:
+                packed = (folder / lone).rename(Path(aside, "archive"))
+                archives.unpack(packed, folder, max_bytes, address)
+
+    folder = cache.cached(address, repr([(o.key, o.etag, o.size) for o in objects]), fill)
+    return folder / lone if single and lone and (folder / lone).is_file() else folder
+
+
+def _client(own: Mapping[str, str]) -> Any:
+    def setting(*names: str) -> str | None:
+        return next((env[n] for env in (own, os.environ) for n in names if env.get(n)), None)
+
+    session = boto3.Session(
+        aws_access_key_id=own.get("AWS_ACCESS_KEY_ID"),
+        aws_secret_access_key=own.get("AWS_SECRET_ACCESS_KEY"),
+        aws_session_token=own.get("AWS_SESSION_TOKEN"),
+        profile_name=own.get("AWS_PROFILE"),
+        region_name=setting("AWS_REGION", "SAGEMAKER_REGION", "AWS_DEFAULT_REGION"),
+    )
+    return session.client(
+        "s3",
+        endpoint_url=setting("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"),
+        config=Config(retries={"mode": "standard"}, connect_timeout=10, max_pool_connections=40),
+    )
+
+
+def _status(error: aws_errors.ClientError) -> int:
+    return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+
+
+class _Progress:
+    def __init__(self, label: str, total: int) -> None:
+        self._label, self._total, self._done = label, total, 0
+        self._reported = time.monotonic()
+        self._lock = threading.Lock()
+        log.info("Downloading %.1f MB from %s", total / 1e6, label)
+
+    def add(self, size: int) -> None:
+        with self._lock:
+            self._done += size
+            if size and (self._done == self._total or time.monotonic() - self._reported > 5):
+                self._reported = time.monotonic()
+                log.info("Downloaded %d%% from %s", 100 * self._done / self._total, self._label)

@@ -1,0 +1,69 @@
+from pathlib import Path
+
+import pytest
+from rehost.configs import ConfigError, IngressArgs, ModelArgs
+from rehost.configs.sagemaker import with_endpoint_settings
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({"replica": 2}, "unknown key 'replica'. Did you mean 'replicas'?"),
+        (
+            {"batch": {"max_sise": 2}},
+            "args.batch: unknown key 'max_sise'. Did you mean 'max_size'?",
+        ),
+        ({"replicas": {"min": 3, "max": 2}}, "args.replicas: min (3) is above max (2)"),
+        ({"replicas": {"min": 1}}, "args.replicas.max is required"),
+        ({"replicas": 0}, "args.replicas: Input should be greater than 0, not 0"),
+        ({"timeout_s": "soon"}, "args.timeout_s"),
+        ({"gpus": 1.5}, "whole number"),
+        ({"requirements": "none"}, "'auto' or 'skip'"),
+        ({"batch": {"max_size": 9}, "max_queue": 8}, "raise max_queue"),
+        ({"env": {"A=B": "c"}}, "cannot be set"),
+    ],
+)
+def test_a_bad_setting_is_named(args, message):
+    with pytest.raises(ConfigError) as caught:
+        ModelArgs.parse({"source": "x", **args})
+    assert message in str(caught.value)
+
+
+def test_the_ingress_checks_its_keys_too():
+    with pytest.raises(ConfigError, match="Did you mean 'allow_sources'"):
+        IngressArgs.parse({"allowed_sources": []})
+
+
+def test_an_error_never_shows_a_value_of_env():
+    with pytest.raises(ConfigError) as caught:
+        ModelArgs.parse({"env": {"TOKEN": ["hunter2"], "OTHER": "swordfish"}})
+    assert "hunter2" not in str(caught.value)
+    assert "swordfish" not in str(caught.value)
+
+
+def test_variables_are_text_and_secrets_come_from_the_node(monkeypatch):
+    args = ModelArgs.parse(
+        {"source": "x", "env": {"N": 1, "ON": True, "T": {"from_env": "SECRET"}}}
+    )
+    with pytest.raises(ConfigError, match="SECRET, which is not set"):
+        args.variables()
+    monkeypatch.setenv("SECRET", "hunter2")
+    assert args.variables() == {"N": "1", "ON": "true", "T": "hunter2"}
+    assert "hunter2" not in repr(args)
+
+
+def test_use_gpu_implies_one_gpu_unless_gpus_is_set():
+    args = {"source": "x", "env": {"USE_GPU": 1}}
+    assert ModelArgs.parse(args).gpus_per_replica == 1
+    assert ModelArgs.parse(args | {"gpus": 0.25}).gpus_per_replica == 0.25
+
+
+def test_relative_paths_start_at_the_given_folder():
+    args = ModelArgs.parse({"source": "../m", "script": "s3://b/k"}).anchored(Path("/a/b"))
+    assert (args.source, args.script) == ("/a/m", "s3://b/k")
+
+
+def test_an_endpoints_variables_fill_only_what_is_unset():
+    env = {"SAGEMAKER_MODEL_SERVER_TIMEOUT": "90", "SAGEMAKER_MODEL_SERVER_WORKERS": "4"}
+    args = with_endpoint_settings(ModelArgs.parse({"source": "x", "replicas": 1}), env)
+    assert (args.timeout_s, args.replicas) == (90, 1)

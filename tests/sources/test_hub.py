@@ -1,0 +1,57 @@
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from rehost import sources
+from rehost.sources import SourceError, hub
+from support import SENTIMENT
+
+
+def test_only_one_copy_of_the_weights_is_fetched():
+    names = [
+        "config.json",
+        "model.safetensors",
+        "pytorch_model.bin",
+        "tf_model.h5",
+        "onnx/model.onnx",
+    ]
+    assert hub.wanted(names) == ["config.json", "model.safetensors"]
+    assert hub.wanted(["config.json", "pytorch_model.bin"]) == ["config.json", "pytorch_model.bin"]
+
+
+def test_a_cached_revision_is_found_offline():
+    folder = sources.fetch(SENTIMENT, {}, 0)
+    assert sources.fetch(f"{SENTIMENT}@{folder.name}", {}, 0) == folder
+    with pytest.raises(SourceError, match="not in the local cache"):
+        sources.fetch(SENTIMENT, {"HF_MODEL_REVISION": "another"}, 0)
+
+
+def test_the_token_and_revision_reach_the_hub_and_a_refusal_is_explained():
+    seen = []
+
+    class Refuses(BaseHTTPRequestHandler):
+        def do_GET(self):
+            seen.append((self.path, self.headers["Authorization"]))
+            self.send_error(403)
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Refuses)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    variables = json.dumps({"HF_API_TOKEN": "hunter2"})
+    run = subprocess.run(
+        [
+            sys.executable,
+            "-c",
+            f"import rehost.sources as s; s.fetch('hf://a/b@v2', {variables}, 0)",
+        ],
+        env=os.environ
+        | {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"},
+        capture_output=True,
+        text=True,
+    )
+    server.shutdown()
+    assert [token for path, token in seen if "/a/b/tree/v2" in path] == ["Bearer hunter2"]
+    assert "gated model needs HF_API_TOKEN" in run.stderr
