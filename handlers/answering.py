@@ -1,0 +1,130 @@
+"""Takes requests through a handler, so that each gets an answer and none harms another."""
+
+import logging
+import re
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from greenlet import GreenletExit
+
+from . import secrets, timing
+from .errors import MethodNotAllowed, NotFound, RequestError, as_request_error
+from .interface import Handler, Request, Response
+from .joining import run_together
+
+log = logging.getLogger("rehost")
+
+_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_HEADER_VALUE = re.compile(r"[^\x00-\x08\x0a-\x1f\x7f]*")
+_SET_BY_SERVER = {"content-length", "transfer-encoding", "connection", "content-type"}
+
+
+@dataclass(slots=True)
+class Head:
+    """Starts a reply whose body follows in pieces."""
+
+    response: Response
+
+
+@dataclass(slots=True)
+class End:
+    """Ends a reply that came in pieces."""
+
+    error: str | None = None
+    timed_out: bool = False
+
+
+# A reply is one `Response`, or a `Head`, any number of `bytes` and an `End`.
+Part = Response | Head | bytes | End
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    request: Request
+    emit: Callable[[Part], None]
+    abandoned: bool = False
+    stages: timing.Stages = field(default_factory=timing.Stages)
+    started: float | None = None  # when the handler last made progress, while it has the request
+    error: BaseException | None = None
+
+
+def answer_together(handler: Handler, calls: Sequence[Call]) -> None:
+    """Answers a batch. Each reply is emitted as soon as it is ready."""
+    run_together((partial(answer, handler, call), partial(_is_wanted, call)) for call in calls)
+
+
+def answer(handler: Handler, call: Call) -> None:
+    # Set before the test below, so that whoever abandons the call sees that it may be running.
+    call.started = time.monotonic()
+    try:
+        if call.abandoned:
+            return
+        call.stages.start()
+        response = _respond(handler, call)
+        chunks, response.chunks = response.chunks, None
+        response.headers.append(("server-timing", call.stages.finish()))
+        if chunks is None:
+            call.emit(response)
+            return
+        call.emit(Head(response))
+        try:
+            for chunk in chunks:
+                if call.abandoned:
+                    break
+                call.started = time.monotonic()
+                call.emit(chunk)
+        except GreenletExit:
+            raise
+        except BaseException as error:
+            call.emit(End(_reported(error, call).message))
+        else:
+            call.emit(End())
+    finally:
+        call.started = None
+
+
+def _is_wanted(call: Call) -> bool:
+    return not call.abandoned
+
+
+def _respond(handler: Handler, call: Call) -> Response:
+    request = call.request
+    try:
+        if not handler.serves(request.method, request.path):
+            if any(handler.serves(method, request.path) for method in ("POST", "GET")):
+                raise MethodNotAllowed(f"This model does not take {request.method} here. Use POST.")
+            raise NotFound(f"This model has no route {request.path!r}.")
+        return _sendable(handler.handle(request))
+    except GreenletExit:
+        raise
+    except BaseException as error:  # A script's `sys.exit()` fails its request, not the thread.
+        return handler.error_response(_reported(error, call), request)
+
+
+def _sendable(response: Response) -> Response:
+    """Refuses a status or header from user code that would corrupt the reply."""
+    if not 200 <= response.status <= 599:
+        raise RequestError(
+            f"The model set the status {response.status}, which HTTP does not allow."
+        )
+    for name, value in [("content-type", response.content_type or ""), *response.headers]:
+        if not (_HEADER_NAME.fullmatch(name) and _HEADER_VALUE.fullmatch(value)):
+            raise RequestError(f"The model set the header {name!r} with characters HTTP forbids.")
+    response.headers = [pair for pair in response.headers if pair[0].lower() not in _SET_BY_SERVER]
+    return response
+
+
+def _reported(error: BaseException, call: Call) -> RequestError:
+    failure = as_request_error(error)
+    failure.message = secrets.hidden(failure.message)
+    if failure.status >= 500:
+        call.error = error
+        log.error("Request %s failed: %r", call.request.id, failure.message, exc_info=error)
+    else:
+        # The cause is there when user code raised it.
+        log.info(
+            "Request %s refused: %r", call.request.id, failure.message, exc_info=error.__cause__
+        )
+    return failure

@@ -1,0 +1,33 @@
+import io
+
+from PIL import Image, UnidentifiedImageError
+
+from ..errors import BadRequest, TooLarge
+from .text import require_content
+
+MAX_PIXELS = 89_000_000
+# Pillow has many more, and one of them (EPS) runs another program on the body.
+_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP", "PPM")
+
+
+def decode(body: bytes | bytearray, mode: str = "RGB") -> Image.Image:
+    require_content(body)
+    try:
+        image = Image.open(io.BytesIO(body), formats=_FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        return image.convert(mode)
+    except Image.DecompressionBombError:
+        raise TooLarge(
+            f"The image is past the limit of {MAX_PIXELS:,} pixels. Shrink it."
+        ) from None
+    except UnidentifiedImageError:
+        raise BadRequest(f"The body is not an image. Send one of: {', '.join(_FORMATS)}.") from None
+    except (OSError, ValueError, SyntaxError) as error:
+        raise BadRequest(f"The image is damaged: {error}") from None
+
+
+def encode(image: Image.Image, image_format: str) -> bytes:
+    out = io.BytesIO()
+    image.save(out, format=image_format)
+    return out.getvalue()

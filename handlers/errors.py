@@ -1,0 +1,98 @@
+"""Errors of one request. The type says whose fault it is."""
+
+import json
+import re
+
+
+class RequestError(Exception):
+    """A failure with a status, and a message that the caller may read."""
+
+    status = 500
+    kind = "InternalServerException"
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        if status is not None:
+            self.status = status if 400 <= status <= 599 else 500
+            if self.status < 500 and type(self) is RequestError:
+                self.kind = BadRequest.kind
+
+
+class BadRequest(RequestError):
+    status = 400
+    kind = "BadRequestException"
+
+
+class UnsupportedContentType(BadRequest):
+    status = 415
+
+
+class NotAcceptable(BadRequest):
+    status = 406
+
+
+class TooLarge(BadRequest):
+    status = 413
+
+
+class NotFound(RequestError):
+    status = 404
+    kind = "ResourceNotFoundException"
+
+
+class ModelNotFound(NotFound):
+    kind = "ModelNotFoundException"
+
+
+class MethodNotAllowed(RequestError):
+    status = 405
+    kind = "MethodNotAllowedException"
+
+
+class Unavailable(RequestError):
+    status = 503
+    kind = "ServiceUnavailableException"
+
+
+class NotReady(Unavailable):
+    kind = "ModelNotReadyException"
+
+
+class Forbidden(RequestError):
+    status = 403
+    kind = "AccessDeniedException"
+
+
+class Unauthorized(Forbidden):
+    status = 401
+
+
+class Conflict(RequestError):
+    status = 409
+    kind = "ConflictStatusException"
+
+
+class TimedOut(RequestError):
+    status = 504
+    kind = "RequestTimeoutException"
+
+
+def summary(error: BaseException) -> str:
+    """One line on an exception, short enough for a reply."""
+    text = re.sub(r"\s+", " ", str(error)).strip()
+    return f"{type(error).__name__}: {text[:600]}" if text else type(error).__name__
+
+
+def as_request_error(error: BaseException) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    out_of_memory = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return RequestError(summary(error), 507 if out_of_memory else 500)
+
+
+def server_error(error: RequestError, request_id: str) -> bytes:
+    """Multi Model Server's shape. It has no key for the id, so the message ends with it."""
+    message = f"{error.message} (request {request_id})" if request_id else error.message
+    body = {"code": error.status, "type": error.kind, "message": message}
+    return json.dumps(body, indent=2).encode() + b"\n"

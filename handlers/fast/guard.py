@@ -1,0 +1,67 @@
+"""Keeps a fast path to the calls for which it is known to be exact."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from . import Unsuited
+
+TOLERANCE = 1e-4
+
+
+class Unchanged:
+    """Tells whether a module is still as it was when its weights were copied."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._parts = list(module.modules())
+        self._weights = [
+            (w, part, name)
+            for part in self._parts
+            for name, w in part._parameters.items()
+            if w is not None
+        ]
+        self._children = [
+            (c, part, name) for part in self._parts for name, c in part._modules.items()
+        ]
+        self._state = self._read()
+        if any(
+            not type(part).__module__.startswith(("torch.nn.", "transformers."))
+            for part in self._parts
+        ):
+            raise Unsuited("it has layers that are not transformers' own")
+        if not self():
+            raise Unsuited("it has hooks on its layers")
+
+    def __call__(self) -> bool:
+        return (
+            self._read() == self._state
+            and all(part._parameters.get(name) is weight for weight, part, name in self._weights)
+            and all(part._modules.get(name) is child for child, part, name in self._children)
+            and not any(
+                p.training or p._forward_hooks or p._forward_pre_hooks for p in self._parts[1:]
+            )
+        )
+
+    def _read(self) -> list[tuple[int, int]]:
+        return [(weight._version, weight.data_ptr()) for weight, _, _ in self._weights]
+
+
+def is_plain_inference(device: torch.device) -> bool:
+    return not (
+        torch.is_grad_enabled() or torch.is_autocast_enabled(device.type) or torch.jit.is_tracing()
+    )
+
+
+@contextmanager
+def pausable() -> Iterator[None]:
+    """torch's modes belong to the thread, so a request sets them aside while others run."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def require_same(fast: Tensor, stock: Tensor) -> None:
+    difference = float((fast - stock).abs().max())
+    if not difference <= TOLERANCE:
+        raise Unsuited(f"the fast path differed from it by {difference:.1e} on a probe")

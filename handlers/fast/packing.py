@@ -1,0 +1,125 @@
+"""Routes a stock encoder's calls through the packed one. Its head and its callers stay as they are."""
+
+import inspect
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_outputs import (
+    BaseModelOutput,
+    BaseModelOutputWithPoolingAndCrossAttentions,
+)
+
+from ..joining import SharedCall
+from . import Unsuited, guard
+from .encoder import PackedEncoder, Rows
+from .linear import can_prepack, page_out
+
+MAX_ROWS = 64
+# On a CPU the matrix rate stops rising at a few hundred tokens; more only delays the first caller.
+MAX_TOKENS = {"cpu": 768, "cuda": 16384}
+
+_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+_first_only = ContextVar("first_only", default=False)
+
+
+def install(model: Any, max_rows: int | None) -> tuple[str, str]:
+    base = model.base_model
+    if base.config.to_dict().get("is_decoder") or "forward" in vars(base):
+        raise Unsuited("it is set up as a decoder, or its forward is already replaced")
+    forward = _PackedForward(base, max_rows or MAX_ROWS)
+    forward.probe()
+    page_out(base.parameters())
+    base.forward = wraps(base.forward)(lambda *values, **named: forward(*values, **named))
+    if type(model).__module__.startswith("transformers.") and type(model).__name__.endswith(
+        "ForSequenceClassification"
+    ):
+        _read_first_token_only(model)
+    call = forward.shared
+    return (
+        "packed tokens" + ", prepacked weights" * can_prepack(base.device),
+        f"packed: up to {call.max_rows} rows or {call.max_tokens} tokens share a forward pass",
+    )
+
+
+class _PackedForward:
+    def __init__(self, base: Any, max_rows: int) -> None:
+        self._base, self._stock, self._device = base, base.forward, base.device
+        self._names = list(inspect.signature(base.forward).parameters)
+        self._unchanged = guard.Unchanged(base)
+        self._encoder = PackedEncoder(base, by_length=self._device.type != "cpu")
+        self.shared = SharedCall(self._encoder, max_rows, MAX_TOKENS.get(self._device.type, 768))
+
+    def __call__(self, *values: Any, **named: Any) -> Any:
+        given = dict(zip(self._names, values, strict=False)) | named
+        if not self._suits(given):
+            return self._stock(*values, **named)
+        rows = self._embed(given, _first_only.get())
+        count, length, _ = rows.embedded.shape
+        with guard.pausable():
+            hidden = self.shared(rows, key=rows.first_only, rows=count, tokens=count * length)
+        if not hasattr(self._base, "pooler"):
+            return BaseModelOutput(last_hidden_state=hidden)  # pyright: ignore[reportArgumentType]
+        pooled = self._base.pooler(hidden) if self._base.pooler else None
+        return BaseModelOutputWithPoolingAndCrossAttentions(hidden, pooled)  # pyright: ignore[reportArgumentType]
+
+    @torch.no_grad()
+    def probe(self) -> None:
+        """Compares with the stock model on joined calls of mixed lengths, one of them padded."""
+        generator = torch.Generator().manual_seed(0)
+        calls = []
+        for shape in ((1, 5), (2, 12)):
+            ids = torch.randint(self._base.config.vocab_size, shape, generator=generator)
+            mask = torch.ones_like(ids)
+            mask[1:, 7:] = 0
+            calls.append(
+                {"input_ids": ids.to(self._device), "attention_mask": mask.to(self._device)}
+            )
+        expected = [self._stock(**call)[0] for call in calls]
+        for first_only in (False, True):
+            found = self._encoder([self._embed(call, first_only) for call in calls])
+            for fast, stock in zip(found, expected, strict=True):
+                guard.require_same(fast, stock[:, :1] if first_only else stock)
+
+    def _suits(self, given: dict[str, Any]) -> bool:
+        ids, mask = given.get("input_ids"), given.get("attention_mask")
+        config = self._base.config
+        extras = [v for k, v in given.items() if k not in (*_INPUTS, "return_dict")]
+        return (
+            isinstance(ids, Tensor)
+            and ids.ndim == 2
+            and ids.numel() > 0
+            and (mask is None or (mask.shape == ids.shape and bool(mask.any(1).all())))
+            and all(extra is None or extra is False for extra in extras)
+            and given.get("return_dict") is not False
+            and config.return_dict
+            and not (config.output_hidden_states or config.output_attentions)
+            and guard.is_plain_inference(self._device)
+            and self._unchanged()
+        )
+
+    def _embed(self, given: dict[str, Any], first_only: bool) -> Rows:
+        """Runs before the call is joined, so that an input out of range fails its caller alone."""
+        inputs = {"input_ids": given["input_ids"]}
+        if "token_type_ids" in self._names:
+            inputs["token_type_ids"] = given.get("token_type_ids")
+        mask = given.get("attention_mask")
+        mask = None if mask is None or bool(mask.all()) else mask.bool()
+        return Rows(self._base.embeddings(**inputs), mask, first_only)
+
+
+def _read_first_token_only(model: Any) -> None:
+    """A classification head reads one token, so the last layer need not compute the others."""
+    stock = model.forward
+
+    @wraps(stock)
+    def forward(*values: Any, **named: Any) -> Any:
+        previous = _first_only.set(not model.base_model._forward_hooks)
+        try:
+            return stock(*values, **named)
+        finally:
+            _first_only.reset(previous)
+
+    model.forward = forward

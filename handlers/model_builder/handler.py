@@ -1,0 +1,115 @@
+import ctypes
+import importlib
+import io
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ...configs import LoadError
+from ...sources import layout
+from ...sources.workspace import Workspace
+from .. import fast, media, timing
+from ..codecs import text
+from ..contract import Archive
+from ..interface import Handler, Request, Response
+from ..sagemaker import hooks
+from . import integrity, sdk, unpickling
+
+log = logging.getLogger("rehost")
+
+_MLFLOW_FLAVORS = ("keras", "pytorch", "sklearn", "tensorflow", "xgboost")
+
+
+class BuilderHandler(Handler):
+    batching = "not batched: the pickled code may rely on running alone"
+
+    def __init__(self, archive: Archive, workspace: Workspace) -> None:
+        if warning := integrity.python_warning(archive):
+            log.warning(warning)
+        _preload(archive.root / "shared_libs")
+        stored = unpickling.load(integrity.verified_pickle(archive), workspace.rewrite)
+        subject, schema = stored if isinstance(stored, tuple) else (None, stored)
+        decoder = getattr(schema, "custom_input_translator", None) or schema.input_deserializer
+        self._decode = hooks.as_decoder("The schema's deserializer", decoder.deserialize)
+        self._encoder = (
+            getattr(schema, "custom_output_translator", None) or schema.output_serializer
+        )
+        self._spec: Any = subject if _is_spec(subject) else None
+        if self._spec:
+            model = self._spec.load(str(archive.root))
+            self._predict: Callable[[Any], Any] = lambda data: self._spec.invoke(data, model=model)
+        else:
+            model = _bare_model(subject, archive)
+            self._predict = model if callable(model) else model.predict
+        self._speedup = fast.accelerate(model, archive.args)
+        self._serving = type(self._spec or model).__name__
+
+    def handle(self, request: Request) -> Response:
+        # The schema fixes both formats, whatever the request's headers say.
+        timing.stage("decode")
+        data = self._through("preprocess", self._decode(io.BytesIO(request.body)))
+        timing.stage("model")
+        prediction = self._predict(data)
+        timing.stage("encode")
+        body = self._encoder.serialize(self._through("postprocess", prediction))
+        accept = request.headers.get("accept") or media.JSON
+        return Response(text.as_bytes(body), media.label(accept, media.JSON))
+
+    def describe(self) -> dict[str, Any]:
+        return {"hooks": {self._serving: "script"}, **self._speedup.describe()}
+
+    def _through(self, name: str, value: Any) -> Any:
+        hook = getattr(self._spec, name, None)
+        result = hook(value) if hook else None
+        return value if result is None else result
+
+
+def _is_spec(subject: Any) -> bool:
+    return any(cls.__name__ == "InferenceSpec" for cls in type(subject).__mro__)
+
+
+def _bare_model(subject: Any, archive: Archive) -> Any:
+    if subject is None:
+        if not (flavor := archive.env.get("MLFLOW_MODEL_FLAVOR")):
+            raise LoadError(
+                "serve.pkl holds a schema and no model. For an MLflow model, copy "
+                "MLFLOW_MODEL_FLAVOR into `env`; TensorFlow Serving archives are not supported."
+            )
+        loader = importlib.import_module(
+            f"mlflow.{flavor if flavor in _MLFLOW_FLAVORS else 'pyfunc'}"
+        )
+        return loader.load_model(str(archive.root))
+    if isinstance(subject, str | sdk.Framework):
+        module, _, name = archive.env.get("MODEL_CLASS_NAME", "").rpartition(".")
+        if not module:
+            raise LoadError("An XGBoost archive needs the endpoint's MODEL_CLASS_NAME in `env`.")
+        subject = getattr(importlib.import_module(module), name)()
+        subject.load_model(str(archive.root / "code/model.json"))
+    elif any(cls.__module__ == "torch.nn.modules.module" for cls in type(subject).__mro__):
+        subject.eval()
+    return subject
+
+
+def _preload(folder: Path) -> None:
+    """Loads native libraries into this process, where the SDK copies them into /lib."""
+    waiting = (
+        [path for path in layout.files(folder) if ".so" in path.name] if folder.is_dir() else []
+    )
+    # They may need each other, in an order that only trying reveals.
+    while waiting:
+        failures = {path: error for path in waiting if (error := _load_library(path))}
+        if len(failures) == len(waiting):
+            for path, error in failures.items():
+                log.warning("shared_libs/%s cannot be loaded: %s", path.name, error)
+            return
+        waiting = list(failures)
+
+
+def _load_library(path: Path) -> OSError | None:
+    try:
+        ctypes.CDLL(str(path), os.RTLD_GLOBAL)
+    except OSError as error:
+        return error
+    return None

@@ -1,0 +1,120 @@
+"""Serves a script's hooks, with a family's defaults for those it leaves out."""
+
+import json
+from collections.abc import Iterator
+from itertools import chain, islice
+from types import ModuleType
+from typing import Any
+
+from .. import fast, media, timing
+from ..codecs import text
+from ..contract import Archive, Placement
+from ..errors import BadRequest, RequestError, UnsupportedContentType
+from ..interface import Handler, Request, Response
+from . import entry, hooks
+from .context import Context
+from .defaults import Defaults
+
+
+class ScriptHandler(Handler):
+    def __init__(
+        self, module: ModuleType | None, defaults: Defaults, archive: Archive, placement: Placement
+    ) -> None:
+        self._defaults = defaults
+        self._context = Context(archive, placement)
+        found = {name: getattr(module, name) for name in entry.HOOKS if getattr(module, name, None)}
+        entry.check_combination(found, f"{module.__name__}.py" if module else "")
+        own = self._own = {
+            name: hooks.bind(name, defaults.hook_arguments(name, hook), self._context)
+            for name, hook in found.items()
+        }
+
+        model_dir = str(defaults.model_dir)
+        if "pre_model_fn" in own:
+            own["pre_model_fn"](model_dir)
+        self._model = own.get("model_fn", defaults.model_fn)(model_dir)
+        self._speedup = fast.accelerate(self._model, archive.args)
+        defaults.adopt(self._model, own)
+        if "model_warmup_fn" in own:
+            own["model_warmup_fn"](model_dir, self._model)
+
+        self._decode = defaults.input_fn
+        if "input_fn" in own:
+            self._decode = hooks.as_decoder("input_fn", own["input_fn"])
+        self._predict = own.get("predict_fn", defaults.predict_fn)
+        self._encode = own.get("output_fn", defaults.output_fn)
+        self._transform = self._own_transform if "transform_fn" in own else self._three_steps
+        self.joins_requests, self.batching = self._choose_batching()
+        stated = getattr(module, "execution_parameters_fn", None)
+        self._facts = {"executionParameters": defaults.as_data(stated())} if stated else {}
+
+    def handle(self, request: Request) -> Response:
+        (exchange,) = self._context.begin([request])
+        accept = request.headers.get("accept", "")
+        if accept in ("", "*/*"):
+            accept = self._defaults.accept
+        timing.stage("decode")
+        try:
+            result = self._transform(*self._defaults.hook_input(request), accept)
+            return self._reply(result, accept, exchange.response)
+        except Exception as error:
+            if stated := hooks.stated(error):
+                raise stated from error
+            raise
+
+    def describe(self) -> dict[str, Any]:
+        served = ["model_fn", *(() if "transform_fn" in self._own else entry.REQUEST_HOOKS)]
+        origins = dict.fromkeys(served, "default") | dict.fromkeys(self._own, "script")
+        return {
+            "hooks": origins,
+            **self._speedup.describe(),
+            **self._defaults.describe(),
+            **self._facts,
+        }
+
+    def error_response(self, error: RequestError, request: Request) -> Response:
+        return self._defaults.error_response(error, request)
+
+    def _three_steps(self, body: text.Body, content_type: str | None, accept: str) -> Any:
+        data = self._decode(body, content_type)
+        timing.stage("model")
+        prediction = self._predict(data, self._model)
+        timing.stage("encode")
+        try:
+            return self._encode(prediction, accept)
+        except UnsupportedContentType as error:
+            error.status = 406  # The toolkits have one exception for both directions.
+            raise
+
+    def _own_transform(self, body: text.Body, content_type: str | None, accept: str) -> Any:
+        timing.stage("model")
+        try:
+            return self._own["transform_fn"](self._model, body, content_type, accept)
+        except json.JSONDecodeError as error:
+            if body not in (error.doc, error.doc.encode(errors="replace")):
+                raise
+            raise BadRequest(f"The body is not valid JSON: {error}.") from error
+
+    def _reply(self, result: Any, accept: str, response: Response) -> Response:
+        content_type = None
+        if isinstance(result, tuple) and len(result) == 2 and media.is_media_type(result[1]):
+            result, content_type = result
+        if isinstance(result, Iterator):
+            # The first chunk is made here, so that an early failure still gets its status.
+            response.chunks = map(text.as_bytes, chain(list(islice(result, 1)), result))
+            response.content_type = media.label(accept, self._defaults.accept)
+        else:
+            self._defaults.finish(result, accept, response)
+        if content_type:
+            response.content_type = media.label(content_type, self._defaults.accept)
+        return response
+
+    def _choose_batching(self) -> tuple[bool, str]:
+        """Requests interleave only where no state can pass between two of the script's hooks."""
+        own = [name for name in (*entry.REQUEST_HOOKS, "transform_fn") if name in self._own]
+        sharing = self._defaults.sharing or self._speedup.sharing
+        if sharing and own in ([], ["input_fn"], ["output_fn"]):
+            return True, sharing
+        if own:
+            return False, f"not batched: the script's {', '.join(own)} may rely on running alone"
+        return False, "not batched: no exact way to join this model's calls is known"

@@ -1,0 +1,92 @@
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ...configs import LoadError
+from .. import media
+from ..codecs import arrays, tables, text
+from ..errors import BadRequest
+from ..interface import Request, Response
+from ..sagemaker.defaults import Defaults
+from ..sagemaker.hooks import Hook
+
+
+class FlaskResponse:
+    """What scripts know as `worker.Response`."""
+
+    def __init__(
+        self,
+        response: Any = None,
+        accept: str | None = None,
+        status: int = 200,
+        headers: Mapping[str, str] | None = None,
+        mimetype: str | None = None,
+        content_type: str | None = None,
+    ) -> None:
+        self.data = text.as_bytes(b"" if response is None else response)
+        self.status_code = int(status)
+        self.headers = dict(headers or {})
+        kind = mimetype or media.JSON
+        needs_charset = kind.startswith("text/") and not media.charset(kind)
+        self.content_type = content_type or kind + "; charset=utf-8" * needs_charset
+
+
+class SklearnDefaults(Defaults):
+    @property
+    def _multi_model(self) -> bool:
+        """That mode ran on Multi Model Server, and the other on Flask."""
+        return self.archive.env.get("SAGEMAKER_MULTI_MODEL", "").lower() == "true"
+
+    def input_fn(self, body: text.Body, content_type: str | None) -> Any:
+        data = arrays.decode(body, content_type, numeric=True)
+        if media.essence(content_type) in (media.JSON, media.CSV):
+            data = data.astype(np.float32)
+        return data.reshape(1, -1) if data.ndim < 2 else data
+
+    def predict_fn(self, data: Any, model: Any) -> Any:
+        if getattr(model, "n_features_in_", None) == 1 and getattr(data, "shape", ())[:1] == (1,):
+            data = data.reshape(-1, 1) if isinstance(data, np.ndarray) else data  # One column.
+        try:
+            return model.predict(data)
+        except ValueError as error:
+            if isinstance(error, AttributeError):  # NotFittedError is both.
+                raise
+            raise BadRequest(f"The model cannot take this input: {str(error)[:600]}") from None
+
+    def output_fn(self, prediction: Any, accept: str) -> Any:
+        chosen = media.choose(accept, arrays.ENCODABLE)
+        return encode(prediction, chosen), chosen
+
+    def adopt(self, model: Any, own: Mapping[str, Hook]) -> None:
+        if not {"predict_fn", "transform_fn"} & own.keys() and not hasattr(model, "predict"):
+            raise LoadError(
+                f"model_fn returned a {type(model).__name__}, which has no `predict` for the "
+                "default predict_fn to call. Define predict_fn."
+            )
+
+    def hook_input(self, request: Request) -> tuple[text.Body, str | None]:
+        if self._multi_model:
+            return super().hook_input(request)
+        kind = request.content_type or media.JSON
+        return text.decode(request.body) if kind in (media.JSON, media.CSV) else request.body, kind
+
+    def finish(self, result: Any, accept: str, response: Response) -> None:
+        if isinstance(result, FlaskResponse):
+            response.body, response.status = result.data, result.status_code
+            response.content_type = result.content_type
+            response.headers += [(name, str(value)) for name, value in result.headers.items()]
+        elif self._multi_model:
+            super().finish(result, accept, response)
+        elif isinstance(result, str | bytes | bytearray):
+            response.body, response.content_type = text.as_bytes(result), "text/html; charset=utf-8"
+        else:
+            response.body, response.content_type = text.write_json(result).encode(), media.JSON
+
+
+def encode(value: Any, content_type: str) -> str | bytes:
+    """As the generic toolkit, except that CSV cells are quoted."""
+    array = np.atleast_1d(np.asarray(value)) if media.essence(content_type) == media.CSV else None
+    if array is None or array.ndim > 2:
+        return arrays.encode(value, content_type)
+    return tables.write_rows(array[:, None] if array.ndim == 1 else array)

@@ -1,0 +1,72 @@
+from functools import partial
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from rehost.handlers.joining import SharedCall, map_together, run_together
+
+ITEMS = st.tuples(st.integers(-2, 20), st.sampled_from("ab"), st.integers(1, 6))
+
+
+def doubler(batches, **limits):
+    def run(items):
+        batches.append(items)
+        if any(value < 0 for value, _, _ in items):
+            raise ValueError(items)
+        return [value * 2 for value, _, _ in items]
+
+    shared = SharedCall(run, **limits)
+    return lambda item: shared(item, key=item[1], rows=item[2], tokens=abs(item[0]))
+
+
+def always():
+    return True
+
+
+@given(st.lists(st.lists(ITEMS, min_size=1, max_size=40), max_size=8))
+def test_each_request_gets_what_it_would_get_alone_within_the_caps(requests):
+    batches, outcomes = [], {}
+    call = doubler(batches, max_rows=5, max_tokens=25)
+
+    def serve(index, rows):
+        try:
+            outcomes[index] = map_together(call, rows)
+        except ValueError as error:
+            outcomes[index] = error
+
+    run_together((partial(serve, *each), always) for each in enumerate(requests))
+    for index, rows in enumerate(requests):
+        if bad := [row for row in rows if row[0] < 0]:
+            assert outcomes[index].args[0] in ([row] for row in bad)
+            assert outcomes[index].__context__ is None
+        else:
+            assert outcomes[index] == [row[0] * 2 for row in rows]
+    for batch in (batch for batch in batches if len(batch) > 1):
+        assert len({key for _, key, _ in batch}) == 1
+        assert sum(rows for _, _, rows in batch) <= 5
+        assert sum(abs(value) for value, _, _ in batch) <= 25
+
+
+def test_rows_of_several_requests_share_one_call():
+    batches = []
+    call = doubler(batches, max_rows=10)
+    run_together(
+        [(partial(map_together, call, [(n, "a", 1), (n, "a", 1)]), always) for n in range(3)]
+    )
+    assert [len(batch) for batch in batches] == [6]
+
+
+def test_a_request_abandoned_while_it_waits_is_dropped():
+    batches = []
+    call = doubler(batches, max_rows=1)
+    jobs = [(partial(call, (1, "a", 1)), always), (partial(call, (2, "a", 1)), lambda: not batches)]
+    run_together([*jobs, (partial(call, (3, "a", 1)), lambda: False)])
+    assert batches == [[(1, "a", 1)]]
+
+
+def test_a_wrong_number_of_results_is_never_split_by_guessing():
+    shared, results = SharedCall(lambda items: items[:1], 8), []
+    run_together([(lambda n=n: results.append(shared(n)), always) for n in range(3)])
+    assert results == [0, 1, 2]
+    with pytest.raises(Exception, match="0 results for 1 inputs"):
+        SharedCall(lambda items: [], 8)(1)

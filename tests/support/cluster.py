@@ -1,0 +1,209 @@
+"""A real Serve instance, reached over real HTTP."""
+
+import http.client
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import yaml
+
+from . import JSON, REPOSITORY, eventually, free_port
+from .local import Answer
+
+PUPPET = str(REPOSITORY / "tests/support/puppet")
+SECRET = "vault-value-7f3a"
+ENVIRONMENT = {
+    "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": os.urandom(16).hex(),
+    "RAY_DEDUP_LOGS": "0",
+    "VAULT": SECRET,
+}
+
+
+class Client:
+    def __init__(self, port, headers=None):
+        self.port, self.headers = port, headers or {}
+
+    def open(self, method, path, body=None, headers=None):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=180)
+        if isinstance(body, dict | list):
+            body = json.dumps(body)
+        connection.request(
+            method, path, body, {"Content-Type": JSON, **self.headers, **(headers or {})}
+        )
+        return connection
+
+    def send(self, method, path, body=None, headers=None):
+        connection = self.open(method, path, body, headers)
+        try:
+            reply = connection.getresponse()
+            named = {name.lower(): value for name, value in reply.getheaders()}
+            return Answer(reply.status, reply.read(), named.get("content-type"), named, [])
+        finally:
+            connection.close()
+
+    def get(self, path):
+        return self.send("GET", path)
+
+    def post(self, path, body=None, headers=None):
+        return self.send("POST", path, body, headers)
+
+    def invoke(self, name, body, headers=None):
+        return self.post(f"/models/{name}/invoke", body, headers)
+
+    def model(self, name):
+        with suppress(OSError, http.client.HTTPException):
+            if (answer := self.get(f"/models/{name}")).status == 200:
+                return answer.json
+        return {}
+
+    def until(self, name, *statuses, **facts):
+        """Waits for the model to have one of these statuses, and returns its description."""
+
+        def reached():
+            found = self.model(name)
+            assert "failed" in statuses or found.get("status") != "failed", found
+            return found.get("status") in statuses and facts.items() <= found.items() and found
+
+        return eventually(reached, 240, lambda: self.model(name))
+
+
+class Process:
+    """A command that starts Ray. It is stopped as Ctrl-C would stop it."""
+
+    def __init__(self, command, folder, log, env=None):
+        self.log_path = log
+        with log.open("wb") as output:
+            self.popen = subprocess.Popen(
+                command,
+                cwd=folder,
+                env=os.environ | ENVIRONMENT | {"PYTHONUNBUFFERED": "1"} | (env or {}),
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+            )
+
+    @property
+    def log(self):
+        return re.sub(r"\x1b\[[\d;]*m", "", self.log_path.read_text())
+
+    def stop(self, number=signal.SIGINT):
+        """Returns the processes that outlived the stop, having killed them."""
+        if self.popen.poll() is not None:
+            return []
+        family = psutil.Process(self.popen.pid).children(recursive=True)
+        os.killpg(self.popen.pid, number) if number == signal.SIGINT else self.popen.send_signal(
+            number
+        )
+        with suppress(subprocess.TimeoutExpired):
+            self.popen.wait(60)
+        with suppress(AssertionError):
+            eventually(lambda: not any(map(_is_alive, family)), 10)
+        survivors = [process for process in family if _is_alive(process)]
+        for process in [*survivors, self.popen]:
+            with suppress(psutil.Error):
+                process.kill()
+        return survivors
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+def _is_alive(process):
+    with suppress(psutil.Error):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def ingress(**args):
+    return {
+        "name": "ingress",
+        "route_prefix": "/",
+        "import_path": "rehost.deployments:ingress",
+        "args": args,
+    }
+
+
+def model(name, source=PUPPET, route=None, **args):
+    args = {"source": str(source), **args}
+    return {
+        "name": name,
+        "route_prefix": route,
+        "import_path": "rehost.deployments:model",
+        "args": args,
+    }
+
+
+def config(port, applications):
+    shipped = yaml.safe_load((REPOSITORY / "serve_config.yaml").read_text())
+    return shipped | {
+        "http_options": {"host": "127.0.0.1", "port": port},
+        "applications": applications,
+    }
+
+
+class Cluster(Client):
+    def __init__(self, folder):
+        super().__init__(free_port())
+        self.folder, self.metrics_port = folder, free_port()
+        self.applications = {
+            "ingress": ingress(allow_sources=[str(folder / "allowed"), "s3://models/team"])
+        }
+        self.applications["puppet"] = model(
+            "puppet",
+            route="/own",
+            max_body_mb=8,
+            env={"TOKEN": {"from_env": "VAULT"}, "PLAIN": "plain-value-9"},
+        )
+        command = [
+            "serve",
+            "run",
+            "--address",
+            "local",
+            "--metrics-export-port",
+            str(self.metrics_port),
+        ]
+        self.process = Process([*command, self._written()], folder, folder / "log")
+
+    def deploy(self, *applications):
+        self.applications |= {application["name"]: application for application in applications}
+        dashboard = re.search(r"dashboard at (http://[\d.:]+)", self.process.log)[1]
+        command = ["serve", "deploy", "--address", dashboard, self._written()]
+        subprocess.run(command, env=os.environ | ENVIRONMENT, check=True, capture_output=True)
+
+    @contextmanager
+    def serving(self, *applications):
+        """Adds models, and waits until each is ready or has failed. The next deploy removes them."""
+        self.deploy(*applications)
+        try:
+            for application in applications:
+                self.until(application["name"], "ready", "failed", "idle")
+            yield self
+        finally:
+            for application in applications:
+                del self.applications[application["name"]]
+
+    def _written(self):
+        path = self.folder / "serve.yaml"
+        path.write_text(yaml.safe_dump(config(self.port, list(self.applications.values()))))
+        return str(path)
+
+
+@contextmanager
+def shared(folder):
+    cluster = Cluster(folder)
+    with cluster.process:
+        cluster.until("puppet", "ready")
+        eventually(lambda: cluster.get("/own/ping").status == 200)
+        yield cluster
