@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INPUTS := pyproject.toml constraints.txt
+
+.PHONY: serve setup test test-fast lint benchmark
+
+serve: .venv/.serve
+	PATH="$(CURDIR)/$(BIN):$$PATH" exec serve run serve_config.yaml
+
+setup: .venv/.setup
+
+test: .venv/.setup
+	$(BIN)/pytest
+
+test-fast: .venv/.setup
+	$(BIN)/pytest -m "not ray"
+
+lint: .venv/.setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright
+
+benchmark: .venv/.setup
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Each stamp records a finished install, after which its targets need no network.
+.venv/.serve: $(INPUTS)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	touch $@
+
+.venv/.setup: .venv/.serve tests/setup.py
+	$(PIP) --editable ".[test,lint,benchmark]"
+	$(PIP) --no-deps mxnet==1.9.1
+	$(BIN)/python tests/setup.py
+	touch $@

@@ -1,0 +1,1 @@
+"""Compares rehost with the servers that it replaces. docs/performance.md gives the method."""

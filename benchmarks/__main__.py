@@ -1,0 +1,128 @@
+"""Finds each peer's best setting, then alternates the best peers with rehost."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+from contextlib import ExitStack
+from typing import Any
+
+from . import measuring, report, servers
+from .servers import Server, Setting
+from .workloads import HERE, ROWS, STATE, Row, Workload
+
+Result = dict[str, Any]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    workloads = {row.workload.name: row.workload for row in ROWS}
+    parser.add_argument("--workloads", nargs="+", choices=workloads, default=list(workloads))
+    parser.add_argument(
+        "--peers", nargs="*", choices=servers.PACKAGES, default=list(servers.PACKAGES)
+    )
+    parser.add_argument(
+        "--finalists", type=int, default=2, help="peers a row that alternate with rehost"
+    )
+    parser.add_argument(
+        "--rounds", type=int, default=3, help="0 ends after the survey of the peers"
+    )
+    parser.add_argument("--resume", action="store_true", help="keep what an earlier run measured")
+    parser.add_argument("--installed", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if not options.installed:
+        STATE.mkdir(exist_ok=True)
+        for peer in options.peers:
+            servers.install(peer)
+        for name in options.workloads:
+            print(f"{name}: {len(workloads[name].answers)} reference answers", flush=True)
+        command = [HERE.parent / ".ci/offline", sys.executable, "-m", "benchmarks", "--installed"]
+        sys.exit(subprocess.run([*command, *sys.argv[1:]]).returncode)
+
+    saved = STATE / "results.json"
+    results = (
+        json.loads(saved.read_text())
+        if options.resume and saved.exists()
+        else {"survey": {}, "final": {}}
+    )
+    for workload in (workloads[name] for name in options.workloads):
+        rows = [row for row in ROWS if row.workload is workload]
+        for peer in options.peers:
+            for setting in servers.settings_of(peer):
+                if (key := f"{workload.name}|{peer}|{setting}") not in results["survey"]:
+                    results["survey"][key] = survey(peer, setting, workload, rows)
+                    print(key, results["survey"][key], flush=True)
+                    saved.write_text(json.dumps(results))
+        if options.rounds:
+            surveyed = [
+                each for each in results["survey"].values() if each["server"] in options.peers
+            ]
+            results["final"] |= final(workload, rows, surveyed, options.finalists, options.rounds)
+            saved.write_text(json.dumps(results))
+    if options.rounds:
+        report.write(results)
+
+
+def survey(peer: str, setting: Setting, workload: Workload, rows: list[Row]) -> Result:
+    with Server(peer, workload, setting) as server:
+        measuring.warm_up(server, rows[0])
+        # Peers have no variants, so rows with equal load share a run.
+        by_load = {row.callers: row for row in rows}
+        runs = {callers: measuring.measure(server, row, 0.5) for callers, row in by_load.items()}
+        return {
+            "server": peer,
+            "setting": vars(setting),
+            "rows": {row.name: runs[row.callers] for row in rows},
+            "startup_s": server.startup_s,
+            "memory_mb": server.memory_mb(),
+            "replica_mb": server.memory_mb("ServeReplica") / setting.workers,
+        }
+
+
+def final(
+    workload: Workload, rows: list[Row], surveyed: list[Result], finalists: int, rounds: int
+) -> Result:
+    with ExitStack() as stack:
+        variants = tuple(dict.fromkeys(row.variant for row in rows))
+        rehost = stack.enter_context(Server("rehost", workload, Setting(), variants))
+        measuring.warm_up(rehost, rows[0])
+        facts = {
+            "startup_s": rehost.startup_s,
+            "memory_mb": rehost.memory_mb(),
+            "replica_mb": rehost.memory_mb("ServeReplica:default"),
+            "ingress_mb": rehost.memory_mb("ServeReplica:ingress"),
+        }
+        running: dict[tuple[str, Setting], Server] = {}
+        results = {}
+        for row in rows:
+            contestants = [rehost]
+            for entry in report.best_settings(row, surveyed)[:finalists]:
+                key = entry["server"], Setting(**entry["setting"])
+                if key not in running:
+                    running[key] = stack.enter_context(Server(key[0], workload, key[1]))
+                contestants.append(running[key])
+            for server in contestants:
+                measuring.warm_up(server, row)
+            runs = [
+                [measuring.measure(server, row) for server in contestants] for _ in range(rounds)
+            ]
+            results[row.name] = {
+                server.name: {key: statistics.median(run[key] for run in own) for key in own[0]}
+                for server, own in zip(contestants, zip(*runs, strict=True), strict=True)
+            }
+            results[row.name]["rehost"] |= facts
+            print(row.name, results[row.name], flush=True)
+    if workload.hub_model:
+        rate = measuring.matrix_rate()
+        for row in rows:
+            own = results[row.name]["rehost"]
+            own |= {
+                "matrix_rate": rate,
+                "matrix_share": own["per_s"] * measuring.gflop_per_request(row) / rate,
+            }
+    return results
+
+
+if __name__ == "__main__":
+    main()

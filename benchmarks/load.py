@@ -1,0 +1,91 @@
+"""A closed-loop HTTP client that is light enough to share two cores with the server."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import httptools
+import uvloop
+
+RUN_LIMIT_S = 300
+
+
+@dataclass(frozen=True)
+class Call:
+    path: str
+    body: bytes
+    content_type: str = "application/json"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: int  # 0 if the connection broke
+    body: bytes
+    seconds: float
+
+
+class Connection:
+    """One keep-alive connection to a port on loopback."""
+
+    def __init__(self, port: int) -> None:
+        self._port = port
+        self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+        self._pieces: list[bytes] = []
+        self._complete = False
+
+    def on_body(self, piece: bytes) -> None:
+        self._pieces.append(piece)
+
+    def on_message_complete(self) -> None:
+        self._complete = True
+
+    async def send(self, call: Call) -> Outcome:
+        started = time.perf_counter()
+        self._pieces, self._complete = [], False
+        parser = httptools.HttpResponseParser(self)
+        head = (
+            f"POST {call.path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: {call.content_type}\r\n"
+            f"Content-Length: {len(call.body)}\r\n\r\n"
+        )
+        try:
+            self._streams = self._streams or await asyncio.open_connection("127.0.0.1", self._port)
+            reader, writer = self._streams
+            writer.write(head.encode() + call.body)
+            while not self._complete and (data := await reader.read(1 << 20)):
+                parser.feed_data(data)
+        except (OSError, RuntimeError):
+            pass
+        if not (self._complete and parser.get_status_code() == 200):
+            self.close()
+        status = parser.get_status_code() if self._complete else 0
+        return Outcome(status, b"".join(self._pieces), time.perf_counter() - started)
+
+    def close(self) -> None:
+        if self._streams:
+            self._streams[1].close()
+        self._streams = None
+
+
+def run(
+    port: int, calls: Sequence[Call], callers: int, limit_s: float = RUN_LIMIT_S
+) -> tuple[list[Outcome], float]:
+    """Sends each call once. Returns the outcomes in order, and the seconds until the last."""
+    outcomes: dict[int, Outcome] = {}
+    upcoming = iter(enumerate(calls))
+
+    async def caller() -> None:
+        connection = Connection(port)
+        try:
+            for index, call in upcoming:
+                outcomes[index] = await connection.send(call)
+        finally:
+            connection.close()
+
+    async def everyone() -> float:
+        started = time.perf_counter()
+        await asyncio.wait_for(asyncio.gather(*[caller() for _ in range(callers)]), limit_s)
+        return time.perf_counter() - started
+
+    seconds = uvloop.run(everyone())
+    return [outcomes[index] for index in range(len(calls))], seconds

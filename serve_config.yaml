@@ -1,0 +1,31 @@
+# A plain Ray Serve config. docs/configuration.md describes the `args`.
+http_options:
+  host: 127.0.0.1
+  port: 8000
+
+# These count only when Serve first starts. rehost is correct without them, but slower.
+controller_options:
+  runtime_env:
+    env_vars:
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+      RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+      # Ray's default of 30 makes every stop take that long.
+      RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "2"
+
+applications:
+  - name: ingress
+    route_prefix: /
+    import_path: rehost.deployments:ingress
+
+  - name: sentiment
+    route_prefix: null
+    import_path: rehost.deployments:model
+    args:
+      source: hf://distilbert/distilbert-base-uncased-finetuned-sst-2-english
+      replicas: {min: 1, max: 2, target: 64}
+
+  - name: word-count
+    route_prefix: null
+    import_path: rehost.deployments:model
+    args:
+      source: examples/word-count

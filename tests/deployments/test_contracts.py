@@ -1,0 +1,86 @@
+"""Every contract over HTTP, side by side in one server."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import CSV, OFFLINE_PIP, SENTIMENT, close_to, eventually, local, neo, write
+from support.cluster import Client, model
+from support.mx import linear
+from support.wheels import wheel
+
+pytestmark = pytest.mark.ray
+
+
+def test_hugging_face_neo_and_mxnet_in_one_server(cluster, tmp_path):
+    bodies = [
+        {"inputs": "good " * (n + 1) + "but dull", "parameters": {"top_k": n % 2 + 1}}
+        for n in range(24)
+    ]
+    with local.loaded(SENTIMENT, accelerate=False) as stock:
+        expected = [stock(body).json for body in bodies]
+    models = (
+        model("text", SENTIMENT),
+        model("trees", neo.trees(tmp_path / "neo")),
+        model("mx", linear(tmp_path / "mx")),
+    )
+    with cluster.serving(*models):
+        assert [cluster.model(m["name"])["contract"] for m in models] == [
+            "huggingface",
+            "neo",
+            "mxnet",
+        ]
+
+        def call_all(n):
+            assert cluster.invoke("text", bodies[n]).json == close_to(expected[n])
+            assert cluster.invoke("text", "{").status == 400
+            assert (
+                float(cluster.invoke("trees", f"{n + 1},1,1", {"Content-Type": CSV}).text) == n + 6
+            )
+            assert cluster.invoke("mx", [[n, 1]]).json == [[n + 2]]
+
+        list(ThreadPoolExecutor(24).map(call_all, range(24)))
+
+        def batches():
+            text = Client(cluster.metrics_port).get("/metrics").text
+            found = dict(
+                re.findall(r'ray_rehost_batch_size_(sum|count)\{.*model="text".*\} ([\d.]+)', text)
+            )
+            return float(found.get("sum", 0)) == 48 and float(found["count"])
+
+        assert eventually(batches, 60) < 48
+
+
+def test_each_model_sees_its_own_packages(cluster, tmp_path):
+    for version in ("1.0", "2.0"):
+        wheel(tmp_path / "wheels", "dial", version)
+    code = "import dial, ray\ndef model_fn(d): pass\ndef transform_fn(m, b, c, a): return [dial.VERSION, ray.__version__]"
+
+    def pinned(name, pins):
+        folder = write(tmp_path / name, {"code/inference.py": code, "code/requirements.txt": pins})
+        return model(name, folder, env=OFFLINE_PIP | {"PIP_FIND_LINKS": str(tmp_path / "wheels")})
+
+    with cluster.serving(
+        pinned("one", "dial==1.0\nray==1.13"),
+        pinned("two", "dial==2.0"),
+        pinned("three", "dial==3.0"),
+    ):
+        assert cluster.invoke("one", {}).json == ["1.0", "2.61.0"]
+        assert cluster.model("one")["ignoredPins"] == ["ray==1.13"]
+        assert cluster.invoke("two", {}).json[0] == "2.0"
+        assert re.search("dial==3.0.*requirements: skip", cluster.model("three")["lastError"])
+
+
+def test_old_transformers_and_old_numpy_beside_the_new(cluster, tmp_path):
+    old_numpy = write(
+        linear(tmp_path), {"inference.py": "import numpy; assert numpy.__version__ == '1.23.5'"}
+    )
+    with cluster.serving(
+        model("v4", SENTIMENT, requirements=["transformers==4.51.3"], env=OFFLINE_PIP),
+        model("numpy1", old_numpy, requirements=["numpy==1.23.5"], env=OFFLINE_PIP),
+    ):
+        assert cluster.invoke("v4", {"inputs": "Lovely."}).json[0]["label"] == "POSITIVE"
+        assert (
+            "stock path: the fast path is for transformers 5" in cluster.model("v4")["acceleration"]
+        )
+        assert cluster.invoke("numpy1", [[1, 2]]).json == [[5]]
