@@ -1,6 +1,7 @@
 """Installs, starts and stops each server."""
 
 import base64
+import itertools
 import json
 import os
 import shutil
@@ -23,6 +24,7 @@ from . import load
 from .workloads import HERE, STATE, Workload
 
 CORES = len(os.sched_getaffinity(0))
+_PORTS = itertools.count(3000)
 _STOCK = ["transformers==5.27.1", "pillow"]
 PACKAGES = {
     "LitServe": ["litserve==0.2.19", *_STOCK],
@@ -171,9 +173,11 @@ class Server:
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the range that the system hands out, which Multi Model Server refuses."""
+    while True:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", next(_PORTS)))
+            return probe.getsockname()[1]
 
 
 def serve_run(folder: Path, port: int, applications: list[dict[str, Any]]) -> list[str]:

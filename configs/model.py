@@ -1,6 +1,7 @@
 """The `args` of a model. docs/configuration.md describes each key."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -49,6 +50,21 @@ class Autoscaling(Settings):
 class Batch(Settings):
     max_size: PositiveInt | None = None
     max_wait_ms: NonNegativeFloat = 0
+    merge: bool = False
+
+
+class Cortex(Settings):
+    release: str | None = None
+    mounts: dict[str, str] = {}
+    poll_s: PositiveFloat = 10
+
+    @field_validator("release", mode="before")
+    @classmethod
+    def _written_as_text(cls, release: Any) -> Any:
+        # YAML reads a bare 0.20 as 0.2.
+        if release is not None and not re.fullmatch(r"'0\.\d+(\.\d+)?'", repr(release)):
+            raise ValueError('write it in quotes, such as "0.20"')
+        return release
 
 
 def _as_text(value: Any) -> Any:
@@ -81,10 +97,13 @@ class ModelArgs(Settings):
     source: str = Field(min_length=1)
     contract: str | None = None
     script: str | None = Field(None, min_length=1)
+    api: str | None = None
+    cortex: Cortex = Cortex()
     env: dict[str, EnvValue] = {}
     requirements: Requirements = "auto"
     cpus: PositiveFloat | None = None
     gpus: NonNegativeFloat | None = None
+    memory_mb: PositiveFloat | None = None
     replicas: Replicas = 1
     batch: Batch = Batch()
     accelerate: bool = True
@@ -127,10 +146,13 @@ class ModelArgs(Settings):
 
     def anchored(self, folder: Path) -> Self:
         """A copy whose local paths are absolute, with relative ones starting at `folder`."""
-        paths = {key: getattr(self, key) for key in ("source", "script")}
-        return self.model_copy(
-            update={key: anchor(path, folder) for key, path in paths.items() if path}
-        )
+        update: dict[str, Any] = {"source": anchor(self.source, folder)}
+        if self.script:
+            update["script"] = anchor(self.script, folder)
+        if self.cortex.mounts:
+            mounts = {address: anchor(path, folder) for address, path in self.cortex.mounts.items()}
+            update["cortex"] = self.cortex.model_copy(update={"mounts": mounts})
+        return self.model_copy(update=update)
 
     def variables(self) -> dict[str, str]:
         """`env` with its secrets read from this process's environment."""

@@ -32,8 +32,8 @@ class Settings(BaseModel):
         """A copy in which `defaults` fill the keys that the user left unset."""
         chosen = self.model_dump(exclude_unset=True)
         merged = {**defaults, **chosen}
-        if isinstance(defaults.get("env"), Mapping):
-            merged["env"] = {**defaults["env"], **chosen.get("env", {})}
+        for key in defaults.keys() & {"env", "batch"}:
+            merged[key] = {**defaults[key], **chosen.get(key, {})}
         return self.parse(merged)
 
 

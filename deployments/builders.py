@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from ray import serve
@@ -10,7 +11,7 @@ from ..configs import IngressArgs, LoadError, ModelArgs
 from ..configs.model import anchor
 from ..handlers import launch, planning, secrets
 from ..sources import environment
-from . import logs, ray_private, scaling
+from . import logs, ray_private, resources, scaling
 from .card import MODEL_DEPLOYMENT, Card
 from .gateway import Ingress
 from .replica import ModelReplica
@@ -28,35 +29,46 @@ _INGRESS_DRAIN_S = 600
 
 def model(args: Mapping[str, Any]) -> serve.Application:
     logs.start()
+    try:
+        return planned_model(args)
+    except LoadError as error:
+        return _refused(args, error)
+
+
+def planned_model(args: Mapping[str, Any]) -> serve.Application:
+    """Resources and packages must be known before a replica starts, and the archive has a say."""
     settings = ModelArgs.parse(args).anchored(ray_private.launch_folder())
     secrets.register(settings.secrets())
-    actor: dict[str, Any] = {}
-    try:
-        # Resources and packages must be known before a replica starts, and the archive has a say.
-        plan = planning.plan(settings)
-        if plan.pins.unmet:
-            environment.python_for(plan.pins, plan.archive.env)
-            actor["runtime_env"] = {
-                "py_executable": shlex.join(launch.COMMAND),
-                "env_vars": launch.variables(settings),
-            }
-    except LoadError as error:
-        raise LoadError(secrets.hidden(str(error))) from None
-    chosen = plan.args
-    deployment = serve.deployment(
+    plan = planning.plan(settings)
+    chosen, actor = plan.args, resources.wanted(plan.args)
+    if plan.facts.get("runs_jobs"):  # The resources are for each job's workers.
+        chosen, actor = chosen.model_copy(update={"replicas": 1, "gpus": 0}), {"num_cpus": 0}
+    if plan.pins.unmet:
+        environment.python_for(plan.pins, plan.archive.env)
+        command, variables = shlex.join(launch.COMMAND), launch.variables(settings)
+        actor["runtime_env"] = {"py_executable": command, "env_vars": variables}
+    return _deployment(chosen, plan.contract.name, ray_actor_options=actor).bind(settings)
+
+
+def _refused(args: Mapping[str, Any], error: LoadError) -> serve.Application:
+    """Fails as a replica, since a builder that raises makes Serve stop the version that serves."""
+    kept = ModelArgs(source=str(args.get("source") or "?"))
+    with suppress(LoadError):  # Fewer replicas would scale that version down.
+        kept = kept.with_defaults({"replicas": args.get("replicas", 1)})
+    options = {"ray_actor_options": {"num_cpus": 0}, "max_constructor_retry_count": 1}
+    return _deployment(kept, None, **options).bind(LoadError(secrets.hidden(str(error))))
+
+
+def _deployment(args: ModelArgs, contract: str | None, **options: Any) -> Any:
+    return serve.deployment(
         name=MODEL_DEPLOYMENT,
-        ray_actor_options={
-            "num_cpus": chosen.cpus or 0,
-            "num_gpus": chosen.gpus_per_replica,
-            **actor,
-        },
-        user_config=Card.of(chosen, plan.contract.name).as_user_config(),
+        user_config=Card.of(args, contract).as_user_config(),
         health_check_period_s=2,
-        graceful_shutdown_timeout_s=chosen.timeout_s + 5,
-        **scaling.options(chosen.replicas, scaling.by_real_requests),
+        graceful_shutdown_timeout_s=args.timeout_s + 5,
+        **scaling.options(args.replicas, scaling.by_real_requests),
         **_COMMON,
+        **options,
     )(ModelReplica)
-    return deployment.bind(settings)
 
 
 def ingress(args: Mapping[str, Any]) -> serve.Application:

@@ -81,9 +81,10 @@ class Catalog:
             self._wanted.clear()
             began = time.monotonic()
             try:
-                self.models = await asyncio.to_thread(states.read)
-            except Exception:
-                log.exception("Serve's status cannot be read; serving the models last seen.")
+                self.models = await asyncio.to_thread(states.read, self.models)
+            except Exception as error:
+                problem = type(error).__name__
+                log.warning("Serve's status cannot be read (%s); using the last seen.", problem)
             else:
                 self._read_at = began
                 self._on_change(self.models)

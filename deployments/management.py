@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl
 from ray import serve
 
 from ..configs import LoadError
-from ..handlers import Request, RequestError
+from ..handlers import Request, RequestError, secrets
 from ..handlers.codecs import text
 from ..handlers.errors import BadRequest, Conflict, Forbidden, ModelNotFound
 from . import states, web
@@ -107,22 +107,22 @@ class Management:
 
 
 def _deploy(name: str, source: str) -> None:
-    from .builders import model
+    from .builders import planned_model
 
     if name in serve.status().applications:
         raise Conflict(f"The name {name!r} is taken. Unload that model first, or choose another.")
     try:
-        application = model({"source": source})
+        application = planned_model({"source": source})
     except LoadError as error:
         missing = "does not exist" in str(error) and not os.path.exists(source)
-        raise (ModelNotFound if missing else RequestError)(str(error)) from None
+        raise (ModelNotFound if missing else RequestError)(secrets.hidden(str(error))) from None
     try:
         serve.run(application, name=name, route_prefix=None)
     except Exception as error:
+        state = states.read().get(name)
+        reason = (state and state.error) or states.reason(str(error))
         serve.delete(name)
-        reason = states.reason(str(error))
-        out_of_memory = "MemoryError" in reason or "OutOfMemoryError" in str(error)
-        raise RequestError(reason, 507 if out_of_memory else 500) from None
+        raise RequestError(reason, 507 if "MemoryError" in reason else 500) from None
 
 
 def _count(query: dict[str, str], name: str, default: int) -> int:

@@ -7,6 +7,8 @@ import ray
 from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 
+HEAD_NODE_RESOURCE = "node:__internal_head__"
+
 
 def applications() -> dict[str, dict[str, Any]]:
     """What `serve.status()` fetches, before it drops each application's config and replicas."""

@@ -2,25 +2,24 @@
 
 import asyncio
 import logging
-import math
-import os
 import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import ray
 from ray import serve
 
 from ..configs import LoadError, ModelArgs
 from ..handlers import Request, RequestError, loading, planning, secrets
 from ..handlers.contract import Placement
 from ..handlers.errors import Unavailable
-from . import logs, scaling, transform, web
+from . import logs, resources, scaling, transform, web
 from .access import ApiKey
 from .frames import Frame, Outbox
-from .metrics import ModelMetrics, UserMetrics
+from .jobs import RayJobs
+from .metrics import ModelMetrics
 from .reply import Reply, refusal
 from .worker import Worker
 
@@ -28,16 +27,19 @@ log = logging.getLogger("rehost")
 
 
 class ModelReplica:
-    async def __init__(self, args: ModelArgs) -> None:  # pyright: ignore[reportGeneralTypeIssues]
+    async def __init__(self, args: ModelArgs | LoadError) -> None:  # pyright: ignore[reportGeneralTypeIssues]
         name = serve.get_replica_context().app_name
         logs.start_for_user_code(name)
+        if isinstance(args, LoadError):
+            log.error("%s", args)
+            raise args
         logs.warn_if_slow_path()
         secrets.register(args.secrets())
         self._key = ApiKey()
         started = time.monotonic()
         # The model is built on the thread that will call it: some libraries are bound to theirs.
         thread = ThreadPoolExecutor(1, thread_name_prefix="model")
-        self._args, self._loaded = await _load(args, _placement(name), thread)
+        self._args, self._loaded = await _load(args, resources.placement(name), thread)
         self._load_seconds = time.monotonic() - started
         self._metrics = ModelMetrics(name)
         self._worker = Worker(self._loaded.handler, thread, self._args, self._metrics)
@@ -118,7 +120,8 @@ async def _load(
 ) -> tuple[ModelArgs, loading.Loaded]:
     def load() -> tuple[ModelArgs, loading.Loaded]:
         plan = planning.plan(args)
-        return plan.args, loading.load(plan, placement)
+        jobs = RayJobs(placement.name, args, resources.wanted(plan.args))
+        return plan.args, loading.load(plan, replace(placement, jobs=jobs))
 
     try:
         return await asyncio.wait_for(asyncio.wrap_future(thread.submit(load)), args.load_timeout_s)
@@ -128,15 +131,3 @@ async def _load(
         message = secrets.hidden(str(error))
     log.error("%s", message)
     raise LoadError(message)
-
-
-def _placement(name: str) -> Placement:
-    context = ray.get_runtime_context()
-    node = next(each for each in ray.nodes() if each["NodeID"] == context.get_node_id())
-    gpu = bool(context.get_accelerator_ids().get("GPU"))
-    if not gpu and node["Resources"].get("GPU") and ray.available_resources().get("GPU"):
-        log.warning("This model runs on the CPU beside an unused GPU. Set `gpus: 1` to use it.")
-    # A model that reserves no cores may use all that its node has.
-    cores = context.get_assigned_resources().get("CPU") or node["Resources"].get("CPU") or 1
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return Placement(name, min(math.ceil(cores), usable or 1), gpu, UserMetrics(name))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import ray
@@ -29,10 +29,15 @@ class State:
     settled: bool = True  # False while Serve is changing it
 
 
-def read() -> dict[str, State]:
+def read(earlier: Mapping[str, State] | None = None) -> dict[str, State]:
     """Slow with many applications: keep it off the event loop and the request path."""
-    found = (_state(name, details) for name, details in ray_private.applications().items())
-    return {state.name: state for state in sorted(filter(None, found), key=lambda s: s.name)}
+    found = {}
+    for name, details in sorted(ray_private.applications().items()):
+        if state := _state(name, details):
+            # After a refused update the earlier version serves on, under its own limits.
+            known = earlier.get(name) if earlier and not state.card.contract else None
+            found[name] = replace(state, card=known.card) if known and state.replicas else state
+    return found
 
 
 def reason(message: str) -> str:

@@ -34,7 +34,7 @@ class Worker:
         self._threads = thread if handler.threads == 1 else ThreadPoolExecutor(handler.threads)
         self._loop = asyncio.get_running_loop()
         self._open: set[Reply] = set()
-        self._unwanted: set[Call] = set()  # still running, with nobody waiting
+        self._unawaited: set[Call] = set()  # still running, with nobody waiting
         self._collecting: set[asyncio.Task[None]] = set()
         self._fault: str | None = None
         self.last_error: str | None = None
@@ -80,8 +80,8 @@ class Worker:
 
     def fault(self) -> str | None:
         """Why this process must be replaced, if it must. A thread cannot be stopped."""
-        running = {call: started for call in self._unwanted if (started := call.started)}
-        self._unwanted = set(running)
+        running = {call: started for call in self._unawaited if (started := call.started)}
+        self._unawaited = {call for call in self._unawaited if call.started or call.afterwards}
         if running and time.monotonic() - min(running.values()) > self._args.timeout_s:
             self._give_up(
                 f"a call has been running for more than timeout_s ({self._args.timeout_s:g} s)"
@@ -93,10 +93,10 @@ class Worker:
         self._metrics.answered(reply.status or 499, call.stages if done else None)
         if not done:
             call.abandoned = True
-            if call.started:
-                self._unwanted.add(call)
-            else:
+            if not call.started:
                 call.request = reply.request = Request()  # Frees the body while the call queues.
+        if call.afterwards or (call.started and not done):
+            self._unawaited.add(call)
         if error := call.error:
             call.error = None
             self.last_error = secrets.hidden(as_request_error(error).message)

@@ -3,7 +3,7 @@
 import logging
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -48,14 +48,22 @@ class Call:
     stages: timing.Stages = field(default_factory=timing.Stages)
     started: float | None = None  # when the handler last made progress, while it has the request
     error: BaseException | None = None
+    afterwards: Sequence[Callable[[], object]] = ()
 
 
 def answer_together(handler: Handler, calls: Sequence[Call]) -> None:
     """Answers a batch. Each reply is emitted as soon as it is ready."""
-    run_together((partial(answer, handler, call), partial(_is_wanted, call)) for call in calls)
+    run_together((partial(_send, handler, call), partial(_is_wanted, call)) for call in calls)
+    for call in calls:
+        _follow_up(call)
 
 
 def answer(handler: Handler, call: Call) -> None:
+    _send(handler, call)
+    _follow_up(call)
+
+
+def _send(handler: Handler, call: Call) -> None:
     # Set before the test below, so that whoever abandons the call sees that it may be running.
     call.started = time.monotonic()
     try:
@@ -64,25 +72,39 @@ def answer(handler: Handler, call: Call) -> None:
         call.stages.start()
         response = _respond(handler, call)
         chunks, response.chunks = response.chunks, None
+        call.afterwards, response.afterwards = response.afterwards, ()
         response.headers.append(("server-timing", call.stages.finish()))
         if chunks is None:
             call.emit(response)
-            return
-        call.emit(Head(response))
-        try:
-            for chunk in chunks:
-                if call.abandoned:
-                    break
-                call.started = time.monotonic()
-                call.emit(chunk)
-        except GreenletExit:
-            raise
-        except BaseException as error:
-            call.emit(End(_reported(error, call).message))
         else:
-            call.emit(End())
+            call.emit(Head(response))
+            call.emit(_send_chunks(chunks, call))
     finally:
         call.started = None
+
+
+def _send_chunks(chunks: Iterator[bytes], call: Call) -> End:
+    try:
+        for chunk in chunks:
+            if call.abandoned:
+                break
+            call.started = time.monotonic()
+            call.emit(chunk)
+    except GreenletExit:
+        raise
+    except BaseException as error:
+        return End(_reported(error, call).message)
+    return End()
+
+
+def _follow_up(call: Call) -> None:
+    for step in call.afterwards:
+        call.started = time.monotonic()
+        try:
+            step()
+        except BaseException:
+            log.exception("The work after request %s failed.", call.request.id)
+    call.started, call.afterwards = None, ()
 
 
 def _is_wanted(call: Call) -> bool:

@@ -1,7 +1,7 @@
 """What a contract tells the loader. Only `load` may run the model's code."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from ..configs import ModelArgs
 from ..sources import layout
 from ..sources.workspace import Workspace
 from .interface import Handler
+from .jobs import Jobs
 from .metrics import Metrics
 
 
@@ -22,6 +23,7 @@ class Archive:
     root: Path
     script: Path | None = None  # a file or folder of code kept outside the archive
     named_file: str | None = None  # the file in `root` that `source` names, if it names one
+    origin: Path | None = None  # what `root` is a private copy of, once it is one
 
     @property
     def from_hub(self) -> bool:
@@ -44,6 +46,8 @@ class Placement:
     threads: int
     gpu: bool = False  # an assigned GPU is always device 0, since no other is visible
     metrics: Metrics = field(default_factory=Metrics)
+    jobs: Jobs | None = None  # for a model that takes long jobs
+    job: dict[str, Any] | None = None  # the `Job.spec`, in one of a job's workers
 
     @property
     def device(self) -> str:
@@ -54,6 +58,7 @@ class Contract(ABC):
     name: str
     fixed_path: str  # where the original server put the model, which scripts hard-code
     replaced_packages: tuple[str, ...] = ()  # left out of the model's requirements
+    private_tmp = False  # `/tmp` in the model's code means a folder of its own
 
     @abstractmethod
     def detect(self, archive: Archive) -> str | None:
@@ -68,7 +73,10 @@ class Contract(ABC):
         """Builds the handler. The archive is now a private copy, and the working directory."""
 
     def check(self, archive: Archive) -> dict[str, Any]:
-        """Facts that reading the archive gives. Raises `LoadError` for what cannot be served."""
+        """Facts that reading the archive gives. Raises `LoadError` for what cannot be served.
+
+        The server acts on `warnings` and `runs_jobs`, and the command on `name` and `route_prefix`.
+        """
         return {}
 
     def configure(self, archive: Archive) -> ModelArgs:
@@ -79,9 +87,13 @@ class Contract(ABC):
         """An optional module that the model needs, and the command that installs it."""
         return None
 
-    def contents(self, archive: Archive) -> list[Path]:
-        """What goes into the private copy."""
-        return layout.entries(archive.root)
+    def parts(self, archive: Archive) -> list[dict[str, Any]]:
+        """If the archive holds several models, the settings that pick each."""
+        return []
+
+    def leaves_out(self, archive: Archive) -> Callable[[str], bool]:
+        """Tells by a file's relative path whether it stays out of the private copy."""
+        return lambda relative: False
 
     def requirements_file(self, archive: Archive) -> Path | None:
         return None

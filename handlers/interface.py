@@ -1,7 +1,7 @@
 """What a contract offers to the server: requests in, responses out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +30,7 @@ class Response:
     headers: list[tuple[str, str]] = field(default_factory=list)
     chunks: Iterator[bytes] | None = None  # sent after `body`, each as it is made
     refusal: str | None = None  # the kind of error, when the server answered in the model's stead
+    afterwards: Sequence[Callable[[], object]] = ()  # run once the reply is on its way
 
     @classmethod
     def of_error(cls, error: RequestError, request_id: str) -> "Response":

@@ -19,6 +19,7 @@ from .errors import RequestError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+DEFAULT_MAX_ROWS = 64
 # Bounds the memory of one request that holds very many rows.
 ROWS_AT_ONCE = 32
 

@@ -31,6 +31,8 @@ class Loaded:
 def load(plan: Plan, placement: Placement) -> Loaded:
     secrets.register(plan.args.secrets())
     log.info("Contract %s, because %s.", plan.contract.name, plan.reason)
+    for warning in plan.facts.get("warnings", ()):
+        log.warning("%s", warning)
     if environment.is_active():
         cache.hold(Path(sys.prefix))
     elif plan.pins.unmet:
@@ -72,15 +74,19 @@ def _private_copy(plan: Plan, workspace: Workspace) -> Archive:
     archive = plan.archive
     root = workspace.path / "model"
     workspace.fixed_paths = {plan.contract.fixed_path: root}
-    workspace.mirror(plan.contract.contents(archive), root)
+    # Before /tmp joins them: a variable's path there is one that the operator means.
+    env = {name: workspace.rewrite(value) for name, value in archive.env.items()}
+    if plan.contract.private_tmp:
+        workspace.fixed_paths["/tmp"] = workspace.path / "tmp"
+        workspace.fixed_paths["/tmp"].mkdir()
+    workspace.mirror(layout.entries(archive.root), root, plan.contract.leaves_out(archive))
     script = archive.script
     if script and script.is_dir():
         script = workspace.mirror(layout.entries(script), workspace.path / "script")
     elif script:
         beside = [path for path in layout.entries(script.parent) if _is_code(path)]
         script = workspace.mirror({script, *beside}, workspace.path / "script") / script.name
-    env = {name: workspace.rewrite(value) for name, value in archive.env.items()}
-    return replace(archive, root=root, script=script, env=env)
+    return replace(archive, root=root, script=script, env=env, origin=archive.root)
 
 
 def _is_code(path: Path) -> bool:

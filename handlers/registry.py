@@ -10,6 +10,7 @@ from .contract import Archive, Contract
 
 # Each subpackage has a `CONTRACT`, and imports its heavy libraries only in `load`.
 _SUBPACKAGES = (
+    "cortex",
     "model_builder",
     "mms",
     "neo",

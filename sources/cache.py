@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,11 +32,19 @@ def digest(text: str) -> str:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Excludes other processes on this node. The kernel frees the lock of one that dies."""
+def locked(path: Path, patience_s: float | None = None) -> Iterator[None]:
+    """Excludes other processes on this node, or goes on regardless after `patience_s`.
+
+    The kernel frees the lock of a process that dies.
+    """
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        if patience_s is None:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        else:
+            deadline = time.monotonic() + patience_s
+            while not _took_lock(descriptor) and time.monotonic() < deadline:
+                time.sleep(0.05)
         yield
     finally:
         os.close(descriptor)
@@ -73,10 +82,17 @@ def remove_unused(home: Path) -> None:
         except FileNotFoundError:
             continue
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # Renamed first, so that an interrupted removal never looks like a whole version.
-            shutil.rmtree(path.rename(home / f"removed-{os.urandom(6).hex()}"), ignore_errors=True)
-        except BlockingIOError:
-            pass
+            if _took_lock(descriptor):
+                # Renamed first, so that an interrupted removal never looks like a whole version.
+                removed = path.rename(home / f"removed-{os.urandom(6).hex()}")
+                shutil.rmtree(removed, ignore_errors=True)
         finally:
             os.close(descriptor)
+
+
+def _took_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

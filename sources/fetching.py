@@ -10,7 +10,7 @@ from .errors import Outage, SourceError
 
 log = logging.getLogger("rehost")
 
-RETRY_PAUSES_S = (1, 2, 4, 8, 15)
+RETRY_PAUSES_S = (1, 2, 4, 8, 15, 30, 30)
 
 
 def fetch(address: str, env: Mapping[str, str], max_bytes: int) -> Path:

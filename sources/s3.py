@@ -75,6 +75,11 @@ class Bucket:
                 raise
         return Object(key, head["ContentLength"], head["ETag"], head["LastModified"].timestamp())
 
+    def open(self, key: str) -> Any:
+        """The object's body, as a stream."""
+        with self._explained(key):
+            return self._client.get_object(Bucket=self.name, Key=key)["Body"]
+
     def download(self, objects: Sequence[Object], prefix: str, folder: Path) -> None:
         """Writes each object below `folder`, at its key less `prefix`."""
         progress = _Progress(f"s3://{self.name}/{prefix}", sum(item.size for item in objects))

@@ -5,7 +5,7 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -25,46 +25,53 @@ class Workspace:
             cache.remove_unused(home)
             self.path = Path(tempfile.mkdtemp(dir=home)).resolve()
             cache.hold(self.path)
-        self.fixed_paths: Mapping[str, Path] = {}
+        self.fixed_paths: dict[str, Path] = {}
         self._copied = 0
         self._links: set[str] = set()
         self._watching = False
 
-    def mirror(self, paths: Iterable[Path], target: Path) -> Path:
-        """Reproduces `paths` in `target`, with `fixed_paths` rewritten in Python files."""
-        self._mirror(paths, target, frozenset({self.path.parent}))
+    def mirror(
+        self,
+        paths: Iterable[Path],
+        target: Path,
+        leaves_out: Callable[[str], bool] = lambda relative: False,
+    ) -> Path:
+        """Reproduces `paths` in `target`, with fixed paths rewritten in Python files."""
+
+        def copy(paths: Iterable[Path], folder: Path, ancestors: frozenset[Path]) -> None:
+            folder.mkdir(parents=True, exist_ok=True)
+            for path in paths:
+                real, place = path.resolve(), folder / path.name
+                relative = place.relative_to(target).as_posix() + "/" * path.is_dir()
+                if is_litter(path.name) or real in ancestors or leaves_out(relative):
+                    continue
+                if path.is_dir():
+                    copy(entries(path), place, ancestors | {real})
+                elif path.is_file():
+                    self._mirror_file(real, place)
+
+        copy(paths, target, frozenset({self.path.parent}))
         if self._links and not self._watching:
             self._watching = True
             sys.addaudithook(self._copy_before_write)
         return target
 
     def rewrite(self, text: str) -> str:
-        for fixed, actual in self.fixed_paths.items():
-            if fixed not in text:
-                continue
-            # The path lands inside string literals, where such characters would be code.
-            if re.search(r"""['"\\{}%\s]""", str(actual)):
-                raise SourceError(
-                    f"{fixed} cannot be replaced by {actual}. Set REHOST_CACHE to a path "
-                    "without spaces, quotes, braces or percent signs."
-                )
-            whole_path = rf"(?:(?<![\w./])|(?<=://)){re.escape(fixed)}(?![\w-]|\.\w)"
-            text = re.sub(whole_path, str(actual), text)
-        return text
+        if not any(fixed in text for fixed in self.fixed_paths):
+            return text
+        # The path lands inside string literals, where such characters would be code.
+        if re.search(r"""['"\\{}%\s]""", str(self.path)):
+            raise SourceError(
+                f"{' and '.join(self.fixed_paths)} cannot be replaced by a folder in {self.path}. "
+                "Set REHOST_CACHE to a path without spaces, quotes, braces or percent signs."
+            )
+        # In one pass, since a replacement may itself start with a fixed path.
+        choices = "|".join(map(re.escape, self.fixed_paths))
+        whole_path = rf"(?:(?<![\w./])|(?<=://))(?:{choices})(?![\w-]|\.\w)"
+        return re.sub(whole_path, lambda found: str(self.fixed_paths[found[0]]), text)
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
-
-    def _mirror(self, paths: Iterable[Path], target: Path, ancestors: frozenset[Path]) -> None:
-        target.mkdir(parents=True, exist_ok=True)
-        for path in paths:
-            real = path.resolve()
-            if is_litter(path.name) or real in ancestors:
-                continue
-            if path.is_dir():
-                self._mirror(entries(path), target / path.name, ancestors | {real})
-            elif path.is_file():
-                self._mirror_file(real, target / path.name)
 
     def _mirror_file(self, original: Path, copy: Path) -> None:
         size = original.stat().st_size

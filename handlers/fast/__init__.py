@@ -20,6 +20,7 @@ class Unsuited(Exception):
 class Speedup:
     notes: list[str] = field(default_factory=list)
     sharing: str | None = None  # how concurrent calls are joined, if they can be
+    merging: str | None = None  # the same, if `batch.merge` lets user code pause for it
 
     def describe(self) -> dict[str, str]:
         return {"acceleration": "; ".join(self.notes)} if self.notes else {}
@@ -44,6 +45,8 @@ def accelerate(loaded: Any, args: ModelArgs) -> Speedup:
 
             join_rows(found)
     speedup.sharing = next(filter(None, outcomes.values()), None)
+    if speedup.sharing and args.batch.merge:
+        speedup.merging = f"merged, {speedup.sharing}"
     return speedup
 
 

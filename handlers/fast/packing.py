@@ -12,12 +12,11 @@ from transformers.modeling_outputs import (
     BaseModelOutputWithPoolingAndCrossAttentions,
 )
 
-from ..joining import SharedCall
+from ..joining import DEFAULT_MAX_ROWS, SharedCall
 from . import Unsuited, guard
 from .encoder import PackedEncoder, Rows
 from .linear import can_prepack, page_out
 
-MAX_ROWS = 64
 # On a CPU the matrix rate stops rising at a few hundred tokens; more only delays the first caller.
 MAX_TOKENS = {"cpu": 768, "cuda": 16384}
 
@@ -29,7 +28,7 @@ def install(model: Any, max_rows: int | None) -> tuple[str, str]:
     base = model.base_model
     if base.config.to_dict().get("is_decoder") or "forward" in vars(base):
         raise Unsuited("it is set up as a decoder, or its forward is already replaced")
-    forward = _PackedForward(base, max_rows or MAX_ROWS)
+    forward = _PackedForward(base, max_rows or DEFAULT_MAX_ROWS)
     forward.probe()
     page_out(base.parameters())
     base.forward = wraps(base.forward)(lambda *values, **named: forward(*values, **named))

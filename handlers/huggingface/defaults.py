@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,14 +40,15 @@ class HuggingFaceDefaults(Defaults):
         inputs, parameters = _arguments(data)
         if isinstance(inputs, bytes) and not shutil.which("ffmpeg"):
             raise RequestError("Decoding audio needs the ffmpeg program. Install it on every node.")
-        try:
-            return model(inputs, **parameters)
-        except Exception as error:
-            if refusal := _as_refusal(error, inputs, model):
-                raise refusal from None
-            raise
+        if parameters.pop("stream", False) or data.get("stream") is True:
+            from .streaming import events
+
+            return events(model, inputs, parameters, partial(_call, model, inputs))
+        return _call(model, inputs, parameters)
 
     def output_fn(self, prediction: Any, accept: str) -> Any:
+        if isinstance(prediction, Iterator):
+            return prediction, "text/event-stream"
         chosen = payloads.choose(prediction, accept)
         return payloads.encode(prediction, chosen), chosen
 
@@ -88,13 +90,23 @@ def build_pipeline(task: str, model_dir: str, device: str, trusted: bool = False
         ) from None
 
 
+def _call(model: Any, inputs: Any, parameters: dict[str, Any]) -> Any:
+    try:
+        return model(inputs, **parameters)
+    except Exception as error:
+        if refusal := _as_refusal(error, inputs, model):
+            raise refusal from None
+        raise
+
+
 def _arguments(data: Any) -> tuple[Any, dict[str, Any]]:
     if not isinstance(data, Mapping):
         raise BadRequest('The body must be a JSON object such as {"inputs": "some text"}.')
     parameters = data.get("parameters") or {}
     if not isinstance(parameters, dict):
         raise BadRequest('"parameters" must be a JSON object.')
-    inputs = data.get("inputs", {key: value for key, value in data.items() if key != "parameters"})
+    rest = {key: value for key, value in data.items() if key not in ("parameters", "stream")}
+    inputs = data.get("inputs", rest)
     if inputs is None or (isinstance(inputs, list | dict) and not inputs):
         raise BadRequest('The request has no inputs. Send {"inputs": "some text"} or a list.')
     # A caller must not make the server fork; the answer does not depend on it.

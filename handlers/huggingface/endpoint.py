@@ -19,6 +19,8 @@ class EndpointAdapter(Handler):
     def __init__(self, script: Path, archive: Archive) -> None:
         self._endpoint = usercode.import_file(script).EndpointHandler(str(archive.root))
         self._speedup = fast.accelerate(getattr(self._endpoint, "__dict__", None), archive.args)
+        if self._speedup.merging:
+            self.joins_requests, self.batching = True, self._speedup.merging
 
     def serves(self, method: str, path: str) -> bool:
         return (method, path) in (("POST", ""), ("POST", "/predict"), ("GET", "/health"))

@@ -26,8 +26,6 @@ class BuilderHandler(Handler):
     batching = "not batched: the pickled code may rely on running alone"
 
     def __init__(self, archive: Archive, workspace: Workspace) -> None:
-        if warning := integrity.python_warning(archive):
-            log.warning(warning)
         _preload(archive.root / "shared_libs")
         stored = unpickling.load(integrity.verified_pickle(archive), workspace.rewrite)
         subject, schema = stored if isinstance(stored, tuple) else (None, stored)
@@ -44,6 +42,8 @@ class BuilderHandler(Handler):
             model = _bare_model(subject, archive)
             self._predict = model if callable(model) else model.predict
         self._speedup = fast.accelerate(model, archive.args)
+        if self._speedup.merging:
+            self.joins_requests, self.batching = True, self._speedup.merging
         self._serving = type(self._spec or model).__name__
 
     def handle(self, request: Request) -> Response:

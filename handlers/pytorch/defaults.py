@@ -28,7 +28,7 @@ class PyTorchDefaults(Defaults):
         return decode(body, content_type, self.placement.device)
 
     def predict_fn(self, data: Any, model: Any) -> Any:
-        return predict(data, model, self.placement.device)
+        return self._predict(data)
 
     def output_fn(self, prediction: Any, accept: str) -> Any:
         return super().output_fn(untensored(prediction), accept)
@@ -43,6 +43,7 @@ class PyTorchDefaults(Defaults):
             )
         if isinstance(model, torch.nn.Module):
             model.to(self.placement.device).eval()
+        self._predict = self.stacked(lambda data: predict(data, model, self.placement.device))
 
 
 def load_torchscript(model_dir: str, device: str) -> Any:

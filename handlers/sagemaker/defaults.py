@@ -9,6 +9,8 @@ from ..codecs import arrays, text
 from ..contract import Archive, Placement
 from ..errors import RequestError
 from ..interface import Request, Response
+from ..joining import DEFAULT_MAX_ROWS
+from ..stacking import Stacking
 from .hooks import Hook
 
 
@@ -47,6 +49,15 @@ class Defaults:
                 "The script must define predict_fn or transform_fn: the generic contract has no "
                 "default. For a framework's default, set `contract` to pytorch, sklearn or huggingface."
             )
+
+    def stacked(self, predict: Hook) -> Hook:
+        """`predict`, taking the rows of concurrent requests as one array if `batch.merge` is set."""
+        batch = self.archive.args.batch
+        if not batch.merge:
+            return predict
+        stacking = Stacking(predict, batch.max_size or DEFAULT_MAX_ROWS)
+        self.sharing = f"stacked: up to {stacking.shared.max_rows} rows of equal shape share a call"
+        return stacking
 
     def hook_arguments(self, name: str, hook: Hook) -> Hook:
         """A script's hook, adapted if this family calls it with other arguments."""

@@ -10,7 +10,8 @@ from ..contract import Archive
 
 MODEL_DIR = "/opt/ml/model"
 REQUEST_HOOKS = ("input_fn", "predict_fn", "output_fn")
-HOOKS = ("pre_model_fn", "model_fn", "model_warmup_fn", *REQUEST_HOOKS, "transform_fn")
+REPLACED_HOOKS = (*REQUEST_HOOKS, "predict_batch_fn")  # by transform_fn
+HOOKS = ("pre_model_fn", "model_fn", "model_warmup_fn", *REPLACED_HOOKS, "transform_fn")
 
 
 def peek(archive: Archive) -> Path | None:
@@ -40,7 +41,7 @@ def missing(archive: Archive) -> str:
 
 
 def check_combination(hooks: Collection[str], file_name: str) -> None:
-    if "transform_fn" in hooks and (beside := [hook for hook in REQUEST_HOOKS if hook in hooks]):
+    if "transform_fn" in hooks and (beside := [hook for hook in REPLACED_HOOKS if hook in hooks]):
         raise LoadError(
             f"{file_name} defines transform_fn beside {', '.join(beside)}, which it replaces. "
             "Keep one or the other."

@@ -34,6 +34,8 @@ class ScriptHandler(Handler):
             own["pre_model_fn"](model_dir)
         self._model = own.get("model_fn", defaults.model_fn)(model_dir)
         self._speedup = fast.accelerate(self._model, archive.args)
+        if "predict_batch_fn" in own:
+            own["predict_fn"] = hooks.one_at_a_time(own["predict_batch_fn"], archive.args.batch)
         defaults.adopt(self._model, own)
         if "model_warmup_fn" in own:
             own["model_warmup_fn"](model_dir, self._model)
@@ -44,7 +46,7 @@ class ScriptHandler(Handler):
         self._predict = own.get("predict_fn", defaults.predict_fn)
         self._encode = own.get("output_fn", defaults.output_fn)
         self._transform = self._own_transform if "transform_fn" in own else self._three_steps
-        self.joins_requests, self.batching = self._choose_batching()
+        self.joins_requests, self.batching = self._choose_batching(archive.args.batch.merge)
         stated = getattr(module, "execution_parameters_fn", None)
         self._facts = {"executionParameters": defaults.as_data(stated())} if stated else {}
 
@@ -65,6 +67,8 @@ class ScriptHandler(Handler):
     def describe(self) -> dict[str, Any]:
         served = ["model_fn", *(() if "transform_fn" in self._own else entry.REQUEST_HOOKS)]
         origins = dict.fromkeys(served, "default") | dict.fromkeys(self._own, "script")
+        if "predict_batch_fn" in origins:
+            del origins["predict_fn"]
         return {
             "hooks": origins,
             **self._speedup.describe(),
@@ -109,12 +113,19 @@ class ScriptHandler(Handler):
             response.content_type = media.label(content_type, self._defaults.accept)
         return response
 
-    def _choose_batching(self) -> tuple[bool, str]:
-        """Requests interleave only where no state can pass between two of the script's hooks."""
+    def _choose_batching(self, merge: bool) -> tuple[bool, str]:
+        """Unasked, requests interleave only where no state can pass between two script hooks."""
+        if "predict_batch_fn" in self._own:
+            return True, "the script's predict_batch_fn takes the items of several requests"
         own = [name for name in (*entry.REQUEST_HOOKS, "transform_fn") if name in self._own]
         sharing = self._defaults.sharing or self._speedup.sharing
-        if sharing and own in ([], ["input_fn"], ["output_fn"]):
+        if not sharing:
+            return False, "not batched: no exact way to join this model's calls is known"
+        if own in ([], ["input_fn"], ["output_fn"]):
             return True, sharing
-        if own:
-            return False, f"not batched: the script's {', '.join(own)} may rely on running alone"
-        return False, "not batched: no exact way to join this model's calls is known"
+        if merge:
+            return True, f"merged, {sharing}"
+        return False, (
+            f"not batched: the script's {', '.join(own)} may rely on running alone; "
+            "if it keeps no request's state in a global, set batch.merge"
+        )

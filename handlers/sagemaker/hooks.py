@@ -1,11 +1,13 @@
 """Binds a script's hooks once, at load, by their signatures."""
 
+import copy
 import inspect
 from collections.abc import Callable
 from typing import Any
 
-from ...configs import LoadError
+from ...configs import Batch, LoadError
 from ..errors import BadRequest, RequestError, summary
+from ..joining import DEFAULT_MAX_ROWS, SharedCall
 
 Hook = Callable[..., Any]
 
@@ -15,6 +17,7 @@ ARGUMENTS = {
     "model_warmup_fn": ("model_dir", "model"),
     "input_fn": ("body", "content_type"),
     "predict_fn": ("data", "model"),
+    "predict_batch_fn": ("items", "model"),
     "output_fn": ("prediction", "accept"),
     "transform_fn": ("model", "body", "content_type", "accept"),
 }
@@ -64,6 +67,21 @@ def as_decoder(name: str, hook: Hook) -> Hook:
     return decode
 
 
+def one_at_a_time(predict_batch: Hook, batch: Batch) -> Hook:
+    """A `predict_fn` whose concurrent calls reach `predict_batch_fn` together."""
+
+    def run(calls: list[tuple[Any, Any]]) -> Any:
+        items = [item for item, _ in calls]
+        # Copies, since the hook may edit its items and then fail, and each is then tried alone.
+        results = predict_batch(copy.deepcopy(items) if len(items) > 1 else items, calls[0][1])
+        if isinstance(results, str | bytes | dict) or not hasattr(results, "__len__"):
+            raise RequestError("predict_batch_fn must return a list with one result an item.")
+        return results
+
+    shared = SharedCall(run, batch.max_size or DEFAULT_MAX_ROWS)
+    return lambda item, model: shared((item, model))
+
+
 def stated(error: Exception) -> RequestError | None:
     """The status that a `PredictionException` of the `mms` or `ts` package asks for."""
     if any(cls.__name__ == "PredictionException" for cls in type(error).__mro__):
@@ -77,9 +95,9 @@ def _context_keyword(signature: inspect.Signature, skipped: int) -> str | None:
     """An extra parameter with a default is the context only if its name says so."""
     for parameter in list(signature.parameters.values())[skipped:]:
         named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-        if named and parameter.name.lower().rpartition("_")[2] in ("context", "ctx"):
-            if parameter.default in (None, parameter.empty):
-                return parameter.name
+        says_so = parameter.name.lower().rpartition("_")[2] in ("context", "ctx")
+        if named and says_so and parameter.default in (None, parameter.empty):
+            return parameter.name
     return None
 
 

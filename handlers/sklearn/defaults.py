@@ -48,7 +48,7 @@ class SklearnDefaults(Defaults):
         if getattr(model, "n_features_in_", None) == 1 and getattr(data, "shape", ())[:1] == (1,):
             data = data.reshape(-1, 1) if isinstance(data, np.ndarray) else data  # One column.
         try:
-            return model.predict(data)
+            return self._predict(data)
         except ValueError as error:
             if isinstance(error, AttributeError):  # NotFittedError is both.
                 raise
@@ -59,11 +59,14 @@ class SklearnDefaults(Defaults):
         return encode(prediction, chosen), chosen
 
     def adopt(self, model: Any, own: Mapping[str, Hook]) -> None:
-        if not {"predict_fn", "transform_fn"} & own.keys() and not hasattr(model, "predict"):
+        if {"predict_fn", "transform_fn"} & own.keys():
+            return
+        if not hasattr(model, "predict"):
             raise LoadError(
                 f"model_fn returned a {type(model).__name__}, which has no `predict` for the "
                 "default predict_fn to call. Define predict_fn."
             )
+        self._predict = self.stacked(model.predict)
 
     def hook_input(self, request: Request) -> tuple[text.Body, str | None]:
         if self._multi_model:

@@ -95,6 +95,15 @@ class Process:
     def log(self):
         return re.sub(r"\x1b\[[\d;]*m", "", self.log_path.read_text())
 
+    def titled(self, text):
+        """The one process of this command's that has the text in its title."""
+        found = []
+        for process in psutil.Process(self.popen.pid).children(recursive=True):
+            with suppress(psutil.Error):
+                found += [process] * (text in " ".join(process.cmdline()))
+        (process,) = found
+        return process
+
     def stop(self, number=signal.SIGINT):
         """Returns the processes that outlived the stop, having killed them."""
         if self.popen.poll() is not None:

@@ -1,0 +1,170 @@
+"""One job, from its items to its final state."""
+
+import asyncio
+import json
+import logging
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import IO, Any
+
+import ray
+from ray.exceptions import RayActorError
+
+from ...configs import ModelArgs
+from ...handlers import secrets
+from ...handlers.errors import summary
+from ...handlers.jobs import Job, JobState, JobStatus
+from .worker import WorkerActor
+
+log = logging.getLogger("rehost")
+
+# A batch that ends this many workers, or a start that fails this often, is the code's own doing.
+MAX_DEATHS = 3
+
+
+@dataclass(frozen=True)
+class WorkerRecipe:
+    name: str
+    args: ModelArgs
+    options: dict[str, Any]
+
+
+class _Ended(Exception):
+    def __init__(self, state: JobState, reason: str) -> None:
+        self.state, self.reason = state, reason
+
+
+class JobRun:
+    def __init__(self, job: Job, recipe: WorkerRecipe) -> None:
+        self.status = JobStatus(job.spec)
+        self._job, self._recipe = job, recipe
+        self._workers: dict[Any, str] = {}  # each actor's state
+        self._unfinished = 0
+        self._finished = asyncio.Event()
+
+    async def to_the_end(self) -> None:
+        status = self.status
+        try:
+            # Batches wait on disk, so memory does not grow with the job.
+            with tempfile.TemporaryFile() as spool:
+                async with asyncio.timeout(self._job.timeout_s):
+                    await asyncio.to_thread(self._enqueue, spool)
+                    status.state = "running"
+                    await self._work_through(spool)
+                    await self._complete()
+            status.state = "completed_with_failures" if status.failed else "succeeded"
+        except _Ended as ended:
+            status.state, status.error = ended.state, secrets.hidden(ended.reason)
+        except TimeoutError:
+            status.state = "timed_out"
+        except asyncio.CancelledError:
+            status.state = "stopped"
+        except Exception as error:
+            log.exception("Job %s failed.", self._job.id)
+            status.state, status.error = "unexpected_error", secrets.hidden(summary(error))
+        for worker in list(self._workers):
+            self._dismiss(worker)
+        status.ended, status.waiting = time.time(), 0
+        log.info("Job %s ended as %s. %s", self._job.id, status.state, status.error or "")
+
+    def _enqueue(self, spool: IO[bytes]) -> None:
+        try:
+            for batch in self._job.batches():
+                spool.write(json.dumps(batch).encode() + b"\n")
+                self.status.total += 1
+        except Exception as error:
+            raise _Ended("enqueue_failed", summary(error)) from None
+        if not self.status.total:
+            raise _Ended("enqueue_failed", "No file matches, or the files hold no items.")
+        self._unfinished = self.status.waiting = self.status.total
+        spool.seek(0)
+
+    async def _work_through(self, spool: IO[bytes]) -> None:
+        """Ends with the last batch, even if some workers never found a place to run."""
+        slots = [asyncio.create_task(self._slot(spool)) for _ in range(min(self._job.workers, self.status.total))]
+        finished = asyncio.create_task(self._finished.wait())
+        waiting = {finished, *slots}
+        try:
+            while not finished.done():
+                done, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+                for task in done:
+                    task.result()
+        finally:
+            for task in waiting:
+                task.cancel()
+
+    async def _slot(self, spool: IO[bytes]) -> None:
+        """One worker's place. If the worker dies, another takes over its batch."""
+        worker = await self._new_worker()
+        while line := spool.readline():
+            self.status.waiting -= 1
+            batch_id = f"{self._job.id}-{self.status.total - self.status.waiting}"
+            attempts, deaths = 0, 0
+            while attempts < self._job.attempts and deaths < MAX_DEATHS:
+                try:
+                    seconds = await worker.run.remote(batch_id, line)
+                except RayActorError:
+                    log.warning("A worker of job %s died during batch %s.", self._job.id, batch_id)
+                    self._dismiss(worker)
+                    worker = await self._new_worker()
+                    deaths += 1
+                    self.status.failed += deaths == MAX_DEATHS
+                    continue
+                if seconds is not None:
+                    self.status.succeeded += 1
+                    self.status.seconds += seconds
+                    break
+                attempts += 1
+                self.status.failed += 1
+            self._unfinished -= 1
+        if not self._unfinished:
+            self._finished.set()
+
+    async def _complete(self) -> None:
+        """Runs the closing hook once, on a worker that took part if one still lives."""
+        chosen = None
+        for worker, state in list(self._workers.items()):
+            if chosen is None and state == "running":
+                with suppress(RayActorError):
+                    await worker.ping.remote()
+                    chosen = worker
+                    continue
+            self._dismiss(worker)
+        try:
+            failure = await (chosen or await self._new_worker()).complete.remote()
+        except RayActorError:
+            failure = "The worker died while it completed the job."
+        if failure:
+            raise _Ended("worker_error", failure)
+
+    async def _new_worker(self) -> Any:
+        recipe, actor = self._recipe, ray.remote(WorkerActor)
+        spec = self._job.spec | {"total_batch_count": self.status.total}
+        for _ in range(MAX_DEATHS):
+            worker: Any = actor.options(**recipe.options).remote()
+            try:
+                self._note(worker, "pending")
+                await worker.ping.remote()
+                self._note(worker, "initializing")
+                failure = await worker.load.remote(recipe.name, recipe.args, spec)
+            except RayActorError:
+                self._dismiss(worker)
+                continue
+            if failure:
+                raise _Ended("worker_error", failure)
+            self._note(worker, "running")
+            return worker
+        raise _Ended("worker_error", f"{MAX_DEATHS} workers in a row died while they started.")
+
+    def _dismiss(self, worker: Any) -> None:
+        ray.kill(worker)
+        self._note(worker, None)
+
+    def _note(self, worker: Any, state: str | None) -> None:
+        self._workers.pop(worker, None)
+        if state:
+            self._workers[worker] = state
+        self.status.workers = dict(Counter(self._workers.values()))

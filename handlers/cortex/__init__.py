@@ -1,0 +1,5 @@
+"""Cortex projects: a cortex.yaml and the Python code that it names."""
+
+from .contract import CortexContract
+
+CONTRACT = CortexContract()
