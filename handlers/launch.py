@@ -24,8 +24,12 @@ def variables(args: ModelArgs) -> dict[str, str]:
     return {_ARGS: base64.b64encode(args.model_dump_json(exclude_unset=True).encode()).decode()}
 
 
+def given_args() -> ModelArgs:
+    return ModelArgs.model_validate_json(base64.b64decode(os.environ[_ARGS]))
+
+
 def _python() -> Path:
-    plan = planning.plan(ModelArgs.model_validate_json(base64.b64decode(os.environ[_ARGS])))
+    plan = planning.plan(given_args())
     return environment.python_for(plan.pins, plan.archive.env)
 
 

@@ -39,8 +39,7 @@ def load(plan: Plan, placement: Placement) -> Loaded:
         # The worker's launcher failed to build it. This says why, or builds it for the next try.
         environment.python_for(plan.pins, plan.archive.env)
         raise LoadError("The model's requirements are installed, but this process predates them.")
-    if runtime := plan.contract.runtime(plan.archive):
-        usercode.require(runtime[0], f"This {plan.contract.name} model", runtime[1])
+    plan.require_runtime()
     overruled = [without_credentials(pin) for pin in plan.pins.overruled]
     if overruled:
         log.warning(

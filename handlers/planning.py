@@ -8,7 +8,7 @@ from .. import sources
 from ..configs import LoadError, ModelArgs
 from ..configs.sagemaker import outside_script
 from ..sources import layout, requirements
-from . import registry
+from . import registry, usercode
 from .contract import Archive, Contract
 
 
@@ -23,6 +23,17 @@ class Plan:
     @property
     def args(self) -> ModelArgs:
         return self.archive.args
+
+    def require_runtime(self) -> None:
+        if runtime := self.contract.runtime(self.archive):
+            usercode.require(runtime[0], f"This {self.contract.name} model", runtime[1])
+
+
+def parts(args: ModelArgs) -> list[ModelArgs]:
+    """The settings of each model in a source, which seldom holds more than one."""
+    archive = _fetch(args)
+    picks = registry.detect(archive)[0].parts(archive)
+    return [args.with_defaults(pick) for pick in picks] or [args]
 
 
 def plan(args: ModelArgs) -> Plan:

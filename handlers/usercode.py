@@ -6,6 +6,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -50,12 +51,16 @@ def parse(path: Path) -> ast.Module:
         raise LoadError(f"{path.name} is not valid Python 3: {error}") from None
 
 
-def outline(path: Path | None) -> Outline:
+def parse_or_empty(path: Path | None) -> ast.Module:
     """Empty for a file that does not parse; importing it will say why."""
-    try:
-        tree = parse(path) if path else ast.Module([], [])
-    except LoadError:
-        return Outline()
+    with suppress(LoadError):
+        if path:
+            return parse(path)
+    return ast.Module([], [])
+
+
+def outline(path: Path | None) -> Outline:
+    tree = parse_or_empty(path)
     classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
     others, imports = set(), set()
     for node in tree.body:

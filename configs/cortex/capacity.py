@@ -12,13 +12,19 @@ def sets_replicas(section: Section) -> bool:
     return any(key in section for key in _REPLICA_KEYS)
 
 
-def settings(compute: Section, autoscaling: Section, processes: int, threads: int) -> dict[str, Any]:
+def settings(
+    compute: Section, autoscaling: Section, processes: int, threads: int
+) -> dict[str, Any]:
     """A Cortex replica of several processes becomes that many replicas, each with its share."""
     if compute.get("inf", int):
         raise compute.error("inf", "asks for Inferentia, which rehost cannot run")
     cpus, memory, gpus = (compute.quantity(key) for key in ("cpu", "mem", "gpu"))
     replicas: Any = processes
-    if sets_replicas(compute) or sets_replicas(autoscaling) or "target_replica_concurrency" in autoscaling:
+    if (
+        sets_replicas(compute)
+        or sets_replicas(autoscaling)
+        or "target_replica_concurrency" in autoscaling
+    ):
         counts = compute if sets_replicas(compute) else autoscaling
         replicas = _autoscaling(counts, autoscaling, processes, threads)
         # Without a reservation, nothing would stop a hundred replicas from landing on one node.
@@ -49,7 +55,10 @@ def batch(batching: Section) -> dict[str, Any]:
 def _autoscaling(counts: Section, section: Section, processes: int, threads: int) -> dict[str, Any]:
     least = counts.count("min_replicas", 0)
     least = 1 if least is None else least
-    most, initial = counts.count("max_replicas") or 100, counts.count("init_replicas", 0) or least or 1
+    most, initial = (
+        counts.count("max_replicas") or 100,
+        counts.count("init_replicas", 0) or least or 1,
+    )
     if not least <= initial <= most:
         raise counts.error("", "needs min_replicas <= init_replicas <= max_replicas")
     target = section.get("target_replica_concurrency", float)

@@ -25,7 +25,9 @@ def api_names(path: Path) -> list[str]:
 def read(path: Path, name: str | None, release: str | None) -> Api:
     entries, prefix = _entries(path)
     if name is None and len(entries) != 1:
-        raise ConfigError(f"{path.name} has {len(entries)} APIs. Set `api` to one. {suggest('', entries)}")
+        raise ConfigError(
+            f"{path.name} has {len(entries)} APIs. Set `api` to one. {suggest('', entries)}"
+        )
     name = name or next(iter(entries))
     if name not in entries:
         raise ConfigError(f"args.api: {path.name} has no API {name!r}. {suggest(name, entries)}")
@@ -40,15 +42,25 @@ def _entries(path: Path) -> tuple[dict[str, dict[str, Any]], str]:
         raise ConfigError(f"{path.name} cannot be read: {' '.join(str(error).split())}") from None
     if isinstance(content, dict) and {"type", "path"} <= content.keys():  # Nucleus
         return {"api": {"handler": content}}, ""
-    listed = [each for each in (content if isinstance(content, list) else [content]) if isinstance(each, dict)]
+    listed = [
+        each
+        for each in (content if isinstance(content, list) else [content])
+        if isinstance(each, dict)
+    ]
     apis = [
         each
         for each in listed
-        if "name" in each and (each.get("kind") in (*_SERVED_KINDS[1:], *_REFUSED_KINDS) or {"predictor", "handler"} & each.keys())
+        if "name" in each
+        and (
+            each.get("kind") in (*_SERVED_KINDS[1:], *_REFUSED_KINDS)
+            or {"predictor", "handler"} & each.keys()
+        )
     ]
     if len({str(each["name"]) for each in apis}) < len(apis):
         raise ConfigError(f"{path.name} has two APIs of the same name.")
-    prefix = next((f"/{each.get('name')}" for each in listed if each.get("kind") == "deployment"), "")
+    prefix = next(
+        (f"/{each.get('name')}" for each in listed if each.get("kind") == "deployment"), ""
+    )
     return {str(each["name"]): each for each in apis}, prefix
 
 
@@ -60,20 +72,33 @@ def _api(entry: Section, name: str, prefix: str, release: str | None) -> Api:
     code, style, runtime = _code_section(entry)
     if "protobuf_path" in code:
         raise code.error("protobuf_path", "asks for gRPC, which rehost does not serve")
-    path = code.get("request_handler", str) if style == "request_handler" else code.require("path", str)
+    path = (
+        code.get("request_handler", str)
+        if style == "request_handler"
+        else code.require("path", str)
+    )
     if path and path.endswith(".pickle"):
-        raise code.error("path", "is a pickled class, which is tied to an old Python. Use the .py file")
+        raise code.error(
+            "path", "is a pickled class, which is tied to an old Python. Use the .py file"
+        )
 
     compute, autoscaling = entry.section("compute"), entry.section("autoscaling")
     if release is None:
         flask_era = kind == "api" or capacity.sets_replicas(compute)
-        release = {"handler": "0.35", "predictor": "0.13" if flask_era else "0.25"}.get(style, "0.11")
+        release = {"handler": "0.35", "predictor": "0.13" if flask_era else "0.25"}.get(
+            style, "0.11"
+        )
     dialect = Dialect.of(int(release.split(".")[1]))
     config = code.get("config", dict) or code.get("metadata", dict) or {}
     threads = code.count("threads_per_process") or autoscaling.count("threads_per_worker")
     if threads is None and dialect.flask_errors:
         threads = Section({"waitress_threads": 4} | config, "config").count("waitress_threads")
-    processes = code.count("processes_per_replica") or code.count("processes") or autoscaling.count("workers_per_replica") or 1
+    processes = (
+        code.count("processes_per_replica")
+        or code.count("processes")
+        or autoscaling.count("workers_per_replica")
+        or 1
+    )
     settings = capacity.settings(compute, autoscaling, processes, threads or 1)
     # Projects' pins are years old, and the images had more installed than they list.
     settings |= {"requirements": "skip", "env": code.get("env", dict) or {}}
@@ -125,12 +150,21 @@ def _code_section(entry: Section) -> tuple[Section, Style, str]:
         if runtime in entry:
             return entry.section(runtime), "request_handler", runtime
     if "model" not in entry:
-        raise entry.error("", "has no predictor or handler. From 0.36 Cortex runs containers, which rehost does not")
+        raise entry.error(
+            "",
+            "has no predictor or handler. From 0.36 Cortex runs containers, which rehost does not",
+        )
     is_onnx = entry.require("model", str).endswith(".onnx")
-    return entry, "request_handler", entry.get("model_format", str) or ("onnx" if is_onnx else "tensorflow")
+    return (
+        entry,
+        "request_handler",
+        entry.get("model_format", str) or ("onnx" if is_onnx else "tensorflow"),
+    )
 
 
-def _models(code: Section) -> tuple[tuple[ModelSource, ...], ModelSource | None, int | None, int | None]:
+def _models(
+    code: Section,
+) -> tuple[tuple[ModelSource, ...], ModelSource | None, int | None, int | None]:
     shared_key = code.get("signature_key", str) or code.get("tf_signature_key", str)
     if path := code.get("model", str) or code.get("model_path", str):
         return (ModelSource(SINGLE_MODEL, path, shared_key),), None, None, None
@@ -144,11 +178,18 @@ def _models(code: Section) -> tuple[tuple[ModelSource, ...], ModelSource | None,
         raise section.error("", "needs exactly one of path, paths and dir")
     memory, disk = section.count("cache_size"), section.count("disk_cache_size")
     if (memory is None) != (disk is None) or (memory or 0) > (disk or 0):
-        raise section.error("", "needs both cache_size and disk_cache_size, the first no larger, or neither")
+        raise section.error(
+            "", "needs both cache_size and disk_cache_size, the first no larger, or neither"
+        )
     if path := section.get("path", str):
         return (ModelSource(SINGLE_MODEL, path, shared_key),), None, memory, disk
     folder = section.get("dir", str)
-    return _named(section.sections("paths"), shared_key), ModelSource("", folder, shared_key) if folder else None, memory, disk
+    return (
+        _named(section.sections("paths"), shared_key),
+        ModelSource("", folder, shared_key) if folder else None,
+        memory,
+        disk,
+    )
 
 
 def _named(entries: list[Section], shared_key: str | None) -> tuple[ModelSource, ...]:

@@ -31,7 +31,9 @@ class Section:
         return isinstance(self._values.get(key), kind)
 
     def error(self, key: str, problem: str) -> ConfigError:
-        return ConfigError(f"{self._file}: {(self._path + key).rstrip('.') or 'an entry'} {problem}.")
+        return ConfigError(
+            f"{self._file}: {(self._path + key).rstrip('.') or 'an entry'} {problem}."
+        )
 
     def get(self, key: str, kind: type[T]) -> T | None:
         self._read.add(key)
@@ -59,7 +61,9 @@ class Section:
         return self._children[-1]
 
     def sections(self, key: str) -> list["Section"]:
-        found = [Section(each, self._file, f"{self._path}{key}.") for each in self.get(key, list) or []]
+        found = [
+            Section(each, self._file, f"{self._path}{key}.") for each in self.get(key, list) or []
+        ]
         self._children += found
         return found
 
@@ -81,7 +85,9 @@ class Section:
         text = str(self._values[key])
         if text != "0" and not re.fullmatch(f"(?:{_DURATION_PART})+", text):
             raise self.error(key, "must be a duration such as 50ms or 1m30s")
-        return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_DURATION_PART, text))
+        return sum(
+            float(number) * _SECONDS[unit] for number, unit in re.findall(_DURATION_PART, text)
+        )
 
     def unread(self) -> Iterator[str]:
         yield from (f"{self._path}{key}" for key in self._values if key not in self._read)

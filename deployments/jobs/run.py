@@ -84,7 +84,10 @@ class JobRun:
 
     async def _work_through(self, spool: IO[bytes]) -> None:
         """Ends with the last batch, even if some workers never found a place to run."""
-        slots = [asyncio.create_task(self._slot(spool)) for _ in range(min(self._job.workers, self.status.total))]
+        slots = [
+            asyncio.create_task(self._slot(spool))
+            for _ in range(min(self._job.workers, self.status.total))
+        ]
         finished = asyncio.create_task(self._finished.wait())
         waiting = {finished, *slots}
         try:

@@ -33,7 +33,9 @@ class Submissions(Handler):
         self._api, self._storage, self._maybe_jobs = api, Storage.of(archive), placement.jobs
 
     def serves(self, method: str, path: str) -> bool:
-        return (method, path) == ("POST", "") or (method in ("GET", "DELETE") and path.count("/") < 2)
+        return (method, path) == ("POST", "") or (
+            method in ("GET", "DELETE") and path.count("/") < 2
+        )
 
     def handle(self, request: Request) -> Response:
         query = dict(parse_qsl(request.query))
@@ -41,7 +43,9 @@ class Submissions(Handler):
             return self._submit(request, query.get("dryRun", "").lower() == "true")
         if not (job_id := query.get("jobID") or request.path.lstrip("/")):
             raise BadRequest("the query parameter jobID is required")
-        status = self._jobs.stop(job_id) if request.method == "DELETE" else self._jobs.status(job_id)
+        status = (
+            self._jobs.stop(job_id) if request.method == "DELETE" else self._jobs.status(job_id)
+        )
         if status is None:
             raise BadRequest(f"unable to find job {job_id[:40]} of {self._api.name}")
         if request.method == "GET":
@@ -65,7 +69,9 @@ class Submissions(Handler):
             raise TooLarge("a submission is limited to 10 MiB; use delimited_files for more items")
         fields = text.read_json(request.body, request.content_type)
         if not isinstance(fields, dict) or fields.keys() - _FIELDS:
-            raise BadRequest(f"the submission must be a JSON object with only {', '.join(sorted(_FIELDS))}")
+            raise BadRequest(
+                f"the submission must be a JSON object with only {', '.join(sorted(_FIELDS))}"
+            )
         for key in ("config", "sqs_dead_letter_queue"):
             if not isinstance(fields.get(key) or {}, dict):
                 raise BadRequest(f"{key} must be an object")
@@ -73,7 +79,9 @@ class Submissions(Handler):
             raise BadRequest(f"workers is limited to {MAX_WORKERS}")
         timeout = None if fields.get("timeout") is None else positive(fields, "timeout")
         retries = fields.get("sqs_dead_letter_queue")
-        attempts = positive(retries, "max_receive_count", "sqs_dead_letter_queue.") if retries else 1
+        attempts = (
+            positive(retries, "max_receive_count", "sqs_dead_letter_queue.") if retries else 1
+        )
         items = Items.parse(fields, self._storage)
         if dry_run:
             return _dry_run(items)
@@ -115,8 +123,16 @@ class Submissions(Handler):
         if status.error:
             job["error"] = status.error
         api = self._api
-        described = {"name": api.name, "kind": "BatchAPI", "predictor": {"type": api.runtime, "path": api.code}}
-        return {"job_status": job, "endpoint": f"{api.endpoint}?jobID={job['job_id']}", "api_spec": described}
+        described = {
+            "name": api.name,
+            "kind": "BatchAPI",
+            "predictor": {"type": api.runtime, "path": api.code},
+        }
+        return {
+            "job_status": job,
+            "endpoint": f"{api.endpoint}?jobID={job['job_id']}",
+            "api_spec": described,
+        }
 
 
 class Worker(JobWorker):
@@ -127,7 +143,9 @@ class Worker(JobWorker):
 
     def run(self, batch_id: str, payload: Any) -> None:
         try:
-            self._predictor.methods["POST"](payload=payload, batch_id=batch_id, headers=None, query_params=None)
+            self._predictor.methods["POST"](
+                payload=payload, batch_id=batch_id, headers=None, query_params=None
+            )
         finally:
             self._predictor.release_models()
 

@@ -72,7 +72,9 @@ class ModelCache:
                 # Waiting while holding others could deadlock.
                 if not self.release():
                     self._changed.wait()
-            entry = self._entries.setdefault(version, _Entry(self._folder / str(next(self._numbers))))
+            entry = self._entries.setdefault(
+                version, _Entry(self._folder / str(next(self._numbers)))
+            )
             entry.busy = True
         try:
             if not entry.folder.exists():
@@ -105,7 +107,11 @@ class ModelCache:
     def earlier_states(self, version: Version) -> list[Version]:
         """What is still here of this version from before it changed, most recently used first."""
         with self._changed:
-            return [v for v in reversed(self._entries) if v != version and (v.name, v.number) == (version.name, version.number)]
+            return [
+                v
+                for v in reversed(self._entries)
+                if v != version and (v.name, v.number) == (version.name, version.number)
+            ]
 
     def forget_all_but(self, current: Collection[Version]) -> None:
         """Drops versions that are gone, and earlier states whose successor has loaded."""
@@ -113,7 +119,11 @@ class ModelCache:
         with self._changed:
             for version, entry in list(self._entries.items()):
                 successor = successors.get((version.name, version.number))
-                replaced = successor != version and successor in self._entries and self._entries[successor].proven
+                replaced = (
+                    successor != version
+                    and successor in self._entries
+                    and self._entries[successor].proven
+                )
                 if entry.is_free and (successor is None or replaced):
                     self._remove(version)
             self._broken = {v: fault for v, fault in self._broken.items() if v in current}
@@ -125,7 +135,9 @@ class ModelCache:
 
     def _make_room(self, version: Version) -> bool:
         # The same model's other versions go last: they serve if this one turns out broken.
-        free = sorted((v for v, e in self._entries.items() if e.is_free), key=lambda v: v.name == version.name)
+        free = sorted(
+            (v for v, e in self._entries.items() if e.is_free), key=lambda v: v.name == version.name
+        )
         if sum(entry.loaded or entry.busy for entry in self._entries.values()) >= self._memory_size:
             victim = next((self._entries[v] for v in free if self._entries[v].loaded), None)
             if victim is None:

@@ -29,7 +29,9 @@ VersionName = str | int | None
 
 
 class Client(ABC):
-    def __init__(self, api: Api, storage: Storage, archive: Archive, placement: Placement, folder: Path) -> None:
+    def __init__(
+        self, api: Api, storage: Storage, archive: Archive, placement: Placement, folder: Path
+    ) -> None:
         self._api, self._placement = api, placement
         self.caching = api.cache_size is not None
         self._versions = Versions(api, storage)
@@ -43,7 +45,9 @@ class Client(ABC):
         self._stopped = threading.Event()
         self._mirror()
         if api.dialect.reloads and not api.is_batch:
-            threading.Thread(target=self._watch, args=[archive.args.cortex.poll_s], daemon=True).start()
+            threading.Thread(
+                target=self._watch, args=[archive.args.cortex.poll_s], daemon=True
+            ).start()
 
     @abstractmethod
     def _load(self, folder: Path, version: Version) -> Any: ...
@@ -87,7 +91,9 @@ class Client(ABC):
         if name is None:
             raise BadRequest("model_name was not specified")
         if not isinstance(name, str) or name not in models:
-            raise NotFound(f"'{str(name)[:200]}' model wasn't found in the list of available models")
+            raise NotFound(
+                f"'{str(name)[:200]}' model wasn't found in the list of available models"
+            )
         if number in (None, "latest"):
             return models[name]
         if found := [version for version in models[name] if str(version.number) == str(number)]:
@@ -107,7 +113,9 @@ class Client(ABC):
             try:
                 self._versions.refresh()
                 self._mirror()
-                self._cache.forget_all_but({v for each in self._versions.current.values() for v in each})
+                self._cache.forget_all_but(
+                    {v for each in self._versions.current.values() for v in each}
+                )
             except Exception as error:
                 log.warning("The models cannot be listed, so those known stay: %s", summary(error))
 
@@ -115,7 +123,9 @@ class Client(ABC):
 class PythonClient(Client):
     load_model: Callable[[str], Any]
 
-    def get_model(self, model_name: str | None = None, model_version: VersionName = "latest") -> Any:
+    def get_model(
+        self, model_name: str | None = None, model_version: VersionName = "latest"
+    ) -> Any:
         return self._get(model_name, model_version)
 
     def _load(self, folder: Path, version: Version) -> Any:
@@ -131,7 +141,9 @@ class RuntimeClient(Client):
 
     @property
     def input_signatures(self) -> dict[str, Any]:
-        return {name: self._get(name, "latest")["input_signatures"] for name in self._versions.current}
+        return {
+            name: self._get(name, "latest")["input_signatures"] for name in self._versions.current
+        }
 
     @abstractmethod
     def handler_signatures(self) -> tuple[Any, Any]:
@@ -154,7 +166,9 @@ class RuntimeClient(Client):
                     raise LoadError(error.message) from None
 
 
-def create(api: Api, storage: Storage, archive: Archive, placement: Placement, folder: Path) -> Client:
+def create(
+    api: Api, storage: Storage, archive: Archive, placement: Placement, folder: Path
+) -> Client:
     if api.runtime == "python":
         return PythonClient(api, storage, archive, placement, folder)
     if api.runtime == "onnx":

@@ -38,7 +38,9 @@ class CortexContract(Contract):
         if not (name := api_of(archive).code):
             return None
         if not (archive.root / name).is_file():
-            raise LoadError(f"The YAML names {name}, which is not in the project {archive.root.name}.")
+            raise LoadError(
+                f"The YAML names {name}, which is not in the project {archive.root.name}."
+            )
         return archive.root / name
 
     def check(self, archive: Archive) -> dict[str, Any]:
@@ -57,7 +59,11 @@ class CortexContract(Contract):
         settings = api_of(archive).settings
         dotenv = archive.root / ".env"
         if dotenv.is_file() and not self.leaves_out(archive)(".env"):
-            values = {k: v for k, v in dotenv_values(dotenv, encoding="utf-8-sig").items() if v is not None}
+            values = {
+                k: v
+                for k, v in dotenv_values(dotenv, encoding="utf-8-sig").items()
+                if v is not None
+            }
             settings = settings | {"env": settings["env"] | values}
         return archive.args.with_defaults(settings)
 
@@ -104,7 +110,9 @@ def _warnings(archive: Archive, api: cortex.Api) -> list[str]:
 
 def _yaml_files(archive: Archive) -> list[Path]:
     """Other products use the usual name too, and projects use other names, so content decides."""
-    candidates = [path for path in archive.with_suffix(".yaml", ".yml") if path.stat().st_size < 1 << 20]
+    candidates = [
+        path for path in archive.with_suffix(".yaml", ".yml") if path.stat().st_size < 1 << 20
+    ]
     found = [path for path in candidates if cortex.api_names(path)]
     return [path for path in found if path.name in _USUAL_NAMES][:1] or found
 

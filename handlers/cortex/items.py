@@ -40,7 +40,9 @@ class Items:
             for prefix in listed:
                 _check_prefix(prefix, storage)
         size = positive(fields, "batch_size", f"{source}.")
-        return cls(source, size, storage, listed, _globs(fields, "includes"), _globs(fields, "excludes"))
+        return cls(
+            source, size, storage, listed, _globs(fields, "includes"), _globs(fields, "excludes")
+        )
 
     def files(self) -> Iterator[str]:
         for prefix in [] if self.source == "item_list" else self.listed:
@@ -63,7 +65,9 @@ class Items:
                         if line.strip():
                             yield json.loads(line)
                     except ValueError as error:
-                        raise SourceError(f"{address}, line {number}, is not JSON: {error}") from None
+                        raise SourceError(
+                            f"{address}, line {number}, is not JSON: {error}"
+                        ) from None
 
 
 def positive(fields: dict[str, Any], key: str, place: str = "") -> int:
@@ -81,7 +85,9 @@ def _check_prefix(prefix: Any, storage: Storage) -> None:
     except SourceError as error:
         raise BadRequest(str(error)) from None
     roots = [Path(root).resolve() for root in (storage.project, *storage.mounts.values())]
-    if path and (".." in path.parts or not any(path.resolve().is_relative_to(root) for root in roots)):
+    if path and (
+        ".." in path.parts or not any(path.resolve().is_relative_to(root) for root in roots)
+    ):
         raise BadRequest(f"{prefix!r} is neither on S3 nor in the project or one of cortex.mounts")
 
 
@@ -93,7 +99,11 @@ def _globs(fields: dict[str, Any], key: str) -> list[re.Pattern[str]]:
             if token.startswith("[") and len(token) > 1:
                 parts.append(token.replace("[!", "[^", 1))
             else:
-                parts.append("|" if token == "," and depth else _GLOB_PARTS.get(token[:2]) or re.escape(token))
+                parts.append(
+                    "|"
+                    if token == "," and depth
+                    else _GLOB_PARTS.get(token[:2]) or re.escape(token)
+                )
         return "".join(parts)
 
     globs = fields.get(key) or []

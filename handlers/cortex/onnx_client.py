@@ -14,12 +14,16 @@ _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 
 
 class OnnxClient(RuntimeClient):
-    def predict(self, model_input: Any, model_name: str | None = None, model_version: VersionName = "latest") -> list[Any]:
+    def predict(
+        self, model_input: Any, model_name: str | None = None, model_version: VersionName = "latest"
+    ) -> list[Any]:
         model = self._get(model_name, model_version)
         inputs = model["signatures"]
         if not isinstance(model_input, dict):
             if len(inputs) > 1:
-                raise BadRequest(f"expected a dictionary with the keys {[each.name for each in inputs]}")
+                raise BadRequest(
+                    f"expected a dictionary with the keys {[each.name for each in inputs]}"
+                )
             model_input = {inputs[0].name: model_input}
         for each in inputs:
             if each.name not in model_input:
@@ -32,7 +36,9 @@ class OnnxClient(RuntimeClient):
                 raise BadRequest(" ".join(str(error).split())) from None
             raise
 
-    def get_model(self, model_name: str | None = None, model_version: VersionName = "latest") -> dict[str, Any]:
+    def get_model(
+        self, model_name: str | None = None, model_version: VersionName = "latest"
+    ) -> dict[str, Any]:
         return self._get(model_name, model_version)
 
     @property
@@ -49,7 +55,9 @@ class OnnxClient(RuntimeClient):
     def _load(self, folder: Path, version: Version) -> dict[str, Any]:
         provider = "CUDAExecutionProvider" if self._placement.gpu else "CPUExecutionProvider"
         if provider not in onnxruntime.get_available_providers():
-            raise LoadError("A GPU is assigned, but this ONNX Runtime is for CPUs. Install onnxruntime-gpu.")
+            raise LoadError(
+                "A GPU is assigned, but this ONNX Runtime is for CPUs. Install onnxruntime-gpu."
+            )
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = self._placement.threads
         # Each session has its own threads, and idle ones must not hold the cores.
@@ -58,7 +66,12 @@ class OnnxClient(RuntimeClient):
         session = onnxruntime.InferenceSession(str(file), options, providers=[provider])
         inputs = session.get_inputs()
         described = {each.name: {"shape": each.shape, "type": _dtype(each)} for each in inputs}
-        return {"name": version.name, "session": session, "signatures": inputs, "input_signatures": described}
+        return {
+            "name": version.name,
+            "session": session,
+            "signatures": inputs,
+            "input_signatures": described,
+        }
 
 
 def _dtype(declared: Any) -> str:
@@ -75,7 +88,9 @@ def _converted(value: Any, declared: Any) -> Any:
             raise TypeError(f"it is {value.dtype}")
         array = np.asarray(value, dtype)
     except (TypeError, ValueError, OverflowError) as error:
-        raise BadRequest(f"the input '{declared.name}' must be {dtype}: {str(error)[:200]}") from None
+        raise BadRequest(
+            f"the input '{declared.name}' must be {dtype}: {str(error)[:200]}"
+        ) from None
     # Cortex counts an unnamed dimension as 1, which fails on several rows; then it counts as any.
     for unnamed in (1, -1):
         shape = [d if isinstance(d, int) else unnamed if d is None else -1 for d in declared.shape]
@@ -85,4 +100,6 @@ def _converted(value: Any, declared: Any) -> Any:
             return array.reshape(shape)
         except ValueError:
             continue
-    raise BadRequest(f"the input '{declared.name}' has the shape {list(array.shape)}, and the model takes {declared.shape}")
+    raise BadRequest(
+        f"the input '{declared.name}' has the shape {list(array.shape)}, and the model takes {declared.shape}"
+    )

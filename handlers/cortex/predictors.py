@@ -20,7 +20,11 @@ from .storage import Storage
 from .tracking import MetricsClient
 
 REQUEST = ("payload", "query_params", "headers")
-_CLASSES = {"python": "PythonPredictor", "onnx": "ONNXPredictor", "tensorflow": "TensorFlowPredictor"}
+_CLASSES = {
+    "python": "PythonPredictor",
+    "onnx": "ONNXPredictor",
+    "tensorflow": "TensorFlowPredictor",
+}
 _VERBS = ("POST", "GET", "PUT", "PATCH", "DELETE")
 # A constructor that hangs must not keep other APIs from loading for ever.
 _TURN_WAIT_S = 300
@@ -53,7 +57,11 @@ def build(api: Api, archive: Archive, placement: Placement, models_folder: Path)
     try:
         # Constructors download to fixed names, and may name the same file outside /tmp.
         with cache.locked(cache.folder("cortex"), _TURN_WAIT_S):
-            module = usercode.import_file(archive.root / api.code, "cortex_predictor") if api.code else None
+            module = (
+                usercode.import_file(archive.root / api.code, "cortex_predictor")
+                if api.code
+                else None
+            )
             if api.style == "functions":
                 predictor = _from_functions(api, module, config, storage, models_folder)
             elif api.style == "request_handler":
@@ -76,16 +84,22 @@ def _merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _from_class(api: Api, module: Any, config: dict[str, Any], client: Any, placement: Placement) -> Predictor:
+def _from_class(
+    api: Api, module: Any, config: dict[str, Any], client: Any, placement: Placement
+) -> Predictor:
     is_handler = api.style == "handler"
     class_name = "Handler" if is_handler else _CLASSES[api.runtime]
     cls: Any = getattr(module, class_name, None)
     if not isinstance(cls, type):
         raise LoadError(f"error in {api.code}: {class_name} class is not defined")
 
-    def method(name: str, required: tuple[str, ...] = (), optional: tuple[str, ...] = ()) -> frozenset[str]:
+    def method(
+        name: str, required: tuple[str, ...] = (), optional: tuple[str, ...] = ()
+    ) -> frozenset[str]:
         if not hasattr(cls, name) or getattr(cls, name) is object.__init__:
-            raise LoadError(f'error in {api.code}: {class_name}: required method "{name}" is not defined')
+            raise LoadError(
+                f'error in {api.code}: {class_name}: required method "{name}" is not defined'
+            )
         return declared(getattr(cls, name), f"{api.code}: {class_name}.{name}", required, optional)
 
     if not is_handler:
@@ -93,12 +107,25 @@ def _from_class(api: Api, module: Any, config: dict[str, Any], client: Any, plac
     elif api.is_batch:
         verbs = {"POST": "handle_batch"}
     else:
-        verbs = {verb: f"handle_{verb.lower()}" for verb in _VERBS if hasattr(cls, f"handle_{verb.lower()}")}
-    takes = {name: method(name, (), (*REQUEST, "batch_id")) for name in (verbs or {"POST": "handle_post"}).values()}
+        verbs = {
+            verb: f"handle_{verb.lower()}"
+            for verb in _VERBS
+            if hasattr(cls, f"handle_{verb.lower()}")
+        }
+    takes = {
+        name: method(name, (), (*REQUEST, "batch_id"))
+        for name in (verbs or {"POST": "handle_post"}).values()
+    }
     optional = {"post_predict": ("response", *REQUEST), "on_job_complete": ()}
-    takes |= {name: method(name, (), names) for name, names in optional.items() if hasattr(cls, name)}
+    takes |= {
+        name: method(name, (), names) for name, names in optional.items() if hasattr(cls, name)
+    }
 
-    offered = {"config": config, "job_spec": placement.job, "metrics_client": MetricsClient(placement.metrics)}
+    offered = {
+        "config": config,
+        "job_spec": placement.job,
+        "metrics_client": MetricsClient(placement.metrics),
+    }
     required = ("config",)
     if client and api.runtime == "python":
         takes["load_model"] = method("load_model", ("model_path",))
@@ -126,7 +153,9 @@ def _from_class(api: Api, module: Any, config: dict[str, Any], client: Any, plac
     )
 
 
-def _from_functions(api: Api, module: Any, config: dict[str, Any], storage: Storage, folder: Path) -> Predictor:
+def _from_functions(
+    api: Api, module: Any, config: dict[str, Any], storage: Storage, folder: Path
+) -> Predictor:
     if not hasattr(module, "predict"):
         raise LoadError(f'error in {api.code}: required function "predict" is not defined')
     positional_count(module.predict, f"{api.code}: predict", ("sample", "metadata"))
@@ -138,19 +167,28 @@ def _from_functions(api: Api, module: Any, config: dict[str, Any], storage: Stor
     return Predictor({"POST": method}, owner=module, hooks=_defined(module, "init", "predict"))
 
 
-def _from_request_handler(api: Api, module: ModuleType | None, config: dict[str, Any], client: Any) -> Predictor:
+def _from_request_handler(
+    api: Api, module: ModuleType | None, config: dict[str, Any], client: Any
+) -> Predictor:
     def step(name: str, first: str, signature: Any) -> Callable[[Any], Any]:
         function = getattr(module, name, None)
         if function is None:
             return lambda value: value
         # Up to 0.9 the second argument is called metadata, but is the signature.
-        count = positional_count(function, f"{api.code}: {name}", (first, "signature", "metadata"), (first, "metadata"))
+        count = positional_count(
+            function, f"{api.code}: {name}", (first, "signature", "metadata"), (first, "metadata")
+        )
         return lambda value: function(*(value, signature, config)[:count])
 
     inputs, outputs = client.handler_signatures()
-    before, after = step("pre_inference", "sample", inputs), step("post_inference", "prediction", outputs)
+    before, after = (
+        step("pre_inference", "sample", inputs),
+        step("post_inference", "prediction", outputs),
+    )
     method = Method(lambda payload: after(client.predict(before(payload))), frozenset({"payload"}))
-    return Predictor({"POST": method}, client, hooks=_defined(module, "pre_inference", "post_inference"))
+    return Predictor(
+        {"POST": method}, client, hooks=_defined(module, "pre_inference", "post_inference")
+    )
 
 
 def _defined(module: Any, *names: str) -> tuple[str, ...]:

@@ -15,7 +15,9 @@ from .tracking import Tracker
 
 
 class RealtimeHandler(Handler):
-    def __init__(self, api: Api, predictor: Predictor, archive: Archive, placement: Placement) -> None:
+    def __init__(
+        self, api: Api, predictor: Predictor, archive: Archive, placement: Placement
+    ) -> None:
         self._api, self._predictor = api, predictor
         self._tracker = api.tracker and Tracker(*api.tracker, placement.metrics)
         self._info_route = ("GET", "/info" if api.style == "handler" else "")
@@ -70,7 +72,9 @@ class RealtimeHandler(Handler):
             message, status = f"prediction failed: error: {self._api.code}: predict: {message}", 406
         elif status == 500:
             message = f"internal server error: {message}"
-        return Response(message.encode(errors="replace"), "text/plain; charset=utf-8", status, [CORS])
+        return Response(
+            message.encode(errors="replace"), "text/plain; charset=utf-8", status, [CORS]
+        )
 
     def _predict(self, request: Request) -> Response:
         predictor = self._predictor
@@ -83,7 +87,12 @@ class RealtimeHandler(Handler):
             result = predictor.methods[request.method](**arguments)
         timing.stage("encode")
         callbacks = []
-        if predictor.returns_callbacks and isinstance(result, tuple) and len(result) == 2 and callable(result[1]):
+        if (
+            predictor.returns_callbacks
+            and isinstance(result, tuple)
+            and len(result) == 2
+            and callable(result[1])
+        ):
             result, *callbacks = result
         if predictor.post_predict:
             callbacks.append(partial(predictor.post_predict, response=result, **arguments))
@@ -100,9 +109,13 @@ class RealtimeHandler(Handler):
     def _predict_lists(self, requests: list[Request]) -> list[tuple[Any, dict[str, Any]]]:
         # Parsed afresh for each try, since the predictor may change a payload in place.
         each = [self._arguments(request) for request in requests]
-        results = self._predictor.methods["POST"](**{name: [one[name] for one in each] for name in each[0]})
+        results = self._predictor.methods["POST"](
+            **{name: [one[name] for one in each] for name in each[0]}
+        )
         if not isinstance(results, list) or len(results) != len(requests):
-            raise RequestError("With server_side_batching the predictor must return a list, one item a request.")
+            raise RequestError(
+                "With server_side_batching the predictor must return a list, one item a request."
+            )
         return list(zip(results, each, strict=True))
 
     def _info(self) -> dict[str, Any]:
@@ -115,6 +128,9 @@ class RealtimeHandler(Handler):
 def preflight(request: Request) -> Response:
     allowed = [
         ("access-control-allow-methods", "GET, POST, PUT, PATCH, DELETE, OPTIONS"),
-        ("access-control-allow-headers", request.headers.get("access-control-request-headers", "*")),
+        (
+            "access-control-allow-headers",
+            request.headers.get("access-control-request-headers", "*"),
+        ),
     ]
     return Response(b"OK", "text/plain", headers=[CORS, *allowed])

@@ -30,11 +30,15 @@ def declared(
     passed = {p.name for p in named if p.kind is p.POSITIONAL_OR_KEYWORD} & {*required, *optional}
     for name in required:
         if name not in passed:
-            raise LoadError(f'error in {place}: "{name}" is a required argument, but was not provided')
+            raise LoadError(
+                f'error in {place}: "{name}" is a required argument, but was not provided'
+            )
     for parameter in named:
         if parameter.name not in passed and parameter.default is parameter.empty:
             choices = ", ".join([*required, *optional]) or "none"
-            raise LoadError(f'error in {place}: "{parameter.name}" is not a supported argument (supported: {choices})')
+            raise LoadError(
+                f'error in {place}: "{parameter.name}" is not a supported argument (supported: {choices})'
+            )
     return frozenset(passed)
 
 

@@ -45,7 +45,9 @@ class Storage:
         if address.startswith("s3://"):
             return None
         if "://" in address:
-            raise SourceError(f"rehost cannot read {address}. Copy it to a folder and name that in cortex.mounts.")
+            raise SourceError(
+                f"rehost cannot read {address}. Copy it to a folder and name that in cortex.mounts."
+            )
         return self.project / os.path.expanduser(address)
 
     def files(self, address: str) -> list[File]:
@@ -57,7 +59,9 @@ class Storage:
         found = []
         for item in bucket.objects(key):
             if item.key == key or not key or item.key.startswith(f"{key}/"):
-                found.append(File(item.key[len(key) :].lstrip("/"), item.size, item.etag, item.modified))
+                found.append(
+                    File(item.key[len(key) :].lstrip("/"), item.size, item.etag, item.modified)
+                )
         return [file for file in found if not layout.is_litter(file.name)]
 
     def starting_with(self, prefix: str) -> Iterator[str]:

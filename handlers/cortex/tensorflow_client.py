@@ -32,15 +32,21 @@ _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 
 class TensorFlowClient(RuntimeClient):
-    def __init__(self, api: Api, storage: Storage, archive: Archive, placement: Placement, folder: Path) -> None:
+    def __init__(
+        self, api: Api, storage: Storage, archive: Archive, placement: Placement, folder: Path
+    ) -> None:
         if placement.gpu and not tf.config.list_physical_devices("GPU"):
-            raise LoadError("A GPU is assigned, but TensorFlow sees none. Install tensorflow[and-cuda].")
+            raise LoadError(
+                "A GPU is assigned, but TensorFlow sees none. Install tensorflow[and-cuda]."
+            )
         os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(placement.threads))
         self._max_bytes = archive.max_bytes
         self._shared = SharedCall(self._run, archive.args.batch.max_size or 1)
         super().__init__(api, storage, archive, placement, folder)
 
-    def predict(self, model_input: Any, model_name: str | None = None, model_version: VersionName = "latest") -> dict[str, list[Any]]:
+    def predict(
+        self, model_input: Any, model_name: str | None = None, model_version: VersionName = "latest"
+    ) -> dict[str, list[Any]]:
         arrays = _converted(model_input, self._get(model_name, model_version))
         rows = {len(array) if array.ndim else 0 for array in arrays.values()}
         order = (model_name, model_version, arrays)
@@ -68,11 +74,17 @@ class TensorFlowClient(RuntimeClient):
     def _run(self, orders: list[_Order]) -> list[Arrays]:
         name, version, joined = orders[0]
         if len(orders) > 1:
-            joined = {key: np.concatenate([arrays[key] for _, _, arrays in orders]) for key in joined}
+            joined = {
+                key: np.concatenate([arrays[key] for _, _, arrays in orders]) for key in joined
+            }
         try:
-            tensors = self._get(name, version)["function"](**{k: tf.constant(v) for k, v in joined.items()})
+            tensors = self._get(name, version)["function"](
+                **{k: tf.constant(v) for k, v in joined.items()}
+            )
         except (tf.errors.InvalidArgumentError, TypeError) as error:
-            raise BadRequest(f"the model cannot take this input: {' '.join(str(error).split())[-400:]}") from None
+            raise BadRequest(
+                f"the model cannot take this input: {' '.join(str(error).split())[-400:]}"
+            ) from None
         outputs = {key: np.asarray(t.numpy(), t.dtype.as_numpy_dtype) for key, t in tensors.items()}
         if len(orders) == 1:
             return [outputs]
@@ -92,7 +104,10 @@ class TensorFlowClient(RuntimeClient):
         loaded = tf.saved_model.load(str(folder), tags=list(graph.meta_info_def.tags))
         key = _signature_key(list(loaded.signatures), version.signature_key)
         inputs = {
-            name: (tf.as_dtype(info.dtype), None if info.tensor_shape.unknown_rank else [d.size for d in info.tensor_shape.dim])
+            name: (
+                tf.as_dtype(info.dtype),
+                None if info.tensor_shape.unknown_rank else [d.size for d in info.tensor_shape.dim],
+            )
             for name, info in graph.signature_def[key].inputs.items()
         }
         return {
@@ -101,14 +116,25 @@ class TensorFlowClient(RuntimeClient):
             "function": loaded.signatures[key],
             "inputs": inputs,
             "disk_path": str(folder),
-            "signature_def": {k: json_format.MessageToDict(graph.signature_def[k]) for k in loaded.signatures},
+            "signature_def": {
+                k: json_format.MessageToDict(graph.signature_def[k]) for k in loaded.signatures
+            },
             "signature_key": key,
-            "input_signatures": {n: {"shape": shape or [], "type": dtype.name} for n, (dtype, shape) in inputs.items()},
+            "input_signatures": {
+                n: {"shape": shape or [], "type": dtype.name}
+                for n, (dtype, shape) in inputs.items()
+            },
         }
 
 
 def _signature_key(available: list[str], configured: str | None) -> str:
-    choices = [configured] if configured else available if len(available) == 1 else ["predict", "serving_default"]
+    choices = (
+        [configured]
+        if configured
+        else available
+        if len(available) == 1
+        else ["predict", "serving_default"]
+    )
     for key in choices:
         if key in available:
             return key
@@ -119,15 +145,22 @@ def _converted(given: Any, model: dict[str, Any]) -> Arrays:
     inputs = model["inputs"]
     if not isinstance(given, dict):
         raise BadRequest(f"expected a dictionary with the keys {sorted(inputs)}")
-    for problem, names in (("missing", inputs.keys() - given.keys()), ("unexpected", given.keys() - inputs.keys())):
+    for problem, names in (
+        ("missing", inputs.keys() - given.keys()),
+        ("unexpected", given.keys() - inputs.keys()),
+    ):
         if names:
-            raise BadRequest(f"{problem} key '{min(map(str, names))[:200]}' for model '{model['name']}'")
+            raise BadRequest(
+                f"{problem} key '{min(map(str, names))[:200]}' for model '{model['name']}'"
+            )
     arrays = {}
     for name, (dtype, shape) in inputs.items():
         try:
             array = tf.make_ndarray(tf.make_tensor_proto(given[name], dtype))
         except (TypeError, ValueError, OverflowError) as error:
-            raise BadRequest(f"the input '{name}' must be {dtype.name}: {str(error)[:200]}") from None
+            raise BadRequest(
+                f"the input '{name}' must be {dtype.name}: {str(error)[:200]}"
+            ) from None
         # TensorFlow Serving takes a scalar for a vector, and callers rely on it.
         arrays[name] = array.reshape((1,) * (len(shape or ()) - array.ndim) + array.shape)
     return arrays

@@ -15,7 +15,9 @@ class MetricsClient:
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
 
-    def increment(self, metric: str, value: float = 1, tags: Mapping[str, str] | None = None) -> None:
+    def increment(
+        self, metric: str, value: float = 1, tags: Mapping[str, str] | None = None
+    ) -> None:
         self._record("counter", metric, value, tags)
 
     def gauge(self, metric: str, value: float, tags: Mapping[str, str] | None = None) -> None:
@@ -24,9 +26,13 @@ class MetricsClient:
     def histogram(self, metric: str, value: float, tags: Mapping[str, str] | None = None) -> None:
         self._record("histogram", metric, value, tags)
 
-    def _record(self, kind: Kind, metric: str, value: float, tags: Mapping[str, str] | None) -> None:
+    def _record(
+        self, kind: Kind, metric: str, value: float, tags: Mapping[str, str] | None
+    ) -> None:
         if metric.startswith(("cortex_", "istio_")):
-            raise ValueError(f"Metric name ({metric}) is invalid because it starts with a reserved prefix")
+            raise ValueError(
+                f"Metric name ({metric}) is invalid because it starts with a reserved prefix"
+            )
         self._metrics.record(kind, metric, value, tags or {})
 
 
@@ -51,4 +57,7 @@ class Tracker:
             self._metrics.record("histogram", "predicted_value", value, {})  # pyright: ignore[reportArgumentType]
         elif not self._warned:
             self._warned = True
-            log.warning("The tracker cannot record a %s; check its model_type and key.", type(value).__name__)
+            log.warning(
+                "The tracker cannot record a %s; check its model_type and key.",
+                type(value).__name__,
+            )

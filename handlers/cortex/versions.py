@@ -43,21 +43,39 @@ class Versions:
         if parent := self._api.models_dir:
             for name, files in _by_folder(self._storage.files(parent.path)).items():
                 if name:
-                    models.append((replace(parent, name=name, path=f"{parent.path.rstrip('/')}/{name}"), files))
+                    models.append(
+                        (
+                            replace(parent, name=name, path=f"{parent.path.rstrip('/')}/{name}"),
+                            files,
+                        )
+                    )
         versions = (version for model in models for version in self._versions_of(*model))
         return {(version.name, version.number): version for version in versions}
 
     def _versions_of(self, source: ModelSource, files: list[File]) -> Iterable[Version]:
         folders = _by_folder(files)
-        numbered = {name: inside for name, inside in folders.items() if name.isascii() and name.isdigit()}
-        places = {int(name): (f"{source.path.rstrip('/')}/{name}", inside) for name, inside in numbered.items()}
+        numbered = {
+            name: inside for name, inside in folders.items() if name.isascii() and name.isdigit()
+        }
+        places = {
+            int(name): (f"{source.path.rstrip('/')}/{name}", inside)
+            for name, inside in numbered.items()
+        }
         # A stray file beside version folders, such as a README, does not hide them.
         if files and (not places or folders.keys() - numbered.keys() - {""}):
             places = {1: (source.path, files)}
         for number, (address, inside) in places.items():
             whole = _is_whole(self._api.runtime, [file.name or address for file in inside])
             newest = max(file.modified for file in inside)
-            yield Version(source.name, number, address, source.signature_key, hash(frozenset(inside)), newest, whole)
+            yield Version(
+                source.name,
+                number,
+                address,
+                source.signature_key,
+                hash(frozenset(inside)),
+                newest,
+                whole,
+            )
 
 
 def _by_model(versions: Iterable[Version]) -> dict[str, list[Version]]:
@@ -81,7 +99,13 @@ def _is_whole(runtime: str, names: list[str]) -> bool:
     if runtime == "onnx":
         return sum(name.endswith(".onnx") for name in names) == 1
     if runtime == "tensorflow" and not (len(names) == 1 and names[0].endswith(".zip")):
-        shards = [int(m[1]) for name in names if (m := re.fullmatch(r"variables/variables\.data-\d+-of-(\d+)", name))]
+        shards = [
+            int(m[1])
+            for name in names
+            if (m := re.fullmatch(r"variables/variables\.data-\d+-of-(\d+)", name))
+        ]
         has_variables = "variables/variables.index" in names
-        return "saved_model.pb" in names and (set(shards) == {len(shards)} if has_variables else not shards)
+        return "saved_model.pb" in names and (
+            set(shards) == {len(shards)} if has_variables else not shards
+        )
     return True

@@ -37,7 +37,10 @@ def test_every_generation_over_http_on_its_old_url(cluster, tmp_path):
     with cluster.serving(*[model(name, tmp_path, f"/old/{name}", api=name) for name in names]):
         for name in names:
             eventually(lambda name=name: cluster.get(f"/old/{name}/ping").status == 200)
-            for answer in (cluster.post(f"/old/{name}", {"in": [1, 2]}), cluster.invoke(name, {"in": [1, 2]})):
+            for answer in (
+                cluster.post(f"/old/{name}", {"in": [1, 2]}),
+                cluster.invoke(name, {"in": [1, 2]}),
+            ):
                 assert answer.json == {"out": [2, 4]}, name
         assert "model_signature" in cluster.get("/old/onnx-12").json
         assert "model_metadata" in cluster.get("/models/handler/invoke/info").json
@@ -59,13 +62,34 @@ def test_threads_batching_private_files_and_metrics(cluster, tmp_path):
     """
     threaded = cortex.predictor("threaded", threads_per_process=3, config={"word": "one"})
     threaded["monitoring"] = {"model_type": "classification"}
-    batched = cortex.predictor("batched", config={"word": "two"}, server_side_batching={"max_batch_size": 3, "batch_interval": "30s"})
+    batched = cortex.predictor(
+        "batched",
+        config={"word": "two"},
+        server_side_batching={"max_batch_size": 3, "batch_interval": "30s"},
+    )
     cortex.project(tmp_path, [threaded, batched], {"p.py": code})
-    with cluster.serving(*[model(name, tmp_path, api=name) for name in ("threaded", "batched")]), ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(lambda _: cluster.invoke("threaded", {}).text, range(3))) == ["one"] * 3
-        assert list(pool.map(lambda _: cluster.invoke("batched", {}).json, range(3))) == [[3, "two"]] * 3
-        wanted = [r'ray_user_built_once_total\{.*word="two"', r'ray_user_predicted_class_total\{.*class="one".*\} 3']
-        eventually(lambda: all(re.search(each, Client(cluster.metrics_port).get("/metrics").text) for each in wanted), 60)
+    with (
+        cluster.serving(*[model(name, tmp_path, api=name) for name in ("threaded", "batched")]),
+        ThreadPoolExecutor(3) as pool,
+    ):
+        assert (
+            list(pool.map(lambda _: cluster.invoke("threaded", {}).text, range(3))) == ["one"] * 3
+        )
+        assert (
+            list(pool.map(lambda _: cluster.invoke("batched", {}).json, range(3)))
+            == [[3, "two"]] * 3
+        )
+        wanted = [
+            r'ray_user_built_once_total\{.*word="two"',
+            r'ray_user_predicted_class_total\{.*class="one".*\} 3',
+        ]
+        eventually(
+            lambda: all(
+                re.search(each, Client(cluster.metrics_port).get("/metrics").text)
+                for each in wanted
+            ),
+            60,
+        )
 
 
 @pytest.fixture(scope="module")
@@ -85,11 +109,17 @@ class Job:
         self.url = f"/jobs?jobID={client.post('/jobs', submission).json['job_id']}"
 
     def ended(self):
-        return eventually(lambda: (status := self.client.get(self.url).json["job_status"])["end_time"] and status)
+        return eventually(
+            lambda: (status := self.client.get(self.url).json["job_status"])["end_time"] and status
+        )
 
     @property
     def notes(self):
-        return [json.loads(line) for line in self.out.read_text().splitlines()] if self.out.exists() else []
+        return (
+            [json.loads(line) for line in self.out.read_text().splitlines()]
+            if self.out.exists()
+            else []
+        )
 
 
 def items(*values, size=1):
@@ -98,7 +128,9 @@ def items(*values, size=1):
 
 def test_a_killed_worker_loses_no_batch_and_the_job_completes_once(jobs, tmp_path):
     # The cluster has room for fewer workers than this, and the job must end all the same.
-    job = Job(jobs, tmp_path, {"nested": {"b": 2}}, workers=3, **items(1, "die", 3, 4, 5, 6, 7, size=2))
+    job = Job(
+        jobs, tmp_path, {"nested": {"b": 2}}, workers=3, **items(1, "die", 3, 4, 5, 6, 7, size=2)
+    )
     status = job.ended()
     assert (status["status"], status["batch_metrics"]["succeeded"]) == ("status_succeeded", 4)
     assert sorted(job.notes[:-1], key=str) == [[1, "die"], [3, 4], [5, 6], [7]]
@@ -109,9 +141,17 @@ def test_files_on_s3_and_retries(jobs, tmp_path, s3):
     s3.put_object(Bucket="models", Key="job/a.json", Body=b'1\r\n2\n\n{"n": 3}')
     s3.put_object(Bucket="models", Key="job/b.json", Body=b'4\n"bad"\n')
     files = {"s3_paths": ["s3://models/job/"], "batch_size": 2}
-    job = Job(jobs, tmp_path, delimited_files=files, sqs_dead_letter_queue={"arn": "x", "max_receive_count": 3})
+    job = Job(
+        jobs,
+        tmp_path,
+        delimited_files=files,
+        sqs_dead_letter_queue={"arn": "x", "max_receive_count": 3},
+    )
     status = job.ended()
-    assert (status["status"], status["batch_metrics"]["failed"]) == ("status_completed_with_failures", 3)
+    assert (status["status"], status["batch_metrics"]["failed"]) == (
+        "status_completed_with_failures",
+        3,
+    )
     assert job.notes[:-1] == [[1, 2], [{"n": 3}, 4]]
     job.out.unlink()
     Job(jobs, tmp_path, file_path_lister=files).ended()
@@ -122,7 +162,9 @@ def test_jobs_that_cannot_run_say_why(jobs, tmp_path, s3):
     status = Job(jobs, tmp_path, {"refuse": True}, **items(1)).ended()
     assert (status["status"], "cannot start" in status["error"]) == ("status_worker_error", True)
     nothing = {"s3_paths": ["s3://models/absent"], "batch_size": 1}
-    assert Job(jobs, tmp_path, file_path_lister=nothing).ended()["status"] == "status_enqueue_failed"
+    assert (
+        Job(jobs, tmp_path, file_path_lister=nothing).ended()["status"] == "status_enqueue_failed"
+    )
     assert Job(jobs, tmp_path, timeout=1, **items("hang")).ended()["status"] == "status_timed_out"
     assert jobs.get("/jobs?jobID=0").status == 400
 
@@ -132,8 +174,14 @@ def test_a_job_outlives_the_replica_that_took_it_and_can_be_stopped(jobs, tmp_pa
     (worker,) = eventually(lambda: job.notes)
     jobs.process.titled("ServeReplica:jobs:").kill()
     url = job.url.replace("/jobs", "/models/jobs/invoke")
-    status = eventually(lambda: (answer := jobs.get(url)).status == 200 and answer.json["job_status"])
-    assert (status["status"], status["batches_in_queue"], status["worker_counts"]["running"]) == ("status_running", 1, 1)
+    status = eventually(
+        lambda: (answer := jobs.get(url)).status == 200 and answer.json["job_status"]
+    )
+    assert (status["status"], status["batches_in_queue"], status["worker_counts"]["running"]) == (
+        "status_running",
+        1,
+        1,
+    )
     assert "stopped job" in jobs.send("DELETE", url).json["message"]
     assert jobs.get(url).json["job_status"]["status"] == "status_stopped"
     eventually(lambda: not psutil.pid_exists(worker))

@@ -7,8 +7,14 @@ from rehost.handlers.metrics import Metrics
 from support import JSON, cortex
 from support.local import request
 
-CONSTRUCTOR = "class PythonPredictor:\n  def __init__(self, config): self.config, self.seen = config, []\n"
-FORM = b'--b\r\nContent-Disposition: form-data; name="f"; filename="a"\r\n\r\n' + b"x" * 2_000_000 + b"\r\n--b--\r\n"
+CONSTRUCTOR = (
+    "class PythonPredictor:\n  def __init__(self, config): self.config, self.seen = config, []\n"
+)
+FORM = (
+    b'--b\r\nContent-Disposition: form-data; name="f"; filename="a"\r\n\r\n'
+    + b"x" * 2_000_000
+    + b"\r\n--b--\r\n"
+)
 
 
 @pytest.fixture
@@ -48,7 +54,12 @@ def test_payloads(serve, body, kind, line, expected):
 
 
 def test_only_declared_arguments_are_passed(serve):
-    model = serve(predicting("return [query_params['q'], headers['X-A'], batch_id, own]", "headers, query_params, batch_id, own=5"))
+    model = serve(
+        predicting(
+            "return [query_params['q'], headers['X-A'], batch_id, own]",
+            "headers, query_params, batch_id, own=5",
+        )
+    )
     assert model("{ not parsed", query="q=1", headers={"x-a": "b"}).json == ["1", "b", None, 5]
 
 
@@ -72,7 +83,10 @@ def test_replies(serve, result, release, expected):
 
 @pytest.mark.parametrize(
     ("release", "failure", "malformed"),
-    [("0.25", (500, "internal server error"), '{"error": '), ("0.13", (406, "prediction failed"), "malformed json")],
+    [
+        ("0.25", (500, "internal server error"), '{"error": '),
+        ("0.13", (406, "prediction failed"), "malformed json"),
+    ],
 )
 def test_errors_by_era(serve, release, failure, malformed):
     model = serve(predicting("1 / 0"), cortex={"release": release})
@@ -96,8 +110,16 @@ def test_a_handler_has_verbs_and_callbacks(load, tmp_path):
             def handle_put(self, payload): return "ok", lambda: self.seen.append(payload)
             def handle_get(self): return self.seen
     """
-    model = load(cortex.project(tmp_path, [{"name": "a", "handler": {"type": "python", "path": "h.py"}}], {"h.py": code}))
-    assert (model("1", method="PUT").text, model(method="GET").json, model("1").status) == ("ok", [1], 405)
+    model = load(
+        cortex.project(
+            tmp_path, [{"name": "a", "handler": {"type": "python", "path": "h.py"}}], {"h.py": code}
+        )
+    )
+    assert (model("1", method="PUT").text, model(method="GET").json, model("1").status) == (
+        "ok",
+        [1],
+        405,
+    )
 
 
 @pytest.mark.parametrize(
@@ -105,9 +127,18 @@ def test_a_handler_has_verbs_and_callbacks(load, tmp_path):
     [
         ("x = 1", "error in p.py: PythonPredictor class is not defined"),
         (CONSTRUCTOR, 'required method "predict" is not defined'),
-        (predicting("pass", "body"), 'p.py: PythonPredictor.predict: "body" is not a supported argument'),
-        (predicting("pass").replace("self, config", "self"), '__init__: "config" is a required argument'),
-        (predicting("pass").replace("self, config", "self, config, python_client"), '"python_client" is not a supported'),
+        (
+            predicting("pass", "body"),
+            'p.py: PythonPredictor.predict: "body" is not a supported argument',
+        ),
+        (
+            predicting("pass").replace("self, config", "self"),
+            '__init__: "config" is a required argument',
+        ),
+        (
+            predicting("pass").replace("self, config", "self, config, python_client"),
+            '"python_client" is not a supported',
+        ),
     ],
     ids=range(5),
 )
@@ -120,9 +151,17 @@ def test_the_process_is_as_the_container_was(serve, caplog):
     code = "import os, tempfile, helper\nfrom cortex_internal.lib.log import logger\n" + predicting(
         "return [helper.N, os.environ['A'], os.environ['B'], open('/mnt/project/w').read(), os.path.exists('big.bin'), '/tmp', tempfile.gettempdir()]"
     )
-    files = {"lib/helper.py": "N = 1", ".env": "export A='dot'\nB=dot", "w": "mine", "big.bin": "", ".cortexignore": "*.bin"}
+    files = {
+        "lib/helper.py": "N = 1",
+        ".env": "export A='dot'\nB=dot",
+        "w": "mine",
+        "big.bin": "",
+        ".cortexignore": "*.bin",
+    }
     caplog.set_level("WARNING")
-    model = serve(code, {"python_path": "lib", "env": {"A": "yaml"}, "image": "x"}, files, env={"B": "args"})
+    model = serve(
+        code, {"python_path": "lib", "env": {"A": "yaml"}, "image": "x"}, files, env={"B": "args"}
+    )
     *found, written, temporary = model("1").json
     assert found == [1, "dot", "args", "mine", False]
     assert written == temporary != "/tmp"
@@ -132,8 +171,17 @@ def test_the_process_is_as_the_container_was(serve, caplog):
 def test_server_side_batching_passes_lists_and_isolates_a_bad_request(serve):
     keys = {"server_side_batching": {"max_batch_size": 3, "batch_interval": "50ms"}}
     model = serve(predicting("return [[6 / p.pop(), len(payload)] for p in payload]"), keys)
-    assert [a.json for a in model.together([request([n]) for n in (1, 2, 3, 6)])] == [[6, 3], [3, 3], [2, 3], [1, 1]]
-    assert [a.status for a in model.together([request([1]), request([0]), request("{")])] == [200, 500, 400]
+    assert [a.json for a in model.together([request([n]) for n in (1, 2, 3, 6)])] == [
+        [6, 3],
+        [3, 3],
+        [2, 3],
+        [1, 1],
+    ]
+    assert [a.status for a in model.together([request([1]), request([0]), request("{")])] == [
+        200,
+        500,
+        400,
+    ]
 
 
 def test_the_tracker_and_the_metrics_client(serve):
@@ -152,7 +200,10 @@ def test_the_tracker_and_the_metrics_client(serve):
     entry = {"monitoring": {"model_type": "classification", "key": "label"}}
     model = serve(code, entry=entry, placement=Placement("test", 1, metrics=Recorder()))
     model.together([request(n) for n in range(120)])
-    assert recorded[:2] == [("gauge", "loaded", 1, {"a": "b"}), ("counter", "predicted_class", 1, {"class": "0"})]
+    assert recorded[:2] == [
+        ("gauge", "loaded", 1, {"a": "b"}),
+        ("counter", "predicted_class", 1, {"class": "0"}),
+    ]
     assert len({tags["class"] for *_, tags in recorded[1:]}) == 101
 
 
@@ -163,7 +214,10 @@ def client_code(runtime, line):
 
 def test_onnx_inputs_are_converted_and_reshaped(serve, tmp_path):
     cortex.onnx_model(tmp_path / "m/model.onnx")
-    model = serve(client_code("onnx", "self.client.predict(payload)"), {"type": "onnx", "models": {"path": "m"}})
+    model = serve(
+        client_code("onnx", "self.client.predict(payload)"),
+        {"type": "onnx", "models": {"path": "m"}},
+    )
     assert model([1, 2]).json == model({"x": [1, 2], "extra": 0}).json == [[[2, 4]]]
     assert model([[1, 2], [3, 4]]).json == [[[2, 4], [6, 8]]]
     assert [model(body).status for body in ({"z": 1}, [1, 2, 3], ["a", "b"])] == [400] * 3
@@ -174,26 +228,47 @@ def test_tensorflow_outputs_are_flattened_as_protobuf_wrote_them(serve, tmp_path
     cortex.saved_model(tmp_path / "m")
     keys = {"type": "tensorflow", "models": {"path": "m", "signature_key": "kinds"}}
     model = serve(client_code("tensorflow", "self.client.predict(payload)"), keys)
-    assert model({"x": [[0.7], [2]]}).json == {"f": [0.7, 2], "nan": ["NaN"] * 2, "id": ["0", "2"], "small": [0, 2], "name": ["Y2F0"]}
+    assert model({"x": [[0.7], [2]]}).json == {
+        "f": [0.7, 2],
+        "nan": ["NaN"] * 2,
+        "id": ["0", "2"],
+        "small": [0, 2],
+        "name": ["Y2F0"],
+    }
     assert model({"x": 3}).json["f"] == [3]
     assert [model(body).status for body in ({}, {"x": 1, "z": 1}, {"x": "a"}, [1])] == [400] * 4
-    assert model(method="GET").json["model_metadata"]["_cortex_default-1"]["signature_key"] == "kinds"
+    assert (
+        model(method="GET").json["model_metadata"]["_cortex_default-1"]["signature_key"] == "kinds"
+    )
 
 
 def test_tensorflow_batches_inside_its_client(serve, tmp_path, monkeypatch):
     cortex.saved_model(tmp_path / "m")
-    keys = {"type": "tensorflow", "models": {"path": "m"}, "server_side_batching": {"max_batch_size": 8, "batch_interval": "1ms"}}
+    keys = {
+        "type": "tensorflow",
+        "models": {"path": "m"},
+        "server_side_batching": {"max_batch_size": 8, "batch_interval": "1ms"},
+    }
     model = serve(client_code("tensorflow", "self.client.predict(payload)['y']"), keys)
     shared, sizes = model.handler._predictor.client._shared, []
-    monkeypatch.setattr(shared, "run", lambda orders, run=shared.run: sizes.append(len(orders)) or run(orders))
-    assert [a.json for a in model.together([request({"x": [1, 2]}), request({"x": 3})])] == [[2, 4], [6]]
+    monkeypatch.setattr(
+        shared, "run", lambda orders, run=shared.run: sizes.append(len(orders)) or run(orders)
+    )
+    assert [a.json for a in model.together([request({"x": [1, 2]}), request({"x": 3})])] == [
+        [2, 4],
+        [6],
+    ]
     assert sizes == [2]
 
 
 def test_an_assigned_gpu_that_the_runtime_cannot_use_is_an_error(serve, tmp_path):
     cortex.onnx_model(tmp_path / "m/model.onnx")
     with pytest.raises(LoadError, match="onnxruntime-gpu"):
-        serve(client_code("onnx", "0"), {"type": "onnx", "models": {"path": "m"}}, placement=Placement("t", 1, gpu=True))
+        serve(
+            client_code("onnx", "0"),
+            {"type": "onnx", "models": {"path": "m"}},
+            placement=Placement("t", 1, gpu=True),
+        )
 
 
 def test_a_batch_submission_is_validated_and_a_dry_run_lists_files(serve, s3):
@@ -202,9 +277,13 @@ def test_a_batch_submission_is_validated_and_a_dry_run_lists_files(serve, s3):
     model = serve(predicting("pass"), {"kind": "BatchAPI"}, {"data/x.json": "1"})
 
     def dry_run(**fields):
-        return model({"workers": 1, "file_path_lister": {"batch_size": 1, **fields}}, query="dryRun=true")
+        return model(
+            {"workers": 1, "file_path_lister": {"batch_size": 1, **fields}}, query="dryRun=true"
+        )
 
-    listed = dry_run(s3_paths=["s3://models/in"], includes=["**.{json,csv}"], excludes=["s3://*/in/*.json"])
+    listed = dry_run(
+        s3_paths=["s3://models/in"], includes=["**.{json,csv}"], excludes=["s3://*/in/*.json"]
+    )
     assert listed.text == "s3://models/in/deep/b.json\ns3://models/input.json\nvalidations passed\n"
     assert dry_run(s3_paths=["data"]).text.splitlines()[0].endswith("/data/x.json")
     for answer in (

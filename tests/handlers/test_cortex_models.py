@@ -37,7 +37,11 @@ CODE = """
 @pytest.fixture
 def serve(load, tmp_path):
     def serve(models, settings=None, **keys):
-        folder = cortex.project(tmp_path / "project", [cortex.predictor(multi_model_reloading=models, **keys)], {"p.py": CODE})
+        folder = cortex.project(
+            tmp_path / "project",
+            [cortex.predictor(multi_model_reloading=models, **keys)],
+            {"p.py": CODE},
+        )
         return load(folder, cortex={"poll_s": 0.05, **(settings or {})})
 
     return serve
@@ -62,10 +66,14 @@ def traffic(model, payload):
 
 
 def versions(model):
-    return {name: each["versions"] for name, each in model(method="GET").json["model_metadata"].items()}
+    return {
+        name: each["versions"] for name, each in model(method="GET").json["model_metadata"].items()
+    }
 
 
-@pytest.mark.parametrize("sizes", [{}, {"cache_size": 1, "disk_cache_size": 2}], ids=["mirrored", "cached"])
+@pytest.mark.parametrize(
+    "sizes", [{}, {"cache_size": 1, "disk_cache_size": 2}], ids=["mirrored", "cached"]
+)
 def test_new_changed_broken_and_removed_versions_fail_no_request(serve, tmp_path, caplog, sizes):
     store = write(tmp_path / "store", {"m/1/v": "10"})
     model = serve({"dir": "s3://bucket/all", **sizes}, {"mounts": {"s3://bucket/all": str(store)}})
@@ -94,13 +102,22 @@ def test_new_changed_broken_and_removed_versions_fail_no_request(serve, tmp_path
         reaches(10)
     assert answers <= {"10", "20", "21"}
     assert versions(model) == {"m": ["1"]}
-    assert [model(payload).status for payload in (["m", 1], ["m", "2"], ["other"], [None])] == [200, 404, 404, 400]
+    assert [model(payload).status for payload in (["m", 1], ["m", "2"], ["other"], [None])] == [
+        200,
+        404,
+        404,
+        400,
+    ]
     assert not sizes or model([]).json["most"] == [1, 2]
 
 
 def test_two_hundred_models_through_a_cache_of_ten(serve, tmp_path):
     store = write(tmp_path / "store", {f"m{n}/v": str(n) for n in range(200)})
-    model = serve({"dir": str(store), "cache_size": 10, "disk_cache_size": 20}, {"poll_s": 5}, config={"first": "m0"})
+    model = serve(
+        {"dir": str(store), "cache_size": 10, "disk_cache_size": 20},
+        {"poll_s": 5},
+        config={"first": "m0"},
+    )
     order = random.Random(0).sample(range(200), 200) * 2
     assert list(ThreadPoolExecutor(16).map(lambda n: model([f"m{n}"]).json, order)) == order
     assert model([]).json["most"] == [10, 20]
@@ -108,7 +125,13 @@ def test_two_hundred_models_through_a_cache_of_ten(serve, tmp_path):
 
 def test_a_version_loads_once_however_many_callers_wait(serve, s3):
     s3.put_object(Bucket="models", Key="cortex/a/3/v", Body=b"7")
-    model = serve({"paths": [{"name": "a", "path": "s3://models/cortex/a/"}], "cache_size": 1, "disk_cache_size": 1})
+    model = serve(
+        {
+            "paths": [{"name": "a", "path": "s3://models/cortex/a/"}],
+            "cache_size": 1,
+            "disk_cache_size": 1,
+        }
+    )
     assert set(ThreadPoolExecutor(16).map(lambda _: model(["a"]).json, range(16))) == {7}
     assert model([]).json["loads"] == [7]
     s3.put_object(Bucket="models", Key="cortex/a/4/v", Body=b"8")
@@ -119,7 +142,12 @@ def test_a_half_uploaded_saved_model_is_not_taken_up(load, tmp_path):
     cortex.saved_model(tmp_path / "m/1")
     whole = cortex.saved_model(tmp_path / "next", 3.0)
     code = "class TensorFlowPredictor:\n  def __init__(self, config, tensorflow_client): self.c = tensorflow_client\n  def predict(self): return self.c.predict({'x': 1})['y']"
-    model = load(cortex.project(tmp_path, [cortex.predictor(type="tensorflow", models={"path": "m"})], {"p.py": code}), cortex={"poll_s": 3600})
+    model = load(
+        cortex.project(
+            tmp_path, [cortex.predictor(type="tensorflow", models={"path": "m"})], {"p.py": code}
+        ),
+        cortex={"poll_s": 3600},
+    )
     listing = model.handler._predictor.client._versions
 
     def after_polls(count):

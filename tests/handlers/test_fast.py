@@ -8,7 +8,22 @@ from rehost.handlers.fast import attention, encoder
 from support import CSV, SENTIMENT, close_to, parsed, tiny
 from support.local import request
 
-WORDS = ["the", "film", "was", "not", "very", "good", "but", "Maria", "from", "Lisbon", "loved", "its", "slow", "ending"]
+WORDS = [
+    "the",
+    "film",
+    "was",
+    "not",
+    "very",
+    "good",
+    "but",
+    "Maria",
+    "from",
+    "Lisbon",
+    "loved",
+    "its",
+    "slow",
+    "ending",
+]
 TASKS = {
     "text-classification": ("AutoModelForSequenceClassification", lambda text: text),
     "token-classification": ("AutoModelForTokenClassification", lambda text: text),

@@ -12,7 +12,9 @@ def onnx_model(path, factor=2.0, rows=None):
 
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [rows, 2]) for name in "xy")
     weight = numpy_helper.from_array(np.array(factor, np.float32), "factor")
-    graph = helper.make_graph([helper.make_node("Mul", ["x", "factor"], ["y"])], "scale", [x], [y], [weight])
+    graph = helper.make_graph(
+        [helper.make_node("Mul", ["x", "factor"], ["y"])], "scale", [x], [y], [weight]
+    )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
     return write(path.parent, {path.name: model.SerializeToString()}) / path.name
 
@@ -29,7 +31,13 @@ def saved_model(folder, factor=2.0):
 
     @tf.function(input_signature=[tf.TensorSpec([None, 1], tf.float32, "x")])
     def kinds(x):
-        return {"f": x, "nan": x / 0 * 0, "id": tf.cast(x, tf.int64), "small": tf.cast(x, tf.uint8), "name": tf.constant("cat")}
+        return {
+            "f": x,
+            "nan": x / 0 * 0,
+            "id": tf.cast(x, tf.int64),
+            "small": tf.cast(x, tf.uint8),
+            "name": tf.constant("cat"),
+        }
 
     tf.saved_model.save(module, str(folder), {"serving_default": predict, "kinds": kinds})
     return folder
@@ -90,12 +98,27 @@ def generations(folder):
             {"name": f"{runtime}-9", "kind": "api", "model": path, "request_handler": "old.py"},
             {"name": f"{runtime}-11", "kind": "api", runtime: hooks},
             {"name": f"{runtime}-12", "kind": "api", "predictor": code | {"model": path}},
-            {"name": f"{runtime}-18", "predictor": code | {"models": [{"name": "m", "model_path": path}]}},
-            {"name": f"{runtime}-25", "kind": "RealtimeAPI", "predictor": code | {"models": {"path": path}}},
+            {
+                "name": f"{runtime}-18",
+                "predictor": code | {"models": [{"name": "m", "model_path": path}]},
+            },
+            {
+                "name": f"{runtime}-25",
+                "kind": "RealtimeAPI",
+                "predictor": code | {"models": {"path": path}},
+            },
         ]
     apis += [
-        {"name": "functions", "kind": "api", "predictor": {"path": "functions.py", "model": "models/scale.onnx"}},
-        {"name": "handler", "kind": "RealtimeAPI", "handler": code | {"models": {"paths": [{"name": "m", "path": path}]}}},
+        {
+            "name": "functions",
+            "kind": "api",
+            "predictor": {"path": "functions.py", "model": "models/scale.onnx"},
+        },
+        {
+            "name": "handler",
+            "kind": "RealtimeAPI",
+            "handler": code | {"models": {"paths": [{"name": "m", "path": path}]}},
+        },
     ]
     project(folder, apis, _CODE)
     return [api["name"] for api in apis[1:]]
