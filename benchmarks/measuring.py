@@ -75,7 +75,7 @@ def gflop_per_request(row: Row) -> float:
     config = transformers.AutoConfig.from_pretrained(row.workload.folder)
     texts = [json.loads(body)["inputs"] for body in row.workload.bodies[: row.requests]]
     tokens = statistics.mean(len(ids) for ids in tokenizer(texts)["input_ids"])
-    # A layer has 12 square matrices' worth of weights. A classifier's last needs only 2 for most tokens.
+    # A layer has 12 square matrices. A classifier's last needs only 2 for most tokens.
     squares = 12 * config.num_hidden_layers * tokens
     if row.workload.task == "text-classification":
         squares -= 10 * (tokens - 1)

@@ -22,9 +22,8 @@ def best_settings(row: Row, surveyed: list[Result]) -> list[Result]:
 
 
 def write(results: Result) -> None:
-    print(
-        "| Row | Server | Requests/s | Median ms | p99 ms | Memory MB | Start s |\n|---|---|--:|--:|--:|--:|--:|"
-    )
+    print("| Row | Server | Requests/s | Median ms | p99 ms | Memory MB | Start s |")
+    print("|---|---|--:|--:|--:|--:|--:|")
     ratios, notes = {}, []
     for row in (row for row in ROWS if row.name in results["final"]):
         final = results["final"][row.name]
@@ -48,9 +47,7 @@ def write(results: Result) -> None:
                 else ""
             )
             notes.append(f"{row.name}: {ratio} of {best}{share}")
-        notes.append(
-            f"  rehost's replica holds {own['replica_mb']:.0f} MB, its ingress {own['ingress_mb']:.0f} MB"
-        )
+        notes.append(f"  replica {own['replica_mb']:.0f} MB, ingress {own['ingress_mb']:.0f} MB")
     for key, entry in results["survey"].items():
         if entry["server"] == "Ray Serve" and entry["setting"]["workers"] == 1:
             notes.append(
@@ -63,7 +60,8 @@ def write(results: Result) -> None:
 
 def _line(row: str, server: str, run: Result, process: Result) -> str:
     figures = f"{run['per_s']:.1f} | {run['median_ms']:.1f} | {run['p99_ms']:.1f}"
-    return f"| {row} | {server} | {figures} | {process['memory_mb']:.0f} | {process['startup_s']:.0f} |"
+    costs = f"{process['memory_mb']:.0f} | {process['startup_s']:.0f}"
+    return f"| {row} | {server} | {figures} | {costs} |"
 
 
 def _draw(ratios: dict[str, tuple[float, str]]) -> None:

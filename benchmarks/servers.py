@@ -269,8 +269,8 @@ def _torchserve(server: Server) -> list[str]:
     (model / "batch.yaml").write_text(f"batchSize: {server.setting.batch}\nmaxBatchDelay: 2\n")
     for name in ("on_torchserve.py", "predictor.py"):
         shutil.copy(HERE / "peers" / name, model)
-    options = "--start --foreground --ncs --disable-token-auth --log-config log4j2.xml --models model=model"
-    return ["torchserve", *options.split(), "--ts-config", str(config)]
+    options = "--start --foreground --ncs --disable-token-auth --log-config log4j2.xml"
+    return ["torchserve", *options.split(), "--models", "model=model", "--ts-config", str(config)]
 
 
 def _toolkit(server: Server) -> list[str]:

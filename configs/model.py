@@ -96,7 +96,7 @@ Requirements = Annotated[
 class ModelArgs(Settings):
     source: str = Field(min_length=1)
     contract: str | None = None
-    script: str | None = Field(None, min_length=1)
+    script: str | None = Field(default=None, min_length=1)
     api: str | None = None
     cortex: Cortex = Cortex()
     env: dict[str, EnvValue] = {}

@@ -46,7 +46,7 @@ def planned_model(args: Mapping[str, Any]) -> serve.Application:
     if plan.pins.unmet:
         environment.python_for(plan.pins, plan.archive.env)
         command, variables = shlex.join(launch.COMMAND), launch.variables(settings)
-        actor["runtime_env"] = {"py_executable": command, "env_vars": variables}
+        actor = actor | {"runtime_env": {"py_executable": command, "env_vars": variables}}
     return _deployment(chosen, plan.contract.name, ray_actor_options=actor).bind(settings)
 
 

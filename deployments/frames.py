@@ -1,4 +1,4 @@
-"""How the replies to one coalesced call travel back: as they are ready, in frames of bounded size."""
+"""The replies to one coalesced call travel back as they are ready, in frames of bounded size."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator

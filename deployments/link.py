@@ -147,20 +147,22 @@ class Link:
         key, call = self._calls.pop(reply, ("", None))
         if done or call is None:
             return
+        # Cancelling stops a call that waits for a replica, but not one that has reached it.
         if all(other.closed for other in call.replies.values()):
             call.task.cancel()
-        else:
-            if not self._dropped:
-                self._spawn(self._announce_dropped())
-            self._dropped.append(key)
+        if not self._dropped:
+            self._spawn(self._announce_dropped())
+        self._dropped.append(key)
 
     async def _announce_dropped(self) -> None:
         """Tells every replica, since the router does not say which one took a call."""
         await asyncio.sleep(_GATHER_S)
         keys, self._dropped = self._dropped, []
-        with suppress(Exception):
+        try:
             async with asyncio.timeout(5):
                 await (await self._connected()).broadcast("drop", keys).results_async()
+        except Exception as error:
+            log.info("%r was not told that callers left: %r", self._state.name, error)
 
     async def _connected(self) -> DeploymentHandle:
         if self._handle is None:

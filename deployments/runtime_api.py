@@ -88,7 +88,8 @@ def as_aws_error(response: Response) -> Response:
         side = "client" if response.status < 500 else "server"
         status, name = 424, "ModelError"
         body: dict[str, Any] = {
-            "Message": f'Received {side} error ({response.status}) from primary with message "{original}".',
+            "Message": f"Received {side} error ({response.status}) from primary with "
+            f'message "{original}".',
             "OriginalStatusCode": response.status,
             "OriginalMessage": original,
         }

@@ -45,7 +45,7 @@ def reason(message: str) -> str:
     message = re.sub(r"\x1b\[[\d;]*m", "", message)
     if ours := _OUR_ERROR.findall(message):
         return ours[-1]
-    if "ActorDiedError" in message or "died unexpectedly" in message:
+    if re.search("ActorDiedError|died unexpectedly", message) and "creation task" not in message:
         return (
             "The model's process died while loading, by a crash or for lack of memory. See its log."
         )

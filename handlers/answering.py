@@ -43,7 +43,7 @@ Part = Response | Head | bytes | End
 @dataclass(slots=True, eq=False)
 class Call:
     request: Request
-    emit: Callable[[Part], None]
+    emit: Callable[[Part], object]
     abandoned: bool = False
     stages: timing.Stages = field(default_factory=timing.Stages)
     started: float | None = None  # when the handler last made progress, while it has the request

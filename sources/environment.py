@@ -77,3 +77,11 @@ def _build(folder: Path, pins: Pins, env: Mapping[str, str]) -> None:
             "pin by listing packages under `requirements`, or set `requirements: skip` to use "
             "the packages already installed."
         )
+    _hide_if_broken("pyarrow", folder, packages)
+
+
+def _hide_if_broken(module: str, folder: Path, packages: Path) -> None:
+    """Ray does without an absent pyarrow, but dies of one that an older numpy cannot load."""
+    tried = subprocess.run([folder / "bin/python", "-c", f"import {module}"], capture_output=True)
+    if tried.returncode:
+        (packages / f"{module}.py").write_text(f"raise ModuleNotFoundError(name={module!r})\n")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from ..errors import ConfigError
 
@@ -39,7 +39,7 @@ class Section:
         self._read.add(key)
         value: Any = self._values.get(key)
         if value is None or type(value) is kind or (kind is float and type(value) is int):
-            return value
+            return cast("T | None", value)
         raise self.error(key, f"must be {_KINDS[kind]}")
 
     def skip(self, key: str) -> None:

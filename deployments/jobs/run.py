@@ -34,7 +34,8 @@ class WorkerRecipe:
 
 class _Ended(Exception):
     def __init__(self, state: JobState, reason: str) -> None:
-        self.state, self.reason = state, reason
+        self.state: JobState = state
+        self.reason = reason
 
 
 class JobRun:

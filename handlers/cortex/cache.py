@@ -81,7 +81,8 @@ class ModelCache:
                 self._fetch(version, entry.folder)
             model = self._load(entry.folder, version) if load else None
         except BaseException as error:
-            reason = f"model {version.name} of version {version.number} cannot be loaded: {summary(error)}"
+            reason = f"model {version.name} of version {version.number} cannot be loaded: "
+            reason += summary(error)
             log.error("%s", reason, exc_info=error)
             with self._changed:
                 self._broken[version] = time.monotonic() + _RETRY_BROKEN_S, reason

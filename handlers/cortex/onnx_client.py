@@ -75,7 +75,7 @@ class OnnxClient(RuntimeClient):
 
 
 def _dtype(declared: Any) -> str:
-    name = declared.type.removeprefix("tensor(").removesuffix(")")
+    name: str = declared.type.removeprefix("tensor(").removesuffix(")")
     return _NUMPY_NAMES.get(name, name)
 
 
@@ -101,5 +101,6 @@ def _converted(value: Any, declared: Any) -> Any:
         except ValueError:
             continue
     raise BadRequest(
-        f"the input '{declared.name}' has the shape {list(array.shape)}, and the model takes {declared.shape}"
+        f"the input '{declared.name}' has the shape {list(array.shape)}, and the model takes "
+        f"{declared.shape}"
     )

@@ -37,7 +37,8 @@ def declared(
         if parameter.name not in passed and parameter.default is parameter.empty:
             choices = ", ".join([*required, *optional]) or "none"
             raise LoadError(
-                f'error in {place}: "{parameter.name}" is not a supported argument (supported: {choices})'
+                f'error in {place}: "{parameter.name}" is not a supported argument '
+                f"(supported: {choices})"
             )
     return frozenset(passed)
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.jit._trace import is_tracing
 
 from . import Unsuited
 
@@ -49,9 +50,7 @@ class Unchanged:
 
 
 def is_plain_inference(device: torch.device) -> bool:
-    return not (
-        torch.is_grad_enabled() or torch.is_autocast_enabled(device.type) or torch.jit.is_tracing()
-    )
+    return not (torch.is_grad_enabled() or torch.is_autocast_enabled(device.type) or is_tracing())
 
 
 @contextmanager

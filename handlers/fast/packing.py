@@ -1,4 +1,4 @@
-"""Routes a stock encoder's calls through the packed one. Its head and its callers stay as they are."""
+"""Routes a stock encoder's calls through the packed one. Its head and callers stay the same."""
 
 import inspect
 from contextvars import ContextVar

@@ -34,7 +34,8 @@ def join_rows(pipeline: Any) -> None:
         def answer(row: Any) -> Any:
             prepared = pipeline.preprocess(row, **pre)
             if isinstance(pipeline, ChunkPipeline):
-                return pipeline.postprocess(map_together(forward, list(prepared)), **post)
+                outputs: Any = map_together(forward, list(prepared))
+                return pipeline.postprocess(outputs, **post)
             return pipeline.postprocess(forward(prepared), **post)
 
         return map_together(answer, inputs)

@@ -74,10 +74,9 @@ def build_pipeline(task: str, model_dir: str, device: str, trusted: bool = False
     import transformers
 
     transformers.utils.logging.disable_progress_bar()
+    build: Any = transformers.pipeline  # Its signature lists only the tasks that it still has.
     try:
-        return transformers.pipeline(
-            task, model=model_dir, device=device, trust_remote_code=trusted
-        )  # pyright: ignore
+        return build(task, model=model_dir, device=device, trust_remote_code=trusted)
     except KeyError as error:
         if task not in str(error):
             raise

@@ -80,7 +80,7 @@ def _read_csv(body: text.Body, content_type: str | None) -> dict[str, Any]:
     ]
     if not set(known) & set(names):
         raise BadRequest(
-            "The CSV needs a header row: a column named inputs, or columns named question and context."
+            "The CSV needs a header row: a column named inputs, or question and context."
         )
     tables.require_even(table)
     records = [dict(zip(names, cells, strict=True)) for _, cells in table[1:] if any(cells)]

@@ -73,7 +73,8 @@ class ServiceHandler(Handler):
         if not isinstance(results, list) or len(results) != len(requests):
             found = f"{len(results)} items" if isinstance(results, list) else type(results).__name__
             raise RequestError(
-                f"handle() must return a list with one item a request ({len(requests)}), not {found}."
+                f"handle() must return a list with one item a request ({len(requests)}), "
+                f"not {found}."
             )
         for exchange, result in zip(exchanges, results, strict=True):
             exchange.response.body = text.as_bytes(result)
@@ -98,7 +99,7 @@ def _start(module: ModuleType, function: str | None, context: Context) -> tuple[
             f"{module.__name__} must define the function {function or 'handle'}(data, context), or "
             f"exactly one class with a handle method; it has {len(classes)}."
         )
-    instance = classes[0]()
+    instance: Any = classes[0]()
     if hasattr(instance, "initialize"):
         instance.initialize(context)
     return instance.handle, instance

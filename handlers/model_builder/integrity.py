@@ -20,7 +20,7 @@ def verified_pickle(archive: Archive) -> bytes:
     content = (archive.root / PICKLE).read_bytes()
     if key := archive.env.get(_KEY):
         digest = hmac.new(key.encode(), content, hashlib.sha256).hexdigest()
-        advice = f"{_KEY} must be the key of this very build; newer SDKs use none, so unset it for those."
+        advice = f"{_KEY} must be the key of this very build. Unset it if the SDK used none."
     else:
         digest = hashlib.sha256(content).hexdigest()
         advice = f"If an older SDK built it, copy {_KEY} from the endpoint into `env`."

@@ -19,21 +19,10 @@ _CONSTANTS = {
     "NaN": nan,
 }
 # The import only looks these up.
-_FUNCTIONS = [
-    "alltrue",
-    "sometrue",
-    "product",
-    "round_",
-    "in1d",
-    "msort",
-    "trapz",
-    "mirr",
-    "npv",
-    "pmt",
-    "ppmt",
-    "pv",
-    "rate",
-]
+_FUNCTIONS = (
+    "alltrue", "sometrue", "product", "round_", "in1d", "msort", "trapz",
+    "mirr", "npv", "pmt", "ppmt", "pv", "rate",
+)  # fmt: skip
 
 
 def _removed(*args: Any, **kwargs: Any) -> NoReturn:
@@ -46,7 +35,7 @@ def _removed(*args: Any, **kwargs: Any) -> NoReturn:
 def old_numpy_names(_: ModuleType) -> Iterator[None]:
     import numpy
 
-    names = vars(numpy)
+    names: Any = vars(numpy)
     lent = {
         k: v
         for k, v in (_CONSTANTS | dict.fromkeys(_FUNCTIONS, _removed)).items()

@@ -67,7 +67,7 @@ class MxnetDefaults(Defaults):
             return
         if not (self._is_module or isinstance(model, mx.gluon.Block) or "predict_fn" in own):
             raise LoadError(
-                f"model_fn returned a {type(model).__name__}, which is neither a Module nor a Gluon "
+                f"model_fn returned a {type(model).__name__}, which is no Module or Gluon "
                 "Block. Define predict_fn or transform_fn."
             )
         if not self._is_module or "input_fn" in own:
@@ -120,7 +120,7 @@ class MxnetDefaults(Defaults):
             hasattr(p, "asnumpy") for p in prediction
         )
         chosen = media.choose(accept, (media.JSON,) if several else self._types)
-        values = prediction.asnumpy().tolist() if hasattr(prediction, "asnumpy") else prediction
+        values = text.plain(prediction) if hasattr(prediction, "asnumpy") else prediction
         return arrays.encode(values, chosen), chosen
 
     @property

@@ -61,7 +61,7 @@ def _exactly_one(paths: list[Path], what: str) -> Path:
     if len(paths) != 1:
         raise LoadError(
             f"A Neo archive needs exactly one {what} file at its top level, and this has "
-            f"{', '.join(path.name for path in paths) or 'none'}. Other files belong in a subfolder."
+            f"{', '.join(path.name for path in paths) or 'none'}. Put other files in a subfolder."
         )
     return paths[0]
 

@@ -84,7 +84,7 @@ class CompiledModel:
             raise BadRequest(f"An input is not an array: {error}") from None
 
     def _repair(self, impl: Any) -> None:
-        """dlr 1.6.0 bounds input numbers by the count of outputs, and sorts names but not dtypes."""
+        """dlr 1.6.0 bounds input numbers by the output count, and sorts names but not dtypes."""
         if self.kind == "graph":
             impl.input_dtypes = [self._tensors[name][0] for name in self.input_names]
         impl.get_input_dtype = lambda index: impl.input_dtypes[index]

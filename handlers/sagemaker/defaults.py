@@ -47,11 +47,11 @@ class Defaults:
         ):
             raise LoadError(
                 "The script must define predict_fn or transform_fn: the generic contract has no "
-                "default. For a framework's default, set `contract` to pytorch, sklearn or huggingface."
+                "default. For a framework's, set `contract` to pytorch, sklearn or huggingface."
             )
 
     def stacked(self, predict: Hook) -> Hook:
-        """`predict`, taking the rows of concurrent requests as one array if `batch.merge` is set."""
+        """`predict`, taking the rows of concurrent requests as one array under `batch.merge`."""
         batch = self.archive.args.batch
         if not batch.merge:
             return predict

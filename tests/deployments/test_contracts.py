@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import CSV, OFFLINE_PIP, SENTIMENT, close_to, eventually, local, neo, write
-from support.cluster import Client, model
+from support.cluster import model
 from support.mx import linear
 from support.wheels import wheel
 
@@ -42,7 +42,7 @@ def test_hugging_face_neo_and_mxnet_in_one_server(cluster, tmp_path):
         list(ThreadPoolExecutor(24).map(call_all, range(24)))
 
         def batches():
-            text = Client(cluster.metrics_port).get("/metrics").text
+            text = cluster.metrics()
             found = dict(
                 re.findall(r'ray_rehost_batch_size_(sum|count)\{.*model="text".*\} ([\d.]+)', text)
             )

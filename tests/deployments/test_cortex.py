@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 from support import cortex, eventually
-from support.cluster import Client, model
+from support.cluster import model
 
 pytestmark = pytest.mark.ray
 
@@ -84,10 +84,7 @@ def test_threads_batching_private_files_and_metrics(cluster, tmp_path):
             r'ray_user_predicted_class_total\{.*class="one".*\} 3',
         ]
         eventually(
-            lambda: all(
-                re.search(each, Client(cluster.metrics_port).get("/metrics").text)
-                for each in wanted
-            ),
+            lambda: all(re.search(each, cluster.metrics()) for each in wanted),
             60,
         )
 

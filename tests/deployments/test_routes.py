@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from openapi_spec_validator import validate
 from support import eventually
-from support.cluster import SECRET, Client, model
+from support.cluster import SECRET, model
 
 pytestmark = pytest.mark.ray
 
@@ -116,8 +116,7 @@ def test_metrics(cluster):
         r'ray_rehost_queue_depth\{.*model="puppet"',
         r'ray_rehost_load_seconds\{.*model="puppet"',
     ]
-    scrape = Client(cluster.metrics_port)
-    eventually(lambda: all(re.search(each, scrape.get("/metrics").text) for each in wanted), 60)
+    eventually(lambda: all(re.search(each, cluster.metrics()) for each in wanted), 60)
 
 
 def test_the_openapi_description_is_valid(cluster):

@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 from rehost.configs import LoadError
@@ -148,8 +149,8 @@ def test_signatures_are_checked_at_load(serve, code, message):
 
 
 def test_the_process_is_as_the_container_was(serve, caplog):
-    code = "import os, tempfile, helper\nfrom cortex_internal.lib.log import logger\n" + predicting(
-        "return [helper.N, os.environ['A'], os.environ['B'], open('/mnt/project/w').read(), os.path.exists('big.bin'), '/tmp', tempfile.gettempdir()]"
+    code = "import os, helper\nfrom cortex_internal.lib.log import logger\n" + predicting(
+        "return [helper.N, os.environ['A'], os.environ['B'], open('/mnt/project/w').read(), os.path.exists('big.bin'), '/tmp']"
     )
     files = {
         "lib/helper.py": "N = 1",
@@ -162,9 +163,9 @@ def test_the_process_is_as_the_container_was(serve, caplog):
     model = serve(
         code, {"python_path": "lib", "env": {"A": "yaml"}, "image": "x"}, files, env={"B": "args"}
     )
-    *found, written, temporary = model("1").json
+    *found, temporary = model("1").json
     assert found == [1, "dot", "args", "mine", False]
-    assert written == temporary != "/tmp"
+    assert temporary.startswith(os.environ["REHOST_CACHE"])
     assert caplog.text.count("predictor.image") == 1
 
 

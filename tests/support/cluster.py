@@ -185,6 +185,10 @@ class Cluster(Client):
         ]
         self.process = Process([*command, self._written()], folder, folder / "log")
 
+    def metrics(self):
+        token = {"Authorization": f"Bearer {ENVIRONMENT['RAY_AUTH_TOKEN']}"}
+        return Client(self.metrics_port, token).get("/metrics").text
+
     def deploy(self, *applications):
         self.applications |= {application["name"]: application for application in applications}
         dashboard = re.search(r"dashboard at (http://[\d.:]+)", self.process.log)[1]

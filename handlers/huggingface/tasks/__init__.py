@@ -1,4 +1,4 @@
-"""Makes transformers 5's `pipeline()` answer as transformers 4's did, for rehost and for scripts."""
+"""Makes transformers 5's `pipeline()` answer as transformers 4's did, for scripts too."""
 
 import sys
 from contextlib import suppress

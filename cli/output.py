@@ -1,0 +1,75 @@
+"""Tables, progress bars and errors. Reports go to standard output, all else to standard error."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import click
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Column, Table
+from rich.text import Text
+
+from ..handlers import secrets
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_COLOURS = {"ok": "green", "ready": "green", "failed": "red", "loading": "yellow"}
+_UNWRAPPED = 1000
+
+
+class Unable(click.ClickException):
+    """The command cannot do its work, as opposed to finding a fault."""
+
+    exit_code = 2
+
+
+def say(message: str = "") -> None:
+    click.echo(_printable(message))
+
+
+def note(message: str) -> None:
+    click.echo(_printable(message), err=True)
+
+
+def as_json(value: Any) -> None:
+    click.echo(secrets.hidden(json.dumps(value, indent=2)))
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    grid = Table(*[Column(name, overflow="fold") for name in headings], box=None, pad_edge=False)
+    for row in rows:
+        cells = ["-" if cell in (None, "") else _printable(str(cell)) for cell in row]
+        grid.add_row(*[Text(cell, _COLOURS.get(cell, "")) for cell in cells])
+    console = Console(width=None if Console().is_terminal else _UNWRAPPED)
+    with console.capture() as drawn:
+        console.print(grid)
+    click.echo("\n".join(line.rstrip() for line in drawn.get().splitlines()))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def with_progress(
+    label: str, work: Callable[[Item], Result], items: Sequence[Item], at_once: int
+) -> list[Result]:
+    """`map` on threads, with a progress bar if a person is watching."""
+    console, pool = Console(stderr=True), ThreadPoolExecutor(at_once)
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    try:
+        with Progress(
+            *columns, console=console, transient=True, disable=not console.is_terminal
+        ) as bar:
+            return list(bar.track(pool.map(work, items), len(items), description=label))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _printable(text: str) -> str:
+    """File names and models' messages must not steer the terminal."""
+    unsafe = r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
+    return re.sub(unsafe, lambda found: ascii(found[0])[1:-1], secrets.hidden(text))

@@ -1,0 +1,5 @@
+"""`rehost replay`."""
+
+from .command import run
+
+__all__ = ["run"]

@@ -1,0 +1,102 @@
+"""What a model's code asks of the machine, as far as reading it shows."""
+
+import ast
+import importlib.util
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+from ..handlers import registry, usercode
+from ..handlers.contract import Archive
+from ..sources import layout
+
+_MACHINE_PATH = re.compile(r"/(app|data|efs|home|mnt|models?|opt|root|srv|tmp|var|Users)(/\S*)?")
+_MAY_NOT_RUN = (ast.If, ast.IfExp, ast.Try)
+
+
+@dataclass
+class Needs:
+    # Each absent module, and whether importing the script is sure to fail for want of it.
+    missing: dict[str, bool] = field(default_factory=dict)
+    paths: set[str] = field(default_factory=set)
+    gpu: str | None = None  # where the code uses a GPU without asking if there is one
+
+
+def scan(archive: Archive, script: Path) -> Needs:
+    """Reads the script and the neighbours that it imports."""
+    roots = [archive.root, *([archive.script] if archive.script else [])]
+    own = _module_names(roots) | {path.stem for path in layout.entries(script.parent)}
+    needs, seen, upcoming = Needs(), set(), [(script, True)]
+    while upcoming:
+        path, reached = upcoming.pop()
+        if path in seen:
+            continue
+        seen.add(path)
+        tree = usercode.parse(path) if reached else usercode.parse_or_empty(path)
+        for name, at_top in _imports(tree):
+            certain = reached and at_top
+            stems = [script.parent.joinpath(*name.split(".")[:end]) for end in (1, 2, 3)]
+            files = [file for s in stems for file in (s.with_suffix(".py"), s / "__init__.py")]
+            upcoming += [(file, certain) for file in files if file.is_file()]
+            if (top := name.partition(".")[0]) not in own and not _is_importable(top):
+                needs.missing[top] = certain or needs.missing.get(top, False)
+        needs.paths |= {text for text in _texts(tree) if _MACHINE_PATH.fullmatch(text)}
+        if line := min(_unguarded_gpu_lines(tree), default=0):
+            needs.gpu = needs.gpu or f"{path.name}, line {line}"
+    return needs
+
+
+@cache
+def register_stand_ins() -> None:
+    for contract in registry.contracts().values():
+        contract.prepare_imports()
+
+
+def _module_names(roots: list[Path]) -> set[str]:
+    """Scripts extend `sys.path`, so a name anywhere in the archive may be importable."""
+    return {
+        part.partition(".")[0]
+        for root in filter(Path.is_dir, roots)
+        for path in layout.files(root)
+        if path.suffix in (".py", ".so")
+        for part in path.relative_to(root).parts
+    }
+
+
+def _is_importable(name: str) -> bool:
+    known = name in sys.stdlib_module_names or name in sys.modules
+    return known or importlib.util.find_spec(name) is not None
+
+
+def _imports(tree: ast.Module) -> Iterator[tuple[str, bool]]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, node in tree.body) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module, node in tree.body
+
+
+def _texts(tree: ast.AST) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield node.value
+
+
+def _unguarded_gpu_lines(node: ast.AST) -> Iterator[int]:
+    # A script that is also the training script may use a GPU only to train.
+    if isinstance(node, _MAY_NOT_RUN) or "train" in getattr(node, "name", ""):
+        return
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        given = [*node.args, *(keyword.value for keyword in node.keywords)]
+        names_cuda = any(
+            isinstance(value, ast.Constant) and re.fullmatch(r"cuda(:\d+)?", str(value.value))
+            for value in given
+        )
+        moves = node.func.attr in ("to", "device", "load")
+        if node.func.attr in ("cuda", "gpu") or (moves and names_cuda):
+            yield node.lineno
+    for child in ast.iter_child_nodes(node):
+        yield from _unguarded_gpu_lines(child)

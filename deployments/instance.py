@@ -1,0 +1,47 @@
+"""A Ray cluster of this process's own, which can finish its requests before it stops."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+from pydantic import ValidationError
+from ray import serve
+from ray.serve.schema import ServeDeploySchema
+
+from ..configs import ConfigError
+from . import ray_private
+from .card import MODEL_DEPLOYMENT
+
+
+def validated(config: Mapping[str, Any]) -> ServeDeploySchema:
+    try:
+        return ServeDeploySchema.model_validate(config)
+    except ValidationError as error:
+        # Without the values, among which are those of `env`.
+        problems = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()]
+        raise ConfigError(f"Ray Serve refuses the config. {'; '.join(problems)}") from None
+
+
+@contextmanager
+def running(config: ServeDeploySchema) -> Iterator[None]:
+    ray.init(address="local", namespace="serve")
+    try:
+        ray_private.deploy(config)
+        yield
+        serve.shutdown()
+    finally:
+        ray.shutdown()
+
+
+def drain() -> None:
+    """Deleting an application waits for its requests, which shutting Serve down does not."""
+    applications = serve.status().applications
+    models = {name for name, each in applications.items() if MODEL_DEPLOYMENT in each.deployments}
+    # The ingress first, since it may hold requests that have yet to reach a model.
+    for names in (applications.keys() - models, models):
+        for name in names:
+            ray_private.begin_deleting(name)
+        while names & serve.status().applications.keys():
+            time.sleep(0.1)
