@@ -1,7 +1,8 @@
 """Keeps a fast path to the calls for which it is known to be exact."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,9 +19,10 @@ class Unchanged:
     def __init__(self, module: nn.Module) -> None:
         self._parts = list(module.modules())
         self._weights = [
-            (w, part, name)
+            (w, held, name)
             for part in self._parts
-            for name, w in part._parameters.items()
+            for held in (part._parameters, part._buffers)
+            for name, w in held.items()
             if w is not None
         ]
         self._children = [
@@ -38,7 +40,7 @@ class Unchanged:
     def __call__(self) -> bool:
         return (
             self._read() == self._state
-            and all(part._parameters.get(name) is weight for weight, part, name in self._weights)
+            and all(held.get(name) is weight for weight, held, name in self._weights)
             and all(part._modules.get(name) is child for child, part, name in self._children)
             and not any(
                 p.training or p._forward_hooks or p._forward_pre_hooks for p in self._parts[1:]
@@ -47,6 +49,16 @@ class Unchanged:
 
     def _read(self) -> list[tuple[int, int]]:
         return [(weight._version, weight.data_ptr()) for weight, _, _ in self._weights]
+
+
+def wants_usual_output(config: Any, options: Mapping[str, Any]) -> bool:
+    """Whether a call with these arguments, its inputs aside, asks for the last layer alone."""
+    return (
+        all(value is None or value is False for k, value in options.items() if k != "return_dict")
+        and options.get("return_dict") is not False
+        and config.return_dict
+        and not (config.output_hidden_states or config.output_attentions)
+    )
 
 
 def is_plain_inference(device: torch.device) -> bool:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from . import Unsuited, encoder, packing
+from . import Unsuited, encoder, generation, packing, resnet
 
 
 def install(model: Any, max_rows: int | None) -> tuple[str, str | None]:
@@ -17,4 +17,8 @@ def install(model: Any, max_rows: int | None) -> tuple[str, str | None]:
         raise Unsuited("it is spread over several devices")
     if model.config.model_type in encoder.LAYOUTS:
         return packing.install(model, max_rows)
+    if model.config.model_type in generation.ARCHITECTURES:
+        return generation.install(model, max_rows)
+    if model.config.model_type == "resnet" and not type(model).__name__.endswith("Backbone"):
+        return resnet.install(model, max_rows)
     raise Unsuited(f"no fast path knows the architecture {model.config.model_type!r}")

@@ -84,17 +84,13 @@ class _PackedForward:
 
     def _suits(self, given: dict[str, Any]) -> bool:
         ids, mask = given.get("input_ids"), given.get("attention_mask")
-        config = self._base.config
-        extras = [v for k, v in given.items() if k not in (*_INPUTS, "return_dict")]
+        options = {name: value for name, value in given.items() if name not in _INPUTS}
         return (
             isinstance(ids, Tensor)
             and ids.ndim == 2
             and ids.numel() > 0
             and (mask is None or (mask.shape == ids.shape and bool(mask.any(1).all())))
-            and all(extra is None or extra is False for extra in extras)
-            and given.get("return_dict") is not False
-            and config.return_dict
-            and not (config.output_hidden_states or config.output_attentions)
+            and guard.wants_usual_output(self._base.config, options)
             and guard.is_plain_inference(self._device)
             and self._unchanged()
         )

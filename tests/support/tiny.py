@@ -32,6 +32,23 @@ def encoder(folder, model_type, head, **config):
     return folder
 
 
+def generator(folder, model_type):
+    import transformers as t
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    own = {
+        "bart": {"decoder_layers": 1, "decoder_attention_heads": 2, "init_std": 0.3},
+        "llama": {"intermediate_size": 32},
+        "t5": {"decoder_start_token_id": 0, "num_decoder_layers": 1},
+    }.get(model_type, {})
+    config = t.AutoConfig.for_model(model_type, vocab_size=50257, **sizes | own)
+    head = t.AutoModelForSeq2SeqLM if config.is_encoder_decoder else t.AutoModelForCausalLM
+    head.from_config(config).save_pretrained(folder)
+    t.AutoTokenizer.from_pretrained("distilbert/distilgpt2").save_pretrained(folder)
+    return folder
+
+
 def captioner(folder):
     import transformers as t
 

@@ -1,0 +1,122 @@
+"""ResNet with each convolution, its normalization, its shortcut and its ReLU as one kernel."""
+
+from collections.abc import Sequence
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_weights
+from transformers.modeling_outputs import BaseModelOutputWithPoolingAndNoAttention
+
+from ..joining import SharedCall
+from . import Unsuited, guard
+from .linear import can_prepack, page_out
+
+# More leave the processor's cache, and are slower.
+_MAX_IMAGES = 4
+_USUAL_SIZE = 224
+
+
+def install(model: Any, max_rows: int | None) -> tuple[str, str]:
+    base = model.base_model
+    if not can_prepack(base.device):
+        raise Unsuited("the fused convolutions are for x86-64 processors")
+    if base.config.hidden_act != "relu" or "forward" in vars(base):
+        raise Unsuited("its activation is not ReLU, or its forward is already replaced")
+    stock, unchanged, network = base.forward, guard.Unchanged(base), _Network(base)
+    _probe(base, network)
+    page_out(base.parameters())
+    shared = SharedCall(network, max_rows or _MAX_IMAGES)
+
+    @wraps(stock)
+    def forward(pixel_values: Any, *values: Any, **named: Any) -> Any:
+        plain = not values and guard.wants_usual_output(base.config, named)
+        if not (plain and _are_images(pixel_values, base) and unchanged()):
+            return stock(pixel_values, *values, **named)
+        with guard.pausable():
+            hidden: Any = shared(pixel_values, key=pixel_values.shape[1:], rows=len(pixel_values))
+        return BaseModelOutputWithPoolingAndNoAttention(hidden, base.pooler(hidden))
+
+    base.forward = forward
+    return "fused convolutions", f"stacked: up to {shared.max_rows} images share a forward pass"
+
+
+def _are_images(pixels: Any, base: Any) -> bool:
+    return (
+        type(pixels) is Tensor
+        and (pixels.dtype, pixels.device, pixels.ndim) == (torch.float32, base.device, 4)
+        and pixels.shape[1] == base.config.num_channels
+        and pixels.numel() > 0
+        and guard.is_plain_inference(pixels.device)
+    )
+
+
+@torch.no_grad()
+def _probe(base: Any, network: "_Network") -> None:
+    generator = torch.Generator().manual_seed(0)
+    images = torch.randn(2, 1, base.config.num_channels, 64, 64, generator=generator)
+    for image, hidden in zip(images, network(list(images)), strict=True):
+        guard.require_same(hidden, base(image).last_hidden_state)
+
+
+class _Convolution:
+    def __init__(self, stock: Any, size: int) -> None:
+        """`size` is the input's usual height, for which the weights are laid out."""
+        conv, norm = stock.convolution, stock.normalization
+        statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+        weight, bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
+        self._geometry = list(conv.padding), list(conv.stride), list(conv.dilation), conv.groups
+        shape = [1, conv.in_channels, size, size]
+        pack = torch.ops.mkldnn._reorder_convolution_weight
+        self._weight, self._bias = pack(weight.detach(), *self._geometry, shape), bias.detach()
+        self._after = "relu" if isinstance(getattr(stock, "activation", None), nn.ReLU) else "none"
+        self.output_size = -(-size // conv.stride[0])
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return torch.ops.mkldnn._convolution_pointwise(
+            images, self._weight, self._bias, *self._geometry, self._after, [], ""
+        )
+
+    def onto(self, shortcut: Tensor, images: Tensor) -> Tensor:
+        """Adds the result to `shortcut` in place, then applies ReLU."""
+        return torch.ops.mkldnn._convolution_pointwise_.binary(
+            shortcut, images, self._weight, self._bias, *self._geometry, "add", 1, "relu", [], ""
+        )
+
+
+class _Block:
+    def __init__(self, stock: Any, size: int) -> None:
+        projects = not isinstance(stock.shortcut, nn.Identity)
+        self._shortcut = _Convolution(stock.shortcut, size) if projects else None
+        self._steps: list[_Convolution] = []
+        for layer in stock.layer:
+            self._steps.append(_Convolution(layer, size))
+            size = self._steps[-1].output_size
+        self.output_size = size
+
+    def __call__(self, images: Tensor) -> Tensor:
+        shortcut = self._shortcut(images) if self._shortcut else images
+        for step in self._steps[:-1]:
+            images = step(images)
+        return self._steps[-1].onto(shortcut, images)
+
+
+class _Network:
+    def __init__(self, base: Any) -> None:
+        self._stem = _Convolution(base.embedder.embedder, _USUAL_SIZE)
+        self._pool = base.embedder.pooler.forward
+        self._blocks: list[_Block] = []
+        size = self._stem.output_size // 2
+        for layer in (layer for stage in base.encoder.stages for layer in stage.layers):
+            self._blocks.append(_Block(layer, size))
+            size = self._blocks[-1].output_size
+
+    @torch.no_grad()
+    def __call__(self, calls: Sequence[Tensor]) -> list[Tensor]:
+        images = torch.cat(list(calls)).contiguous(memory_format=torch.channels_last)
+        images = self._pool(self._stem(images))
+        for block in self._blocks:
+            images = block(images)
+        pieces = images.split([len(call) for call in calls])
+        return [piece.clone(memory_format=torch.contiguous_format) for piece in pieces]

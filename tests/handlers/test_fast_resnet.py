@@ -1,0 +1,37 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+from rehost.configs import ModelArgs
+from rehost.handlers import fast
+from support import close_to, image_bytes
+from support.local import request
+
+
+def test_resnet_50_answers_together_as_the_stock_model_does_alone(load):
+    pixels = np.random.default_rng(0).integers(0, 256, (5, 6, 8, 3), np.uint8)
+    images = [image_bytes(Image.fromarray(each).resize((320, 240))) for each in pixels]
+    requests = [request(body, "image/png") for body in (*images, b"no image")]
+    *expected, _ = load("hf://microsoft/resnet-50", accelerate=False).together(requests)
+    model = load("hf://microsoft/resnet-50")
+    assert "fused convolutions" in model.description["acceleration"]
+    *found, refused = model.together(requests)
+    assert [answer.json for answer in found] == close_to([answer.json for answer in expected])
+    assert refused.status == 400
+
+
+@pytest.mark.parametrize("layer_type", ["basic", "bottleneck"])
+@torch.no_grad()
+def test_any_size_of_image_and_a_model_changed_afterwards(layer_type):
+    config = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8, 16], depths=[2, 1], layer_type=layer_type
+    )
+    torch.manual_seed(0)
+    model = transformers.ResNetModel(config).eval()
+    stock, images = model.forward, torch.randn(3, 3, 37, 50)
+    assert fast.accelerate(model, ModelArgs(source="x")).sharing
+    for _ in range(2):
+        assert torch.allclose(model(images)[0], stock(images)[0], atol=1e-4)
+        model.embedder.embedder.normalization.running_mean.add_(1)
+    assert len(model(images, output_hidden_states=True).hidden_states) == 3
