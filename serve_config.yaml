@@ -11,6 +11,9 @@ controller_options:
       RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
       # Ray's default of 30 makes every stop take that long.
       RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "2"
+      # Ray's own request metrics, at their defaults, cost a fifth of a quick model's time.
+      RAY_SERVE_HAPROXY_METRICS_ENABLED: "0"
+      RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "1000"
 
 applications:
   - name: ingress

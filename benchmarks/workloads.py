@@ -16,42 +16,12 @@ from .peers import predictor
 HERE = Path(__file__).parent
 STATE = HERE / ".peers"
 
-_WORDS = [
-    "the",
-    "a",
-    "film",
-    "story",
-    "was",
-    "is",
-    "not",
-    "very",
-    "quite",
-    "good",
-    "bad",
-    "slow",
-    "bright",
-    "plot",
-    "acting",
-    "music",
-    "and",
-    "but",
-    "with",
-    "ending",
-    "scene",
-    "long",
-    "short",
-    "dull",
-    "funny",
-    "warm",
-    "cold",
-    "never",
-    "always",
-    "people",
-    "city",
-    "night",
-    "little",
+_WORDS = (
+    "the", "a", "film", "story", "was", "is", "not", "very", "quite", "good", "bad", "slow",
+    "bright", "plot", "acting", "music", "and", "but", "with", "ending", "scene", "long", "short",
+    "dull", "funny", "warm", "cold", "never", "always", "people", "city", "night", "little",
     "great",
-]
+)  # fmt: skip
 
 
 @dataclass(frozen=True)

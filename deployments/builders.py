@@ -22,7 +22,8 @@ _COMMON: dict[str, Any] = {
     "graceful_shutdown_wait_loop_s": 0.5,
     # An update starts the new replicas before it stops the old ones.
     "max_surge_percent": 100,
-    "logging_config": {"enable_access_log": False},
+    # At INFO, Serve builds each request's access line before it drops it.
+    "logging_config": {"enable_access_log": False, "log_level": "WARNING"},
 }
 _INGRESS_DRAIN_S = 600
 

@@ -1,5 +1,6 @@
 """The ingress: one address that routes to every model by name."""
 
+import gc
 from urllib.parse import parse_qs
 
 from ..handlers import Request, RequestError
@@ -28,6 +29,8 @@ class Ingress:
     async def __init__(self, allow_sources: list[str]) -> None:  # pyright: ignore[reportGeneralTypeIssues]
         logs.start("ingress")
         logs.warn_if_slow_path()
+        # As Ray's own proxy does: at the default, each burst's objects are scanned many times.
+        gc.set_threshold(10_000)
         self._key = ApiKey()
         self._fleet = Fleet()
         self._catalog = self._fleet.catalog

@@ -24,8 +24,8 @@ from .states import State
 
 log = logging.getLogger("rehost")
 
-# While a call is out, new requests gather for at most this long.
-_GATHER_S = 0.004
+# While every replica has a call, new requests gather for at most this long.
+_GATHER_S = 0.012
 _MAX_PER_CALL = 256
 # The replica enforces `timeout_s`. This much later the ingress stops waiting for it to.
 _GRACE_S = 2
@@ -66,7 +66,7 @@ class Link:
             self._hurry()
         self._waiting[reply] = None
         if self._timer is None:
-            self._timer = self._loop.call_later(_GATHER_S * bool(self._calls_out), self._flush)
+            self._timer = self._loop.call_later(_GATHER_S * self._all_busy(), self._flush)
 
     def update(self, state: State | None) -> None:
         """Takes the model's new state; None if it was removed."""
@@ -138,8 +138,11 @@ class Link:
 
     def _returned(self, _: asyncio.Task[None]) -> None:
         self._calls_out -= 1
-        if not self._calls_out:
+        if not self._all_busy():
             self._flush()
+
+    def _all_busy(self) -> bool:
+        return self._calls_out >= max(len(self._state.replicas), 1)
 
     def _closed(self, reply: Reply, done: bool) -> None:
         self._open.discard(reply)

@@ -95,9 +95,10 @@ class ModelReplica:
         """Serve requires this of a deployment with a `user_config`. Only the ingress reads it."""
 
     def __del__(self) -> None:
-        if loaded := getattr(self, "_loaded", None):
-            loaded.handler.close()
-            loaded.workspace.remove()
+        if worker := getattr(self, "_worker", None):
+            worker.close()
+            self._loaded.handler.close()
+            self._loaded.workspace.remove()
 
     async def _route(self, incoming: web.Incoming, request: Request) -> web.Answer:
         if request.path == "/ping" and request.method in ("GET", "HEAD"):

@@ -4,14 +4,16 @@ import asyncio
 import logging
 import re
 import time
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from queue import SimpleQueue
 
 from ray import serve
 
 from ..configs import ModelArgs
 from ..handlers import Handler, Request, secrets
-from ..handlers.answering import Call, answer, answer_together
+from ..handlers.answering import Call, Part, answer, answer_together
 from ..handlers.errors import Unavailable, as_request_error
 from .metrics import ModelMetrics
 from .reply import Reply, queue_full, timed_out
@@ -31,7 +33,6 @@ class Worker:
         self, handler: Handler, thread: ThreadPoolExecutor, args: ModelArgs, metrics: ModelMetrics
     ) -> None:
         self._handler, self._args, self._metrics = handler, args, metrics
-        self._threads = thread if handler.threads == 1 else ThreadPoolExecutor(handler.threads)
         self._loop = asyncio.get_running_loop()
         self._open: set[Reply] = set()
         self._unawaited: set[Call] = set()  # still running, with nobody waiting
@@ -49,6 +50,13 @@ class Worker:
             return [None] * len(calls)
 
         self._collect = collect
+        # Plain queues both ways: a future and a wake-up for each request cost more than an echo.
+        self._calls: SimpleQueue[Call | None] = SimpleQueue()
+        self._parts: deque[tuple[Reply, Part]] = deque()
+        self._delivery_due = False
+        threads = thread if handler.threads == 1 else ThreadPoolExecutor(handler.threads)
+        for _ in range(0 if handler.joins_requests else handler.threads):
+            threads.submit(self._answer_until_closed)
 
     @property
     def depth(self) -> int:
@@ -67,7 +75,7 @@ class Worker:
             self._metrics.answered(error.status)
             reply.fail(error)
             return
-        call = Call(reply.request, partial(self._loop.call_soon_threadsafe, reply.put))
+        call = Call(reply.request, partial(self._emit, reply))
         self._open.add(reply)
         reply.on_close = partial(self._closed, reply, call)
         reply.expire(self._args.timeout_s, partial(timed_out, self._args.timeout_s))
@@ -76,7 +84,11 @@ class Worker:
             self._collecting.add(task)
             task.add_done_callback(self._collecting.discard)
         else:
-            self._threads.submit(answer, self._handler, call)
+            self._calls.put(call)
+
+    def close(self) -> None:
+        for _ in range(self._handler.threads):
+            self._calls.put(None)
 
     def fault(self) -> str | None:
         """Why this process must be replaced, if it must. A thread cannot be stopped."""
@@ -87,6 +99,27 @@ class Worker:
                 f"a call has been running for more than timeout_s ({self._args.timeout_s:g} s)"
             )
         return self._fault
+
+    def _answer_until_closed(self) -> None:
+        while call := self._calls.get():
+            try:
+                answer(self._handler, call)
+            except BaseException:
+                log.exception("Request %s got no answer.", call.request.id)
+            del call  # Or its body would stay in memory until the next.
+
+    def _emit(self, reply: Reply, part: Part) -> None:
+        """Called on the model's thread."""
+        self._parts.append((reply, part))
+        if not self._delivery_due:
+            self._delivery_due = True
+            self._loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        self._delivery_due = False
+        while self._parts:
+            reply, part = self._parts.popleft()
+            reply.put(part)
 
     def _closed(self, reply: Reply, call: Call, done: bool) -> None:
         self._open.discard(reply)

@@ -20,5 +20,5 @@ def install(model: Any, max_rows: int | None) -> tuple[str, str | None]:
     if model.config.model_type in generation.ARCHITECTURES:
         return generation.install(model, max_rows)
     if model.config.model_type == "resnet" and not type(model).__name__.endswith("Backbone"):
-        return resnet.install(model, max_rows)
+        return resnet.install(model)
     raise Unsuited(f"no fast path knows the architecture {model.config.model_type!r}")

@@ -1,15 +1,13 @@
 """Exact float32 linear layers, with the weights laid out once for this processor."""
 
-import ctypes
-import mmap
 import platform
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_MADV_PAGEOUT = 21
+from .memory import page_out
+
 _TYPICAL_ROWS = 128
 
 
@@ -41,19 +39,3 @@ class Linear:
                 rows, self._weight, self._bias, "none", [], ""
             )
         return functional.linear(rows, self._weight, self._bias)
-
-
-def page_out(weights: Iterable[Tensor]) -> None:
-    """Lets Linux drop the stock copy of weights from memory; any use reads them back.
-
-    transformers maps them from the checkpoint, so this holds them once without taking them from
-    the script. Pages that were changed, or are not from a file, stay.
-    """
-    if platform.system() != "Linux":
-        return
-    madvise = ctypes.CDLL(None).madvise
-    for weight in weights:
-        if weight.device.type == "cpu":
-            start = weight.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-            length = weight.data_ptr() + weight.nbytes - start
-            madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_PAGEOUT)

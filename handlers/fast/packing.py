@@ -15,7 +15,9 @@ from transformers.modeling_outputs import (
 from ..joining import DEFAULT_MAX_ROWS, SharedCall
 from . import Unsuited, guard
 from .encoder import PackedEncoder, Rows
-from .linear import can_prepack, page_out
+from .lanes import in_halves
+from .linear import can_prepack
+from .memory import page_out, reuse_activations
 
 # On a CPU the matrix rate stops rising at a few hundred tokens; more only delays the first caller.
 MAX_TOKENS = {"cpu": 768, "cuda": 16384}
@@ -31,6 +33,7 @@ def install(model: Any, max_rows: int | None) -> tuple[str, str]:
     forward = _PackedForward(base, max_rows or DEFAULT_MAX_ROWS)
     forward.probe()
     page_out(base.parameters())
+    reuse_activations()
     base.forward = wraps(base.forward)(lambda *values, **named: forward(*values, **named))
     if type(model).__module__.startswith("transformers.") and type(model).__name__.endswith(
         "ForSequenceClassification"
@@ -49,7 +52,7 @@ class _PackedForward:
         self._names = list(inspect.signature(base.forward).parameters)
         self._unchanged = guard.Unchanged(base)
         self._encoder = PackedEncoder(base, by_length=self._device.type != "cpu")
-        self.shared = SharedCall(self._encoder, max_rows, MAX_TOKENS.get(self._device.type, 768))
+        self.shared = SharedCall(self._run, max_rows, MAX_TOKENS.get(self._device.type, 768))
 
     def __call__(self, *values: Any, **named: Any) -> Any:
         given = dict(zip(self._names, values, strict=False)) | named
@@ -81,6 +84,11 @@ class _PackedForward:
             found = self._encoder([self._embed(call, first_only) for call in calls])
             for fast, stock in zip(found, expected, strict=True):
                 guard.require_same(fast, stock[:, :1] if first_only else stock)
+
+    def _run(self, calls: list[Rows]) -> list[Tensor]:
+        if len(calls) == 1 or self._device.type != "cpu":
+            return self._encoder(calls)
+        return in_halves(self._encoder, calls, [call.embedded[..., 0].numel() for call in calls])
 
     def _suits(self, given: dict[str, Any]) -> bool:
         ids, mask = given.get("input_ids"), given.get("attention_mask")

@@ -1,6 +1,5 @@
 """ResNet with each convolution, its normalization, its shortcut and its ReLU as one kernel."""
 
-from collections.abc import Sequence
 from functools import wraps
 from typing import Any
 
@@ -9,16 +8,15 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndNoAttention
 
-from ..joining import SharedCall
 from . import Unsuited, guard
-from .linear import can_prepack, page_out
+from .linear import can_prepack
+from .memory import page_out, reuse_activations
 
-# More leave the processor's cache, and are slower.
-_MAX_IMAGES = 4
-_USUAL_SIZE = 224
+# The weights are laid out for one image of this size. Any other input would be slower for it.
+_SIZE = 224
 
 
-def install(model: Any, max_rows: int | None) -> tuple[str, str]:
+def install(model: Any) -> tuple[str, None]:
     base = model.base_model
     if not can_prepack(base.device):
         raise Unsuited("the fused convolutions are for x86-64 processors")
@@ -27,26 +25,25 @@ def install(model: Any, max_rows: int | None) -> tuple[str, str]:
     stock, unchanged, network = base.forward, guard.Unchanged(base), _Network(base)
     _probe(base, network)
     page_out(base.parameters())
-    shared = SharedCall(network, max_rows or _MAX_IMAGES)
+    reuse_activations()
 
     @wraps(stock)
     def forward(pixel_values: Any, *values: Any, **named: Any) -> Any:
         plain = not values and guard.wants_usual_output(base.config, named)
         if not (plain and _are_images(pixel_values, base) and unchanged()):
             return stock(pixel_values, *values, **named)
-        with guard.pausable():
-            hidden: Any = shared(pixel_values, key=pixel_values.shape[1:], rows=len(pixel_values))
+        hidden: Any = torch.cat([network(image) for image in pixel_values.split(1)]).contiguous()
         return BaseModelOutputWithPoolingAndNoAttention(hidden, base.pooler(hidden))
 
     base.forward = forward
-    return "fused convolutions", f"stacked: up to {shared.max_rows} images share a forward pass"
+    return "fused convolutions", None
 
 
 def _are_images(pixels: Any, base: Any) -> bool:
     return (
         type(pixels) is Tensor
-        and (pixels.dtype, pixels.device, pixels.ndim) == (torch.float32, base.device, 4)
-        and pixels.shape[1] == base.config.num_channels
+        and (pixels.dtype, pixels.device) == (torch.float32, base.device)
+        and pixels.shape[1:] == (base.config.num_channels, _SIZE, _SIZE)
         and pixels.numel() > 0
         and guard.is_plain_inference(pixels.device)
     )
@@ -55,14 +52,13 @@ def _are_images(pixels: Any, base: Any) -> bool:
 @torch.no_grad()
 def _probe(base: Any, network: "_Network") -> None:
     generator = torch.Generator().manual_seed(0)
-    images = torch.randn(2, 1, base.config.num_channels, 64, 64, generator=generator)
-    for image, hidden in zip(images, network(list(images)), strict=True):
-        guard.require_same(hidden, base(image).last_hidden_state)
+    image = torch.randn(1, base.config.num_channels, _SIZE, _SIZE, generator=generator)
+    guard.require_same(network(image), base(image).last_hidden_state)
 
 
 class _Convolution:
     def __init__(self, stock: Any, size: int) -> None:
-        """`size` is the input's usual height, for which the weights are laid out."""
+        """`size` is the input's height, for which the weights are laid out."""
         conv, norm = stock.convolution, stock.normalization
         statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
         weight, bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
@@ -104,7 +100,7 @@ class _Block:
 
 class _Network:
     def __init__(self, base: Any) -> None:
-        self._stem = _Convolution(base.embedder.embedder, _USUAL_SIZE)
+        self._stem = _Convolution(base.embedder.embedder, _SIZE)
         self._pool = base.embedder.pooler.forward
         self._blocks: list[_Block] = []
         size = self._stem.output_size // 2
@@ -112,11 +108,8 @@ class _Network:
             self._blocks.append(_Block(layer, size))
             size = self._blocks[-1].output_size
 
-    @torch.no_grad()
-    def __call__(self, calls: Sequence[Tensor]) -> list[Tensor]:
-        images = torch.cat(list(calls)).contiguous(memory_format=torch.channels_last)
-        images = self._pool(self._stem(images))
+    def __call__(self, image: Tensor) -> Tensor:
+        image = self._pool(self._stem(image.contiguous(memory_format=torch.channels_last)))
         for block in self._blocks:
-            images = block(images)
-        pieces = images.split([len(call) for call in calls])
-        return [piece.clone(memory_format=torch.contiguous_format) for piece in pieces]
+            image = block(image)
+        return image

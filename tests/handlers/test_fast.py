@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from rehost.handlers.fast import attention, encoder
+from rehost.handlers.fast import attention, encoder, lanes, packing
 from support import CSV, SENTIMENT, close_to, parsed, tiny
 from support.local import request
 
@@ -45,13 +45,13 @@ def texts(*lengths):
 @pytest.fixture
 def passes(monkeypatch):
     """The number of rows in each forward pass of the packed encoder."""
-    seen, real = [], encoder.PackedEncoder.__call__
+    seen, real = [], packing._PackedForward._run
 
     def counting(self, calls):
         seen.append(sum(len(call.embedded) for call in calls))
         return real(self, calls)
 
-    monkeypatch.setattr(encoder.PackedEncoder, "__call__", counting)
+    monkeypatch.setattr(packing._PackedForward, "_run", counting)
     return seen
 
 
@@ -109,6 +109,17 @@ def test_the_cap_counts_rows(load, tmp_path, passes):
     passes.clear()
     model.together([request({"inputs": texts(2, 2, 2)})] * 3)
     assert passes == [4, 4, 1]
+
+
+@given(st.lists(st.integers(1, 300), min_size=1, max_size=12))
+def test_halves_return_each_result_to_its_place(tokens):
+    torch.set_num_threads(2)
+    items = list(range(len(tokens)))
+    assert lanes.in_halves(lambda half: [-item for item in half], items, tokens) == [
+        -i for i in items
+    ]
+    threads = lanes.in_halves(lambda half: [torch.get_num_threads()], [0, 1], [200, 200])
+    assert (threads, torch.get_num_threads()) == ([1, 1], 2)
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=8), st.booleans())

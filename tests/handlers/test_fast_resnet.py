@@ -23,14 +23,16 @@ def test_resnet_50_answers_together_as_the_stock_model_does_alone(load):
 
 @pytest.mark.parametrize("layer_type", ["basic", "bottleneck"])
 @torch.no_grad()
-def test_any_size_of_image_and_a_model_changed_afterwards(layer_type):
+def test_several_images_and_a_model_changed_afterwards(layer_type):
     config = transformers.ResNetConfig(
         embedding_size=8, hidden_sizes=[8, 16], depths=[2, 1], layer_type=layer_type
     )
     torch.manual_seed(0)
     model = transformers.ResNetModel(config).eval()
-    stock, images = model.forward, torch.randn(3, 3, 37, 50)
-    assert fast.accelerate(model, ModelArgs(source="x")).sharing
+    stock, images = model.forward, torch.randn(2, 3, 224, 224)
+    assert fast.accelerate(model, ModelArgs(source="x")).notes == [
+        "ResNetModel: fused convolutions"
+    ]
     for _ in range(2):
         assert torch.allclose(model(images)[0], stock(images)[0], atol=1e-4)
         model.embedder.embedder.normalization.running_mean.add_(1)
