@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 INPUTS := pyproject.toml constraints.txt
 
-.PHONY: serve setup test test-fast lint benchmark
+.PHONY: serve setup test test-fast lint benchmark soak scaling
 
 serve: .venv/.serve
 	PATH="$(CURDIR)/$(BIN):$$PATH" exec serve run serve_config.yaml
@@ -23,6 +23,9 @@ lint: .venv/.setup
 
 benchmark: .venv/.setup
 	$(BIN)/python -m benchmarks $(ARGS)
+
+soak scaling: .venv/.setup
+	.ci/offline $(BIN)/python -m benchmarks.$@
 
 # Each stamp records a finished install, after which its targets need no network.
 .venv/.serve: $(INPUTS)

@@ -1,4 +1,4 @@
-"""A closed-loop HTTP client that is light enough to share two cores with the server."""
+"""An HTTP client that is light enough to share two cores with the server."""
 
 import asyncio
 import time
@@ -56,7 +56,7 @@ class Connection:
                 parser.feed_data(data)
         except (OSError, RuntimeError):
             pass
-        if not (self._complete and parser.get_status_code() == 200):
+        if not (self._complete and parser.get_status_code() in (200, 503)):
             self.close()
         status = parser.get_status_code() if self._complete else 0
         return Outcome(status, b"".join(self._pieces), time.perf_counter() - started)
@@ -89,3 +89,26 @@ def run(
 
     seconds = uvloop.run(everyone())
     return [outcomes[index] for index in range(len(calls))], seconds
+
+
+def run_at_rate(port: int, calls: Sequence[Call], per_s: float) -> tuple[list[Outcome], float]:
+    """As `run`, but each call is sent at its time, even if earlier ones are unanswered."""
+    idle: list[Connection] = []
+
+    async def send(call: Call) -> Outcome:
+        connection = idle.pop() if idle else Connection(port)
+        outcome = await connection.send(call)
+        idle.append(connection)
+        return outcome
+
+    async def everyone() -> tuple[list[Outcome], float]:
+        started, sent = time.perf_counter(), []
+        for index, call in enumerate(calls):
+            await asyncio.sleep(started + index / per_s - time.perf_counter())
+            sent.append(asyncio.create_task(send(call)))
+        outcomes = await asyncio.wait_for(asyncio.gather(*sent), RUN_LIMIT_S)
+        for connection in idle:
+            connection.close()
+        return outcomes, time.perf_counter() - started
+
+    return uvloop.run(everyone())

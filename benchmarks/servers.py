@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,9 +79,15 @@ class Server:
     """A running server with one workload. `name` is a peer's, or "rehost"."""
 
     def __init__(
-        self, name: str, workload: Workload, setting: Setting, variants: tuple[str, ...] = ()
+        self,
+        name: str,
+        workload: Workload,
+        setting: Setting,
+        variants: tuple[str, ...] = (),
+        others: Sequence[dict[str, Any]] = (),
     ) -> None:
         self.name, self.workload, self.setting, self.variants = name, workload, setting, variants
+        self.others = others  # further applications, for rehost
         self.port = free_port()
         self.folder = Path(tempfile.mkdtemp(prefix="bench"))
         self.startup_s = 0.0
@@ -111,7 +117,9 @@ class Server:
             )
         try:
             for variant in self.variants or ("default",):
-                self._wait_until_answering(variant, started + 240)
+                self.wait_for(self.calls(1, variant)[0])
+            for other in self.others:
+                self.wait_for(load.Call(f"/models/{other['name']}/invoke", b'{"inputs": "a"}'))
         except BaseException:
             self.__exit__()
             raise
@@ -163,8 +171,9 @@ class Server:
                     total += process.memory_full_info().pss
         return total / 1e6
 
-    def _wait_until_answering(self, variant: str, deadline: float) -> None:
-        while load.run(self.port, self.calls(1, variant), 1)[0][0].status != 200:
+    def wait_for(self, call: load.Call) -> None:
+        deadline = time.monotonic() + 240
+        while load.run(self.port, [call], 1)[0][0].status != 200:
             if time.monotonic() > deadline or self._process.poll() is not None:
                 raise RuntimeError(
                     f"{self.name} did not start:\n{(self.folder / 'log').read_text()[-3000:]}"
@@ -198,25 +207,26 @@ def serve_run(folder: Path, port: int, applications: list[dict[str, Any]]) -> li
     return ["serve", "run", "--address", "local", "serve.yaml"]
 
 
+def application(name: str, source: Path, route: str | None = None, **args: Any) -> dict[str, Any]:
+    args = {"source": str(source), **args}
+    return {
+        "name": name,
+        "route_prefix": route,
+        "import_path": "rehost.deployments:model",
+        "args": args,
+    }
+
+
 def _rehost(server: Server) -> list[str]:
     workload = server.workload
-    args: dict[str, Any] = {"source": str(workload.folder)}
-    if workload.hub_model and workload.script:
-        args["script"] = str(workload.script)
-    model = {"import_path": "rehost.deployments:model"}
+    args = {"script": str(workload.script)} if workload.hub_model and workload.script else {}
     applications = [
         {"name": "ingress", "route_prefix": "/", "import_path": "rehost.deployments:ingress"},
-        {"name": "default", "route_prefix": "/direct", "args": args, **model},
+        application("default", workload.folder, "/direct", **args),
+        *server.others,
     ]
     if "merge" in server.variants:
-        applications.append(
-            {
-                "name": "merge",
-                "route_prefix": None,
-                "args": args | {"batch": {"merge": True}},
-                **model,
-            }
-        )
+        applications.append(application("merge", workload.folder, batch={"merge": True}, **args))
     return serve_run(server.folder, server.port, applications)
 
 

@@ -15,6 +15,7 @@ from .peers import predictor
 
 HERE = Path(__file__).parent
 STATE = HERE / ".peers"
+FAULTY = HERE / "models/faulty"
 
 _WORDS = (
     "the", "a", "film", "story", "was", "is", "not", "very", "quite", "good", "bad", "slow",
@@ -55,6 +56,7 @@ class Workload:
         """What the stock model gives for each body alone."""
         saved = STATE / f"{self.name}-{self.distinct}.json"
         if not saved.exists():
+            STATE.mkdir(exist_ok=True)
             run = predictor.build(self.name, str(self.folder), str(self.script), "2")
             saved.write_text(json.dumps([run([body])[0] for body in self.bodies]))
         return json.loads(saved.read_text())

@@ -32,7 +32,7 @@ def _removed(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 @contextmanager
-def old_numpy_names(_: ModuleType) -> Iterator[None]:
+def old_numpy_names(_: ModuleType | None) -> Iterator[None]:
     import numpy
 
     names: Any = vars(numpy)

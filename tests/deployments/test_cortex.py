@@ -169,7 +169,8 @@ def test_jobs_that_cannot_run_say_why(jobs, tmp_path, s3):
 def test_a_job_outlives_the_replica_that_took_it_and_can_be_stopped(jobs, tmp_path):
     job = Job(jobs, tmp_path, **items("hang", 2))
     (worker,) = eventually(lambda: job.notes)
-    jobs.process.titled("ServeReplica:jobs:").kill()
+    (replica,) = jobs.process.all_titled("ServeReplica:jobs:")
+    replica.kill()
     url = job.url.replace("/jobs", "/models/jobs/invoke")
     status = eventually(
         lambda: (answer := jobs.get(url)).status == 200 and answer.json["job_status"]

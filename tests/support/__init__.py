@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import socket
+import subprocess
 import sys
 import tarfile
 import textwrap
@@ -18,6 +19,11 @@ ASSETS = Path(sys.prefix) / "test-assets"
 SENTIMENT = "hf://distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 JSON, CSV, NPY = "application/json", "text/csv", "application/x-npy"
 OFFLINE_PIP = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(ASSETS / "wheels")}
+
+
+def rehost(*arguments, cwd=None):
+    command = [Path(sys.executable).with_name("rehost"), *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True)
 
 
 def write(folder, files):

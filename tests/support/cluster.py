@@ -95,23 +95,21 @@ class Process:
     def log(self):
         return re.sub(r"\x1b\[[\d;]*m", "", self.log_path.read_text())
 
-    def titled(self, text):
-        """The one process of this command's that has the text in its title."""
+    def all_titled(self, text):
+        """This command's processes that have the text in their title."""
         found = []
         for process in psutil.Process(self.popen.pid).children(recursive=True):
             with suppress(psutil.Error):
                 found += [process] * (text in " ".join(process.cmdline()))
-        (process,) = found
-        return process
+        return found
 
     def stop(self, number=signal.SIGINT):
         """Returns the processes that outlived the stop, having killed them."""
         if self.popen.poll() is not None:
             return []
         family = psutil.Process(self.popen.pid).children(recursive=True)
-        os.killpg(self.popen.pid, number) if number == signal.SIGINT else self.popen.send_signal(
-            number
-        )
+        # A terminal signals the whole group, and a container's runtime the first process.
+        (os.killpg if number == signal.SIGINT else os.kill)(self.popen.pid, number)
         with suppress(subprocess.TimeoutExpired):
             self.popen.wait(60)
         with suppress(AssertionError):

@@ -1,0 +1,22 @@
+# From the repository's top: docker build -f deploy/Dockerfile -t rehost .
+# This file has not been built. The commands in it are those that the tests run outside Docker.
+FROM python:3.11-slim-bookworm
+
+# ffmpeg decodes audio, MXNet needs the two libraries, and KubeRay's probes call wget.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends ffmpeg libgomp1 libquadmath0 wget \
+    && rm -rf /var/lib/apt/lists/*
+
+ARG EXTRAS=images,sklearn
+COPY . /tmp/rehost
+RUN pip install --no-cache-dir --constraint /tmp/rehost/constraints.txt "/tmp/rehost[${EXTRAS}]" \
+    && rm -rf /tmp/rehost
+
+RUN useradd --create-home rehost
+USER rehost
+WORKDIR /home/rehost
+EXPOSE 8000
+
+# The command is what to serve: archives, S3 addresses, or a Serve config.
+ENTRYPOINT ["rehost", "serve", "--host", "0.0.0.0"]
+CMD ["/models"]

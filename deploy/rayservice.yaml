@@ -1,0 +1,80 @@
+# A KubeRay RayService. It has not been run on Kubernetes; the tests validate its Serve config.
+# Replace the image with your build of deploy/Dockerfile, and the sources with your own.
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: rehost
+spec:
+  serveConfigV2: |
+    http_options: {host: 0.0.0.0, port: 8000}
+    applications:
+      - name: ingress
+        route_prefix: /
+        import_path: rehost.deployments:ingress
+        args:
+          replicas: {min: 2, max: 8, target: 64}
+      - name: churn
+        route_prefix: null
+        import_path: rehost.deployments:model
+        args:
+          source: s3://my-models/churn/model.tar.gz
+          cpus: 1
+          replicas: {min: 1, max: 10}
+      - name: sentiment
+        route_prefix: null
+        import_path: rehost.deployments:model
+        args:
+          source: s3://my-models/sentiment/model.tar.gz
+          env: {HF_TASK: text-classification}
+          gpus: 0.25
+          replicas: {min: 0, max: 4}
+  rayClusterConfig:
+    rayVersion: "2.61.0"
+    enableInTreeAutoscaling: true
+    headGroupSpec:
+      rayStartParams: {num-cpus: "0"}
+      template:
+        spec:
+          containers:
+            - name: head
+              image: my-registry/rehost:0.1.0
+              # On the containers, so that they hold whoever starts Serve.
+              env: &env
+                - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
+                - {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
+                - {name: RAY_SERVE_HAPROXY_METRICS_ENABLED, value: "0"}
+                - {name: RAY_SERVE_METRICS_EXPORT_INTERVAL_MS, value: "1000"}
+                - name: REHOST_API_KEY
+                  valueFrom:
+                    secretKeyRef: {name: rehost, key: api-key}
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                - {name: serve, containerPort: 8000}
+              resources:
+                limits: {cpu: "2", memory: 8Gi}
+    workerGroupSpecs:
+      - groupName: cpu
+        minReplicas: 1
+        maxReplicas: 10
+        rayStartParams: {}
+        template:
+          spec:
+            containers:
+              - name: worker
+                image: my-registry/rehost:0.1.0
+                env: *env
+                resources:
+                  limits: {cpu: "8", memory: 32Gi}
+      - groupName: gpu
+        minReplicas: 0
+        maxReplicas: 2
+        rayStartParams: {}
+        template:
+          spec:
+            containers:
+              - name: worker
+                image: my-registry/rehost:0.1.0
+                env: *env
+                resources:
+                  limits: {cpu: "4", memory: 16Gi, nvidia.com/gpu: "1"}

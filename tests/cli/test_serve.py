@@ -1,0 +1,82 @@
+import json
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import yaml
+from support import eventually, free_port, rehost
+from support.cluster import PUPPET, Client, Process, config, ingress, model
+from support.installs import installed
+from support.traffic import sustained
+
+
+def test_mistakes_are_named_before_ray_starts(tmp_path):
+    (tmp_path / "twice.yaml").write_text(
+        yaml.safe_dump(config(free_port(), [model("a"), model("a")]))
+    )
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for arguments, status, message in [
+            (("serve", PUPPET, "--port", taken.getsockname()[1]), 2, "Choose another --port"),
+            (("serve", tmp_path / "absent.tar.gz"), 1, "does not exist"),
+            (("serve", tmp_path / "twice.yaml"), 2, "duplicate"),
+            (("status", "--url", f"http://127.0.0.1:{free_port()}"), 2, "Is the server running?"),
+        ]:
+            result = rehost(*arguments)
+            assert (result.returncode, message in result.stdout + result.stderr) == (
+                status,
+                True,
+            ), result
+
+
+@pytest.mark.ray
+def test_a_config_served_from_a_git_install_scales_its_ingress_and_drains_on_sigterm(tmp_path):
+    port = free_port()
+    elastic = {"max": 2, "target": 2, "window_s": 2, "upscale_delay_s": 0}
+    models = (
+        model("behind"),
+        model("direct", route="/direct"),
+        model("broken", env={"FAIL_LOAD": "no weights"}),
+    )
+    (tmp_path / "serve.yaml").write_text(
+        yaml.safe_dump(config(1, [ingress(replicas=elastic), *models]))
+    )
+    command = [installed(tmp_path, "git") / "rehost", "serve", "serve.yaml", "--port", str(port)]
+    client, url = Client(port), f"http://127.0.0.1:{port}"
+    with Process(command, tmp_path, tmp_path / "log") as server, ThreadPoolExecutor() as pool:
+        news = (
+            "behind is ready",
+            "direct is ready",
+            "broken failed: ",
+            f"curl {url}/models/behind/invoke",
+        )
+        eventually(lambda: all(each in server.log for each in news), 240, lambda: server.log)
+
+        table = rehost("status", "--url", url)
+        assert (table.returncode, "no weights" in table.stdout, "not batched" in table.stdout) == (
+            1,
+            True,
+            True,
+        )
+        states = json.loads(rehost("status", "--url", url, "--json").stdout)["models"]
+        assert [each["status"] for each in states] == ["ready", "failed", "ready"]
+
+        with sustained(client, "behind", callers=12, order={"sleep": 0.05}) as statuses:
+            eventually(lambda: len(server.all_titled("ServeReplica:ingress")) == 2)
+        assert set(statuses) == {200}
+
+        orders = {
+            path: {
+                "touch": str(tmp_path / f"began-{n}"),
+                "gate": str(tmp_path / "go"),
+                "sleep": 4 * n + 4,
+            }
+            for n, path in enumerate(["/models/behind/invoke", "/direct"])
+        }
+        pending = [pool.submit(client.post, *pair) for pair in orders.items()]
+        eventually(lambda: len(list(tmp_path.glob("began-*"))) == 2)
+        survivors = pool.submit(server.stop, signal.SIGTERM)
+        eventually(lambda: "Finishing the requests" in server.log)
+        (tmp_path / "go").touch()
+        assert [each.result().json for each in pending] == list(orders.values())
+        assert (survivors.result(), server.popen.returncode) == ([], 0)
