@@ -27,15 +27,12 @@ class Announcer:
         given = str(http["host"])
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(given, given)
         self._url = f"http://{f'[{host}]' if ':' in host else host}:{http['port']}"
-        self._ingress = next(
-            (
-                self._url + application.get("route_prefix", "/").rstrip("/")
-                for application in config["applications"]
-                if application["import_path"].endswith("ingress")
-                and application.get("route_prefix", "/")
-            ),
-            None,
-        )
+        self._ingress = self._ingress_name = None
+        for application in config["applications"]:
+            route = application.get("route_prefix", "/")
+            if route and application["import_path"].endswith("ingress"):
+                self._ingress = self._url + route.rstrip("/")
+                self._ingress_name = application.get("name", "default")
         self._client = Client(5)
         self._models: dict[str, State] = {}
         self._said: dict[str, str] = {}
@@ -48,11 +45,16 @@ class Announcer:
         )
 
     @property
-    def all_failed(self) -> bool:
+    def is_hopeless(self) -> bool:
         """Only at the start: a server that has served stays up for its operator to mend."""
-        return not self._served and {state.status for state in self._models.values()} == {"failed"}
+        all_failed = {state.status for state in self._models.values()} == {"failed"}
+        return not self._served and (all_failed or self._ingress_name in self._said)
 
     def update(self) -> None:
+        for name, error in (states.other_failures() if self.waiting else {}).items():
+            if name not in self._said:
+                self._said[name] = error
+                output.say(f"{name} failed: {error}")
         self._models = states.read(self._models)
         for name, state in self._models.items():
             news = _news(state)

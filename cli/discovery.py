@@ -9,10 +9,11 @@ from ..configs import LoadError, ModelArgs
 from ..handlers import registry, secrets
 from ..handlers.contract import Archive
 from ..sources import archives, layout
-from .output import Unable
+from .output import Unable, note
 
 # A training job leaves these beside its model.tar.gz.
 _NOT_MODELS = ("sourcedir.tar.gz", "output.tar.gz")
+_SIGNS = ("code/", "config.json", "cortex.yaml", "inference.py", "MAR-INF/")
 _DOCUMENTS = (".md", ".txt", ".json", ".jsonl", ".csv", ".log")
 
 
@@ -45,7 +46,9 @@ def _addresses(args: ModelArgs) -> list[str]:
         return [args.source]
     folder = Path(args.source)
     found = list(_recognised(folder, args.script))
-    if found and found != [folder]:
+    if found == [folder] and (packed := [p.name for p in _visible(folder) if _is_archive(p.name)]):
+        note(f"{folder} is taken as one model. If {', '.join(packed[:3])} are models, name them.")
+    elif found and found != [folder]:
         # A neighbour that looks like a model gone wrong must not drop out unnoticed.
         found += [
             path
@@ -62,15 +65,22 @@ def _recognised(folder: Path, script: str | None, above: tuple[Path, ...] = ()) 
     if folder.resolve() in above:
         return
     paths = _visible(folder)
-    packed = [path for path in paths if path.is_file() and _is_archive(path.name)]
-    # A script that lies beside its archives does not make their folder a model.
-    if not (packed and script) and _is_model(folder):
+    # A stray script or weights file beside archives does not make their folder a model.
+    holds_models = not (folder / "code").is_dir() and any(
+        map(_is_packed_model, layout.files(folder))
+    )
+    if not holds_models and _is_model(folder):
         yield folder
         return
-    yield from packed
+    yield from (path for path in paths if path.is_file() and _is_archive(path.name))
     for path in filter(Path.is_dir, paths):
         if not Path(script or "/").is_relative_to(path):
             yield from _recognised(path, script, (*above, folder.resolve()))
+
+
+def _is_packed_model(path: Path) -> bool:
+    """Surer than `_is_archive`, since a model's own folder may hold data that is packed."""
+    return path.name.endswith(("model.tar.gz", ".mar"))
 
 
 def _is_model(folder: Path) -> bool:
@@ -89,14 +99,18 @@ def _on_s3(args: ModelArgs) -> list[str]:
     try:
         bucket = s3.Bucket(name, args.variables())
         keys = [] if bucket.find(key) else [each.key for each in bucket.objects(prefix)]
-    except LoadError as error:
-        raise Unable(str(error)) from None
-    below = [key.removeprefix(prefix) for key in keys if not layout.is_litter(key)]
-    if any(path.startswith("code/") or path in ("config.json", "cortex.yaml") for path in below):
+    except LoadError:
         return []
-    return [
-        f"s3://{name}/{prefix}{path}" for path in below if _is_archive(PurePosixPath(path).name)
+    below = [key.removeprefix(prefix) for key in keys if not layout.is_litter(key)]
+    if any(path.startswith(_SIGNS) for path in below):
+        return []
+    unpacked = {p.partition("/")[0] for p in below if p.partition("/")[2].startswith(_SIGNS)}
+    packed = [
+        p
+        for p in below
+        if _is_archive(PurePosixPath(p).name) and p.partition("/")[0] not in unpacked
     ]
+    return [f"s3://{name}/{prefix}{path}" for path in sorted([*unpacked, *packed])]
 
 
 def _visible(folder: Path) -> list[Path]:

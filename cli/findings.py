@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..configs import LoadError, ModelArgs
+from ..configs import ModelArgs
 from ..handlers import planning, usercode
-from ..handlers.errors import summary
+from ..handlers.errors import reason
 from ..handlers.planning import Plan
 from ..sources.requirements import without_credentials
 from . import naming, output, scanning
@@ -48,18 +48,14 @@ def _examine_parts(args: ModelArgs) -> list[Finding]:
     try:
         parts = planning.parts(args)
     except Exception as error:
-        return [Finding(args, problems=[_reason(error)])]
+        return [Finding(args, problems=[reason(error)])]
     findings = [Finding(part) for part in parts]
     for finding in findings:
         try:
             _examine(finding)
         except Exception as error:  # One unreadable archive must not end the check of the others.
-            finding.problems.append(_reason(error))
+            finding.problems.append(reason(error))
     return findings
-
-
-def _reason(error: Exception) -> str:
-    return str(error) if isinstance(error, LoadError) else summary(error)
 
 
 def _examine(finding: Finding) -> None:

@@ -36,7 +36,7 @@ def note(message: str) -> None:
 
 
 def as_json(value: Any) -> None:
-    click.echo(secrets.hidden(json.dumps(value, indent=2)))
+    click.echo(json.dumps(_without_secrets(value), indent=2))
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -67,6 +67,14 @@ def with_progress(
             return list(bar.track(pool.map(work, items), len(items), description=label))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_secrets(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_secrets, value))
+    return secrets.hidden(value) if isinstance(value, str) else value
 
 
 def _printable(text: str) -> str:

@@ -14,6 +14,7 @@ from ..handlers.contract import Archive
 from ..sources import layout
 
 _MACHINE_PATH = re.compile(r"/(app|data|efs|home|mnt|models?|opt|root|srv|tmp|var|Users)(/\S*)?")
+_ASKS_FOR_GPU = ("is_available", "device_count", "num_gpus")
 _MAY_NOT_RUN = (ast.If, ast.IfExp, ast.Try)
 
 
@@ -30,6 +31,7 @@ def scan(archive: Archive, script: Path) -> Needs:
     roots = [archive.root, *([archive.script] if archive.script else [])]
     own = _module_names(roots) | {path.stem for path in layout.entries(script.parent)}
     needs, seen, upcoming = Needs(), set(), [(script, True)]
+    asks_for_gpu = False
     while upcoming:
         path, reached = upcoming.pop()
         if path in seen:
@@ -46,6 +48,9 @@ def scan(archive: Archive, script: Path) -> Needs:
         needs.paths |= {text for text in _texts(tree) if _MACHINE_PATH.fullmatch(text)}
         if line := min(_unguarded_gpu_lines(tree), default=0):
             needs.gpu = needs.gpu or f"{path.name}, line {line}"
+        asks_for_gpu |= any(getattr(node, "attr", None) in _ASKS_FOR_GPU for node in ast.walk(tree))
+    if asks_for_gpu:
+        needs.gpu = None
     return needs
 
 

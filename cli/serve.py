@@ -26,10 +26,9 @@ def run(
     config = config or _config_for(sources, env, script)
     if config is None:
         return 1
-    chosen = {key: value for key, value in (("host", host), ("port", port)) if value}
-    http = config["http_options"] = (
-        serve_config.HTTP_OPTIONS | (config.get("http_options") or {}) | chosen
-    )
+    http: dict[str, Any] = serve_config.HTTP_OPTIONS | (config.get("http_options") or {})
+    http["host"], http["port"] = host or http["host"], port or http["port"]
+    config["http_options"] = http
     _require_free(http["host"], http["port"])
     config.setdefault("logging_config", {"log_level": "WARNING"})
     return _serve(config)
@@ -63,6 +62,8 @@ def _config_for(
     for finding in found:
         for problem in finding.problems:
             output.say(f"{finding.name} failed: {problem}")
+        for warning in finding.warnings:
+            output.note(f"{finding.name}: {warning}")
     passed = [finding for finding in found if not finding.problems]
     return serve_config.build(passed) if passed else None
 
@@ -90,8 +91,8 @@ def _serve(config: dict[str, Any]) -> int:
         announcer = Announcer(config)
         while not stopping.wait(0.5 if announcer.waiting else 3):
             announcer.update()
-            if announcer.all_failed:
-                output.note("No model could be loaded.")
+            if announcer.is_hopeless:
+                output.note("Nothing can be served.")
                 return 1
         output.note("Finishing the requests in flight. Signal again to stop at once.")
         instance.drain()

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..configs import LoadError, ModelArgs
-from ..handlers import launch, loading, planning
+from ..handlers import launch, loading, planning, secrets
 from ..handlers.contract import Placement
 from ..sources import environment
 
@@ -40,8 +40,8 @@ def load(args: ModelArgs, plan: planning.Plan) -> dict[str, Any]:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
         if not report.exists():
-            log.seek(max(log.seek(0, os.SEEK_END) - 300, 0))
-            last = " ".join(log.read().decode(errors="replace").split())
+            log.seek(max(log.seek(0, os.SEEK_END) - 20_000, 0))
+            last = " ".join(secrets.hidden(log.read().decode(errors="replace"))[-300:].split())
             raise LoadError(f"The process died while loading, with status {status}. {last}".strip())
         outcome = json.loads(report.read_text())
     if "error" in outcome:

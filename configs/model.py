@@ -22,6 +22,11 @@ from pydantic import (
 from .errors import ConfigError
 from .settings import Settings
 
+_NAMED_IN_MESSAGES = (
+    "HF_MODEL_ID", "HF_TASK", "SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT", "SAGEMAKER_HANDLER",
+    "SAGEMAKER_PROGRAM", "SAGEMAKER_SUBMIT_DIRECTORY",
+)  # fmt: skip
+
 
 class FromEnv(Settings):
     """A secret, named here and read from the environment of the node."""
@@ -169,6 +174,14 @@ class ModelArgs(Settings):
     def secrets(self) -> list[str]:
         names = [value.from_env for value in self.env.values() if isinstance(value, FromEnv)]
         return [os.environ[name] for name in names if os.environ.get(name)]
+
+    def private_values(self) -> list[str]:
+        """The plain values of `env`, less the toolkits' settings that messages must name."""
+        return [
+            value
+            for name, value in self.env.items()
+            if isinstance(value, str) and name not in _NAMED_IN_MESSAGES
+        ]
 
 
 def anchor(address: str, folder: Path) -> str:

@@ -10,6 +10,7 @@ from ray import serve
 from ..configs import IngressArgs, LoadError, ModelArgs
 from ..configs.model import anchor
 from ..handlers import launch, planning, secrets
+from ..handlers.errors import reason
 from ..sources import environment
 from . import logs, ray_private, resources, scaling
 from .card import MODEL_DEPLOYMENT, Card
@@ -25,21 +26,22 @@ _COMMON: dict[str, Any] = {
     # At INFO, Serve builds each request's access line before it drops it.
     "logging_config": {"enable_access_log": False, "log_level": "WARNING"},
 }
-_INGRESS_DRAIN_S = 600
+# A streamed reply may go on for longer than `timeout_s`. An idle replica stops at once.
+_DRAIN_S = 600
 
 
 def model(args: Mapping[str, Any]) -> serve.Application:
     logs.start()
     try:
         return planned_model(args)
-    except LoadError as error:
+    except Exception as error:
         return _refused(args, error)
 
 
 def planned_model(args: Mapping[str, Any]) -> serve.Application:
     """Resources and packages must be known before a replica starts, and the archive has a say."""
     settings = ModelArgs.parse(args).anchored(ray_private.launch_folder())
-    secrets.register(settings.secrets())
+    secrets.register(settings.secrets(), settings.private_values())
     plan = planning.plan(settings)
     chosen, actor = plan.args, resources.wanted(plan.args)
     if plan.facts.get("runs_jobs"):  # The resources are for each job's workers.
@@ -51,13 +53,13 @@ def planned_model(args: Mapping[str, Any]) -> serve.Application:
     return _deployment(chosen, plan.contract.name, ray_actor_options=actor).bind(settings)
 
 
-def _refused(args: Mapping[str, Any], error: LoadError) -> serve.Application:
+def _refused(args: Mapping[str, Any], error: Exception) -> serve.Application:
     """Fails as a replica, since a builder that raises makes Serve stop the version that serves."""
     kept = ModelArgs(source=str(args.get("source") or "?"))
     with suppress(LoadError):  # Fewer replicas would scale that version down.
         kept = kept.with_defaults({"replicas": args.get("replicas", 1)})
     options = {"ray_actor_options": {"num_cpus": 0}, "max_constructor_retry_count": 1}
-    return _deployment(kept, None, **options).bind(LoadError(secrets.hidden(str(error))))
+    return _deployment(kept, None, **options).bind(LoadError(secrets.for_caller(reason(error))))
 
 
 def _deployment(args: ModelArgs, contract: str | None, **options: Any) -> Any:
@@ -65,7 +67,7 @@ def _deployment(args: ModelArgs, contract: str | None, **options: Any) -> Any:
         name=MODEL_DEPLOYMENT,
         user_config=Card.of(args, contract).as_user_config(),
         health_check_period_s=2,
-        graceful_shutdown_timeout_s=args.timeout_s + 5,
+        graceful_shutdown_timeout_s=max(args.timeout_s + 5, _DRAIN_S),
         **scaling.options(args.replicas, scaling.by_real_requests),
         **_COMMON,
         **options,
@@ -77,7 +79,7 @@ def ingress(args: Mapping[str, Any]) -> serve.Application:
     deployment = serve.deployment(
         name="ingress",
         ray_actor_options={"num_cpus": 0},
-        graceful_shutdown_timeout_s=_INGRESS_DRAIN_S,
+        graceful_shutdown_timeout_s=_DRAIN_S,
         **scaling.options(settings.replicas),
         **_COMMON,
     )(Ingress)

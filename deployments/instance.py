@@ -1,6 +1,5 @@
 """A Ray cluster of this process's own, which can finish its requests before it stops."""
 
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -40,8 +39,5 @@ def drain() -> None:
     applications = serve.status().applications
     models = {name for name, each in applications.items() if MODEL_DEPLOYMENT in each.deployments}
     # The ingress first, since it may hold requests that have yet to reach a model.
-    for names in (applications.keys() - models, models):
-        for name in names:
-            ray_private.begin_deleting(name)
-        while names & serve.status().applications.keys():
-            time.sleep(0.1)
+    ray_private.delete(applications.keys() - models)
+    ray_private.delete(models)

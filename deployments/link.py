@@ -57,11 +57,9 @@ class Link:
 
     def submit(self, reply: Reply) -> None:
         self.refuse_if_unable()
-        card = self._state.card
         self._open.add(reply)
         reply.on_close = partial(self._closed, reply)
-        waking = card.scales_to_zero and self._state.status != "ready"
-        reply.expire(card.timeout_s + _GRACE_S + card.load_timeout_s * waking, self._lateness)
+        self._set_deadline(reply)
         if self._state.status != "ready":
             self._hurry()
         self._waiting[reply] = None
@@ -74,7 +72,12 @@ class Link:
             for reply in list(self._waiting):
                 self._fail(reply, ModelNotFound(f"The model {self._state.name!r} was unloaded."))
             return
+        fell_asleep = self._state.status == "ready" and state.status != "ready"
         self._state = state
+        if fell_asleep and state.card.scales_to_zero:
+            # Those sent on the stale state now wait for a load too.
+            for reply in self._open:
+                self._set_deadline(reply)
         if state.status == "failed":
             # A handle call that waits when the load fails would wait for ever.
             for reply in list(self._open):
@@ -90,6 +93,11 @@ class Link:
                     handle = await self._connected()
                     self._described = state.replicas, await handle.describe.remote()  # pyright: ignore
         return self._described[1]
+
+    def _set_deadline(self, reply: Reply) -> None:
+        card = self._state.card
+        waking = card.scales_to_zero and self._state.status != "ready"
+        reply.expire(card.timeout_s + _GRACE_S + card.load_timeout_s * waking, self._lateness)
 
     def _flush(self) -> None:
         if self._timer:

@@ -4,20 +4,22 @@ import asyncio
 import os
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import parse_qsl
 
 from ray import serve
 
-from ..configs import LoadError
+from ..configs import ModelArgs
 from ..handlers import Request, RequestError, secrets
 from ..handlers.codecs import text
-from ..handlers.errors import BadRequest, Conflict, Forbidden, ModelNotFound
-from . import states, web
+from ..handlers.errors import BadRequest, Conflict, Forbidden, ModelNotFound, TimedOut, reason
+from . import ray_private, states, web
 from .access import allowed_source
 from .fleet import Fleet
 from .routing import Route
 
 _PAGE = 100
+_AT_ONCE = 64
 _NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
 
 
@@ -25,6 +27,8 @@ class Management:
     def __init__(self, fleet: Fleet, allow_sources: Sequence[str]) -> None:
         self._fleet, self._catalog, self._allowed = fleet, fleet.catalog, allow_sources
         self._loading: dict[str, asyncio.Future[None]] = {}
+        # Not the loop's own few threads, which the catalog needs.
+        self._threads = ThreadPoolExecutor(_AT_ONCE, thread_name_prefix="management")
         refused = {403: "The source is not under allow_sources"}
         paging = {"limit": "query", "next_page_token": "query"}
         loaded = {
@@ -83,9 +87,15 @@ class Management:
         if name in self._loading:
             raise Conflict(f"The model {name!r} is already being loaded.")
         # It finishes, or cleans up, even if the caller leaves.
-        work = self._loading[name] = asyncio.ensure_future(asyncio.to_thread(_deploy, name, source))
+        work = self._loading[name] = asyncio.wrap_future(
+            self._threads.submit(_deploy, name, source)
+        )
         work.add_done_callback(lambda _: self._loading.pop(name))
-        await asyncio.shield(work)
+        if not (await asyncio.wait([work], timeout=ModelArgs(source=source).load_timeout_s))[0]:
+            raise TimedOut(
+                f"The model is still not loaded. GET /models/{name} says what it waits for."
+            )
+        work.result()
         await self._catalog.fresh(0)
         return web.json_answer({"status": "Workers scaled"})
 
@@ -94,7 +104,7 @@ class Management:
         self._require_enabled()
         state = await self._catalog.named(name)
         await asyncio.to_thread(allowed_source, state.card.source, self._allowed)
-        await asyncio.to_thread(serve.delete, name)
+        await asyncio.wrap_future(self._threads.submit(ray_private.delete, [name]))
         await self._catalog.fresh(0)
         return web.json_answer({"status": f'Model "{name}" unregistered'})
 
@@ -113,16 +123,16 @@ def _deploy(name: str, source: str) -> None:
         raise Conflict(f"The name {name!r} is taken. Unload that model first, or choose another.")
     try:
         application = planned_model({"source": source})
-    except LoadError as error:
+    except Exception as error:
         missing = "does not exist" in str(error) and not os.path.exists(source)
-        raise (ModelNotFound if missing else RequestError)(secrets.hidden(str(error))) from None
+        raise (ModelNotFound if missing else RequestError)(secrets.hidden(reason(error))) from None
     try:
         serve.run(application, name=name, route_prefix=None)
     except Exception as error:
         state = states.read().get(name)
-        reason = (state and state.error) or states.reason(str(error))
-        serve.delete(name)
-        raise RequestError(reason, 507 if "MemoryError" in reason else 500) from None
+        cause = (state and state.error) or states.reason(str(error))
+        ray_private.delete([name])
+        raise RequestError(cause, 507 if "MemoryError" in cause else 500) from None
 
 
 def _count(query: dict[str, str], name: str, default: int) -> int:

@@ -1,5 +1,7 @@
 """Every use of Ray that is not public API. Check these first when Ray is upgraded."""
 
+import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +36,12 @@ def deploy(config: ServeDeploySchema) -> None:
     client.deploy_apps(config, _blocking=False)
 
 
-def begin_deleting(application: str) -> None:
-    """`serve.delete` otherwise takes one at a time, and gives up after a minute."""
-    serve.delete(application, _blocking=False)
+def delete(names: Collection[str]) -> None:
+    """Waits for their requests. `serve.delete` takes one at a time, and gives up after a minute."""
+    for name in names:
+        serve.delete(name, _blocking=False)
+    while applications().keys() & set(names):
+        time.sleep(0.2)
 
 
 def launch_folder() -> Path:

@@ -34,7 +34,7 @@ class ModelReplica:
             log.error("%s", args)
             raise args
         logs.warn_if_slow_path()
-        secrets.register(args.secrets())
+        secrets.register(args.secrets(), args.private_values())
         self._key = ApiKey()
         started = time.monotonic()
         # The model is built on the thread that will call it: some libraries are bound to theirs.
@@ -131,4 +131,4 @@ async def _load(
     except LoadError as error:
         message = secrets.hidden(str(error))
     log.error("%s", message)
-    raise LoadError(message)
+    raise LoadError(secrets.for_caller(message))

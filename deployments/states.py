@@ -40,6 +40,15 @@ def read(earlier: Mapping[str, State] | None = None) -> dict[str, State]:
     return found
 
 
+def other_failures() -> dict[str, str]:
+    """Why each application that is no model, such as the ingress, failed to start."""
+    return {
+        name: reason(each["deployments"].get("ingress", {}).get("message") or each["message"])
+        for name, each in ray_private.applications().items()
+        if each["status"] == "DEPLOY_FAILED" and _state(name, each) is None
+    }
+
+
 def reason(message: str) -> str:
     """The cause, out of the tracebacks that Serve wraps it in."""
     message = re.sub(r"\x1b\[[\d;]*m", "", message)

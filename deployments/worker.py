@@ -132,7 +132,7 @@ class Worker:
             self._unawaited.add(call)
         if error := call.error:
             call.error = None
-            self.last_error = secrets.hidden(as_request_error(error).message)
+            self.last_error = secrets.for_caller(as_request_error(error).message)
             if isinstance(error, RuntimeError) and _LASTING_CUDA_FAULT.match(str(error)):
                 self._give_up("the GPU reported a fault that lasts for the life of the process")
 

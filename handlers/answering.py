@@ -140,7 +140,7 @@ def _sendable(response: Response) -> Response:
 
 def _reported(error: BaseException, call: Call) -> RequestError:
     failure = as_request_error(error)
-    failure.message = secrets.hidden(failure.message)
+    failure.message = secrets.for_caller(failure.message)
     if failure.status >= 500:
         call.error = error
         log.error("Request %s failed: %r", call.request.id, failure.message, exc_info=error)

@@ -3,6 +3,9 @@
 import json
 import re
 
+from ..configs import LoadError
+from . import secrets
+
 
 class RequestError(Exception):
     """A failure with a status, and a message that the caller may read."""
@@ -80,8 +83,14 @@ class TimedOut(RequestError):
 
 def summary(error: BaseException) -> str:
     """One line on an exception, short enough for a reply."""
-    text = re.sub(r"\s+", " ", str(error)).strip()
+    # Before the text is reshaped, which would leave a secret unrecognisable.
+    text = re.sub(r"\s+", " ", secrets.hidden(str(error))).strip()
     return f"{type(error).__name__}: {text[:600]}" if text else type(error).__name__
+
+
+def reason(error: BaseException) -> str:
+    """Why a model cannot be served."""
+    return str(error) if isinstance(error, LoadError) else summary(error)
 
 
 def as_request_error(error: BaseException) -> RequestError:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from greenlet import getcurrent, greenlet
+from greenlet import GreenletExit, getcurrent, greenlet
 
 from .errors import RequestError
 
@@ -98,7 +98,7 @@ class _Ticket:
     tokens: int
     done: bool = False
     result: Any = None
-    error: Exception | None = None
+    error: BaseException | None = None
 
 
 class _Task(greenlet):
@@ -147,7 +147,9 @@ def _execute(group: list[_Ticket]) -> None:
                 f"The batched call returned {len(results)} results for {len(group)} inputs. "
                 "It must return one result an input."
             )
-    except Exception as error:
+    except GreenletExit:
+        raise
+    except BaseException as error:  # A script's `sys.exit()` too fails only its own request.
         if len(group) == 1:
             group[0].done, group[0].error = True, error
             return

@@ -12,21 +12,24 @@ from .joining import SharedCall
 
 log = logging.getLogger("rehost")
 
+_CHECKED_STACKS = 4
+
 
 class Stacking:
     def __init__(self, predict: Callable[[Any], Any], max_rows: int) -> None:
         self._predict = predict
         self.shared = SharedCall(self._run, max_rows)
-        self._exact: bool | None = None  # known after the first stack of differing inputs
+        self._exact = True  # until shown otherwise
+        self._checks_left = _CHECKED_STACKS
 
     def __call__(self, rows: Any) -> Any:
-        if self._exact is False or not _library(rows) or rows.ndim < 2 or not len(rows):
+        if not self._exact or not _library(rows) or rows.ndim < 2 or not len(rows):
             return self._predict(rows)
         return self.shared(rows, key=(type(rows), rows.dtype, rows.shape[1:]), rows=len(rows))
 
     def _run(self, inputs: list[Any]) -> list[Any]:
-        if len(inputs) == 1:
-            return [self._predict(inputs[0])]
+        if len(inputs) == 1 or not self._exact:
+            return list(map(self._predict, inputs))
         stack = _library(inputs[0]).concatenate(inputs)
         result = self._predict(stack)
         if not _library(result) or result.shape[:1] != stack.shape[:1]:
@@ -34,10 +37,11 @@ class Stacking:
         edges = pairwise([0, *accumulate(map(len, inputs))])
         copy = np.copy if isinstance(result, np.ndarray) else type(result).clone
         pieces = [copy(result[start:end]) for start, end in edges]
-        if self._exact is None:
+        if self._checks_left:
             if not all(map(_same, pieces, map(self._predict, inputs))):
                 raise self._give_up("stacked rows got other answers than they get alone")
-            self._exact = True if (stack != stack[0]).any() else None
+            # Copies of one request, as in a warm-up, prove nothing.
+            self._checks_left -= not all(_same(inputs[0], each) for each in inputs[1:])
         return pieces
 
     def _give_up(self, reason: str) -> ValueError:

@@ -72,6 +72,9 @@ class Bucket:
             except aws_errors.ClientError as error:
                 if _status(error) == 404:
                     return None
+                # A right to list only below a prefix gives 403 for the prefix itself.
+                if _status(error) == 403 and next(self.objects(f"{key}/"), None):
+                    return None
                 raise
         return Object(key, head["ContentLength"], head["ETag"], head["LastModified"].timestamp())
 

@@ -10,7 +10,7 @@ from ..client import Client, Reply, require_reached
 from . import captures, verdict
 from .captures import Recorded
 from .comparing import Comparison
-from .verdict import Mismatch, Sender
+from .verdict import Chance, Mismatch, Sender
 
 _SHOWN = 10
 _EXIT_STATUS = {"same": 0, "differs": 1, "differs under load": 1, "random": 3}
@@ -59,15 +59,15 @@ def run(
         for request, wanted, reply in zip(requests, expected, found, strict=True)
         if (differences := compare(wanted, reply))
     ]
-    outcome, varying = verdict.judge(mismatches, compare, send, reference)
+    outcome, chance = verdict.judge(mismatches, compare, send, reference)
     report = {
         "verdict": outcome,
         "requests": len(requests),
         "same": len(requests) - len(mismatches),
         "errors": sum(not 0 < reply.status < 400 for reply in found),
-        "random_fields": sorted(varying),
+        "random_fields": chance.fields,
         "latency": speeds,
-        "differences": _first_differences(mismatches, varying),
+        "differences": _first_differences(mismatches, chance),
     }
     if report["errors"] == len(requests) and outcome == "same":
         raise output.Unable(
@@ -98,15 +98,13 @@ def _send_all(
     }
 
 
-def _first_differences(mismatches: list[Mismatch], varying: set[str]) -> list[dict[str, str]]:
+def _first_differences(mismatches: list[Mismatch], chance: Chance) -> list[dict[str, str]]:
     """At most three of a request, and those that chance does not explain before the others."""
     ranked = (
         (mismatch.request.place, each)
         for by_chance in (False, True)
         for mismatch in mismatches
-        for each in [d for d in mismatch.differences if verdict.is_random(d, varying) == by_chance][
-            :3
-        ]
+        for each in [d for d in mismatch.differences if chance.explains(d) == by_chance][:3]
     )
     return [
         {

@@ -25,11 +25,7 @@ class Difference:
     path: str
     expected: Any
     found: Any
-
-    @property
-    def field(self) -> str:
-        """The path without positions, which is the same for every row."""
-        return re.sub(r"\[\d+\]", "[]", self.path)
+    field: str  # the path without the positions that only count rows
 
 
 @dataclass(frozen=True)
@@ -46,35 +42,38 @@ class Comparison:
             )
             return [
                 Difference(
-                    STATUS, expected.status, f"{found.status or 'no reply'} {reason}".strip()
+                    STATUS,
+                    expected.status,
+                    f"{found.status or 'no reply'} {reason}".strip(),
+                    STATUS,
                 )
             ]
         if expected.status >= 400:  # Each server words its errors in its own way.
             return []
         kind = media.essence(found.content_type)
         if expected.content_type and media.essence(expected.content_type) != kind:
-            return [Difference(CONTENT_TYPE, expected.content_type, found.content_type)]
+            return [
+                Difference(CONTENT_TYPE, expected.content_type, found.content_type, CONTENT_TYPE)
+            ]
         if expected.body == found.body:
             return []
-        differences = self._between(_value(expected.body, kind), _value(found.body, kind), "$")
+        differences = self._between(_value(expected.body, kind), _value(found.body, kind), "$", "$")
         return [each for each in differences if not self._is_ignored(each)]
 
-    def _between(self, expected: Any, found: Any, path: str) -> Iterator[Difference]:
+    def _between(self, expected: Any, found: Any, path: str, field: str) -> Iterator[Difference]:
         if isinstance(expected, dict) and isinstance(found, dict):
             for key in expected | found:
-                if key in expected and key in found:
-                    yield from self._between(expected[key], found[key], f"{path}.{key}")
-                else:
-                    yield Difference(
-                        f"{path}.{key}", expected.get(key, _ABSENT), found.get(key, _ABSENT)
-                    )
+                values = expected.get(key, _ABSENT), found.get(key, _ABSENT)
+                yield from self._between(*values, f"{path}.{key}", f"{field}.{key}")
         elif isinstance(expected, list) and isinstance(found, list):
             if len(expected) != len(found):
-                yield Difference(f"{path}.length", len(expected), len(found))
+                yield Difference(f"{path}.length", len(expected), len(found), f"{field}.length")
+            has_columns = len(set(map(type, expected))) > 1
             for index, pair in enumerate(zip(expected, found, strict=False)):
-                yield from self._between(*pair, f"{path}[{index}]")
+                column = index if has_columns else ""
+                yield from self._between(*pair, f"{path}[{index}]", f"{field}[{column}]")
         elif not self._equal(expected, found):
-            yield Difference(path, expected, found)
+            yield Difference(path, expected, found, field)
 
     def _equal(self, expected: Any, found: Any) -> bool:
         kinds = {type(expected), type(found)}

@@ -1,5 +1,6 @@
 """Explains differences by sending the same requests again, one at a time."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -12,6 +13,8 @@ Verdict = Literal["same", "differs", "differs under load", "random"]
 Sender = Callable[[Recorded], Reply]
 
 _REQUESTS_RETRIED, _REPEATS = 8, 4
+# A number this many times further off than it ever strays is wrong, not random.
+_MARGIN = 10
 
 
 @dataclass(frozen=True)
@@ -21,32 +24,47 @@ class Mismatch:
     differences: list[Difference]
 
 
+class Chance:
+    """The values that change between two lone answers to one request."""
+
+    def __init__(self) -> None:
+        self._widest: dict[str, float] = {}  # by field; infinite for what is no decimal number
+
+    @property
+    def fields(self) -> list[str]:
+        return sorted(self._widest)
+
+    def observe(self, replies: list[Reply], compare: Comparison) -> None:
+        for each in (each for reply in replies[1:] for each in compare(replies[0], reply)):
+            if each.field not in (STATUS, CONTENT_TYPE):  # Failing now and then is not random.
+                self._widest[each.field] = max(self._widest.get(each.field, 0), _gap(each))
+
+    def explains(self, difference: Difference) -> bool:
+        widest = self._widest.get(difference.field)
+        return widest is not None and _gap(difference) <= _MARGIN * widest
+
+
 def judge(
     mismatches: Sequence[Mismatch], compare: Comparison, send: Sender, reference: Sender | None
-) -> tuple[Verdict, set[str]]:
-    """The verdict, and the fields that change between two lone answers to one request."""
-    varying: set[str] = set()
-    right_alone = True
+) -> tuple[Verdict, Chance]:
+    chance, right_alone = Chance(), True
     for mismatch in _of_every_kind(mismatches):
         lone = [send(mismatch.request) for _ in range(_REPEATS)]
         right_alone &= not any(compare(mismatch.expected, reply) for reply in lone)
-        varying |= _changing(lone, compare)
+        chance.observe(lone, compare)
         if reference:
-            varying |= _changing([reference(mismatch.request) for _ in range(_REPEATS)], compare)
+            chance.observe([reference(mismatch.request) for _ in range(_REPEATS)], compare)
     if not mismatches:
-        return "same", varying
-    if all(is_random(each, varying) for mismatch in mismatches for each in mismatch.differences):
-        return "random", varying
-    return "differs under load" if right_alone else "differs", varying
+        return "same", chance
+    if all(chance.explains(each) for mismatch in mismatches for each in mismatch.differences):
+        return "random", chance
+    return "differs under load" if right_alone else "differs", chance
 
 
-def is_random(difference: Difference, varying: set[str]) -> bool:
-    return difference.field in varying
-
-
-def _changing(replies: list[Reply], compare: Comparison) -> set[str]:
-    fields = {each.field for reply in replies[1:] for each in compare(replies[0], reply)}
-    return fields - {STATUS, CONTENT_TYPE}  # A server that fails now and then is not random.
+def _gap(difference: Difference) -> float:
+    if isinstance(difference.expected, float) and isinstance(difference.found, float):
+        return abs(difference.expected - difference.found)
+    return math.inf
 
 
 def _of_every_kind(mismatches: Sequence[Mismatch]) -> list[Mismatch]:

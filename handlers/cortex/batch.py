@@ -142,12 +142,10 @@ class Worker(JobWorker):
         self._predictor = predictor
 
     def run(self, batch_id: str, payload: Any) -> None:
-        try:
+        with self._predictor.holding_models():
             self._predictor.methods["POST"](
                 payload=payload, batch_id=batch_id, headers=None, query_params=None
             )
-        finally:
-            self._predictor.release_models()
 
     def complete(self) -> None:
         if self._predictor.on_job_complete:

@@ -7,18 +7,20 @@ import shutil
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..errors import RequestError, summary
 from .storage import Storage
-from .versions import Version
+from .versions import Version, stamp_of
 
 log = logging.getLogger("rehost")
 
 _RETRY_BROKEN_S = 30
+_HELPER_PATIENCE_S = 30
 
 
 class BrokenVersion(RequestError):
@@ -47,7 +49,10 @@ class ModelCache:
         load: Callable[[Path, Version], Any],
         memory_size: int | None,
         disk_size: int | None,
+        settle_s: float,
     ) -> None:
+        self._settle_s = settle_s
+        self._holders: set[int] = set()  # threads that are serving a request
         self._storage, self._folder, self._load = storage, folder, load
         self._memory_size, self._disk_size = memory_size or math.inf, disk_size or math.inf
         self._entries: OrderedDict[Version, _Entry] = OrderedDict()  # least recently used first
@@ -56,7 +61,8 @@ class ModelCache:
         self._numbers = itertools.count()
 
     def get(self, version: Version, *, load: bool = True) -> Any:
-        """The model, which stays loaded until this thread calls `release`."""
+        """The model, which stays loaded while this thread is `holding`."""
+        asked_at = time.monotonic()
         with self._changed:
             while True:
                 retry_at, reason = self._broken.get(version, (0, ""))
@@ -69,9 +75,7 @@ class ModelCache:
                     return self._use(version)
                 if not (entry and entry.busy) and self._make_room(version):
                     break
-                # Waiting while holding others could deadlock.
-                if not self.release():
-                    self._changed.wait()
+                self._wait(asked_at, for_load=bool(entry and entry.busy))
             entry = self._entries.setdefault(
                 version, _Entry(self._folder / str(next(self._numbers)))
             )
@@ -94,7 +98,25 @@ class ModelCache:
             self._changed.notify_all()
             return self._use(version) if load else None
 
-    def release(self) -> bool:
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Other threads, such as a predictor's own, hold nothing: they would never let go."""
+        self._holders.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._holders.discard(threading.get_ident())
+            self._release()
+
+    def _wait(self, since: float, for_load: bool) -> None:
+        # The request that started this thread may hold all the room, and be waiting for it.
+        is_helper = threading.get_ident() not in self._holders
+        if is_helper and not for_load and time.monotonic() - since > _HELPER_PATIENCE_S:
+            raise RequestError("Every model in the cache is in use. Raise cache_size.")
+        if not self._release():  # Waiting while holding others could deadlock.
+            self._changed.wait(1)
+
+    def _release(self) -> bool:
         """Lets go of the models that this thread holds. Tells whether there were any."""
         thread = threading.get_ident()
         with self._changed:
@@ -131,7 +153,7 @@ class ModelCache:
 
     def _use(self, version: Version) -> Any:
         self._entries.move_to_end(version)
-        self._entries[version].users.add(threading.get_ident())
+        self._entries[version].users |= self._holders & {threading.get_ident()}
         return self._entries[version].model
 
     def _make_room(self, version: Version) -> bool:
@@ -151,7 +173,12 @@ class ModelCache:
         return True
 
     def _fetch(self, version: Version, folder: Path) -> None:
-        if not (files := self._storage.files(version.address)):
+        stamp = version.stamp
+        # It changed since it was listed, so an upload may be under way.
+        while (files := self._storage.files(version.address)) and stamp_of(files) != stamp:
+            stamp = stamp_of(files)
+            time.sleep(self._settle_s)
+        if not files:
             raise FileNotFoundError(version.address)
         self._storage.download(version.address, files, folder)
 

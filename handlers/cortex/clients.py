@@ -4,7 +4,7 @@ import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,14 @@ class Client(ABC):
                     f"No model is at {source.path}: it must hold {_LAYOUTS[api.runtime]}, "
                     "directly or in folders named by version number."
                 )
-        self._cache = ModelCache(storage, folder, self._load, api.cache_size, api.disk_cache_size)
+        self._cache = ModelCache(
+            storage,
+            folder,
+            self._load,
+            api.cache_size,
+            api.disk_cache_size,
+            archive.args.cortex.poll_s,
+        )
         self._stopped = threading.Event()
         self._mirror()
         if api.dialect.reloads and not api.is_batch:
@@ -66,8 +73,8 @@ class Client(ABC):
         """What a GET on the endpoint shows under this key."""
         return self.metadata
 
-    def release(self) -> None:
-        self._cache.release()
+    def holding(self) -> AbstractContextManager[None]:
+        return self._cache.holding()
 
     def close(self) -> None:
         self._stopped.set()

@@ -4,6 +4,7 @@ import copy
 import logging
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -40,9 +41,8 @@ class Predictor:
     owner: object = None  # what holds the user's models
     hooks: tuple[str, ...] = ()
 
-    def release_models(self) -> None:
-        if self.client:
-            self.client.release()
+    def holding_models(self) -> AbstractContextManager[None]:
+        return self.client.holding() if self.client else nullcontext()
 
 
 def build(api: Api, archive: Archive, placement: Placement, models_folder: Path) -> Predictor:
@@ -72,7 +72,6 @@ def build(api: Api, archive: Archive, placement: Placement, models_folder: Path)
         if client:
             client.close()
         raise
-    predictor.release_models()
     return predictor
 
 

@@ -46,12 +46,10 @@ class RealtimeHandler(Handler):
     def handle(self, request: Request) -> Response:
         if request.method == "OPTIONS":
             return preflight(request)
-        try:
+        with self._predictor.holding_models():
             if (request.method, request.path) == self._info_route:
                 return payloads.reply(self._info(), self._api.dialect)
             return self._predict(request)
-        finally:
-            self._predictor.release_models()
 
     def describe(self) -> dict[str, Any]:
         hooks = dict.fromkeys(self._predictor.hooks, "script")
@@ -98,7 +96,7 @@ class RealtimeHandler(Handler):
             callbacks.append(partial(predictor.post_predict, response=result, **arguments))
         response = payloads.reply(result, self._api.dialect)
         if callbacks:
-            response.afterwards = [*response.afterwards, *callbacks, predictor.release_models]
+            response.afterwards = [*response.afterwards, *callbacks]
         if self._tracker:
             self._tracker.track(result)
         return response

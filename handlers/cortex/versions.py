@@ -22,11 +22,16 @@ class Version:
     is_whole: bool = field(compare=False)
 
 
+def stamp_of(files: list[File]) -> int:
+    return hash(frozenset(files))
+
+
 class Versions:
     """Takes up a change only when two listings in a row agree, so an upload can finish."""
 
     def __init__(self, api: Api, storage: Storage) -> None:
         self._api, self._storage = api, storage
+        self._numbered: set[str] = set()  # models that are known to have version folders
         self._previous = self._list()
         self.current = _by_model(each for each in self._previous.values() if each.is_whole)
 
@@ -61,8 +66,11 @@ class Versions:
             int(name): (f"{source.path.rstrip('/')}/{name}", inside)
             for name, inside in numbered.items()
         }
-        # A stray file beside version folders, such as a README, does not hide them.
-        if files and (not places or folders.keys() - numbered.keys() - {""}):
+        # A README or a staging folder beside version folders does not hide them. But a Python
+        # model's own files may have any layout, numbered folders included.
+        if places and (self._api.runtime != "python" or folders.keys() <= {*numbered, ""}):
+            self._numbered.add(source.name)
+        if files and not (places and source.name in self._numbered):
             places = {1: (source.path, files)}
         for number, (address, inside) in places.items():
             whole = _is_whole(self._api.runtime, [file.name or address for file in inside])
@@ -72,7 +80,7 @@ class Versions:
                 number,
                 address,
                 source.signature_key,
-                hash(frozenset(inside)),
+                stamp_of(inside),
                 newest,
                 whole,
             )

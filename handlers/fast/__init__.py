@@ -21,6 +21,7 @@ class Speedup:
     notes: list[str] = field(default_factory=list)
     sharing: str | None = None  # how concurrent calls are joined, if they can be
     merging: str | None = None  # the same, if `batch.merge` lets user code pause for it
+    own_classes: list[str] = field(default_factory=list)  # may keep a request's state
 
     def describe(self) -> dict[str, str]:
         return {"acceleration": "; ".join(self.notes)} if self.notes else {}
@@ -40,7 +41,9 @@ def accelerate(loaded: Any, args: ModelArgs) -> Speedup:
             continue
         if id(model) not in outcomes:
             outcomes[id(model)] = _speed_up(model, args, transformers.__version__, speedup)
-        if is_pipeline and outcomes[id(model)]:
+        own = [type(each).__name__ for each in dict.fromkeys((found, model)) if _has_own_code(each)]
+        speedup.own_classes += own
+        if is_pipeline and outcomes[id(model)] and not own:
             from .pipelines import join_rows
 
             join_rows(found)
@@ -75,6 +78,11 @@ def _members(value: Any, depth: int = 3) -> Iterator[Any]:
     if depth and isinstance(value, Mapping | list | tuple) and len(value) < 100:
         for member in value.values() if isinstance(value, Mapping) else value:
             yield from _members(member, depth - 1)
+
+
+def _has_own_code(value: Any) -> bool:
+    replaced = vars(value).keys() & {"preprocess", "_forward", "postprocess"}
+    return bool(replaced) or not type(value).__module__.startswith(("transformers.", "rehost."))
 
 
 def _is_a(value: Any, name: str) -> bool:

@@ -12,6 +12,8 @@ from . import Unsuited
 
 TOLERANCE = 1e-4
 
+_gradients_as_loaded = True
+
 
 class Unchanged:
     """Tells whether a module is still as it was when its weights were copied."""
@@ -42,13 +44,21 @@ class Unchanged:
             self._read() == self._state
             and all(held.get(name) is weight for weight, held, name in self._weights)
             and all(part._modules.get(name) is child for child, part, name in self._children)
-            and not any(
-                p.training or p._forward_hooks or p._forward_pre_hooks for p in self._parts[1:]
-            )
+            and not any(p.training or is_watched(p) for p in self._parts[1:])
         )
 
     def _read(self) -> list[tuple[int, int]]:
         return [(weight._version, weight.data_ptr()) for weight, _, _ in self._weights]
+
+
+def is_watched(module: nn.Module) -> bool:
+    """transformers leaves idle hooks of its own behind once hidden states were asked for."""
+    if not (module._forward_hooks or module._forward_pre_hooks):
+        return False
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    return any(
+        getattr(hook, "__module__", "") != "transformers.utils.output_capturing" for hook in hooks
+    )
 
 
 def wants_usual_output(config: Any, options: Mapping[str, Any]) -> bool:
@@ -65,10 +75,16 @@ def is_plain_inference(device: torch.device) -> bool:
     return not (torch.is_grad_enabled() or torch.is_autocast_enabled(device.type) or is_tracing())
 
 
+def remember_mode() -> None:
+    """A script may turn gradients off once, as it loads, for all its requests."""
+    global _gradients_as_loaded
+    _gradients_as_loaded = torch.is_grad_enabled()
+
+
 @contextmanager
 def pausable() -> Iterator[None]:
     """torch's modes belong to the thread, so a request sets them aside while others run."""
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False), torch.set_grad_enabled(_gradients_as_loaded):
         yield
 
 

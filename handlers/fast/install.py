@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from . import Unsuited, encoder, generation, packing, resnet
+from . import Unsuited, encoder, generation, guard, packing, resnet
 
 
 def install(model: Any, max_rows: int | None) -> tuple[str, str | None]:
@@ -15,6 +15,7 @@ def install(model: Any, max_rows: int | None) -> tuple[str, str | None]:
         raise Unsuited("its weights are not float32, where batching would change its answers")
     if len({weight.device for weight in model.parameters()}) > 1:
         raise Unsuited("it is spread over several devices")
+    guard.remember_mode()
     if model.config.model_type in encoder.LAYOUTS:
         return packing.install(model, max_rows)
     if model.config.model_type in generation.ARCHITECTURES:

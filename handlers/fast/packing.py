@@ -119,7 +119,13 @@ def _read_first_token_only(model: Any) -> None:
 
     @wraps(stock)
     def forward(*values: Any, **named: Any) -> Any:
-        previous = _first_only.set(not model.base_model._forward_hooks)
+        # RoBERTa's head is given every token, so another in its place may read them.
+        head = model.classifier
+        is_stock = type(head) is torch.nn.Linear or type(head).__module__.startswith(
+            "transformers."
+        )
+        is_stock = is_stock and "forward" not in vars(head) and not guard.is_watched(head)
+        previous = _first_only.set(is_stock and not guard.is_watched(model.base_model))
         try:
             return stock(*values, **named)
         finally:

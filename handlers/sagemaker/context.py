@@ -90,9 +90,12 @@ class Context:
         self._latest: Sequence[Exchange] = ()
 
     def begin(self, requests: Sequence[Request]) -> Sequence[Exchange]:
-        self._latest = [Exchange(request) for request in requests]
-        self._own.set(self._latest)
+        self.stand_for([Exchange(request) for request in requests])
         return self._latest
+
+    def stand_for(self, exchanges: Sequence[Exchange]) -> None:
+        self._latest = exchanges
+        self._own.set(exchanges)
 
     @property
     def request_processor(self) -> Sequence[Exchange]:

@@ -35,7 +35,9 @@ class ScriptHandler(Handler):
         self._model = own.get("model_fn", defaults.model_fn)(model_dir)
         self._speedup = fast.accelerate(self._model, archive.args)
         if "predict_batch_fn" in own:
-            own["predict_fn"] = hooks.one_at_a_time(own["predict_batch_fn"], archive.args.batch)
+            own["predict_fn"] = hooks.one_at_a_time(
+                own["predict_batch_fn"], archive.args.batch, self._context
+            )
         defaults.adopt(self._model, own)
         if "model_warmup_fn" in own:
             own["model_warmup_fn"](model_dir, self._model)
@@ -121,6 +123,7 @@ class ScriptHandler(Handler):
         sharing = self._defaults.sharing or self._speedup.sharing
         if not sharing:
             return False, "not batched: no exact way to join this model's calls is known"
+        own += self._speedup.own_classes
         if own in ([], ["input_fn"], ["output_fn"]):
             return True, sharing
         if merge:

@@ -8,6 +8,7 @@ from typing import Any
 from ...configs import Batch, LoadError
 from ..errors import BadRequest, RequestError, summary
 from ..joining import DEFAULT_MAX_ROWS, SharedCall
+from .context import Context, Exchange
 
 Hook = Callable[..., Any]
 
@@ -67,11 +68,12 @@ def as_decoder(name: str, hook: Hook) -> Hook:
     return decode
 
 
-def one_at_a_time(predict_batch: Hook, batch: Batch) -> Hook:
+def one_at_a_time(predict_batch: Hook, batch: Batch, context: Context) -> Hook:
     """A `predict_fn` whose concurrent calls reach `predict_batch_fn` together."""
 
-    def run(calls: list[tuple[Any, Any]]) -> Any:
-        items = [item for item, _ in calls]
+    def run(calls: list[tuple[Any, Any, Exchange]]) -> Any:
+        items = [item for item, _, _ in calls]
+        context.stand_for([exchange for _, _, exchange in calls])
         # Copies, since the hook may edit its items and then fail, and each is then tried alone.
         results = predict_batch(copy.deepcopy(items) if len(items) > 1 else items, calls[0][1])
         if isinstance(results, str | bytes | dict) or not hasattr(results, "__len__"):
@@ -79,7 +81,7 @@ def one_at_a_time(predict_batch: Hook, batch: Batch) -> Hook:
         return results
 
     shared = SharedCall(run, batch.max_size or DEFAULT_MAX_ROWS)
-    return lambda item, model: shared((item, model))
+    return lambda item, model: shared((item, model, context.request_processor[0]))
 
 
 def stated(error: Exception) -> RequestError | None:

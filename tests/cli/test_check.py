@@ -34,7 +34,7 @@ def test_forty_archives_become_a_config_and_a_corrupt_one_is_left_out(tmp_path):
         code = f"open({str(tmp_path / 'ran')!r}, 'w')\n{ECHO}"
         path = tar(tmp_path / f"all/job-{number}/output/model.tar.gz", {"code/inference.py": code})
     path.write_bytes(path.read_bytes()[:60])
-    write(tmp_path / "all", {"notes/README.md": "", "._model.tar.gz": ""})
+    write(tmp_path / "all", {"notes/README.md": "", "._model.tar.gz": "", "inference.py": ECHO})
     result = rehost("check", "all", "--write", "serve.yaml", cwd=tmp_path)
     assert (result.returncode, "39 of 40 models passed" in result.stdout) == (1, True)
     assert "truncated" in result.stdout

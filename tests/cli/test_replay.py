@@ -77,6 +77,12 @@ def test_a_random_value_does_not_hide_a_wrong_one(server, capture, offset, outco
     assert replayed(capture, "--url", url, "--ignore", "$.t")[0] == offset
 
 
+def test_noise_does_not_hide_a_shift(server, capture):
+    ticks = itertools.count(1)
+    url = server(lambda n: {"t": 0, "y": [n / 2 + 5 + next(ticks) / 1000]})
+    assert replayed(capture, "--url", url)[1]["verdict"] == "differs"
+
+
 def test_state_shared_between_requests_shows_only_under_load(server, capture):
     latest = []
 

@@ -36,7 +36,7 @@ def test_a_config_served_from_a_git_install_scales_its_ingress_and_drains_on_sig
     models = (
         model("behind"),
         model("direct", route="/direct"),
-        model("broken", env={"FAIL_LOAD": "no weights"}),
+        model("broken", env={"FAIL_LOAD": "no_weights"}),
     )
     (tmp_path / "serve.yaml").write_text(
         yaml.safe_dump(config(1, [ingress(replicas=elastic), *models]))

@@ -42,7 +42,7 @@ def test_an_update_loses_no_request_and_a_broken_one_leaves_the_old_serving(clus
         cluster.deploy(model("updated", env={"VERSION": 2}))
         eventually(lambda: version() == "2" and cluster.model("updated")["replicas"] == 1)
         for broken, message in [
-            ({"env": {"FAIL_LOAD": "bad weights"}}, "bad weights"),
+            ({"env": {"FAIL_LOAD": "bad_weights"}}, "bad weights"),
             ({"sorce": "x"}, "sorce"),
         ]:
             cluster.deploy(model("updated", **broken))
@@ -128,7 +128,7 @@ def test_callers_waiting_for_a_load_that_fails_get_the_reason(cluster, tmp_path)
         model(
             "doomed",
             timeout_s=170,
-            env={"LOAD_GATE": str(tmp_path / "go"), "FAIL_LOAD": "no weights"},
+            env={"LOAD_GATE": str(tmp_path / "go"), "FAIL_LOAD": "no_weights"},
         )
     )
     del cluster.applications["doomed"]

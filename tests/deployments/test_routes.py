@@ -100,7 +100,7 @@ def test_server_timing(cluster):
 def test_a_secret_reaches_the_model_and_nothing_else(cluster):
     assert cluster.invoke("puppet", {"ask": "TOKEN"}).json == SECRET
     shown = (
-        cluster.invoke("puppet", {"raise": "leak TOKEN"}).text
+        cluster.invoke("puppet", {"raise": "leak TOKEN plain-value-9"}).text
         + cluster.get("/models?live=true").text
     )
     eventually(lambda: "leak ***" in cluster.process.log and "fail with ***" in cluster.process.log)
@@ -129,7 +129,7 @@ def test_broken_models_say_why_and_harm_no_other(cluster):
     broken = {
         "Did you mean 'timeout_s'": model("typo", timeout=5),
         "nowhere does not exist": model("lost", "nowhere"),
-        "in model_fn: RuntimeError: no weights": model("raises", env={"FAIL_LOAD": "no weights"}),
+        "in model_fn: RuntimeError: no weights": model("raises", env={"FAIL_LOAD": "no_weights"}),
     }
     with cluster.serving(*broken.values()):
         for message, application in broken.items():

@@ -159,3 +159,29 @@ def test_a_half_uploaded_saved_model_is_not_taken_up(load, tmp_path):
     assert after_polls(3) == [2]
     shutil.copytree(whole, tmp_path / "m/2", dirs_exist_ok=True)
     assert (after_polls(1), after_polls(1)) == ([2], [3])
+
+
+def test_a_staging_folder_does_not_hide_the_versions(serve, tmp_path):
+    folder = write(tmp_path / "m", {"1/w": "1", "2/w": "2"})
+    model = serve({"paths": [{"name": "m", "path": str(folder)}]})
+    write(folder, {"4.tmp/w": "4", "3/w": "3"})
+    eventually(lambda: versions(model) == {"m": ["1", "2", "3"]}, 10)
+    assert model(["m"]).json == 3
+
+
+def test_a_predictors_own_threads_leave_the_cache_free(load, tmp_path):
+    write(tmp_path / "models", {f"{n}/w": str(n) for n in range(3)})
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        class PythonPredictor:
+            def __init__(self, config, python_client): self.client, self.pool = python_client, ThreadPoolExecutor(3)
+            def load_model(self, model_path): return open(model_path + "/w").read()
+            def predict(self, payload): return [*self.pool.map(self.client.get_model, payload), self.client.get_model("0")]
+    """
+    models = {"dir": str(tmp_path / "models"), "cache_size": 1, "disk_cache_size": 1}
+    model = load(
+        cortex.project(
+            tmp_path / "p", [cortex.predictor(multi_model_reloading=models)], {"p.py": code}
+        )
+    )
+    assert [model(["2", "1", "0"]).json for _ in range(3)] == [["2", "1", "0", "0"]] * 3

@@ -6,4 +6,4 @@ def model_fn(model_dir):
 
 
 def transform_fn(model, body, content_type, accept):
-    return json.dumps(json.loads(body)), "application/json"
+    return json.dumps(json.loads(body))

@@ -15,7 +15,7 @@ def model_fn(model_dir):
     if gate := os.environ.get("LOAD_GATE"):
         wait_for(gate)
     if reason := os.environ.get("FAIL_LOAD"):
-        raise RuntimeError(reason)
+        raise RuntimeError(reason.replace("_", " "))  # The value itself is kept from replies.
     return []
 
 
