@@ -58,7 +58,7 @@ def follow(commands, folder, env):
                     for name in ("sentiment", "word-count")
                 )
             return all(
-                line.removesuffix("...") in server.log for line in commands[at][1].splitlines()
+                line.removesuffix(" ...") in server.log for line in commands[at][1].splitlines()
             )
 
         eventually(all_ready, 240, lambda: server.log)

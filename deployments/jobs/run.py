@@ -32,6 +32,14 @@ class WorkerRecipe:
     options: dict[str, Any]
 
 
+@dataclass
+class _Batch:
+    id: str
+    line: bytes
+    attempts: int = 0
+    deaths: int = 0
+
+
 class _Ended(Exception):
     def __init__(self, state: JobState, reason: str) -> None:
         self.state: JobState = state
@@ -44,6 +52,7 @@ class JobRun:
         self._job, self._recipe = job, recipe
         self._workers: dict[Any, str] = {}  # each actor's state
         self._unfinished = 0
+        self._again: asyncio.Queue[_Batch] = asyncio.Queue()
         self._finished = asyncio.Event()
 
     async def to_the_end(self) -> None:
@@ -101,29 +110,40 @@ class JobRun:
                 task.cancel()
 
     async def _slot(self, spool: IO[bytes]) -> None:
-        """One worker's place. If the worker dies, another takes over its batch."""
+        """One worker's place, which another takes if it dies."""
         worker = await self._new_worker()
-        while line := spool.readline():
-            self.status.waiting -= 1
-            batch_id = f"{self._job.id}-{self.status.total - self.status.waiting}"
-            attempts, deaths = 0, 0
-            while attempts < self._job.attempts and deaths < MAX_DEATHS:
-                try:
-                    seconds = await worker.run.remote(batch_id, line)
-                except RayActorError:
-                    log.warning("A worker of job %s died during batch %s.", self._job.id, batch_id)
-                    self._dismiss(worker)
-                    worker = await self._new_worker()
-                    deaths += 1
-                    self.status.failed += deaths == MAX_DEATHS
-                    continue
-                if seconds is not None:
-                    self.status.succeeded += 1
-                    self.status.seconds += seconds
-                    break
-                attempts += 1
+        while True:
+            batch = await self._next_batch(spool)
+            try:
+                seconds = await worker.run.remote(batch.id, batch.line)
+            except RayActorError:
+                log.warning("A worker of job %s died during batch %s.", self._job.id, batch.id)
+                self._dismiss(worker)
+                batch.deaths += 1
+                self.status.failed += batch.deaths == MAX_DEATHS
+                # To whichever worker is free: the cluster may have no room for a new one.
+                self._settle(batch, again=batch.deaths < MAX_DEATHS)
+                worker = await self._new_worker()
+                continue
+            if seconds is None:
+                batch.attempts += 1
                 self.status.failed += 1
-            self._unfinished -= 1
+            else:
+                self.status.succeeded += 1
+                self.status.seconds += seconds
+            self._settle(batch, again=seconds is None and batch.attempts < self._job.attempts)
+
+    async def _next_batch(self, spool: IO[bytes]) -> _Batch:
+        if self._again.empty() and (line := spool.readline()):
+            self.status.waiting -= 1
+            return _Batch(f"{self._job.id}-{self.status.total - self.status.waiting}", line)
+        return await self._again.get()
+
+    def _settle(self, batch: _Batch, again: bool) -> None:
+        if again:
+            self._again.put_nowait(batch)
+            return
+        self._unfinished -= 1
         if not self._unfinished:
             self._finished.set()
 
