@@ -23,6 +23,8 @@ from .requirements import Pins, server_packages, without_credentials
 log = logging.getLogger("rehost")
 
 _ACTIVE_VARIABLE = "REHOST_ENVIRONMENT"
+# Libraries do without these when they are absent, but die of one that an older numpy cannot load.
+_IMPORTED_IF_PRESENT = ("pyarrow", "onnx", "scipy.sparse")
 
 
 def python_for(pins: Pins, env: Mapping[str, str]) -> Path:
@@ -77,11 +79,12 @@ def _build(folder: Path, pins: Pins, env: Mapping[str, str]) -> None:
             "pin by listing packages under `requirements`, or set `requirements: skip` to use "
             "the packages already installed."
         )
-    _hide_if_broken("pyarrow", folder, packages)
+    for module in _IMPORTED_IF_PRESENT:
+        _hide_if_broken(module, folder, packages)
 
 
 def _hide_if_broken(module: str, folder: Path, packages: Path) -> None:
-    """Ray does without an absent pyarrow, but dies of one that an older numpy cannot load."""
     tried = subprocess.run([folder / "bin/python", "-c", f"import {module}"], capture_output=True)
     if tried.returncode:
-        (packages / f"{module}.py").write_text(f"raise ModuleNotFoundError(name={module!r})\n")
+        name = module.partition(".")[0]
+        (packages / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})\n")

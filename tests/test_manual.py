@@ -52,7 +52,7 @@ def follow(commands, folder, env):
 
         def all_ready():
             assert server.popen.poll() is None, server.log
-            if commands[at][0] == "make serve":
+            if commands[at][0].startswith("make serve"):
                 return all(
                     client.model(name).get("status") == "ready"
                     for name in ("sentiment", "word-count")

@@ -42,12 +42,14 @@ def test_hugging_face_neo_and_mxnet_in_one_server(cluster, tmp_path):
         list(ThreadPoolExecutor(24).map(call_all, range(24)))
 
         def batches():
-            text = cluster.metrics()
-            found = dict(
-                re.findall(r'ray_rehost_batch_size_(sum|count)\{.*model="text".*\} ([\d.]+)', text)
-            )
-            return float(found.get("sum", 0)) == 48 and float(found["count"])
+            found = re.search(r'rehost_batch_size_count\{.*model="text".*\} ([\d.]+)', cluster.metrics())
+            return found and float(found[1])
 
+        def counted():
+            pattern = r'rehost_requests_total\{.*model="text".*\} ([\d.]+)'
+            return sum(map(float, re.findall(pattern, cluster.metrics())))
+
+        eventually(lambda: counted() == 48, 60)
         assert eventually(batches, 60) < 48
 
 
