@@ -25,6 +25,10 @@ from .workloads import HERE, STATE, Workload
 
 CORES = len(os.sched_getaffinity(0))
 _PORTS = itertools.count(3000)
+_VARIANTS: dict[str, dict[str, Any]] = {
+    "merge": {"batch": {"merge": True}},
+    "replicas": {"replicas": CORES, "cpus": 1},
+}
 _STOCK = ["transformers==5.27.1", "pillow"]
 PACKAGES = {
     "LitServe": ["litserve==0.2.19", *_STOCK],
@@ -139,11 +143,7 @@ class Server:
 
     def calls(self, count: int, variant: str = "default") -> list[load.Call]:
         paths = {"LitServe": "/predict", "Ray Serve": "/"}
-        paths["rehost"] = (
-            "/direct"
-            if variant == "direct"
-            else f"/models/{'merge' if variant == 'merge' else 'default'}/invoke"
-        )
+        paths["rehost"] = "/direct" if variant == "direct" else f"/models/{variant}/invoke"
         path, kind, bodies = (
             paths.get(self.name, "/predictions/model"),
             self.workload.content_type,
@@ -225,8 +225,8 @@ def _rehost(server: Server) -> list[str]:
         application("default", workload.folder, "/direct", **args),
         *server.others,
     ]
-    if "merge" in server.variants:
-        applications.append(application("merge", workload.folder, batch={"merge": True}, **args))
+    for name in _VARIANTS.keys() & server.variants:
+        applications.append(application(name, workload.folder, **_VARIANTS[name], **args))
     return serve_run(server.folder, server.port, applications)
 
 

@@ -68,7 +68,7 @@ class Row:
     workload: Workload
     callers: int
     requests: int
-    variant: str = "default"  # rehost's: "direct" has its own route, "merge" sets batch.merge
+    variant: str = "default"  # how rehost is set up or called; see servers.py
 
     @property
     def by_latency(self) -> bool:
@@ -105,6 +105,7 @@ ROWS = [
     Row("DistilBERT, 1 caller", DISTILBERT, 1, 64),
     Row("MiniLM script, 32 callers", MINILM, 32, 512),
     Row("MiniLM script merged, 32 callers", MINILM, 32, 512, "merge"),
+    Row("MiniLM script, a replica a core, 32 callers", MINILM, 32, 512, "replicas"),
     Row("ResNet-50, 16 callers", RESNET, 16, 64),
     Row("Echo through the ingress, 64 callers", ECHO, 64, 8000),
     Row("Echo on its own route, 1 caller", ECHO, 1, 2000, "direct"),

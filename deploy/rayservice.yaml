@@ -44,6 +44,7 @@ spec:
                 - {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
                 - {name: RAY_SERVE_HAPROXY_METRICS_ENABLED, value: "0"}
                 - {name: RAY_SERVE_METRICS_EXPORT_INTERVAL_MS, value: "1000"}
+                - {name: RAY_SERVE_HAPROXY_RETRY_ON, value: "conn-failure\n no option splice-request"}
                 - name: REHOST_API_KEY
                   valueFrom:
                     secretKeyRef: {name: rehost, key: api-key}

@@ -95,6 +95,9 @@ def _is_code(path: Path) -> bool:
 def _take_over_process(archive: Archive, placement: Placement) -> None:
     # Ray ties math threads to `num_cpus`, which is 0 for a model that may use every core.
     os.environ["OMP_NUM_THREADS"] = str(placement.threads)
+    # By default an idle math thread spins for milliseconds, on a core that others need.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reports home by default.
     # Ray assigns devices. A variable copied from the old endpoint must not undo that.
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0") if placement.gpu else ""
     os.environ.update(archive.env, CUDA_VISIBLE_DEVICES=visible)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from . import Unsuited, encoder, generation, guard, packing, resnet
+from . import Unsuited, generation, guard, layouts, packing, resnet
 
 
 def install(model: Any, max_rows: int | None) -> tuple[str, str | None]:
@@ -16,7 +16,7 @@ def install(model: Any, max_rows: int | None) -> tuple[str, str | None]:
     if len({weight.device for weight in model.parameters()}) > 1:
         raise Unsuited("it is spread over several devices")
     guard.remember_mode()
-    if model.config.model_type in encoder.LAYOUTS:
+    if model.config.model_type in layouts.LAYOUTS:
         return packing.install(model, max_rows)
     if model.config.model_type in generation.ARCHITECTURES:
         return generation.install(model, max_rows)

@@ -1,6 +1,7 @@
 """Routes a stock encoder's calls through the packed one. Its head and callers stay the same."""
 
 import inspect
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any
@@ -13,10 +14,9 @@ from transformers.modeling_outputs import (
 )
 
 from ..joining import DEFAULT_MAX_ROWS, SharedCall
-from . import Unsuited, guard
-from .encoder import PackedEncoder, Rows
-from .lanes import in_halves
-from .linear import can_prepack
+from . import Unsuited, graph, guard
+from .encoder import Layers, Rows, TorchLayers, encode
+from .layouts import layers_of
 from .memory import page_out, reuse_activations
 
 # On a CPU the matrix rate stops rising at a few hundred tokens; more only delays the first caller.
@@ -32,7 +32,9 @@ def install(model: Any, max_rows: int | None) -> tuple[str, str]:
         raise Unsuited("it is set up as a decoder, or its forward is already replaced")
     forward = _PackedForward(base, max_rows or DEFAULT_MAX_ROWS)
     forward.probe()
-    page_out(base.parameters())
+    on_graph = isinstance(forward.layers, graph.GraphLayers)
+    if on_graph:
+        page_out(base.parameters())
     reuse_activations()
     base.forward = wraps(base.forward)(lambda *values, **named: forward(*values, **named))
     if type(model).__module__.startswith("transformers.") and type(model).__name__.endswith(
@@ -41,9 +43,17 @@ def install(model: Any, max_rows: int | None) -> tuple[str, str]:
         _read_first_token_only(model)
     call = forward.shared
     return (
-        "packed tokens" + ", prepacked weights" * can_prepack(base.device),
+        "packed tokens" + ", on ONNX Runtime" * on_graph,
         f"packed: up to {call.max_rows} rows or {call.max_tokens} tokens share a forward pass",
     )
+
+
+def _fastest_layers(base: Any) -> Layers:
+    layers, heads = layers_of(base), base.config.num_attention_heads
+    if graph.suits(layers):
+        with suppress(ImportError):  # A model's own numpy may be too old for ONNX Runtime.
+            return graph.GraphLayers(layers, heads)
+    return TorchLayers(layers, heads)
 
 
 class _PackedForward:
@@ -51,7 +61,7 @@ class _PackedForward:
         self._base, self._stock, self._device = base, base.forward, base.device
         self._names = list(inspect.signature(base.forward).parameters)
         self._unchanged = guard.Unchanged(base)
-        self._encoder = PackedEncoder(base, by_length=self._device.type != "cpu")
+        self.layers = _fastest_layers(base)
         self.shared = SharedCall(self._run, max_rows, MAX_TOKENS.get(self._device.type, 768))
 
     def __call__(self, *values: Any, **named: Any) -> Any:
@@ -81,14 +91,12 @@ class _PackedForward:
             )
         expected = [self._stock(**call)[0] for call in calls]
         for first_only in (False, True):
-            found = self._encoder([self._embed(call, first_only) for call in calls])
+            found = self._run([self._embed(call, first_only) for call in calls])
             for fast, stock in zip(found, expected, strict=True):
                 guard.require_same(fast, stock[:, :1] if first_only else stock)
 
     def _run(self, calls: list[Rows]) -> list[Tensor]:
-        if len(calls) == 1 or self._device.type != "cpu":
-            return self._encoder(calls)
-        return in_halves(self._encoder, calls, [call.embedded[..., 0].numel() for call in calls])
+        return encode(self.layers, calls)
 
     def _suits(self, given: dict[str, Any]) -> bool:
         ids, mask = given.get("input_ids"), given.get("attention_mask")

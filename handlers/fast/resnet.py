@@ -1,5 +1,6 @@
 """ResNet with each convolution, its normalization, its shortcut and its ReLU as one kernel."""
 
+import platform
 from functools import wraps
 from typing import Any
 
@@ -9,7 +10,6 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndNoAttention
 
 from . import Unsuited, guard
-from .linear import can_prepack
 from .memory import page_out, reuse_activations
 
 # The weights are laid out for one image of this size. Any other input would be slower for it.
@@ -18,7 +18,8 @@ _SIZE = 224
 
 def install(model: Any) -> tuple[str, None]:
     base = model.base_model
-    if not can_prepack(base.device):
+    is_x86 = base.device.type == "cpu" and platform.machine() in ("x86_64", "AMD64")
+    if not (is_x86 and torch.backends.mkldnn.is_available()):
         raise Unsuited("the fused convolutions are for x86-64 processors")
     if base.config.hidden_act != "relu" or "forward" in vars(base):
         raise Unsuited("its activation is not ReLU, or its forward is already replaced")

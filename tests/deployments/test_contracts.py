@@ -42,7 +42,9 @@ def test_hugging_face_neo_and_mxnet_in_one_server(cluster, tmp_path):
         list(ThreadPoolExecutor(24).map(call_all, range(24)))
 
         def batches():
-            found = re.search(r'rehost_batch_size_count\{.*model="text".*\} ([\d.]+)', cluster.metrics())
+            found = re.search(
+                r'rehost_batch_size_count\{.*model="text".*\} ([\d.]+)', cluster.metrics()
+            )
             return found and float(found[1])
 
         def counted():

@@ -1,11 +1,15 @@
+import os
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from rehost.handlers.fast import attention, encoder, lanes, packing
-from support import CSV, SENTIMENT, close_to, parsed, tiny
+from rehost.handlers.fast import attention, layouts, packing
+from support import CSV, REPOSITORY, SENTIMENT, close_to, parsed, tiny
 from support.local import request
 
 WORDS = [
@@ -86,7 +90,7 @@ def test_batched_answers_equal_the_stock_models_lone_ones(load, passes):
     assert (len(passes), sum(passes)) == (2, 10)
 
 
-@pytest.mark.parametrize("model_type", encoder.LAYOUTS)
+@pytest.mark.parametrize("model_type", layouts.LAYOUTS)
 @pytest.mark.parametrize("task", TASKS)
 def test_every_architecture_and_task(load, tmp_path, passes, model_type, task):
     head, make = TASKS[task]
@@ -111,15 +115,21 @@ def test_the_cap_counts_rows(load, tmp_path, passes):
     assert passes == [4, 4, 1]
 
 
-@given(st.lists(st.integers(1, 300), min_size=1, max_size=12))
-def test_halves_return_each_result_to_its_place(tokens):
-    torch.set_num_threads(2)
-    items = list(range(len(tokens)))
-    assert lanes.in_halves(lambda half: [-item for item in half], items, tokens) == [
-        -i for i in items
-    ]
-    threads = lanes.in_halves(lambda half: [torch.get_num_threads()], [0, 1], [200, 200])
-    assert (threads, torch.get_num_threads()) == ([1, 1], 2)
+@pytest.mark.parametrize("activation", ["gelu", "gelu_new", "relu", "silu"])
+def test_the_graph_and_torchs_layers_agree_with_the_stock_model(activation):
+    config = transformers.BertConfig(
+        vocab_size=50, hidden_size=16, num_attention_heads=2, num_hidden_layers=2,
+        intermediate_size=32, hidden_act=activation, initializer_range=0.5,
+    )  # fmt: skip
+    torch.manual_seed(0)
+    model = transformers.BertModel(config).eval()
+    ids = torch.randint(50, (3, 9))
+    mask = torch.tensor([[1] * 9, [0] * 4 + [1] * 5, [1, 0] * 4 + [0]])
+    with torch.no_grad():
+        expected = model(ids, mask)[0]
+        note, _ = packing.install(model, None)
+        assert torch.allclose(model(ids, mask)[0], expected, atol=1e-4)
+    assert ("ONNX Runtime" in note) == (activation != "silu")
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=8), st.booleans())
@@ -134,15 +144,29 @@ def test_the_gpus_way_of_attending_equals_the_cpus(lengths, first_only):
     )
 
 
+def test_onnx_runtime_leaves_no_record_to_report_home(tmp_path):
+    (tmp_path / "home").mkdir()
+    folder = tiny.encoder(tmp_path / "bert", "bert", "AutoModelForSequenceClassification")
+    program = (
+        f"from support import local\nwith local.loaded({str(folder)!r}) as m: print(m.description)"
+    )
+    env = os.environ | {"HOME": str(tmp_path / "home")}
+    env.pop("ORT_DISABLE_TELEMETRY", None)
+    output = subprocess.check_output(
+        [sys.executable, "-c", program], cwd=REPOSITORY / "tests", env=env, text=True
+    )
+    assert "on ONNX Runtime" in output
+    assert list(tmp_path.glob("home/**/.onnxruntime")) == []
+
+
 def test_a_failed_probe_or_an_unknown_architecture_keeps_the_stock_path(
     load, tmp_path, monkeypatch
 ):
     folder = tiny.encoder(tmp_path / "electra", "electra", "AutoModelForSequenceClassification")
     assert "architecture 'electra'" in load(folder).description["acceleration"]
-    swapped = encoder.LAYOUTS["bert"]._replace(
-        query="attention.self.key", key="attention.self.query"
-    )
-    monkeypatch.setitem(encoder.LAYOUTS, "bert", swapped)
+    stack, names = layouts.LAYOUTS["bert"]
+    swapped = names._replace(query=names.key, key=names.query)
+    monkeypatch.setitem(layouts.LAYOUTS, "bert", (stack, swapped))
     model = load(tiny.encoder(tmp_path / "bert", "bert", "AutoModelForSequenceClassification"))
     assert "differed from it" in model.description["acceleration"]
     assert model({"inputs": "good"}).status == 200
