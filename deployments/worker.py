@@ -13,7 +13,7 @@ from ray import serve
 
 from ..configs import ModelArgs
 from ..handlers import Handler, Request, secrets
-from ..handlers.answering import Call, Part, answer, answer_together
+from ..handlers.answering import Batches, Call, Part, answer
 from ..handlers.errors import Unavailable, as_request_error
 from .metrics import ModelMetrics
 from .reply import Reply, queue_full, timed_out
@@ -40,13 +40,22 @@ class Worker:
         self._fault: str | None = None
         self.last_error: str | None = None
 
+        room = asyncio.Event()
+        self._batches = Batches(handler, partial(self._loop.call_soon_threadsafe, room.set))
+        self._run_due = False
+
         @serve.batch(
             max_batch_size=args.batch.max_size or DEFAULT_COLLECTED,
             batch_wait_timeout_s=args.batch.max_wait_ms / 1000,
         )
         async def collect(calls: list[Call]) -> list[None]:
             metrics.batch(len(calls))
-            await self._loop.run_in_executor(thread, answer_together, handler, calls)
+            room.clear()
+            self._batches.add(calls)
+            if not self._run_due:
+                self._run_due = True
+                self._loop.run_in_executor(thread, self._answer_batches)
+            await room.wait()
             return [None] * len(calls)
 
         self._collect = collect
@@ -99,6 +108,10 @@ class Worker:
                 f"a call has been running for more than timeout_s ({self._args.timeout_s:g} s)"
             )
         return self._fault
+
+    def _answer_batches(self) -> None:
+        self._run_due = False
+        self._batches.run()
 
     def _answer_until_closed(self) -> None:
         while call := self._calls.get():

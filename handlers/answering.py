@@ -3,6 +3,7 @@
 import logging
 import re
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,7 +13,7 @@ from greenlet import GreenletExit
 from . import secrets, timing
 from .errors import MethodNotAllowed, NotFound, RequestError, as_request_error
 from .interface import Handler, Request, Response
-from .joining import run_together
+from .joining import Runner
 
 log = logging.getLogger("rehost")
 
@@ -51,11 +52,30 @@ class Call:
     afterwards: Sequence[Callable[[], object]] = ()
 
 
-def answer_together(handler: Handler, calls: Sequence[Call]) -> None:
-    """Answers a batch. Each reply is emitted as soon as it is ready."""
-    run_together((partial(_send, handler, call), partial(_is_wanted, call)) for call in calls)
-    for call in calls:
-        _follow_up(call)
+class Batches:
+    """Answers batches on the model's thread. Each reply is emitted as soon as it is ready."""
+
+    def __init__(self, handler: Handler, on_room: Callable[[], object] = tuple) -> None:
+        self._handler, self._on_room = handler, on_room
+        self._runner = Runner(on_room=self._catch_up)
+        self._answered: deque[Call] = deque()
+
+    def add(self, calls: Sequence[Call]) -> None:
+        self._runner.add((partial(self._send, call), partial(_is_wanted, call)) for call in calls)
+
+    def run(self) -> None:
+        self._runner.run()
+
+    def _send(self, call: Call) -> None:
+        try:
+            _send(self._handler, call)
+        finally:
+            self._answered.append(call)
+
+    def _catch_up(self) -> None:
+        while self._answered:
+            _follow_up(self._answered.popleft())
+        self._on_room()
 
 
 def answer(handler: Handler, call: Call) -> None:

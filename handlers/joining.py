@@ -7,10 +7,14 @@ go on. So a handler reads as if it served a lone request, and only one request's
 
 import contextvars
 import math
+import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, Protocol, TypeVar
 
 from greenlet import GreenletExit, getcurrent, greenlet
 
@@ -18,10 +22,23 @@ from .errors import RequestError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Job = tuple[Callable[[], object], Callable[[], bool]]  # the work, and whether it is still wanted
 
 DEFAULT_MAX_ROWS = 64
 # Bounds the memory of one request that holds very many rows.
 ROWS_AT_ONCE = 32
+
+
+class Lanes(Protocol):
+    """Two threads that run joined calls while the model's thread goes on with other requests."""
+
+    def halves(self, tokens: Sequence[int]) -> Sequence[Sequence[int]]:
+        """The indices for each lane, or none if these calls are quicker as one."""
+        ...
+
+    def in_use(self) -> AbstractContextManager[object]: ...
+
+    def submit(self, work: Callable[[], None]) -> Future[None]: ...
 
 
 class SharedCall(Generic[Item, Result]):
@@ -36,10 +53,12 @@ class SharedCall(Generic[Item, Result]):
         run: Callable[[list[Item]], Sequence[Result]],
         max_rows: int,
         max_tokens: int | None = None,
+        lanes: Lanes | None = None,
     ) -> None:
         self.run = run
         self.max_rows = max_rows
         self.max_tokens = max_tokens
+        self.lanes = lanes
 
     def __call__(
         self, item: Item, *, key: Hashable = None, rows: int = 1, tokens: int = 0
@@ -47,33 +66,87 @@ class SharedCall(Generic[Item, Result]):
         """The result for `item`. Only items with equal keys are joined."""
         ticket = _Ticket(self, item, key, rows, tokens)
         while not ticket.done:
-            _advance([ticket])
+            if not _pause([ticket]):
+                _execute([ticket])
         if ticket.error is not None:
             raise ticket.error
         return ticket.result
 
 
-def run_together(
-    jobs: Iterable[tuple[Callable[[], object], Callable[[], bool]]], at_once: float = math.inf
-) -> None:
-    """Runs jobs, joining their shared calls. Each comes with a test that it is still wanted."""
-    upcoming = deque(_Task(job, wanted) for job, wanted in jobs)
-    paused: list[_Task] = []
-    try:
-        while upcoming or paused:
+class Runner:
+    """Runs jobs on one thread, joining their shared calls. Any thread may add more meanwhile."""
+
+    def __init__(self, at_once: float = math.inf, on_room: Callable[[], object] = tuple) -> None:
+        self._at_once = at_once
+        self._on_room = on_room  # called when the thread has time for more jobs
+        self._upcoming: deque[Job] = deque()
+        self._in_lanes: list[Future[None]] = []
+        self._lane_mode = ExitStack()
+        self._news = threading.Event()
+
+    def add(self, jobs: Iterable[Job]) -> None:
+        self._upcoming.extend(list(jobs))
+        self._news.set()
+
+    def run(self) -> None:
+        paused: list[_Task] = []
+        try:
+            while self._upcoming or paused:
+                self._news.clear()
+                for task in paused:
+                    task.resume()
+                paused = [task for task in paused if not task.dead]
+                while self._upcoming and self._has_room(paused):
+                    task = _Task(*self._upcoming.popleft())
+                    task.resume()
+                    if not task.dead:
+                        paused.append(task)
+                tickets = [ticket for task in paused for ticket in task.tickets]
+                if tickets and not _pause(tickets):
+                    self._advance(tickets, self._has_room(paused))
+        finally:
             for task in paused:
-                task.resume()
-            paused = [task for task in paused if not task.dead]
-            while upcoming and len(paused) < at_once:
-                task = upcoming.popleft()
-                task.resume()
-                if not task.dead:
-                    paused.append(task)
-            if paused:
-                _advance([ticket for task in paused for ticket in task.tickets])
-    finally:
-        for task in paused:
-            task.throw()
+                task.throw()
+            self._lane_mode.close()
+            self._on_room()
+
+    def _has_room(self, paused: list["_Task"]) -> bool:
+        """Jobs beyond two full groups stay unstarted, since a decoded request takes memory."""
+        waiting = (ticket for task in paused for ticket in task.tickets if not ticket.taken)
+        return len(paused) < self._at_once and sum(ticket.share for ticket in waiting) < 2
+
+    def _advance(self, tickets: list["_Ticket"], has_room: bool) -> None:
+        """Runs a group of the calls, or gives it to a free lane, or waits for news."""
+        self._in_lanes = [future for future in self._in_lanes if not future.done()]
+        waiting = [ticket for ticket in tickets if not ticket.taken]
+        group = _first_group(waiting) if waiting else []
+        lanes = group[0].call.lanes if group else None
+        if group and not (lanes and self._in_lanes):
+            self._lane_mode.close()
+            if lanes and (halves := lanes.halves([ticket.tokens for ticket in group])):
+                for half in halves:
+                    self._hand_over(lanes, [group[index] for index in half])
+                self._lane_mode.enter_context(lanes.in_use())
+            else:
+                _execute(group)
+        elif lanes and len(self._in_lanes) == 1:
+            self._hand_over(lanes, group)
+        else:
+            if has_room:
+                self._on_room()
+            self._news.wait()
+
+    def _hand_over(self, lanes: Lanes, group: list["_Ticket"]) -> None:
+        for ticket in group:
+            ticket.taken = True
+        self._in_lanes.append(lanes.submit(partial(_execute, group)))
+        self._in_lanes[-1].add_done_callback(lambda _: self._news.set())
+
+
+def run_together(jobs: Iterable[Job], at_once: float = math.inf) -> None:
+    runner = Runner(at_once)
+    runner.add(jobs)
+    runner.run()
 
 
 def map_together(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
@@ -96,9 +169,15 @@ class _Ticket:
     key: Hashable
     rows: int
     tokens: int
+    taken: bool = False  # by a lane
     done: bool = False
     result: Any = None
     error: BaseException | None = None
+
+    @property
+    def share(self) -> float:
+        """How much of a group it fills."""
+        return max(self.rows / self.call.max_rows, self.tokens / (self.call.max_tokens or math.inf))
 
 
 class _Task(greenlet):
@@ -115,14 +194,14 @@ class _Task(greenlet):
             self.switch()
 
 
-def _advance(tickets: list[_Ticket]) -> None:
-    """Returns when at least one of the tickets is done."""
+def _pause(tickets: list[_Ticket]) -> bool:
+    """Inside a job, waits until one of the tickets is done. Outside, returns False."""
     current = getcurrent()
-    if isinstance(current, _Task) and current.parent is not None:
-        current.tickets = tickets
-        current.parent.switch()
-    else:
-        _execute(_first_group(tickets))
+    if not isinstance(current, _Task) or current.parent is None:
+        return False
+    current.tickets = tickets
+    current.parent.switch()
+    return True
 
 
 def _first_group(tickets: list[_Ticket]) -> list[_Ticket]:
@@ -151,11 +230,11 @@ def _execute(group: list[_Ticket]) -> None:
         raise
     except BaseException as error:  # A script's `sys.exit()` too fails only its own request.
         if len(group) == 1:
-            group[0].done, group[0].error = True, error
+            group[0].error, group[0].done = error, True
             return
     else:
         for ticket, result in zip(group, results, strict=True):
-            ticket.done, ticket.result = True, result
+            ticket.result, ticket.done = result, True
         return
     # Outside `except`, so that no caller's error is chained to another's.
     for ticket in group:

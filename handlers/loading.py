@@ -2,7 +2,9 @@
 
 import logging
 import os
+import re
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -116,8 +118,10 @@ def _take_over_process(archive: Archive, placement: Placement) -> None:
 def memory() -> dict[str, int]:
     """What this process holds now. Ray does not enforce a share of a GPU, so it is worth seeing."""
     figures = {}
-    if (statm := Path("/proc/self/statm")).exists():
-        figures["memoryMb"] = int(statm.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
+    with suppress(OSError, IndexError):
+        # The proportional size: the resident one counts weights again for each mapping of them.
+        found = re.findall(r"^Pss: +(\d+)", Path("/proc/self/smaps_rollup").read_text(), re.M)
+        figures["memoryMb"] = int(found[0]) >> 10
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
         figures["gpuMemoryMb"] = torch.cuda.memory_reserved() >> 20

@@ -4,7 +4,9 @@ Its matrix kernels are the quickest of those tried, above all for few tokens, an
 they are not compiled and kept for each new number of tokens.
 """
 
+import tempfile
 from collections.abc import Sequence
+from queue import SimpleQueue
 from typing import Any
 
 import numpy
@@ -13,6 +15,10 @@ from torch import Tensor
 
 from .layouts import Parts
 
+_SAVE_PACKED_WEIGHTS = {
+    "session.optimized_model_external_initializers_file_name": "weights",
+    "session.save_external_prepacked_constant_initializers": "1",
+}
 _ACTIVATIONS = {
     "GELUActivation": "Gelu",
     "NewGELUActivation": 'Gelu <approximate = "tanh">',
@@ -72,43 +78,17 @@ def suits(layers: Sequence[Parts]) -> bool:
 
 
 class GraphLayers:
-    def __init__(self, layers: Sequence[Parts], heads: int) -> None:
-        import onnx.parser
-        import onnxruntime
+    """Runs on all of torch's threads, or on half of them when it is called in a lane."""
 
-        width = len(layers[0].query.bias)
-        text = "".join(
-            _layer(parts, number, number == len(layers) - 1, heads, width)
-            for number, parts in enumerate(layers)
-        )
-        model = onnx.parser.parse_model(_GRAPH.format(width=width, depth=len(layers), layers=text))
-        weights = {
-            f"{role}_{kind}{number}": weight.detach().contiguous().numpy()
-            for number, parts in enumerate(layers)
-            for role, part in parts._asdict().items()
-            for kind, weight in (part.named_parameters() if role != "activation" else ())
-        }
-        for name, weight in weights.items():
-            model.graph.initializer.add(
-                name=name,
-                dims=weight.shape,
-                data_type=onnx.TensorProto.FLOAT,
-                data_location=onnx.TensorProto.EXTERNAL,
-                external_data=[{"key": "location", "value": "given"}],
-            )
-        options = onnxruntime.SessionOptions()
-        values = [onnxruntime.OrtValue.ortvalue_from_numpy(each) for each in weights.values()]
-        options.add_external_initializers(list(weights), values)
-        options.intra_op_num_threads = torch.get_num_threads()
-        options.log_severity_level = 3
-        # Its arena would keep the memory of the largest batch for good.
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        # Work in small pieces, so that one thread takes over when another loses its core.
-        options.add_session_config_entry("session.dynamic_block_base", "4")
-        self._session: Any = onnxruntime.InferenceSession(
-            model.SerializeToString(), options, ["CPUExecutionProvider"]
-        )
+    def __init__(self, layers: Sequence[Parts], heads: int) -> None:
+        self._threads = torch.get_num_threads()
+        self._halves: SimpleQueue[Any] = SimpleQueue()
+        # A session's threads are fixed. These map the weights from one file, and so hold them once.
+        with tempfile.TemporaryDirectory(prefix="rehost-graph-") as folder:
+            _write(layers, heads, path := f"{folder}/encoder.onnx")
+            self._whole = _session(path, self._threads)
+            for _ in range(2 if self._threads > 1 else 0):
+                self._halves.put(_session(path, self._threads // 2))
 
     def __call__(
         self, tokens: Tensor, lengths: list[int], masks: Sequence[Tensor | None], first_only: bool
@@ -126,7 +106,60 @@ class GraphLayers:
             "heard": numpy.concatenate(heard),
             "heard_lengths": numpy.array([len(each) for each in heard]),
         }
-        return torch.from_numpy(self._session.run(None, inputs)[0])
+        if torch.get_num_threads() != self._threads // 2:
+            return torch.from_numpy(self._whole.run(None, inputs)[0])
+        session = self._halves.get()
+        try:
+            return torch.from_numpy(session.run(None, inputs)[0])
+        finally:
+            self._halves.put(session)
+
+
+def _write(layers: Sequence[Parts], heads: int, path: str) -> None:
+    import onnx.parser
+    import onnxruntime
+
+    width = len(layers[0].query.bias)
+    text = "".join(
+        _layer(parts, number, number == len(layers) - 1, heads, width)
+        for number, parts in enumerate(layers)
+    )
+    model = onnx.parser.parse_model(_GRAPH.format(width=width, depth=len(layers), layers=text))
+    weights = {
+        f"{role}_{kind}{number}": weight.detach().contiguous().numpy()
+        for number, parts in enumerate(layers)
+        for role, part in parts._asdict().items()
+        for kind, weight in (part.named_parameters() if role != "activation" else ())
+    }
+    for name, weight in weights.items():
+        model.graph.initializer.add(
+            name=name,
+            dims=weight.shape,
+            data_type=onnx.TensorProto.FLOAT,
+            data_location=onnx.TensorProto.EXTERNAL,
+            external_data=[{"key": "location", "value": "given"}],
+        )
+    options = onnxruntime.SessionOptions()
+    values = [onnxruntime.OrtValue.ortvalue_from_numpy(each) for each in weights.values()]
+    options.add_external_initializers(list(weights), values)
+    options.optimized_model_filepath = path
+    options.log_severity_level = 3
+    for key, value in _SAVE_PACKED_WEIGHTS.items():
+        options.add_session_config_entry(key, value)
+    onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+def _session(path: str, threads: int) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    # Its arena would keep the memory of the largest batch for good.
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Work in small pieces, so that one thread takes over when another loses its core.
+    options.add_session_config_entry("session.dynamic_block_base", "4")
+    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
 
 def _layer(parts: Parts, number: int, is_last: bool, heads: int, width: int) -> str:

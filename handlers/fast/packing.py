@@ -16,6 +16,7 @@ from transformers.modeling_outputs import (
 from ..joining import DEFAULT_MAX_ROWS, SharedCall
 from . import Unsuited, graph, guard
 from .encoder import Layers, Rows, TorchLayers, encode
+from .lanes import CpuLanes
 from .layouts import layers_of
 from .memory import page_out, reuse_activations
 
@@ -62,7 +63,9 @@ class _PackedForward:
         self._names = list(inspect.signature(base.forward).parameters)
         self._unchanged = guard.Unchanged(base)
         self.layers = _fastest_layers(base)
-        self.shared = SharedCall(self._run, max_rows, MAX_TOKENS.get(self._device.type, 768))
+        lanes = CpuLanes() if self._device.type == "cpu" else None
+        max_tokens = MAX_TOKENS.get(self._device.type, 768)
+        self.shared = SharedCall(self._run, max_rows, max_tokens, lanes)
 
     def __call__(self, *values: Any, **named: Any) -> Any:
         given = dict(zip(self._names, values, strict=False)) | named

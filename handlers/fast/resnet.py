@@ -1,7 +1,7 @@
 """ResNet with each convolution, its normalization, its shortcut and its ReLU as one kernel."""
 
 import platform
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -9,14 +9,16 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndNoAttention
 
+from ..joining import SharedCall, map_together
 from . import Unsuited, guard
+from .lanes import CpuLanes
 from .memory import page_out, reuse_activations
 
 # The weights are laid out for one image of this size. Any other input would be slower for it.
 _SIZE = 224
 
 
-def install(model: Any) -> tuple[str, None]:
+def install(model: Any) -> tuple[str, str]:
     base = model.base_model
     is_x86 = base.device.type == "cpu" and platform.machine() in ("x86_64", "AMD64")
     if not (is_x86 and torch.backends.mkldnn.is_available()):
@@ -27,17 +29,21 @@ def install(model: Any) -> tuple[str, None]:
     _probe(base, network)
     page_out(base.parameters())
     reuse_activations()
+    # One image at a time is quicker than a batch, so all that requests share is the lanes.
+    shared = SharedCall(network.each, max_rows=2, lanes=CpuLanes())
 
     @wraps(stock)
     def forward(pixel_values: Any, *values: Any, **named: Any) -> Any:
         plain = not values and guard.wants_usual_output(base.config, named)
         if not (plain and _are_images(pixel_values, base) and unchanged()):
             return stock(pixel_values, *values, **named)
-        hidden: Any = torch.cat([network(image) for image in pixel_values.split(1)]).contiguous()
+        with guard.pausable():
+            outputs = map_together(partial(shared, tokens=_SIZE), pixel_values.split(1))
+        hidden: Any = torch.cat(outputs).contiguous()
         return BaseModelOutputWithPoolingAndNoAttention(hidden, base.pooler(hidden))
 
     base.forward = forward
-    return "fused convolutions", None
+    return "fused convolutions", "images run side by side"
 
 
 def _are_images(pixels: Any, base: Any) -> bool:
@@ -114,3 +120,7 @@ class _Network:
         for block in self._blocks:
             image = block(image)
         return image
+
+    @torch.no_grad()
+    def each(self, images: list[Tensor]) -> list[Tensor]:
+        return [self(image) for image in images]

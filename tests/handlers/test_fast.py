@@ -2,13 +2,14 @@ import os
 import random
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from rehost.handlers.fast import attention, layouts, packing
+from rehost.handlers.fast import attention, encoder, layouts, packing
 from support import CSV, REPOSITORY, SENTIMENT, close_to, parsed, tiny
 from support.local import request
 
@@ -87,7 +88,7 @@ def test_batched_answers_equal_the_stock_models_lone_ones(load, passes):
     fast = load(SENTIMENT)
     passes.clear()
     assert_same(fast.together(requests), expected)
-    assert (len(passes), sum(passes)) == (2, 10)
+    assert len(passes) < sum(passes) == 10
 
 
 @pytest.mark.parametrize("model_type", layouts.LAYOUTS)
@@ -103,7 +104,22 @@ def test_every_architecture_and_task(load, tmp_path, passes, model_type, task):
     fast = load(folder, env={"HF_TASK": task})
     passes.clear()
     assert_same(fast.together(requests), expected)
-    assert len(passes) == 1
+    assert len(passes) <= 2 < sum(passes)  # At most one pass a lane.
+
+
+def test_many_requests_share_two_lanes_of_half_the_threads(load, monkeypatch):
+    requests = [request({"inputs": text}) for text in texts(*range(5, 65, 2))]
+    expected = load(SENTIMENT, accelerate=False).together(requests)
+    fast, seen = load(SENTIMENT, env={"OMP_NUM_THREADS": "2"}), set()
+
+    def noting(layers, calls):
+        seen.add((threading.current_thread().name, torch.get_num_threads()))
+        return encoder.encode(layers, calls)
+
+    monkeypatch.setattr(packing, "encode", noting)
+    assert_same(fast.together(requests), expected)
+    assert {("lane_0", 1), ("lane_1", 1)} <= seen
+    assert torch.get_num_threads() == 2
 
 
 def test_the_cap_counts_rows(load, tmp_path, passes):

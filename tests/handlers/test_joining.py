@@ -1,11 +1,21 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from rehost.handlers.joining import SharedCall, map_together, run_together
+from rehost.handlers.joining import Runner, SharedCall, map_together, run_together
 
 ITEMS = st.tuples(st.integers(-2, 20), st.sampled_from("ab"), st.integers(1, 6))
+
+
+class Lanes(ThreadPoolExecutor):
+    in_use = nullcontext
+
+    def halves(self, tokens):
+        return [range(0, len(tokens), 2), range(1, len(tokens), 2)] * (len(tokens) > 1)
 
 
 def doubler(batches, **limits):
@@ -23,10 +33,13 @@ def always():
     return True
 
 
-@given(st.lists(st.lists(ITEMS, min_size=1, max_size=40), max_size=8))
-def test_each_request_gets_what_it_would_get_alone_within_the_caps(requests):
+@given(
+    st.lists(st.lists(ITEMS, min_size=1, max_size=40), max_size=8),
+    st.sampled_from([None, Lanes(2)]),
+)
+def test_each_request_gets_what_it_would_get_alone_within_the_caps(requests, lanes):
     batches, outcomes = [], {}
-    call = doubler(batches, max_rows=5, max_tokens=25)
+    call = doubler(batches, max_rows=5, max_tokens=25, lanes=lanes)
 
     def serve(index, rows):
         try:
@@ -62,6 +75,33 @@ def test_a_request_abandoned_while_it_waits_is_dropped():
     jobs = [(partial(call, (1, "a", 1)), always), (partial(call, (2, "a", 1)), lambda: not batches)]
     run_together([*jobs, (partial(call, (3, "a", 1)), lambda: False)])
     assert batches == [[(1, "a", 1)]]
+
+
+def test_a_request_that_arrives_takes_the_free_lane_while_the_other_is_busy():
+    late_answered, answered = threading.Event(), []
+
+    def run(items):
+        assert items != ["slow"] or late_answered.wait(30)
+        return items
+
+    def ask(item):
+        answered.append(shared(item))
+        if item == "quick":
+            runner.add([(partial(ask, "late"), always)])
+        elif item == "late":
+            late_answered.set()
+
+    shared, runner = SharedCall(run, 8, lanes=Lanes(2)), Runner()
+    runner.add((partial(ask, item), always) for item in ("slow", "quick"))
+    runner.run()
+    assert answered == ["quick", "late", "slow"]
+
+
+def test_only_two_groups_of_requests_are_started_ahead():
+    started, ahead = [], []
+    shared = SharedCall(lambda items: ahead.append(len(started) - items[0]) or items, 2)
+    run_together([(lambda n=n: (started.append(n), shared(n)), always) for n in range(20)])
+    assert max(ahead) == 4
 
 
 def test_a_wrong_number_of_results_is_never_split_by_guessing():

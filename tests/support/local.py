@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from rehost.configs import ModelArgs
 from rehost.handlers import Request, Response, loading, planning
-from rehost.handlers.answering import Call, End, Head, answer, answer_together
+from rehost.handlers.answering import Batches, Call, End, Head, answer
 from rehost.handlers.contract import Placement
 
 from . import JSON
@@ -65,7 +65,9 @@ class LocalModel:
         parts = [[] for _ in requests]
         calls = [Call(each, own.append) for each, own in zip(requests, parts, strict=True)]
         if self.handler.joins_requests:
-            answer_together(self.handler, calls)
+            batches = Batches(self.handler)
+            batches.add(calls)
+            batches.run()
         else:
             for call in calls:
                 answer(self.handler, call)
