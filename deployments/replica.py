@@ -77,7 +77,7 @@ class ModelReplica:
     async def describe(self) -> dict[str, Any]:
         return {
             **self._loaded.description,
-            **loading.memory(),
+            **await asyncio.to_thread(loading.memory),
             "requests": self._worker.depth,
             "loadSeconds": round(self._load_seconds, 1),
             "lastError": self._worker.last_error,

@@ -57,25 +57,31 @@ class Batches:
 
     def __init__(self, handler: Handler, on_room: Callable[[], object] = tuple) -> None:
         self._handler, self._on_room = handler, on_room
-        self._runner = Runner(on_room=self._catch_up)
-        self._answered: deque[Call] = deque()
+        self._runner = Runner(on_room=self._ask_for_more)
+        self._to_follow_up: deque[Call] = deque()
 
     def add(self, calls: Sequence[Call]) -> None:
         self._runner.add((partial(self._send, call), partial(_is_wanted, call)) for call in calls)
 
     def run(self) -> None:
-        self._runner.run()
+        try:
+            self._runner.run()
+            while self._to_follow_up:
+                _follow_up(self._to_follow_up.popleft())
+        finally:
+            self._on_room()
 
     def _send(self, call: Call) -> None:
         try:
             _send(self._handler, call)
         finally:
-            self._answered.append(call)
+            if call.afterwards:
+                self._to_follow_up.append(call)
 
-    def _catch_up(self) -> None:
-        while self._answered:
-            _follow_up(self._answered.popleft())
-        self._on_room()
+    def _ask_for_more(self) -> None:
+        # Work after a reply waits until no request is paused, so that moment must come.
+        if not self._to_follow_up:
+            self._on_room()
 
 
 def answer(handler: Handler, call: Call) -> None:

@@ -1,8 +1,9 @@
 """Joins the model calls of several requests into one. This is the whole batching policy.
 
-Each request runs in a greenlet on the model's thread. One that reaches a `SharedCall` pauses
-there; when all have paused or finished, calls that belong together run as one, and their requests
-go on. So a handler reads as if it served a lone request, and only one request's code ever runs.
+Each request runs in a greenlet on the model's thread, and pauses when it reaches a `SharedCall`.
+Calls that belong together then run as one, on that thread or in a lane beside it, and their
+requests go on. So a handler reads as if it served a lone request, and only one request's code ever
+runs.
 """
 
 import contextvars
@@ -78,7 +79,7 @@ class Runner:
 
     def __init__(self, at_once: float = math.inf, on_room: Callable[[], object] = tuple) -> None:
         self._at_once = at_once
-        self._on_room = on_room  # called when the thread has time for more jobs
+        self._on_room = on_room  # called when it waits for the lanes and could start more jobs
         self._upcoming: deque[Job] = deque()
         self._in_lanes: list[Future[None]] = []
         self._lane_mode = ExitStack()
@@ -96,29 +97,30 @@ class Runner:
                 for task in paused:
                     task.resume()
                 paused = [task for task in paused if not task.dead]
-                while self._upcoming and self._has_room(paused):
-                    task = _Task(*self._upcoming.popleft())
-                    task.resume()
-                    if not task.dead:
-                        paused.append(task)
+                has_room = self._start_more(paused)
                 tickets = [ticket for task in paused for ticket in task.tickets]
                 if tickets and not _pause(tickets):
-                    self._advance(tickets, self._has_room(paused))
+                    self._advance(tickets, has_room)
         finally:
             for task in paused:
                 task.throw()
             self._lane_mode.close()
-            self._on_room()
 
-    def _has_room(self, paused: list["_Task"]) -> bool:
-        """Jobs beyond two full groups stay unstarted, since a decoded request takes memory."""
-        waiting = (ticket for task in paused for ticket in task.tickets if not ticket.taken)
-        return len(paused) < self._at_once and sum(ticket.share for ticket in waiting) < 2
+    def _start_more(self, paused: list["_Task"]) -> bool:
+        """Says if room is left. Decoded requests take memory, so two groups wait for the lanes."""
+        backlog = sum(task.backlog for task in paused)
+        while (has_room := len(paused) < self._at_once and backlog < 2) and self._upcoming:
+            task = _Task(*self._upcoming.popleft())
+            task.resume()
+            if not task.dead:
+                paused.append(task)
+                backlog += task.backlog
+        return has_room
 
     def _advance(self, tickets: list["_Ticket"], has_room: bool) -> None:
         """Runs a group of the calls, or gives it to a free lane, or waits for news."""
         self._in_lanes = [future for future in self._in_lanes if not future.done()]
-        waiting = [ticket for ticket in tickets if not ticket.taken]
+        waiting = [ticket for ticket in tickets if not (ticket.taken or ticket.done)]
         group = _first_group(waiting) if waiting else []
         lanes = group[0].call.lanes if group else None
         if group and not (lanes and self._in_lanes):
@@ -174,11 +176,6 @@ class _Ticket:
     result: Any = None
     error: BaseException | None = None
 
-    @property
-    def share(self) -> float:
-        """How much of a group it fills."""
-        return max(self.rows / self.call.max_rows, self.tokens / (self.call.max_tokens or math.inf))
-
 
 class _Task(greenlet):
     def __init__(self, job: Callable[[], object], wanted: Callable[[], bool]) -> None:
@@ -187,9 +184,20 @@ class _Task(greenlet):
         self.wanted = wanted
         self.tickets: list[_Ticket] = []
 
+    @property
+    def backlog(self) -> float:
+        """How many groups its calls that wait for a lane would fill."""
+        return sum(
+            max(each.rows / each.call.max_rows, each.tokens / (each.call.max_tokens or math.inf))
+            for each in self.tickets
+            if each.call.lanes and not each.taken
+        )
+
     def resume(self) -> None:
         if not self.wanted():
-            self.throw()
+            # While a lane works for it, it counts as running: that is how a hang there is seen.
+            if not any(ticket.taken and not ticket.done for ticket in self.tickets):
+                self.throw()
         elif not self.tickets or any(ticket.done for ticket in self.tickets):
             self.switch()
 

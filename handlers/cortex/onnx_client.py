@@ -56,7 +56,8 @@ class OnnxClient(RuntimeClient):
         provider = "CUDAExecutionProvider" if self._placement.gpu else "CPUExecutionProvider"
         if provider not in onnxruntime.get_available_providers():
             raise LoadError(
-                "A GPU is assigned, but this ONNX Runtime is for CPUs. Install onnxruntime-gpu."
+                "A GPU is assigned, but this ONNX Runtime is for CPUs. List onnxruntime-gpu under "
+                "`requirements`."
             )
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = self._placement.threads

@@ -45,7 +45,9 @@ class TorchLayers:
     """The stock modules over packed tokens, on any device."""
 
     def __init__(self, layers: Sequence[Parts], heads: int) -> None:
-        self._layers, self._heads = layers, heads
+        # Past any hook that a request adds later, which must not see the others' tokens.
+        self._layers = [Parts(*(getattr(p, "forward", p) for p in parts)) for parts in layers]
+        self._heads = heads
 
     def __call__(
         self, tokens: Tensor, lengths: list[int], masks: Sequence[Tensor | None], first_only: bool

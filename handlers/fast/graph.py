@@ -87,7 +87,7 @@ class GraphLayers:
         with tempfile.TemporaryDirectory(prefix="rehost-graph-") as folder:
             _write(layers, heads, path := f"{folder}/encoder.onnx")
             self._whole = _session(path, self._threads)
-            for _ in range(2 if self._threads > 1 else 0):
+            for _ in range(0 if self._threads % 2 else 2):
                 self._halves.put(_session(path, self._threads // 2))
 
     def __call__(
@@ -106,7 +106,7 @@ class GraphLayers:
             "heard": numpy.concatenate(heard),
             "heard_lengths": numpy.array([len(each) for each in heard]),
         }
-        if torch.get_num_threads() != self._threads // 2:
+        if 2 * torch.get_num_threads() != self._threads:
             return torch.from_numpy(self._whole.run(None, inputs)[0])
         session = self._halves.get()
         try:

@@ -4,6 +4,7 @@ Threads that share one matrix product wait for each other after every step, and 
 the server's other processes take a core from one.
 """
 
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -57,3 +58,6 @@ def _pool(threads: int) -> ThreadPoolExecutor:
     list(pool.map(start, range(2)))
     torch.set_num_threads(threads)  # The last number set is the one that new threads get.
     return pool
+
+
+os.register_at_fork(after_in_child=_pool.cache_clear)  # A child has none of its threads.

@@ -1,7 +1,7 @@
 """Routes a stock encoder's calls through the packed one. Its head and callers stay the same."""
 
 import inspect
-from contextlib import suppress
+import logging
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any
@@ -13,12 +13,15 @@ from transformers.modeling_outputs import (
     BaseModelOutputWithPoolingAndCrossAttentions,
 )
 
+from ..errors import summary
 from ..joining import DEFAULT_MAX_ROWS, SharedCall
 from . import Unsuited, graph, guard
 from .encoder import Layers, Rows, TorchLayers, encode
 from .lanes import CpuLanes
 from .layouts import layers_of
 from .memory import page_out, reuse_activations
+
+log = logging.getLogger("rehost")
 
 # On a CPU the matrix rate stops rising at a few hundred tokens; more only delays the first caller.
 MAX_TOKENS = {"cpu": 768, "cuda": 16384}
@@ -52,8 +55,10 @@ def install(model: Any, max_rows: int | None) -> tuple[str, str]:
 def _fastest_layers(base: Any) -> Layers:
     layers, heads = layers_of(base), base.config.num_attention_heads
     if graph.suits(layers):
-        with suppress(ImportError):  # A model's own numpy may be too old for ONNX Runtime.
+        try:
             return graph.GraphLayers(layers, heads)
+        except Exception as error:  # A full disk, or a model's own pins.
+            log.warning("ONNX Runtime cannot run the encoder, so torch will: %s", summary(error))
     return TorchLayers(layers, heads)
 
 

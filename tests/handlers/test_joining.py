@@ -97,11 +97,40 @@ def test_a_request_that_arrives_takes_the_free_lane_while_the_other_is_busy():
     assert answered == ["quick", "late", "slow"]
 
 
-def test_only_two_groups_of_requests_are_started_ahead():
+def test_only_two_groups_wait_for_the_lanes():
     started, ahead = [], []
-    shared = SharedCall(lambda items: ahead.append(len(started) - items[0]) or items, 2)
-    run_together([(lambda n=n: (started.append(n), shared(n)), always) for n in range(20)])
-    assert max(ahead) == 4
+    shared = SharedCall(lambda items: items, 2, lanes=Lanes(2))
+
+    def ask(number):
+        started.append(number)
+        started.remove(shared(number))
+        ahead.append(len(started) + 1)
+
+    run_together((partial(ask, number), always) for number in range(40))
+    assert len(ahead) == 40
+    assert max(ahead) <= 8  # and two more groups are in them
+
+
+def test_an_abandoned_request_counts_as_running_until_its_lane_is_done():
+    events, quick_answered = [], threading.Event()
+
+    def run(items):
+        if items == ["slow"]:
+            assert quick_answered.wait(30)
+            events.append("lane done")
+        return items
+
+    def slow():
+        try:
+            shared("slow")
+        finally:
+            events.append("request ended")
+
+    shared = SharedCall(run, 8, lanes=Lanes(2))
+    runner = Runner(on_room=lambda: events and quick_answered.set())
+    runner.add([(slow, lambda: not events), (lambda: events.append(shared("quick")), always)])
+    runner.run()
+    assert events == ["quick", "lane done", "request ended"]
 
 
 def test_a_wrong_number_of_results_is_never_split_by_guessing():
