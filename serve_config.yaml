@@ -11,6 +11,8 @@ controller_options:
       RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
       # Ray's default of 30 makes every stop take that long.
       RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "2"
+      # At Ray's default of 5, a busy machine kills the proxy as it starts, and the start fails.
+      RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "30"
       # Ray's own request metrics, at their defaults, cost a fifth of a quick model's time.
       RAY_SERVE_HAPROXY_METRICS_ENABLED: "0"
       RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "1000"
