@@ -50,10 +50,15 @@ def main() -> None:
         rows = [row for row in ROWS if row.workload is workload]
         for peer in options.peers:
             for setting in servers.settings_of(peer):
-                if (key := f"{workload.name}|{peer}|{setting}") not in results["survey"]:
+                if (key := f"{workload.name}|{peer}|{setting}") in results["survey"]:
+                    continue
+                try:
                     results["survey"][key] = survey(peer, setting, workload, rows)
-                    print(key, results["survey"][key], flush=True)
-                    saved.write_text(json.dumps(results))
+                except measuring.WrongAnswer as error:
+                    print(f"{key} is left out: {error}", flush=True)
+                    continue
+                print(key, results["survey"][key], flush=True)
+                saved.write_text(json.dumps(results))
         if options.rounds:
             surveyed = [
                 each for each in results["survey"].values() if each["server"] in options.peers

@@ -12,6 +12,10 @@ from .workloads import Row
 TOLERANCE = 1e-4
 
 
+class WrongAnswer(Exception):
+    pass
+
+
 def same(found: Any, expected: Any) -> bool:
     if isinstance(expected, dict):
         return isinstance(found, dict) and same(sorted(found.items()), sorted(expected.items()))
@@ -28,7 +32,7 @@ def measure(server: Server, row: Row, share: float = 1) -> dict[str, float]:
         if outcome.status != 200 or not same(
             json.loads(outcome.body), answers[index % len(answers)]
         ):
-            raise RuntimeError(
+            raise WrongAnswer(
                 f"{server.name} answered {index} wrongly: {outcome.status} {outcome.body[:300]}"
             )
     latencies = sorted(outcome.seconds * 1000 for outcome in outcomes)

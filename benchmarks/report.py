@@ -22,17 +22,18 @@ def best_settings(row: Row, surveyed: list[Result]) -> list[Result]:
 
 
 def write(results: Result) -> None:
-    print("| Row | Server | Requests/s | Median ms | p99 ms | Memory MB | Start s |")
-    print("|---|---|--:|--:|--:|--:|--:|")
+    print("| Row | Server | Requests/s | Median ms | p99 ms | Memory MB | Start s | Survey |")
+    print("|---|---|--:|--:|--:|--:|--:|--:|")
     ratios, notes = {}, []
     for row in (row for row in ROWS if row.name in results["final"]):
         final = results["final"][row.name]
         own = final["rehost"]
-        print(_line(row.name, "**rehost**", own, own))
+        print(_line(row.name, "**rehost**", own, own), "|")
         for entry in best_settings(row, list(results["survey"].values())):
-            name = entry["server"]
+            name, alone = entry["server"], entry["rows"][row.name]
             label = f"{name}, {Setting(**entry['setting'])}{'' if name in final else ' (survey)'}"
-            print(_line("", label, final.get(name) or entry["rows"][row.name], entry))
+            figure = f"{alone['median_ms']:.1f} ms" if row.by_latency else f"{alone['per_s']:.1f}/s"
+            print(_line("", label, final.get(name, alone), entry), figure, "|")
         if peers := {name: speed(row, run) for name, run in final.items() if name != "rehost"}:
             best = max(peers, key=peers.__getitem__)
             ratios[row.name] = speed(row, own) / peers[best], best
