@@ -98,6 +98,7 @@ def final(
             "replica_mb": rehost.memory_mb("ServeReplica:default"),
             "ingress_mb": rehost.memory_mb("ServeReplica:ingress"),
         }
+        rehost.suspend()
         running: dict[tuple[str, Setting], Server] = {}
         results = {}
         for row in rows:
@@ -106,12 +107,10 @@ def final(
                 key = entry["server"], Setting(**entry["setting"])
                 if key not in running:
                     running[key] = stack.enter_context(Server(key[0], workload, key[1]))
+                    measuring.warm_up(running[key], row)
+                    running[key].suspend()
                 contestants.append(running[key])
-            for server in contestants:
-                measuring.warm_up(server, row)
-            runs = [
-                [measuring.measure(server, row) for server in contestants] for _ in range(rounds)
-            ]
+            runs = [[take_turn(server, row) for server in contestants] for _ in range(rounds)]
             results[row.name] = {
                 server.name: {key: statistics.median(run[key] for run in own) for key in own[0]}
                 for server, own in zip(contestants, zip(*runs, strict=True), strict=True)
@@ -127,6 +126,14 @@ def final(
                 "matrix_share": own["per_s"] * measuring.gflop_per_request(row) / rate,
             }
     return results
+
+
+def take_turn(server: Server, row: Row) -> dict[str, float]:
+    server.resume()
+    measuring.warm_up(server, row)
+    run = measuring.measure(server, row)
+    server.suspend()
+    return run
 
 
 if __name__ == "__main__":

@@ -57,10 +57,13 @@ def many_models() -> None:
         Server("rehost", ECHO, Setting()) as one,
     ):
         times: dict[Server, list[float]] = {one: [], many: []}
+        many.suspend()
         for server in [one, many] * 5:
+            server.resume()
             measuring.warm_up(server, ROWS[-1])
             outcomes, _ = load.run(server.port, server.calls(300), 1)
             times[server] += [outcome.seconds * 1000 for outcome in outcomes]
+            server.suspend()
     few, twenty = map(statistics.median, times.values())
     print(f"One caller through the ingress: {few:.2f} ms beside 1 model, {twenty:.2f} ms beside 20")
 

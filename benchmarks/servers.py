@@ -131,6 +131,7 @@ class Server:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.resume()
         processes = self.processes()
         self._process.send_signal(signal.SIGINT)
         with suppress(subprocess.TimeoutExpired):
@@ -140,6 +141,18 @@ class Server:
                 process.kill()
         self._process.wait()
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def suspend(self) -> None:
+        """Even idle, Ray and a batching LitServe take enough of a core to slow another server."""
+        self._signal(signal.SIGSTOP)
+
+    def resume(self) -> None:
+        self._signal(signal.SIGCONT)
+
+    def _signal(self, number: int) -> None:
+        for process in self.processes():
+            with suppress(psutil.Error):
+                process.send_signal(number)
 
     def calls(self, count: int, variant: str = "default") -> list[load.Call]:
         paths = {"LitServe": "/predict", "Ray Serve": "/"}
