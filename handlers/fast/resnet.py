@@ -70,11 +70,24 @@ class _Convolution:
         statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
         weight, bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
         self._geometry = list(conv.padding), list(conv.stride), list(conv.dilation), conv.groups
-        shape = [1, conv.in_channels, size, size]
-        pack = torch.ops.mkldnn._reorder_convolution_weight
-        self._weight, self._bias = pack(weight.detach(), *self._geometry, shape), bias.detach()
+        self._shape, self._bias = [1, conv.in_channels, size, size], bias.detach()
+        self._first = self._laid_out(weight.detach())
+        self._by_threads = {torch.get_num_threads(): self._first}
         self._after = "relu" if isinstance(getattr(stock, "activation", None), nn.ReLU) else "none"
         self.output_size = -(-size // conv.stride[0])
+
+    @property
+    def _weight(self) -> Tensor:
+        """With AVX-512, a lane's fewer threads may want another layout, or redo it at each call."""
+        threads = torch.get_num_threads()
+        if threads not in self._by_threads:
+            weight = self._laid_out(self._first.to_dense())
+            layouts = map(torch.ops.mkldnn._get_mkldnn_serialized_md, (weight, self._first))
+            self._by_threads[threads] = self._first if torch.equal(*layouts) else weight
+        return self._by_threads[threads]
+
+    def _laid_out(self, weight: Tensor) -> Tensor:
+        return torch.ops.mkldnn._reorder_convolution_weight(weight, *self._geometry, self._shape)
 
     def __call__(self, images: Tensor) -> Tensor:
         return torch.ops.mkldnn._convolution_pointwise(

@@ -37,3 +37,19 @@ def test_several_images_and_a_model_changed_afterwards(layer_type):
         assert torch.allclose(model(images)[0], stock(images)[0], atol=1e-4)
         model.embedder.embedder.normalization.running_mean.add_(1)
     assert len(model(images, output_hidden_states=True).hidden_states) == 3
+
+
+@torch.no_grad()
+def test_no_weight_is_laid_out_again_for_each_image_on_a_lanes_threads(capfd):
+    model = transformers.ResNetModel.from_pretrained("microsoft/resnet-50")
+    assert "fused" in fast.accelerate(model, ModelArgs(source="x")).notes[0]
+    image, threads = torch.randn(1, 3, 224, 224), torch.get_num_threads()
+    torch.set_num_threads(max(threads // 2, 1))
+    try:
+        model(image)
+        with torch.backends.mkldnn.verbose(1):
+            model(image)
+    finally:
+        torch.set_num_threads(threads)
+    steps = capfd.readouterr().out
+    assert (",convolution," in steps, ",reorder," in steps) == (True, False)
