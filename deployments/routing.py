@@ -40,7 +40,10 @@ def dispatch(
                 return route.serve(incoming, request, *found.groups())
             methods.append(route.method)
     if methods:
-        raise MethodNotAllowed(f"This route takes {' or '.join(methods)}, not {request.method}.")
+        hint = " Call a model with POST /models/NAME/invoke." * (request.method == "POST")
+        raise MethodNotAllowed(
+            f"This route takes {' or '.join(methods)}, not {request.method}.{hint}"
+        )
     raise NotFound(
         f"There is no route {request.path[:200] or '/'!r}. Call a model with "
         "POST /models/NAME/invoke; GET /models lists them."

@@ -42,6 +42,7 @@ def test_unknown_names_routes_and_methods(cluster):
         (cluster.invoke("pupet", {}), 404, "Did you mean 'puppet'"),
         (cluster.post("/predict", {}), 404, "/models/NAME/invoke"),
         (cluster.get("/invocations"), 405, "takes POST"),
+        (cluster.post("/models/puppet", {}), 405, "/models/NAME/invoke"),
         (cluster.get("/own"), 405, "Use POST"),
         (cluster.post("/own/else", {}), 404, "no route"),
     ]:
