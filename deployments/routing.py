@@ -13,6 +13,8 @@ from . import web
 
 _ANY_BODY = {"content": {"*/*": {"schema": {"type": "string", "format": "binary"}}}}
 
+_HOW_TO_CALL = "Call a model with POST /models/NAME/invoke"
+
 
 @dataclass(frozen=True)
 class Route:
@@ -40,13 +42,12 @@ def dispatch(
                 return route.serve(incoming, request, *found.groups())
             methods.append(route.method)
     if methods:
-        hint = " Call a model with POST /models/NAME/invoke." * (request.method == "POST")
+        hint = f" {_HOW_TO_CALL}." * (request.method == "POST")
         raise MethodNotAllowed(
             f"This route takes {' or '.join(methods)}, not {request.method}.{hint}"
         )
     raise NotFound(
-        f"There is no route {request.path[:200] or '/'!r}. Call a model with "
-        "POST /models/NAME/invoke; GET /models lists them."
+        f"There is no route {request.path[:200] or '/'!r}. {_HOW_TO_CALL}; GET /models lists them."
     )
 
 
