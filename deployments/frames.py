@@ -1,6 +1,7 @@
 """The replies to one coalesced call travel back as they are ready, in frames of bounded size."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -12,18 +13,27 @@ from ..handlers.answering import End, Head, Part
 MAX_MESSAGE_BYTES = 3 << 20
 # A frame costs more than a quick model's request, so one reply waits this long for the others.
 _LINGER_S = 0.002
+_MOST_PATIENCE_S = 0.1
 
 Frame = list[tuple[int, Part]]  # each part, with its request's place in the call
+
+
+def patience(latency_s: float, least_s: float) -> float:
+    """How long a message waits for company. Each costs milliseconds of the model's own cores."""
+    return min(max(latency_s / 10, least_s), _MOST_PATIENCE_S)
 
 
 class Outbox:
     def __init__(self, expected: int) -> None:
         self._expected = expected
+        self._began = time.monotonic()
         self._parts: Frame = []
+        self._streams = False
         self._some, self._all = asyncio.Event(), asyncio.Event()
 
     def put(self, index: int, part: Part) -> None:
         self._parts.append((index, part))
+        self._streams = self._streams or isinstance(part, Head)
         self._some.set()
         if isinstance(part, Response | End):
             self._expected -= 1
@@ -35,12 +45,16 @@ class Outbox:
             await self._some.wait()
             if self._expected:
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(_LINGER_S):
+                    async with asyncio.timeout(self._linger_s()):
                         await self._all.wait()
             parts, self._parts = self._parts, []
             self._some.clear()
             for frame in _bounded(parts):
                 yield frame
+
+    def _linger_s(self) -> float:
+        # A stream's caller watches for each piece.
+        return _LINGER_S if self._streams else patience(time.monotonic() - self._began, _LINGER_S)
 
 
 def _bounded(parts: Frame) -> Iterator[Frame]:

@@ -5,6 +5,7 @@ import contextvars
 import itertools
 import logging
 import os
+import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import suppress
 from functools import partial
@@ -14,21 +15,27 @@ from ray import serve
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from ..handlers import RequestError
+from ..handlers import RequestError, Response
 from ..handlers.errors import ModelNotFound, NotReady, Unavailable
 from . import ray_private
-from .frames import MAX_MESSAGE_BYTES
+from .frames import MAX_MESSAGE_BYTES, patience
 from .metrics import RequestCounts
 from .reply import Reply, queue_full, timed_out
 from .states import State
 
 log = logging.getLogger("rehost")
 
-# While every replica has a call, new requests gather for at most this long.
+# While every replica has a call, new requests gather this long, or longer for a slow model.
 _GATHER_S = 0.012
 _MAX_PER_CALL = 256
 # The replica enforces `timeout_s`. This much later the ingress stops waiting for it to.
 _GRACE_S = 2
+_ANSWER: dict[str, Any] = {
+    "method_name": "answer",
+    "stream": True,
+    "request_serialization": "pickle",
+    "response_serialization": "pickle",
+}
 
 _keys = (f"{prefix}{number}" for prefix in [os.urandom(6).hex()] for number in itertools.count())
 
@@ -38,10 +45,12 @@ class Link:
         self._state, self._hurry, self._counts = state, hurry, counts
         self._loop = asyncio.get_running_loop()
         self._handle: DeploymentHandle | None = None
+        self._answering: DeploymentHandle | None = None
         self._open: set[Reply] = set()
         self._waiting: dict[Reply, None] = {}  # in order of arrival
         self._calls: dict[Reply, tuple[str, _HandleCall]] = {}
         self._calls_out = 0
+        self._gather_s = _GATHER_S
         self._timer: asyncio.Handle | None = None
         self._dropped: list[str] = []
         self._tasks: set[asyncio.Task[None]] = set()
@@ -64,7 +73,7 @@ class Link:
             self._hurry()
         self._waiting[reply] = None
         if self._timer is None:
-            self._timer = self._loop.call_later(_GATHER_S * self._all_busy(), self._flush)
+            self._timer = self._loop.call_later(self._gather_s * self._all_busy(), self._flush)
 
     def update(self, state: State | None) -> None:
         """Takes the model's new state; None if it was removed."""
@@ -118,12 +127,16 @@ class Link:
         ordered, stream = list(replies.values()), None
         failure: RequestError = _interrupted()
         try:
-            handle = await self._connected()
+            handle = self._answering or (await self._connected()).options(**_ANSWER)
+            self._answering = handle
             if _size(ordered[0]) > MAX_MESSAGE_BYTES:
                 handle = ray_private.through_object_store(handle)
             requests = {key: reply.request for key, reply in replies.items()}
-            stream = handle.options(method_name="answer", stream=True).remote(requests)
+            sent = time.monotonic()
+            stream = handle.remote(requests)
             async for frame in stream:  # pyright: ignore[reportGeneralTypeIssues]
+                if isinstance(frame[0][1], Response):
+                    self._gather_s = patience(time.monotonic() - sent, _GATHER_S)
                 for index, part in frame:
                     ordered[index].put(part)
         except asyncio.CancelledError:
