@@ -7,6 +7,7 @@ from typing import Any
 
 from .. import media
 from ..errors import BadRequest
+from . import floats
 
 Body = bytes | bytearray | str
 
@@ -57,7 +58,8 @@ def plain(value: Any) -> Any:
 
 
 def write_json(value: Any, indent: int | None = None) -> str:
-    return json.dumps(value, indent=indent, default=plain)
+    encoder = json.JSONEncoder(indent=indent, default=plain)
+    return floats.encode(value, encoder) if indent is None else encoder.encode(value)
 
 
 def as_bytes(value: Any) -> bytes:

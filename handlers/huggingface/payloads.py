@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .. import media
-from ..codecs import arrays, tables, text
+from ..codecs import arrays, floats, tables, text
 from ..errors import BadRequest, NotAcceptable, RequestError
 
 IMAGE_FORMATS = {
@@ -64,10 +64,11 @@ def encode(prediction: Any, accept: str | None) -> str | bytes:
 
 
 def write_json(value: Any) -> str:
+    encoder = json.JSONEncoder(
+        ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_plain
+    )
     try:
-        return json.dumps(
-            value, ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_plain
-        )
+        return floats.encode(value, encoder)
     except ValueError as error:
         raise RequestError(f"The prediction cannot be written as JSON: {error}") from None
 

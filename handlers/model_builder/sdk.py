@@ -1,7 +1,6 @@
 """Stand-ins for the SDK classes that serve.pkl names, in both of the SDK's generations."""
 
 import io
-import json
 from typing import IO, Any
 
 import numpy as np
@@ -96,7 +95,7 @@ class PandasDeserializer:
 
 class JSONSerializer:
     def serialize(self, data: Any) -> bytes:
-        return json.dumps(data, default=text.plain).encode()
+        return text.write_json(data).encode()
 
 
 class NumpySerializer:

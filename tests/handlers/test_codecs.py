@@ -1,4 +1,5 @@
 import io
+import json
 import struct
 import zlib
 
@@ -9,13 +10,38 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as np_st
 from rehost.handlers import media
-from rehost.handlers.codecs import arrays, images, text
+from rehost.handlers.codecs import arrays, floats, images, text
 from rehost.handlers.errors import BadRequest
 from support import CSV, JSON, NPY, npy
 
 TABLES = np_st.arrays(
     float, np_st.array_shapes(min_dims=2, max_dims=2, min_side=2), elements=st.floats(-1e9, 1e9)
 )
+
+
+EDGES = st.sampled_from([0.0, -0.0, 1e-4, 9.999999999999999e-5, 1e-5, 1e15, 1e16, 5e-324, 1e308])
+ROWS = st.lists(st.floats(-2, 2, width=32) | st.floats(-1e17, 1e17) | EDGES, min_size=1).map(
+    lambda row: row * 64
+)
+ODD = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3)
+WITH_FLOATS = st.recursive(
+    ROWS | ROWS.map(np.array) | st.builds(lambda row, last: [*row, last], ROWS, ODD) | ODD,
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(max_size=3) | st.integers(), inner),
+    max_leaves=3,
+)
+
+
+@given(WITH_FLOATS, st.sampled_from([{}, {"separators": (",", ":"), "ensure_ascii": False}]))
+def test_json_with_floats_is_written_as_python_writes_it(value, options):
+    encoder = json.JSONEncoder(default=text.plain, **options)
+    assert floats.encode(value, encoder) == encoder.encode(value)
+
+
+def test_floats_of_every_size_keep_their_digits():
+    chance = np.random.default_rng(0)
+    values = chance.normal(size=50_000) * 10.0 ** chance.integers(-7, 19, 50_000)
+    for row in (values, values.astype("float32"), values.round(), values.round() + 1e-5):
+        assert text.write_json({"row": row}) == json.dumps({"row": row.tolist()})
 
 
 @given(TABLES, st.sampled_from(arrays.ENCODABLE))
