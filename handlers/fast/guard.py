@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -19,42 +20,41 @@ class Unchanged:
     """Tells whether a module is still as it was when its weights were copied."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._parts = list(module.modules())
-        self._weights = [
-            (w, held, name)
-            for part in self._parts
-            for held in (part._parameters, part._buffers)
-            for name, w in held.items()
-            if w is not None
-        ]
-        self._children = [
-            (c, part, name) for part in self._parts for name, c in part._modules.items()
-        ]
-        self._state = self._read()
+        parts = list(module.modules())
         if any(
-            not type(part).__module__.startswith(("torch.nn.", "transformers."))
-            for part in self._parts
+            not type(part).__module__.startswith(("torch.nn.", "transformers.")) for part in parts
         ):
             raise Unsuited("it has layers that are not transformers' own")
+        self._layers = parts[1:]
+        slots = [
+            (held, name, member)
+            for part in parts
+            for held in (part._parameters, part._buffers, part._modules)
+            for name, member in held.items()
+        ]
+        self._holders, self._names, self._members = zip(*slots, strict=True)
+        self._weights = [each for each in self._members if isinstance(each, Tensor)]
+        self._state = self._read()
         if not self():
             raise Unsuited("it has hooks on its layers")
 
     def __call__(self) -> bool:
+        # It runs for every request, so its loops are all `map`s.
+        layers = self._layers
         return (
             self._read() == self._state
-            and all(held.get(name) is weight for weight, held, name in self._weights)
-            and all(part._modules.get(name) is child for child, part, name in self._children)
-            and not any(p.training or is_watched(p) for p in self._parts[1:])
+            and all(map(is_, map(dict.get, self._holders, self._names), self._members))
+            and not any(map(attrgetter("training"), layers))
+            and not any(map(is_watched, filter(attrgetter("_forward_hooks"), layers)))
+            and not any(map(is_watched, filter(attrgetter("_forward_pre_hooks"), layers)))
         )
 
-    def _read(self) -> list[tuple[int, int]]:
-        return [(weight._version, weight.data_ptr()) for weight, _, _ in self._weights]
+    def _read(self) -> list[int]:
+        return [*map(attrgetter("_version"), self._weights), *map(Tensor.data_ptr, self._weights)]
 
 
 def is_watched(module: nn.Module) -> bool:
     """transformers leaves idle hooks of its own behind once hidden states were asked for."""
-    if not (module._forward_hooks or module._forward_pre_hooks):
-        return False
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
     return any(
         getattr(hook, "__module__", "") != "transformers.utils.output_capturing" for hook in hooks
