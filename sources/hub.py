@@ -22,7 +22,10 @@ def fetch(address: str, env: Mapping[str, str]) -> Path:
     revision = revision or env.get("HF_MODEL_REVISION") or env.get("HF_REVISION") or None
     token = env.get("HF_API_TOKEN") or env.get("HF_TOKEN") or env.get("HF_HUB_TOKEN")
     try:
-        names = wanted(hub.list_repo_files(repository, revision=revision, token=token))
+        # Not `list_repo_files`, which waits for ever on a network that drops its packets.
+        timeout = hub.constants.HF_HUB_ETAG_TIMEOUT
+        info = hub.model_info(repository, revision=revision, token=token, timeout=timeout)
+        names = wanted([file.rfilename for file in info.siblings or ()])
         log.info("Fetching %d files of %s", len(names), address)
         patterns = [glob.escape(name) for name in names]
         return Path(

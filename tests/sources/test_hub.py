@@ -1,5 +1,6 @@
 import json
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -30,6 +31,17 @@ def test_a_cached_revision_is_found_offline():
         sources.fetch(SENTIMENT, {"HF_MODEL_REVISION": "another"}, 0)
 
 
+def test_a_hub_that_never_answers_leaves_the_cache_to_serve():
+    program = f"import rehost.sources as s; print(s.fetch({SENTIMENT!r}, {{}}, 0))"
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        online = {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": address, "HF_HUB_ETAG_TIMEOUT": "1"}
+        found = subprocess.check_output(
+            [sys.executable, "-c", program], env=os.environ | online, text=True, timeout=120
+        )
+    assert found.strip() == str(sources.fetch(SENTIMENT, {}, 0))
+
+
 def test_the_token_and_revision_reach_the_hub_and_a_refusal_is_explained():
     seen = []
 
@@ -53,5 +65,5 @@ def test_the_token_and_revision_reach_the_hub_and_a_refusal_is_explained():
         text=True,
     )
     server.shutdown()
-    assert [token for path, token in seen if "/a/b/tree/v2" in path] == ["Bearer hunter2"]
+    assert [token for path, token in seen if "/a/b/revision/v2" in path] == ["Bearer hunter2"]
     assert "gated model needs HF_API_TOKEN" in run.stderr
