@@ -160,7 +160,14 @@ def _sendable(response: Response) -> Response:
     for name, value in [("content-type", response.content_type or ""), *response.headers]:
         if not (_HEADER_NAME.fullmatch(name) and _HEADER_VALUE.fullmatch(value)):
             raise RequestError(f"The model set the header {name!r} with characters HTTP forbids.")
-    response.headers = [pair for pair in response.headers if pair[0].lower() not in _SET_BY_SERVER]
+    # Plain values, since the ingress cannot unpickle a script's own kind of them, such as an enum.
+    response.status = int(response.status)
+    response.content_type = response.content_type and str.__str__(response.content_type)
+    response.headers = [
+        (str.__str__(name), str.__str__(value))
+        for name, value in response.headers
+        if name.lower() not in _SET_BY_SERVER
+    ]
     return response
 
 

@@ -282,3 +282,17 @@ def test_an_unknown_contract_and_an_unknown_archive(tmp_path):
         local.plan(tmp_path, contract="torch")
     with pytest.raises(LoadError, match="it holds notes.txt"):
         local.plan(write(tmp_path, {"notes.txt": ""}))
+
+
+def test_a_scripts_own_enum_leaves_the_replica_as_plain_text(script):
+    answer = script("""
+        import enum
+        class Word(str, enum.Enum):
+            CSV, TRACE = "text/csv", "X-Trace"
+        def model_fn(model_dir): pass
+        def transform_fn(model, body, content_type, accept, context):
+            context.set_response_header(0, Word.TRACE, "1")
+            return "1,2", Word.CSV
+    """)({})
+    assert (answer.content_type, answer.headers["X-Trace"]) == ("text/csv", "1")
+    assert set(map(type, [answer.content_type, *answer.headers])) == {str}
