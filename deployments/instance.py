@@ -7,9 +7,11 @@ from typing import Any
 import ray
 from pydantic import ValidationError
 from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
 from ray.serve.schema import ServeDeploySchema
 
-from ..configs import ConfigError
+from ..configs import ConfigError, LoadError
 from . import ray_private
 from .card import MODEL_DEPLOYMENT
 
@@ -27,11 +29,21 @@ def validated(config: Mapping[str, Any]) -> ServeDeploySchema:
 def running(config: ServeDeploySchema) -> Iterator[None]:
     ray.init(address="local", namespace="serve")
     try:
-        ray_private.deploy(config)
+        _deploy(config)
         yield
         serve.shutdown()
     finally:
         ray.shutdown()
+
+
+def _deploy(config: ServeDeploySchema) -> None:
+    try:
+        ray_private.deploy(config)
+    except (RayError, RayServeException, TimeoutError) as error:
+        raise LoadError(
+            f"Ray Serve did not start ({type(error).__name__}); its log is above. On a busy "
+            "machine, raise RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S under `controller_options`."
+        ) from None
 
 
 def drain() -> None:

@@ -30,6 +30,16 @@ def test_mistakes_are_named_before_ray_starts(tmp_path):
 
 
 @pytest.mark.ray
+def test_a_proxy_that_cannot_start_is_explained(tmp_path):
+    hasty, flag = config(free_port(), [ingress()]), "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"
+    hasty["controller_options"]["runtime_env"]["env_vars"][flag] = "0.01"
+    (tmp_path / "serve.yaml").write_text(yaml.safe_dump(hasty))
+    with Process(["rehost", "serve", "serve.yaml"], tmp_path, tmp_path / "log") as server:
+        assert server.popen.wait(240) == 2
+    assert f"raise {flag} under" in server.log
+
+
+@pytest.mark.ray
 def test_a_config_served_from_a_git_install_scales_its_ingress_and_drains_on_sigterm(tmp_path):
     port = free_port()
     elastic = {"max": 2, "target": 2, "window_s": 2, "upscale_delay_s": 0}
