@@ -23,9 +23,6 @@ from .memory import page_out, reuse_activations
 
 log = logging.getLogger("rehost")
 
-# On a CPU the matrix rate stops rising at a few hundred tokens; more only delays the first caller.
-MAX_TOKENS = {"cpu": 768, "cuda": 16384}
-
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _first_only = ContextVar("first_only", default=False)
 
@@ -62,6 +59,13 @@ def _fastest_layers(base: Any) -> Layers:
     return TorchLayers(layers, heads)
 
 
+def _max_tokens(base: Any) -> int:
+    """A CPU's rate stops rising at a few hundred. More would only take memory and delay callers."""
+    if base.device.type == "cuda":
+        return 16384
+    return 768 if base.config.hidden_size < 768 else 384
+
+
 class _PackedForward:
     def __init__(self, base: Any, max_rows: int) -> None:
         self._base, self._stock, self._device = base, base.forward, base.device
@@ -69,8 +73,7 @@ class _PackedForward:
         self._unchanged = guard.Unchanged(base)
         self.layers = _fastest_layers(base)
         lanes = CpuLanes() if self._device.type == "cpu" else None
-        max_tokens = MAX_TOKENS.get(self._device.type, 768)
-        self.shared = SharedCall(self._run, max_rows, max_tokens, lanes)
+        self.shared = SharedCall(self._run, max_rows, _max_tokens(base), lanes)
 
     def __call__(self, *values: Any, **named: Any) -> Any:
         given = dict(zip(self._names, values, strict=False)) | named
