@@ -135,7 +135,7 @@ class Link:
             sent = time.monotonic()
             stream = handle.remote(requests)
             async for frame in stream:  # pyright: ignore[reportGeneralTypeIssues]
-                if isinstance(frame[0][1], Response):
+                if any(isinstance(part, Response) and not part.refusal for _, part in frame):
                     self._gather_s = patience(time.monotonic() - sent, _GATHER_S)
                 for index, part in frame:
                     ordered[index].put(part)
