@@ -10,11 +10,12 @@ serve: .venv/.serve
 
 setup: .venv/.setup
 
-test: .venv/.setup
-	$(BIN)/pytest
+test: test-fast
+	$(BIN)/pytest -m ray
 
+# One worker's idle math threads would spin on the other's core.
 test-fast: .venv/.setup
-	$(BIN)/pytest -m "not ray"
+	GOMP_SPINCOUNT=0 $(BIN)/pytest -m "not ray" --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/.setup
 	$(BIN)/ruff check .
