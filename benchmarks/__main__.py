@@ -33,8 +33,8 @@ def main() -> None:
     options = parser.parse_args()
     if not options.installed:
         STATE.mkdir(exist_ok=True)
-        for peer in options.peers:
-            servers.install(peer)
+        for name in ("rehost", *options.peers):
+            servers.install(name)
         for name in options.workloads:
             print(f"{name}: {len(workloads[name].answers)} reference answers", flush=True)
         command = [HERE.parent / ".ci/offline", sys.executable, "-m", "benchmarks", "--installed"]

@@ -32,17 +32,21 @@ class Connection:
         self._port = port
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
         self._pieces: list[bytes] = []
-        self._complete = False
+        self._complete = self._closing = False
 
     def on_body(self, piece: bytes) -> None:
         self._pieces.append(piece)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if (name.lower(), value.lower()) == (b"connection", b"close"):
+            self._closing = True
 
     def on_message_complete(self) -> None:
         self._complete = True
 
     async def send(self, call: Call) -> Outcome:
         started = time.perf_counter()
-        self._pieces, self._complete = [], False
+        self._pieces, self._complete, self._closing = [], False, False
         parser = httptools.HttpResponseParser(self)
         head = (
             f"POST {call.path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: {call.content_type}\r\n"
@@ -56,7 +60,7 @@ class Connection:
                 parser.feed_data(data)
         except (OSError, RuntimeError):
             pass
-        if not (self._complete and parser.get_status_code() in (200, 503)):
+        if self._closing or not (self._complete and parser.get_status_code() in (200, 503)):
             self.close()
         status = parser.get_status_code() if self._complete else 0
         return Outcome(status, b"".join(self._pieces), time.perf_counter() - started)

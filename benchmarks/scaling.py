@@ -2,6 +2,7 @@
 
 import os
 import statistics
+from contextlib import suppress
 from pathlib import Path
 
 from . import load, measuring
@@ -50,6 +51,26 @@ def overload(server: Server, name: str, bodies: list[bytes]) -> None:
     )
 
 
+def beside_overload(server: Server, name: str, bodies: list[bytes]) -> None:
+    """One call in fifty goes to another model. Then callers leave, and a new burst follows."""
+    calls = [load.Call(f"/models/{name}/invoke", body) for body in bodies]
+    _, before = load.run(server.port, calls, _QUEUE // 2)
+    mixed = calls * 5
+    mixed[::50] = server.calls(len(mixed[::50]))
+    outcomes, _ = load.run_at_rate(server.port, mixed, 10 * len(calls) / before)
+    assert {outcome.status for outcome in outcomes[::50]} == {200}
+    wait = statistics.median(outcome.seconds * 1000 for outcome in outcomes[::50])
+    with suppress(TimeoutError):
+        load.run(server.port, calls, _QUEUE // 2, limit_s=0.2)
+    outcomes, after = load.run(server.port, calls, _QUEUE // 2)
+    assert {outcome.status for outcome in outcomes} == {200}
+    print(
+        f"Beside that, another model answers in {wait:.0f} ms. After callers leave, a burst takes "
+        f"{after / before:.2f}x as long",
+        flush=True,
+    )
+
+
 def many_models() -> None:
     others = [application(f"m{number}", ECHO.folder) for number in range(19)]
     with (
@@ -76,6 +97,7 @@ def main() -> None:
     with Server("rehost", ECHO, Setting(), others=others) as server:
         overload(server, "faulty", [b'{"sleep": 0.025}'] * 200)
         overload(server, "text", DISTILBERT.bodies)
+        beside_overload(server, "text", DISTILBERT.bodies)
         body_sizes(server)
     many_models()
 

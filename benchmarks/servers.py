@@ -30,6 +30,7 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     "replicas": {"replicas": CORES, "cpus": 1},
 }
 _STOCK = ["transformers==5.27.1", "pillow"]
+_REHOST = ["-c", f"{HERE.parent}/constraints.txt", "-e", f"{HERE.parent}[images]"]
 PACKAGES = {
     "LitServe": ["litserve==0.2.19", *_STOCK],
     "TorchServe": ["torchserve==0.12.0", "pyyaml", *_STOCK],
@@ -63,6 +64,7 @@ def environment_of(peer: str) -> Path:
 
 
 def install(peer: str) -> None:
+    """Also for rehost, since transformers imports whatever else it finds beside itself."""
     folder = environment_of(peer)
     if (folder / "installed").exists():
         return
@@ -75,7 +77,7 @@ def install(peer: str) -> None:
     pip = [*python, "pip", "--python", folder / "bin/python", "install", "-q", "--no-deps"]
     subprocess.run([*pip, "--no-compile", "torch==2.13.0"], check=True)
     uv = [*python, "uv", "pip", "install", "-q", "--compile-bytecode", "-p", folder]
-    subprocess.run([*uv, "torch==2.13.0", *PACKAGES[peer]], check=True)
+    subprocess.run([*uv, "torch==2.13.0", *PACKAGES.get(peer, _REHOST)], check=True)
     (folder / "installed").touch()
 
 
@@ -97,7 +99,9 @@ class Server:
         self.startup_s = 0.0
 
     def __enter__(self) -> Self:
-        prefix = Path(sys.prefix) if self.name == "rehost" else environment_of(self.name)
+        prefix = environment_of(self.name)
+        if self.name == "rehost" and not (prefix / "installed").exists():
+            prefix = Path(sys.prefix)
         env = os.environ | {
             "PATH": f"{prefix}/bin:{os.environ['PATH']}",
             "PYTHONPATH": f"{HERE / 'peers'}:{self.folder / 'store/model/code'}",
