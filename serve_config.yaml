@@ -13,8 +13,6 @@ controller_options:
       RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "2"
       # At Ray's default of 5, a busy machine kills the proxy as it starts, and the start fails.
       RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "30"
-      # At Ray's default of 0.1, the idle controller takes three times the CPU from the models.
-      RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
       # Ray's own request metrics, at their defaults, cost a fifth of a quick model's time.
       RAY_SERVE_HAPROXY_METRICS_ENABLED: "0"
       RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "1000"

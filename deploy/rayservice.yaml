@@ -43,7 +43,6 @@ spec:
                 - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
                 - {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
                 - {name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S, value: "30"}
-                - {name: RAY_SERVE_CONTROL_LOOP_INTERVAL_S, value: "0.5"}
                 - {name: RAY_SERVE_HAPROXY_METRICS_ENABLED, value: "0"}
                 - {name: RAY_SERVE_METRICS_EXPORT_INTERVAL_MS, value: "1000"}
                 - {name: RAY_SERVE_HAPROXY_RETRY_ON, value: "conn-failure\n no option splice-request"}
