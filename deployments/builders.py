@@ -58,7 +58,8 @@ def _refused(args: Mapping[str, Any], error: Exception) -> serve.Application:
     kept = ModelArgs(source=str(args.get("source") or "?"))
     with suppress(LoadError):  # Fewer replicas would scale that version down.
         kept = kept.with_defaults({"replicas": args.get("replicas", 1)})
-    options = {"ray_actor_options": {"num_cpus": 0}, "max_constructor_retry_count": 1}
+    # Two tries, since Serve counts a late failure of the previous version as one of them.
+    options = {"ray_actor_options": {"num_cpus": 0}, "max_constructor_retry_count": 2}
     return _deployment(kept, None, **options).bind(LoadError(secrets.for_caller(reason(error))))
 
 

@@ -99,9 +99,15 @@ class Link:
         if state.status == "ready" and (live or state.replicas != self._described[0]):
             with suppress(Exception):
                 async with asyncio.timeout(3):
-                    handle = await self._connected()
-                    self._described = state.replicas, await handle.describe.remote()  # pyright: ignore
+                    self._described = state.replicas, await self._ask_replica()
         return self._described[1]
+
+    async def _ask_replica(self) -> dict[str, Any]:
+        handle = await self._connected()
+        if self._state.card.scales_to_zero:
+            # A plain call waits for a replica, and so would wake a model that has just gone idle.
+            return (await handle.broadcast("describe").results_async())[0]
+        return await handle.describe.remote()  # pyright: ignore
 
     def _set_deadline(self, reply: Reply) -> None:
         card = self._state.card
