@@ -5,11 +5,15 @@ import statistics
 import time
 from typing import Any
 
+import psutil
+
 from . import load
 from .servers import CORES, Server
 from .workloads import Row
 
 TOLERANCE = 1e-4
+# A virtual machine's host can take half of the cores for a minute, from whichever server is up.
+_MOST_STOLEN, _TRIES = 0.04, 4
 
 
 class WrongAnswer(Exception):
@@ -25,8 +29,22 @@ def same(found: Any, expected: Any) -> bool:
 
 
 def measure(server: Server, row: Row, share: float = 1) -> dict[str, float]:
+    """The first run that the host left in peace, or else the least disturbed."""
+    runs = [_run(server, row, share)]
+    while runs[-1]["stolen"] > _MOST_STOLEN and len(runs) < _TRIES:
+        runs.append(_run(server, row, share))
+    return min(runs, key=lambda run: run["stolen"])
+
+
+def _stolen_s() -> float:
+    return getattr(psutil.cpu_times(), "steal", 0) / (psutil.cpu_count() or 1)
+
+
+def _run(server: Server, row: Row, share: float) -> dict[str, float]:
     calls = server.calls(int(row.requests * share), row.variant)
+    before = _stolen_s()
     outcomes, seconds = load.run(server.port, calls, row.callers)
+    stolen = (_stolen_s() - before) / seconds
     answers = row.workload.answers
     for index, outcome in enumerate(outcomes):
         if outcome.status != 200 or not same(
@@ -40,6 +58,7 @@ def measure(server: Server, row: Row, share: float = 1) -> dict[str, float]:
         "per_s": len(calls) / seconds,
         "median_ms": statistics.median(latencies),
         "p99_ms": latencies[int(len(latencies) * 0.99)],
+        "stolen": stolen,
     }
 
 
