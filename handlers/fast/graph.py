@@ -1,24 +1,13 @@
-"""An encoder's layers as one ONNX Runtime graph over packed tokens, for a CPU.
+"""An encoder's layers as one ONNX graph over packed tokens, for a CPU."""
 
-Its matrix kernels are the quickest of those tried, above all for few tokens, and unlike oneDNN's
-they are not compiled and kept for each new number of tokens.
-"""
-
-import tempfile
 from collections.abc import Sequence
-from queue import SimpleQueue
-from typing import Any
 
 import numpy
-import torch
 from torch import Tensor
 
 from .layouts import Parts
+from .sessions import Sessions
 
-_SAVE_PACKED_WEIGHTS = {
-    "session.optimized_model_external_initializers_file_name": "weights",
-    "session.save_external_prepacked_constant_initializers": "1",
-}
 _ACTIVATIONS = {
     "GELUActivation": "Gelu",
     "NewGELUActivation": 'Gelu <approximate = "tanh">',
@@ -28,7 +17,6 @@ _ACTIVATIONS = {
 # `asking` picks the tokens whose last output is wanted, and `heard` those that others attend to.
 # With a mask in its place, attention would hold the square of a sequence's length in memory.
 _GRAPH = """
-<ir_version: 10, opset_import: ["" : 20, "com.microsoft" : 1]>
 encoder (
     float[tokens, {width}] x0, int64[rows] lengths,
     int64[asked] asking, int64[rows] asking_lengths, int64[keys] heard, int64[rows] heard_lengths
@@ -44,19 +32,19 @@ _LAYER = """
     q@ = Gemm <transB = 1> (in@, query_weight@, query_bias@)
     k@ = Gemm <transB = 1> (from@, key_weight@, key_bias@)
     v@ = Gemm <transB = 1> (from@, value_weight@, value_bias@)
-    qs@ = SplitToSequence (q@, {query_lengths})
-    ks@ = SplitToSequence (k@, heard_lengths)
-    vs@ = SplitToSequence (v@, heard_lengths)
+    qb@ = Unsqueeze (q@, first)
+    kb@ = Unsqueeze (k@, first)
+    vb@ = Unsqueeze (v@, first)
+    qs@ = SplitToSequence <axis = 1> (qb@, {query_lengths})
+    ks@ = SplitToSequence <axis = 1> (kb@, heard_lengths)
+    vs@ = SplitToSequence <axis = 1> (vb@, heard_lengths)
     pieces@ = SequenceMap (qs@, ks@, vs@) <body = attend@ (
-        float[a, {width}] qi@, float[n, {width}] ki@, float[n, {width}] vi@
-    ) => (float[a, {width}] piece@) {{
-        qb@ = Unsqueeze (qi@, first)
-        kb@ = Unsqueeze (ki@, first)
-        vb@ = Unsqueeze (vi@, first)
-        ob@ = com.microsoft.MultiHeadAttention <num_heads = {heads}> (qb@, kb@, vb@)
-        piece@ = Squeeze (ob@, first)
+        float[1, a, {width}] qi@, float[1, n, {width}] ki@, float[1, n, {width}] vi@
+    ) => (float[1, a, {width}] piece@) {{
+        piece@ = com.microsoft.MultiHeadAttention <num_heads = {heads}> (qi@, ki@, vi@)
     }}>
-    attended@ = ConcatFromSequence <axis = 0> (pieces@)
+    joined@ = ConcatFromSequence <axis = 1> (pieces@)
+    attended@ = Squeeze (joined@, first)
     merged@ = Gemm <transB = 1> (attended@, merge_weight@, merge_bias@)
     sum@ = Add (merged@, in@)
     normal@ = LayerNormalization <epsilon = {attention_eps:e}>
@@ -78,17 +66,19 @@ def suits(layers: Sequence[Parts]) -> bool:
 
 
 class GraphLayers:
-    """Runs on all of torch's threads, or on half of them when it is called in a lane."""
-
     def __init__(self, layers: Sequence[Parts], heads: int) -> None:
-        self._threads = torch.get_num_threads()
-        self._halves: SimpleQueue[Any] = SimpleQueue()
-        # A session's threads are fixed. These map the weights from one file, and so hold them once.
-        with tempfile.TemporaryDirectory(prefix="rehost-graph-") as folder:
-            _write(layers, heads, path := f"{folder}/encoder.onnx")
-            self._whole = _session(path, self._threads)
-            for _ in range(0 if self._threads % 2 else 2):
-                self._halves.put(_session(path, self._threads // 2))
+        width = len(layers[0].query.bias)
+        text = "".join(
+            _layer(parts, number, number == len(layers) - 1, heads, width)
+            for number, parts in enumerate(layers)
+        )
+        weights = {
+            f"{role}_{kind}{number}": weight
+            for number, parts in enumerate(layers)
+            for role, part in parts._asdict().items()
+            for kind, weight in (part.named_parameters() if role != "activation" else ())
+        }
+        self._run = Sessions(_GRAPH.format(width=width, depth=len(layers), layers=text), weights)
 
     def __call__(
         self, tokens: Tensor, lengths: list[int], masks: Sequence[Tensor | None], first_only: bool
@@ -106,60 +96,7 @@ class GraphLayers:
             "heard": numpy.concatenate(heard),
             "heard_lengths": numpy.array([len(each) for each in heard]),
         }
-        if 2 * torch.get_num_threads() != self._threads:
-            return torch.from_numpy(self._whole.run(None, inputs)[0])
-        session = self._halves.get()
-        try:
-            return torch.from_numpy(session.run(None, inputs)[0])
-        finally:
-            self._halves.put(session)
-
-
-def _write(layers: Sequence[Parts], heads: int, path: str) -> None:
-    import onnx.parser
-    import onnxruntime
-
-    width = len(layers[0].query.bias)
-    text = "".join(
-        _layer(parts, number, number == len(layers) - 1, heads, width)
-        for number, parts in enumerate(layers)
-    )
-    model = onnx.parser.parse_model(_GRAPH.format(width=width, depth=len(layers), layers=text))
-    weights = {
-        f"{role}_{kind}{number}": weight.detach().contiguous().numpy()
-        for number, parts in enumerate(layers)
-        for role, part in parts._asdict().items()
-        for kind, weight in (part.named_parameters() if role != "activation" else ())
-    }
-    for name, weight in weights.items():
-        model.graph.initializer.add(
-            name=name,
-            dims=weight.shape,
-            data_type=onnx.TensorProto.FLOAT,
-            data_location=onnx.TensorProto.EXTERNAL,
-            external_data=[{"key": "location", "value": "given"}],
-        )
-    options = onnxruntime.SessionOptions()
-    values = [onnxruntime.OrtValue.ortvalue_from_numpy(each) for each in weights.values()]
-    options.add_external_initializers(list(weights), values)
-    options.optimized_model_filepath = path
-    options.log_severity_level = 3
-    for key, value in _SAVE_PACKED_WEIGHTS.items():
-        options.add_session_config_entry(key, value)
-    onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-
-
-def _session(path: str, threads: int) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    # Its arena would keep the memory of the largest batch for good.
-    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    # Work in small pieces, so that one thread takes over when another loses its core.
-    options.add_session_config_entry("session.dynamic_block_base", "4")
-    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        return self._run(inputs)
 
 
 def _layer(parts: Parts, number: int, is_last: bool, heads: int, width: int) -> str:

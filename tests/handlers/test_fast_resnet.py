@@ -39,17 +39,22 @@ def test_several_images_and_a_model_changed_afterwards(layer_type):
     assert len(model(images, output_hidden_states=True).hidden_states) == 3
 
 
+@pytest.mark.parametrize("size", [(1, 1), (31, 97), (225, 224), (384, 384)])
 @torch.no_grad()
-def test_no_weight_is_laid_out_again_for_each_image_on_a_lanes_threads(capfd):
+def test_resnet_50_takes_the_fast_path_at_any_size(fused, size):
+    model, stock = fused
+    image = torch.randn(1, 3, *size, generator=torch.Generator().manual_seed(0))
+    expected = stock(image.to(memory_format=torch.channels_last))
+    with torch.profiler.profile() as profile:
+        found = model(image.to(memory_format=torch.channels_last))
+    assert not [event for event in profile.events() if "conv" in event.name]
+    assert torch.allclose(found[0], expected[0], rtol=0, atol=1e-4)
+    assert torch.allclose(found[1], expected[1], rtol=0, atol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def fused():
     model = transformers.ResNetModel.from_pretrained("microsoft/resnet-50")
-    assert "fused" in fast.accelerate(model, ModelArgs(source="x")).notes[0]
-    image, threads = torch.randn(1, 3, 224, 224), torch.get_num_threads()
-    torch.set_num_threads(max(threads // 2, 1))
-    try:
-        model(image)
-        with torch.backends.mkldnn.verbose(1):
-            model(image)
-    finally:
-        torch.set_num_threads(threads)
-    steps = capfd.readouterr().out
-    assert (",convolution," in steps, ",reorder," in steps) == (True, False)
+    stock = model.forward
+    fast.accelerate(model, ModelArgs(source="x"))
+    return model, stock
