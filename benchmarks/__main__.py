@@ -121,10 +121,8 @@ def final(
         rate = measuring.matrix_rate()
         for row in rows:
             own = results[row.name]["rehost"]
-            own |= {
-                "matrix_rate": rate,
-                "matrix_share": own["per_s"] * measuring.gflop_per_request(row) / rate,
-            }
+            done = own["per_s"] * measuring.gflop_per_request(row)
+            own |= {"matrix_rate": rate, "matrix_done": done}
     return results
 
 

@@ -25,6 +25,8 @@ def write(results: Result) -> None:
     print("| Row | Server | Requests/s | Median ms | p99 ms | Memory MB | Start s | Survey |")
     print("|---|---|--:|--:|--:|--:|--:|--:|")
     ratios, notes = {}, []
+    # A busy host can halve one reading, so the best of all workloads counts.
+    rate = max(final["rehost"].get("matrix_rate", 0) for final in results["final"].values())
     for row in (row for row in ROWS if row.name in results["final"]):
         final = results["final"][row.name]
         own = final["rehost"]
@@ -43,8 +45,8 @@ def write(results: Result) -> None:
                 else f"{ratios[row.name][0]:.2f}x"
             )
             share = (
-                f", {own['matrix_share']:.0%} of {own['matrix_rate']:.0f} GFLOP/s"
-                if "matrix_share" in own
+                f", {own['matrix_done'] / rate:.0%} of {rate:.0f} GFLOP/s"
+                if "matrix_done" in own
                 else ""
             )
             notes.append(f"{row.name}: {ratio} of {best}{share}")
@@ -82,7 +84,7 @@ def _draw(ratios: dict[str, tuple[float, str]]) -> None:
     )
     axes.axvline(1, color="#444444", linewidth=0.8, zorder=1)
     axes.set(
-        xlim=(0, max(values) * 1.5), xlabel="Speed against the fastest other server on that row"
+        xlim=(0, max(values) * 1.7), xlabel="Speed against the fastest other server on that row"
     )
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
