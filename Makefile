@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 INPUTS := pyproject.toml constraints.txt
 
-.PHONY: serve setup test test-fast test-ray lint benchmark multi_model overload precision scaling soak transform
+.PHONY: serve setup test test-fast test-ray lint benchmark multi_model overload precision profiling scaling soak transform
 
 serve: .venv/.serve
 	PATH="$(CURDIR)/$(BIN):$$PATH" exec serve run serve_config.yaml
@@ -31,7 +31,7 @@ lint: .venv/.setup
 benchmark: .venv/.setup
 	$(BIN)/python -m benchmarks $(ARGS)
 
-multi_model overload precision scaling soak transform: .venv/.setup
+multi_model overload precision profiling scaling soak transform: .venv/.setup
 	.ci/offline $(BIN)/python -m benchmarks.$@ $(ARGS)
 
 # Each stamp records a finished install, after which its targets need no network.

@@ -128,11 +128,14 @@ class Server:
         calls = [dialects.call(self.name, variant, self.workload, body) for body in bodies]
         return list(itertools.islice(itertools.cycle(calls), count))
 
+    def describe(self, variant: str) -> dict[str, Any]:
+        with urlopen(f"http://127.0.0.1:{self.port}/models/{variant}") as reply:
+            return json.load(reply)
+
     def may_add_workers(self, variant: str) -> bool:
         if self.name != "rehost":
             return False
-        with urlopen(f"http://127.0.0.1:{self.port}/models/{variant}") as reply:
-            model = json.load(reply)
+        model = self.describe(variant)
         return model["workers"] < model["maxWorkers"]
 
     def processes(self) -> list[psutil.Process]:
