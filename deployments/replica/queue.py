@@ -272,7 +272,8 @@ class RequestQueue:
             return int(size) if worker.wants_batch else 0
         capacity = worker.threads
         # With several workers, one sent ahead might wait while another worker is idle.
-        if worker.is_quick and len(self._pool.ready) == 1:
+        # It is topped up once half are done, since each write wakes it.
+        if worker.is_quick and len(self._pool.ready) == 1 and len(worker.calls) <= _SENT_AHEAD // 2:
             upcoming = itertools.islice(self._unassigned, _SENT_AHEAD)
             if all(len(call.pending.request.body) < _MAX_BYTES_AHEAD for call in upcoming):
                 capacity += _SENT_AHEAD
