@@ -21,8 +21,9 @@ def having(pattern, paths=SOURCE):
     }
 
 
-def test_rays_private_modules_are_imported_in_one_file():
-    assert having(r"^\s*(from|import) ray\.\S*(?<=\.)_") == {"deployments/cluster/ray_private.py"}
+def test_rays_private_modules_are_imported_in_one_folder():
+    found = having(r"^\s*(from|import) ray\.\S*(?<=\.)_")
+    assert {path.rpartition("/")[0] for path in found} == {"deployments/cluster/ray_private"}
 
 
 def test_a_contracts_quirks_stay_in_its_folder():

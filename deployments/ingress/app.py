@@ -9,6 +9,7 @@ from ...configs import IngressArgs, LoadError
 from ...handlers import Request, RequestError, Response
 from .. import logs
 from ..budget import Budget
+from ..cluster.ray_private import short_path
 from ..protocols import routing, web
 from ..protocols.access import ApiKey
 from ..protocols.caller import Caller
@@ -52,6 +53,7 @@ class Ingress:
         ]
         self._routes = [route for protocol in self._protocols for route in protocol.routes]
         self._routes.append(Route("GET", "/openapi.json", self._openapi, {200: "This description"}))
+        short_path.install(self)
         for name in settings.endpoints:
             if problem := router.describe(name)["lastError"]:
                 log.error("%s", problem)

@@ -23,6 +23,7 @@ from ..budget import Budget
 from ..channel.server import ChannelServer
 from ..cluster import autoscaling, ray_private, resources, series
 from ..cluster.metrics import ModelMetrics
+from ..cluster.ray_private import short_path
 from ..protocols import container, web
 from ..protocols.access import ApiKey
 from ..protocols.caller import Caller
@@ -67,6 +68,7 @@ class ModelReplica:
         }
         self._channel = ChannelServer(self._queue, self._budget, topics, self._metrics.count)
         self._address = await self._channel.listen(ray.util.get_node_ip_address())
+        short_path.install(self)
         log.info("Ready after %.1f s.", self._model.load_seconds)
 
     async def __call__(self, incoming: web.HttpRequest) -> responses.Response:

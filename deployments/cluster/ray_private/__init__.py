@@ -1,4 +1,4 @@
-"""Every use of Ray that is not public API. Check these and `forking` when Ray is upgraded."""
+"""Every use of Ray that is not public API. Check this folder and `forking` on an upgrade."""
 
 import asyncio
 import time
@@ -24,7 +24,7 @@ from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import ServeDeploySchema
 
-from .forking import ForkServer
+from ..forking import ForkServer
 
 if TYPE_CHECKING:
     from ray.dashboard.modules.serve.sdk import ServeSubmissionClient

@@ -1,0 +1,46 @@
+"""What Serve does for a request still happens when a POST takes the short path."""
+
+import re
+import socket
+
+import pytest
+from support import eventually
+
+pytestmark = [
+    pytest.mark.ray,
+    pytest.mark.parametrize(
+        ("path", "application"), [("/models/puppet/invoke", "ingress"), ("/own", "puppet")]
+    ),
+]
+
+
+def counted(cluster, application, status):
+    labels = rf'application="{application}".*method="POST".*status_code="{status}"'
+    found = re.findall(
+        rf"ray_serve_num_http_requests_total\{{.*{labels}.*\}} (.+)", cluster.metrics()
+    )
+    return sum(map(float, found))
+
+
+def test_rays_metrics_count_it(cluster, path, application):
+    before = counted(cluster, application, 413)
+    head = {"Content-Length": str(1 << 40)}
+    assert [cluster.post(path, b"", head).status for _ in range(3)] == [413] * 3
+    eventually(lambda: counted(cluster, application, 413) >= before + 3, 60)
+
+
+def test_serves_own_time_limit_applies(cluster, tmp_path, path, application):
+    order = {"gate": str(tmp_path / "go")}
+    try:
+        assert cluster.post(path, order, {"X-Request-Timeout-Seconds": "0.2"}).status == 408
+    finally:
+        (tmp_path / "go").touch()
+
+
+def test_leaving_amid_an_upload_is_no_failure(cluster, path, application):
+    before, logged = counted(cluster, application, 499), len(cluster.process.log)
+    with socket.create_connection(("127.0.0.1", cluster.port)) as upload:
+        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {4 << 20}\r\n\r\n"
+        upload.sendall(head.encode() + bytes(2 << 20))
+    eventually(lambda: counted(cluster, application, 499) > before, 60)
+    assert "Traceback" not in cluster.process.log[logged:]
