@@ -1,19 +1,42 @@
-"""A classification head reads one token, so the last layer need not compute the others."""
+"""A classification head reads one token, or a ResNet's average, so the rest need not be right."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from . import guard, overriding
+import torch
+
+from . import Unsuited, guard, overriding
 
 is_enough = ContextVar("first_only", default=False)
 
 
+def probe(model: Any, watching: guard.Guard, compare: Callable[[bool], None]) -> str:
+    """`compare` is told whether to look only at what a head reads. Gives words for the description.
+
+    Among an image's 200 tokens, the stock model's own rounding can pass the tolerance. That should
+    not cost a classifier its fast path.
+    """
+    with torch.no_grad():
+        compare(True)
+        try:
+            compare(False)
+        except Unsuited as error:
+            if not _classifies(model):
+                raise
+            watching.applies = is_enough.get
+            return f", except for calls of its base model, where {error}"
+    return ""
+
+
+def _classifies(model: Any) -> bool:
+    kinds = "ForSequenceClassification", "ForImageClassification"
+    return type(model).__name__.endswith(kinds) and guard.has_stock_forward(model)
+
+
 def mark_calls_of(model: Any) -> None:
     """Sets `is_enough` during a classifier's calls."""
-    classifies = type(model).__name__.endswith(
-        ("ForSequenceClassification", "ForImageClassification")
-    )
-    if not (classifies and guard.has_stock_forward(model)):
+    if not _classifies(model):
         return
     stock, base = overriding.stock_method(model, "forward"), model.base_model
     gets_every_token = base.config.model_type.endswith("roberta")

@@ -35,6 +35,7 @@ class Guard(Trust):
         super().__init__(on_off)
         self._is_unchanged = _Unchanged(module)
         self._module, self._weights = module, None
+        self.applies: Callable[[], bool] = lambda: True  # to the current call
 
     def watch(self, part: nn.Module) -> None:
         """For a part whose weights the fast path copies. Raises `Unsuited`."""
@@ -48,7 +49,7 @@ class Guard(Trust):
             return False
         if self._is_unchanged.has_counted_writes or (self._weights and self._weights.are_written):
             self.turn_off("the script has changed its weights")
-        return not self.is_off
+        return not self.is_off and self.applies()
 
     def skip_idle_eval(self) -> None:
         """`SentenceTransformer.encode` calls `eval` each time, which sets every layer's flag."""

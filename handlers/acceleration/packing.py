@@ -31,7 +31,8 @@ def install(model: Any, max_rows: int | None, on_off: Callable[[str], None]) -> 
         raise Unsuited("it is set up as a decoder, or its forward is replaced")
     watching = guard.Guard(base, on_off)
     forward = _PackedForward(base, max_rows or DEFAULT_MAX_ROWS, watching)
-    forward.probe()
+    limit = first_token.probe(model, watching, forward.compare)
+    watching.release()
     on_graph = isinstance(forward.layers, graph.GraphLayers)
     if on_graph:
         page_out(base.embeddings.parameters())
@@ -41,7 +42,7 @@ def install(model: Any, max_rows: int | None, on_off: Callable[[str], None]) -> 
     first_token.mark_calls_of(model)
     call = forward.batched
     return (
-        "packed tokens, on ONNX Runtime" if on_graph else "packed tokens",
+        ("packed tokens, on ONNX Runtime" if on_graph else "packed tokens") + limit,
         f"packed: up to {call.max_rows} rows or {call.max_tokens} tokens share a forward pass",
     )
 
@@ -86,9 +87,8 @@ class _PackedForward:
         pooled = self._base.pooler(hidden) if self._base.pooler else None
         return BaseModelOutputWithPoolingAndCrossAttentions(hidden, pooled)  # pyright: ignore[reportArgumentType]
 
-    @torch.no_grad()
-    def probe(self) -> None:
-        """Compares with the stock model on batched calls of mixed lengths, one of them padded."""
+    def compare(self, first_only: bool) -> None:
+        """With the stock model on batched calls of mixed lengths, one of them padded."""
         generator = torch.Generator().manual_seed(0)
         calls = []
         for shape in ((1, 5), (2, 12)):
@@ -96,12 +96,10 @@ class _PackedForward:
             mask = torch.ones_like(ids)
             mask[1:, 7:] = 0
             calls.append({"input_ids": ids, "attention_mask": mask})
-        expected = [self._stock(**call)[0] for call in calls]
-        for first_only in (False, True):
-            found = self._run([self._embed(call, first_only) for call in calls])
-            for fast, stock in zip(found, expected, strict=True):
-                guard.require_same(fast, stock[:, :1] if first_only else stock)
-        self._guard.release()
+        found = self._run([self._embed(call, first_only) for call in calls])
+        for fast, call in zip(found, calls, strict=True):
+            stock = self._stock(**call)[0]
+            guard.require_same(fast, stock[:, :1] if first_only else stock)
 
     def _run(self, calls: list[Rows]) -> list[Tensor]:
         return encode(self.layers, calls)

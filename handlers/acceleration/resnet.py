@@ -10,7 +10,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndNoAttention
 
 from ..batching.scheduler import BatchedCall, map_batched
-from . import Unsuited, guard, overriding
+from . import Unsuited, first_token, guard, overriding
 from .lanes import CpuLanes
 from .memory import reuse_activations
 from .sessions import Sessions
@@ -30,7 +30,7 @@ def install(model: Any, max_rows: int | None, on_off: Callable[[str], None]) -> 
     stock, watching = overriding.stock_method(base, "forward"), guard.Guard(base, on_off)
     watching.watch(base)
     network = _Network(base)
-    _probe(base, network)
+    limit = first_token.probe(model, watching, partial(_compare, base, network))
     watching.release()
     reuse_activations()
     # One image at a time is quicker than a batch, so all that requests share is the lanes.
@@ -51,7 +51,8 @@ def install(model: Any, max_rows: int | None, on_off: Callable[[str], None]) -> 
         return BaseModelOutputWithPoolingAndNoAttention(hidden, base.pooler(hidden))
 
     overriding.override(base, "forward", forward)
-    return "fused convolutions", "images run side by side"
+    first_token.mark_calls_of(model)
+    return f"fused convolutions{limit}", "images run side by side"
 
 
 def are_images(pixels: Any, base: Any) -> bool:
@@ -65,11 +66,11 @@ def are_images(pixels: Any, base: Any) -> bool:
     )
 
 
-@torch.no_grad()
-def _probe(base: Any, network: "_Network") -> None:
+def _compare(base: Any, network: "_Network", average_only: bool) -> None:
     generator = torch.Generator().manual_seed(0)
     image = torch.randn(1, base.config.num_channels, 224, 224, generator=generator)
-    guard.require_same(network.each([image])[0], base(image).last_hidden_state)
+    both = network.each([image])[0], base(image).last_hidden_state
+    guard.require_same(*(map(base.pooler, both) if average_only else both))
 
 
 class _Network:

@@ -58,12 +58,17 @@ def install(model: Any, max_rows: int | None, on_off: Callable[[str], None]) -> 
             return expected
         return BaseModelOutputWithPooling(hidden, base.pooler(hidden) if base.pooler else None)  # pyright: ignore[reportArgumentType]
 
+    def compare(first_only: bool) -> None:
+        found = hidden_states(image, first_only)
+        guard.require_same(found, wanted[:, : found.shape[1]])
+
+    shape = base.config.num_channels, *base.embeddings.patch_embeddings.image_size
+    image = torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
-        shape = base.config.num_channels, *base.embeddings.patch_embeddings.image_size
-        image = torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))
-        guard.require_same(hidden_states(image, False), stock(image)[0])
+        wanted = stock(image)[0]
+    limit = first_token.probe(model, watching, compare)
     watching.release()
     reuse_activations()
     overriding.override(base, "forward", forward)
     first_token.mark_calls_of(model)
-    return "on ONNX Runtime", "images run side by side"
+    return f"on ONNX Runtime{limit}", "images run side by side"

@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers as t
 from rehost.handlers import acceleration
-from rehost.handlers.acceleration import guard, packing, resnet
+from rehost.handlers.acceleration import graph, guard, packing, resnet
 from support import SENTIMENT, tiny, write
 from support.local import request
 from support.models import options
@@ -161,6 +161,32 @@ def test_any_sequence_of_changes(seed, monkeypatch, tmp_path):
         earlier, models = models, [steps[name](model, tmp_path) or model for model in models]
         for fast, stock in (earlier, models):
             assert torch.allclose(logits(fast), logits(stock), atol=1e-4), names
+
+
+@pytest.mark.parametrize("kind", ["bert", "resnet", "vit"])
+def test_rounding_that_no_head_reads_costs_only_the_base_models_calls(kind, monkeypatch):
+    owner, name = (resnet._Network, "each") if kind == "resnet" else (graph.GraphLayers, "__call__")
+    real, calls = getattr(owner, name), []
+
+    def rounded(self, *values):
+        calls.append(found := real(self, *values))
+        if kind == "resnet":  # Its average stays.
+            found[0][0, 0, 0, :2] += torch.tensor([0.01, -0.01])
+        elif not values[-1]:
+            found[-1, 0] += 0.01
+        return found
+
+    monkeypatch.setattr(owner, name, rounded)
+    fast, stock = pair(kind, monkeypatch)
+    calls.clear()
+    assert torch.allclose(logits(fast), logits(stock), atol=1e-5)
+    given = torch.randint(3, 99, (1, 6)) if kind == "bert" else torch.randn(1, 3, 32, 32)
+    with torch.no_grad():
+        assert torch.equal(fast.base_model(given)[0], stock.base_model(given)[0])
+    assert len(calls) == 1
+    notes = [acceleration.accelerate(m, OPTIONS).notes[0] for m in (stock, built(kind).base_model)]
+    assert "except for calls of its base model, where the fast path differed" in notes[0]
+    assert "takes the stock path: the fast path differed" in notes[1]
 
 
 def test_another_head_on_roberta_gets_every_token(monkeypatch):
