@@ -100,6 +100,7 @@ def final(
         rehost = stack.enter_context(Server("rehost", workload, Setting(), variants))
         measuring.warm_up(rehost, rows[0])
         facts = {"startup_s": rehost.startup_s, "memory_mb": rehost.memory_mb()}
+        print(rehost.describe(rows[0].variant).get("acceleration"), flush=True)
         rehost.suspend()
         running: dict[tuple[str, Setting], Server] = {}
         results = {}

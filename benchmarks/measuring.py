@@ -13,7 +13,8 @@ from .workloads import Row
 TOLERANCE = 1e-4
 # A virtual machine's host can take half of the cores for a minute, from whichever server is up.
 _MOST_STOLEN, _TRIES = 0.04, 4
-_GROWING_S = 8
+# A transformer's second worker loads slowly beside a busy first. A quick model may never get one.
+_GROWING_S, _GROWING_QUICK_S = 45, 8
 
 
 class WrongAnswer(Exception):
@@ -68,7 +69,9 @@ def warm_up(server: Server, row: Row, least_s: float = 2) -> None:
     calls = server.calls(max(min(row.requests // 16, 128), row.callers // 2), row.variant)
 
     def wanted_s() -> float:
-        return _GROWING_S if row.callers > 1 and server.may_add_workers(row.variant) else least_s
+        if row.callers > 1 and server.may_add_workers(row.variant):
+            return _GROWING_S if row.workload.hub_model else _GROWING_QUICK_S
+        return least_s
 
     while time.monotonic() - started < wanted_s():
         load.run(server.port, calls, row.callers)
