@@ -16,7 +16,7 @@ from . import load, measuring
 from .servers import Server, Setting
 from .workloads import ROWS, Row
 
-_SECONDS = 8
+_SECONDS = 10  # Ray's agent exports its metrics once in this time.
 _OWNERS = ("rehost", "model", "Ray", "HAProxy", "client")
 # Whose the code is that is not rehost's, in each part of the server that runs both.
 _OTHERS = {"ingress": "Ray", "replica": "Ray", "workers": "model"}
@@ -42,10 +42,10 @@ def main() -> None:
 
 def _profile(server: Server, row: Row, functions: int) -> None:
     """The kernel counts each thread's time. A second, sampled run shares that out by owner."""
-    parts = _parts(server, row)
-    before = {part: _cpu_s(processes) for part, processes in parts.items()}
+    before = _cpu_s({psutil.Process(), *server.processes()})
     count, seconds = _load(server, row)
-    spent = {part: _cpu_s(processes) - before[part] for part, processes in parts.items()}
+    parts = _parts(server, row)
+    spent = {part: _cpu_s(processes) - before for part, processes in parts.items()}
     frames = _sample(server, row, parts["ingress"] | parts["replica"] | parts["workers"])
     by_owner = Counter[str]()
     for part, threads in spent.items():

@@ -2,6 +2,8 @@
 
 import os
 import statistics
+import time
+from contextlib import ExitStack
 from pathlib import Path
 
 from . import load, measuring
@@ -31,22 +33,32 @@ def _peak_mb(pid: int) -> float:
 
 
 def many_models() -> None:
-    others = [application(f"m{number}", ECHO.folder) for number in range(39)]
-    with (
-        Server("rehost", ECHO, Setting(), others=others) as many,
-        Server("rehost", ECHO, Setting()) as one,
-    ):
-        times: dict[Server, list[float]] = {one: [], many: []}
-        many.suspend()
-        for server in [one, many] * 5:
+    names = [f"m{number}" for number in range(39)]
+    plain = {"route_prefix": None, "import_path": "idle:app"}
+    cases = {
+        "alone": [],
+        "beside 39 models": [application(name, ECHO.folder) for name in names],
+        "beside 39 plain Serve deployments": [{"name": name, **plain} for name in names],
+    }
+    with ExitStack() as stack:
+        times: dict[Server, list[float]] = {}
+        for others in cases.values():
+            server = stack.enter_context(Server("rehost", ECHO, Setting(), others=others))
+            times[server] = []
+            while len(server.titled(":Idle")) < sum("args" not in each for each in others):
+                time.sleep(1)
+            measuring.warm_up(server, ROWS[-1], 10)
+            server.suspend()
+        for server in [*times] * 5:
             server.resume()
             measuring.warm_up(server, ROWS[-1])
-            outcomes, _ = load.run(server.port, server.calls(300), 1)
+            outcomes, _ = load.run(server.port, server.calls(1000), 1)
             times[server] += [outcome.seconds * 1000 for outcome in outcomes]
             server.suspend()
-    few, forty = map(statistics.median, times.values())
-    print(f"One caller through the ingress: {few:.2f} ms beside 1 model, {forty:.2f} ms beside 40")
-    print(f"All were ready after {one.startup_s:.0f} s and {many.startup_s:.0f} s")
+    for case, own in zip(cases, times.values(), strict=True):
+        print(f"One caller through the ingress, {case}: {statistics.median(own):.2f} ms")
+    one, forty, _ = times
+    print(f"1 model was ready after {one.startup_s:.0f} s, and 40 after {forty.startup_s:.0f} s")
 
 
 def main() -> None:

@@ -90,7 +90,7 @@ class Server:
         try:
             for variant in self.variants or ("default",):
                 self.wait_for(self.calls(1, variant)[0])
-            for other in self.others:
+            for other in (each for each in self.others if "args" in each):  # those of rehost
                 call = load.Call(f"/models/{other['name']}/invoke", b'{"inputs": "a"}')
                 self.wait_for(call, (200, 400))
         except BaseException:
