@@ -23,6 +23,7 @@ def essence(header: str | None) -> str:
     return (header or "").partition(";")[0].strip().lower()
 
 
+@lru_cache(256)
 def charset(header: str | None) -> str | None:
     found = re.search(r';\s*charset\s*=\s*"?([\w.:-]+)', header or "", re.IGNORECASE)
     return found[1] if found else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -126,6 +127,7 @@ class Algorithm(Handler):
         return np.take_along_axis(labels, counts.argmax(axis=0)[None], axis=0)[0]
 
 
+@lru_cache(256)
 def _format(content_type: str | None) -> str:
     kind = media.essence(content_type) or "libsvm"
     if re.search(r";\s*label_size\s*=(?!\s*1\s*(;|$))", content_type or "", re.IGNORECASE):
