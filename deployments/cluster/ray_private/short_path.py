@@ -2,7 +2,7 @@
 
 Serve's own way starts two tasks and builds a context for each request, which costs more than a
 quick model. This one keeps what Serve counts: ongoing requests, by which it drains and scales, and
-its request metrics. Whatever needs more of Serve takes Serve's way.
+its request metrics, whose latencies it samples. Whatever needs more takes Serve's way.
 """
 
 import asyncio
@@ -13,17 +13,21 @@ from typing import Any
 
 from ray.serve._private.common import RequestMetadata, RequestProtocol
 from ray.serve._private.constants import SERVE_LOGGER_NAME
-from ray.serve._private.replica import Replica
+from ray.serve._private.replica import Replica, ReplicaMetricsManager
 from ray.serve._private.tracing_utils import is_tracing_enabled
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
+
+from ..metrics import sample
 
 Deployment = Callable[[Request], Awaitable[Response]]
 
 NO_LIMIT = 1_000_000  # as `max_ongoing_requests`
 # Seeing a caller leave takes a task, which a request that is answered sooner is spared.
 _WATCH_AFTER_S = 0.1
+# Ray's agent replays each observation of a histogram, which takes a tenth of a quick model's CPU.
+_LATENCIES_A_REPORT = 40
 _OVER_HTTP = RequestMetadata("", "", _request_protocol=RequestProtocol.HTTP, is_direct_ingress=True)
 _serve_log = logging.getLogger(SERVE_LOGGER_NAME)
 
@@ -31,6 +35,7 @@ _serve_log = logging.getLogger(SERVE_LOGGER_NAME)
 def install(deployment: Deployment) -> None:
     """From the deployment's constructor, since Serve starts the HTTP server after that."""
     serves_way = Replica._direct_ingress_asgi
+    report_all = ReplicaMetricsManager._report_cached_metrics
 
     async def handle(self: Any, scope: Scope, receive: Receive, send: Send) -> None:
         if not _is_plain(self, scope):
@@ -51,7 +56,14 @@ def install(deployment: Deployment) -> None:
             self._metrics_manager.dec_num_ongoing_requests(_OVER_HTTP)
             _record(self, call.status, failure, (time.monotonic() - started) * 1000)
 
-    Replica._direct_ingress_asgi = handle
+    def report(self: Any) -> None:
+        over_http = getattr(self, "_cached_ingress_processing_latencies", {})  # if it has a route
+        for by_labels in self._cached_latencies, *over_http.values():
+            for labels, latencies in by_labels.items():
+                by_labels[labels] = sample(list(latencies), _LATENCIES_A_REPORT)
+        report_all(self)
+
+    Replica._direct_ingress_asgi, ReplicaMetricsManager._report_cached_metrics = handle, report
 
 
 def _is_plain(replica: Any, scope: Scope) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import eventually
@@ -14,19 +15,22 @@ pytestmark = [
 ]
 
 
-def counted(cluster, application, status):
+def counted(cluster, application, status, metric="num_http_requests_total"):
     labels = rf'application="{application}".*method="POST".*status_code="{status}"'
-    found = re.findall(
-        rf"ray_serve_num_http_requests_total\{{.*{labels}.*\}} (.+)", cluster.metrics()
-    )
+    found = re.findall(rf"ray_serve_{metric}\{{.*{labels}.*\}} (.+)", cluster.metrics())
     return sum(map(float, found))
 
 
-def test_rays_metrics_count_it(cluster, path, application):
-    before = counted(cluster, application, 413)
-    head = {"Content-Length": str(1 << 40)}
-    assert [cluster.post(path, b"", head).status for _ in range(3)] == [413] * 3
-    eventually(lambda: counted(cluster, application, 413) >= before + 3, 60)
+def test_rays_metrics_count_each_and_time_a_sample(cluster, path, application):
+    def both():
+        names = "num_http_requests_total", "http_request_latency_ms_count"
+        return [counted(cluster, application, 413, name) for name in names]
+
+    before, huge = both(), {"Content-Length": str(1 << 40)}
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(lambda _: cluster.post(path, b"", huge).status, range(400))) == {413}
+    eventually(lambda: both()[0] >= before[0] + 400, 60)
+    assert eventually(lambda: both()[1] - before[1], 60) < 400
 
 
 def test_serves_own_time_limit_applies(cluster, tmp_path, path, application):
