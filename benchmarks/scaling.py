@@ -2,7 +2,6 @@
 
 import os
 import statistics
-import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -45,8 +44,6 @@ def many_models() -> None:
         for others in cases.values():
             server = stack.enter_context(Server("rehost", ECHO, Setting(), others=others))
             times[server] = []
-            while len(server.titled(":Idle")) < sum("args" not in each for each in others):
-                time.sleep(1)
             measuring.warm_up(server, ROWS[-1], 10)
             server.suspend()
         for server in [*times] * 5:

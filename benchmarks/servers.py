@@ -8,7 +8,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,9 +90,8 @@ class Server:
         try:
             for variant in self.variants or ("default",):
                 self.wait_for(self.calls(1, variant)[0])
-            for other in (each for each in self.others if "args" in each):  # those of rehost
-                call = load.Call(f"/models/{other['name']}/invoke", b'{"inputs": "a"}')
-                self.wait_for(call, (200, 400))
+            for other in self.others:
+                self._wait_for_application(other)
         except BaseException:
             self.__exit__()
             raise
@@ -162,8 +161,18 @@ class Server:
         return found
 
     def wait_for(self, call: load.Call, statuses: Sequence[int] = (200,)) -> None:
+        self._wait_until(lambda: load.run(self.port, [call], 1)[0][0].status in statuses)
+
+    def _wait_for_application(self, config: dict[str, Any]) -> None:
+        name = config["name"]
+        if "args" in config:  # It is one of rehost's.
+            self.wait_for(load.Call(f"/models/{name}/invoke", b'{"inputs": "a"}'), (200, 400))
+        else:
+            self._wait_until(lambda: bool(self.titled(f"ServeReplica:{name}:")))
+
+    def _wait_until(self, has_started: Callable[[], bool]) -> None:
         deadline = time.monotonic() + 400
-        while load.run(self.port, [call], 1)[0][0].status not in statuses:
+        while not has_started():
             if time.monotonic() > deadline or self._process.poll() is not None:
                 raise RuntimeError(
                     f"{self.name} did not start:\n{(self.folder / 'log').read_text()[-3000:]}"

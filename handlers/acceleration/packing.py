@@ -31,7 +31,7 @@ def install(model: Any, max_rows: int | None, on_off: Callable[[str], None]) -> 
         raise Unsuited("it is set up as a decoder, or its forward is replaced")
     watching = guard.Guard(base, on_off)
     forward = _PackedForward(base, max_rows or DEFAULT_MAX_ROWS, watching)
-    limit = first_token.probe(model, watching, forward.compare)
+    limit = first_token.probe(model, watching, forward.comparison())
     watching.release()
     on_graph = isinstance(forward.layers, graph.GraphLayers)
     if on_graph:
@@ -87,7 +87,8 @@ class _PackedForward:
         pooled = self._base.pooler(hidden) if self._base.pooler else None
         return BaseModelOutputWithPoolingAndCrossAttentions(hidden, pooled)  # pyright: ignore[reportArgumentType]
 
-    def compare(self, first_only: bool) -> None:
+    @torch.no_grad()
+    def comparison(self) -> Callable[[bool], None]:
         """With the stock model on batched calls of mixed lengths, one of them padded."""
         generator = torch.Generator().manual_seed(0)
         calls = []
@@ -96,10 +97,14 @@ class _PackedForward:
             mask = torch.ones_like(ids)
             mask[1:, 7:] = 0
             calls.append({"input_ids": ids, "attention_mask": mask})
-        found = self._run([self._embed(call, first_only) for call in calls])
-        for fast, call in zip(found, calls, strict=True):
-            stock = self._stock(**call)[0]
-            guard.require_same(fast, stock[:, :1] if first_only else stock)
+        wanted = [self._stock(**call)[0] for call in calls]
+
+        def compare(first_only: bool) -> None:
+            found = self._run([self._embed(call, first_only) for call in calls])
+            for fast, stock in zip(found, wanted, strict=True):
+                guard.require_same(fast, stock[:, :1] if first_only else stock)
+
+        return compare
 
     def _run(self, calls: list[Rows]) -> list[Tensor]:
         return encode(self.layers, calls)

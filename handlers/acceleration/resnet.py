@@ -30,7 +30,7 @@ def install(model: Any, max_rows: int | None, on_off: Callable[[str], None]) -> 
     stock, watching = overriding.stock_method(base, "forward"), guard.Guard(base, on_off)
     watching.watch(base)
     network = _Network(base)
-    limit = first_token.probe(model, watching, partial(_compare, base, network))
+    limit = first_token.probe(model, watching, _comparison(base, network))
     watching.release()
     reuse_activations()
     # One image at a time is quicker than a batch, so all that requests share is the lanes.
@@ -66,11 +66,12 @@ def are_images(pixels: Any, base: Any) -> bool:
     )
 
 
-def _compare(base: Any, network: "_Network", average_only: bool) -> None:
+@torch.no_grad()
+def _comparison(base: Any, network: "_Network") -> Callable[[bool], None]:
     generator = torch.Generator().manual_seed(0)
     image = torch.randn(1, base.config.num_channels, 224, 224, generator=generator)
     both = network.each([image])[0], base(image).last_hidden_state
-    guard.require_same(*(map(base.pooler, both) if average_only else both))
+    return lambda averaged: guard.require_same(*(map(base.pooler, both) if averaged else both))
 
 
 class _Network:

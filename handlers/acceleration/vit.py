@@ -59,8 +59,9 @@ def install(model: Any, max_rows: int | None, on_off: Callable[[str], None]) -> 
         return BaseModelOutputWithPooling(hidden, base.pooler(hidden) if base.pooler else None)  # pyright: ignore[reportArgumentType]
 
     def compare(first_only: bool) -> None:
-        found = hidden_states(image, first_only)
-        guard.require_same(found, wanted[:, : found.shape[1]])
+        guard.require_same(
+            hidden_states(image, first_only), wanted[:, :1] if first_only else wanted
+        )
 
     shape = base.config.num_channels, *base.embeddings.patch_embeddings.image_size
     image = torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))
