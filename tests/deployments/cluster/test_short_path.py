@@ -1,4 +1,4 @@
-"""What Serve does for a request still happens when a POST takes the short path."""
+"""A plain POST takes the short path, and what Serve does for a request still happens."""
 
 import re
 import socket
@@ -48,3 +48,11 @@ def test_leaving_amid_an_upload_is_no_failure(cluster, path, application):
         upload.sendall(head.encode() + bytes(2 << 20))
     eventually(lambda: counted(cluster, application, 499) > before, 60)
     assert "Traceback" not in cluster.process.log[logged:]
+
+
+def test_a_plain_post_takes_it(cluster, path, application):
+    """Serve's own way shows by failing on a header of its own that is not UTF-8."""
+    odd = {"serve_multiplexed_model_id": "\xff"}
+    # Serve's proxy stands in until HAProxy knows of a new replica.
+    eventually(lambda: cluster.post(path, {}, odd).status == 200, 30)
+    assert cluster.post(path, {}, odd | {"X-Request-Timeout-Seconds": "60"}).status == 500
