@@ -16,6 +16,8 @@ controller_options:
       # Ray's own request metrics, at their defaults, cost a fifth of a quick model's time.
       RAY_SERVE_HAPROXY_METRICS_ENABLED: "0"
       RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "1000"
+      # Each turn of the controller's loop visits every model. Its default is 0.1.
+      RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.25"
       # Ray's default, and one more line for HAProxy, which otherwise misses that a caller has left.
       RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n no option splice-request"
 

@@ -70,6 +70,7 @@ spec:
                 - {name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S, value: "30"}
                 - {name: RAY_SERVE_HAPROXY_METRICS_ENABLED, value: "0"}
                 - {name: RAY_SERVE_METRICS_EXPORT_INTERVAL_MS, value: "1000"}
+                - {name: RAY_SERVE_CONTROL_LOOP_INTERVAL_S, value: "0.25"}
                 - {name: RAY_SERVE_HAPROXY_RETRY_ON, value: "conn-failure\n no option splice-request"}
                 - name: REHOST_API_KEY
                   valueFrom:

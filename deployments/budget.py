@@ -1,5 +1,6 @@
 """Bounds the bytes that one process holds for its callers: their bodies, and unread replies."""
 
+import asyncio
 import time
 from collections.abc import Callable
 
@@ -11,16 +12,33 @@ BLOCK = 1 << 16
 _LARGE_SHARE = 0.75
 # When room is needed, a caller who has not moved a block for this long is dropped.
 _STALLED_S = 2
+_SWEEP_S = 0.1
 
 
 class Budget:
     def __init__(self, megabytes: float, clock: Callable[[], float] = time.monotonic) -> None:
         self.limit, self.used, self.clock = megabytes * 2**20, 0, clock
         self.waiting: dict[Hold, Callable[[], None]] = {}  # for their callers; how to drop each
+        self._is_sweeping = False
 
     def fit_bodies_of(self, megabytes: float) -> None:
         """A body that `max_body_mb` allows must be able to get in."""
         self.limit = max(self.limit, 3 * megabytes * 2**20)
+
+    def wait_for(self, hold: "Hold", seconds: float, drop: Callable[[], None]) -> None:
+        """Drops a caller who moves no block for that long. A timer for each would cost more."""
+        self.waiting[hold], hold.moved_at, hold.patience_s = drop, self.clock(), seconds
+        if not self._is_sweeping:
+            self._sweep()
+
+    def _sweep(self) -> None:
+        now = self.clock()
+        for hold, drop in self.waiting.items():
+            if now - hold.moved_at > hold.patience_s:
+                drop()
+        self._is_sweeping = bool(self.waiting)
+        if self._is_sweeping:
+            asyncio.get_running_loop().call_later(_SWEEP_S, self._sweep)
 
     def has_room(self, size: int, share: float) -> bool:
         """Drops stalled callers if that makes the room, the longest stalled first."""
@@ -44,7 +62,7 @@ class Hold:
 
     def __init__(self, budget: Budget) -> None:
         self._budget, self.size = budget, 0
-        self.moved_at, self._moved = budget.clock(), 0
+        self.moved_at, self.patience_s, self._moved = budget.clock(), 0.0, 0
 
     def take_for_body(self, size: int) -> None:
         share = _LARGE_SHARE if self.size + size > BLOCK else 1
@@ -59,13 +77,11 @@ class Hold:
         self.size -= size
         self._budget.used -= size
 
-    def moved(self, size: int) -> bool:
-        """Notes bytes that came from the caller or went there. Says if they complete a block."""
+    def moved(self, size: int) -> None:
+        """Notes bytes that came from the caller or went there."""
         self._moved += size
-        if self._moved < BLOCK:
-            return False
-        self.moved_at, self._moved = self._budget.clock(), 0
-        return True
+        if self._moved >= BLOCK:
+            self.moved_at, self._moved = self._budget.clock(), 0
 
     def _take(self, size: int, has_room: bool) -> None:
         if not has_room:

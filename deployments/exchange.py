@@ -1,6 +1,7 @@
 """Submits a request, and turns the parts that come back into a response."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator, Callable
 
 from ..handlers import Request, RequestError, Response
@@ -25,7 +26,8 @@ class Exchange:
 
     def __init__(self, request: Request, hold: Hold | None = None) -> None:
         self._pending, self._hold = PendingRequest(request, self._receive), hold
-        self._parts: asyncio.Queue[Outcome] = asyncio.Queue()
+        self._parts: deque[Outcome] = deque()
+        self._arrival: asyncio.Future[None] | None = None
 
     @property
     def has_begun(self) -> bool:
@@ -35,7 +37,7 @@ class Exchange:
         """Raises `RequestError` where the server answers in place of the model."""
         try:
             submit(self._pending)
-            first = await self._parts.get()
+            first = await self._next()
         except BaseException:
             self.abandon()
             raise
@@ -58,7 +60,16 @@ class Exchange:
             part = End(error.message) if isinstance(part, bytes) else error
             self.abandon()
         if not isinstance(part, Began | Delayed):
-            self._parts.put_nowait(part)
+            self._parts.append(part)
+            if self._arrival and not self._arrival.done():
+                self._arrival.set_result(None)
+
+    async def _next(self) -> Outcome:
+        """An `asyncio.Queue` for each request would cost a quick model a hundredth of its rate."""
+        if not self._parts:
+            self._arrival = asyncio.get_running_loop().create_future()
+            await self._arrival
+        return self._parts.popleft()
 
     def _account(self, part: Outcome) -> None:
         if self._hold is None:
@@ -74,7 +85,7 @@ class Exchange:
         try:
             if start:
                 yield start
-            while isinstance(part := await self._parts.get(), bytes):
+            while isinstance(part := await self._next(), bytes):
                 if part:
                     yield part
                 self._pending.taken(weight(part))

@@ -17,7 +17,7 @@ class Connection(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._decoder = protocol.Decoder()
         self._transport: Any = None
-        self._unsent: list[bytes] = []
+        self._unsent: list[Message] = []
 
     def on_message(self, message: Message) -> None:
         raise NotImplementedError
@@ -26,7 +26,7 @@ class Connection(asyncio.Protocol):
         """All that is sent in one turn of the event loop shares a write."""
         if not self._unsent:
             self._loop.call_soon(self._flush)
-        self._unsent += filter(None, protocol.encode(message))
+        self._unsent.append(message)
 
     def close(self) -> None:
         self._flush()
@@ -52,4 +52,4 @@ class Connection(asyncio.Protocol):
     def _flush(self) -> None:
         unsent, self._unsent = self._unsent, []
         if unsent and self._transport and not self._transport.is_closing():
-            self._transport.writelines(unsent)
+            self._transport.writelines(protocol.encode(unsent))

@@ -59,7 +59,8 @@ class Ingress:
                 log.error("%s", problem)
 
     async def __call__(self, incoming: web.HttpRequest) -> responses.Response:
-        request, caller = web.read_head(incoming), Caller(incoming, self._budget)
+        request = web.read_head(incoming)
+        caller = Caller(incoming, request, self._budget)
         path = request.path  # A route changes it to the path below the model.
         try:
             if path != "/ping":

@@ -1,10 +1,11 @@
 """One HTTP caller, whose upload and reading are held to a time limit and to the memory budget."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, TypeVar
 
 from starlette import responses
+from starlette.requests import ClientDisconnect
 from starlette.types import Message, Send
 
 from ...handlers import Request, Response
@@ -17,12 +18,15 @@ from . import web
 # The HTTP server buffers all that it is handed, so a large reply is handed over in slices.
 _SLICE = 4 * BLOCK
 
+Result = TypeVar("Result")
+
 
 class Caller:
     timeout_s = 60.0  # for each block that it sends or reads
 
-    def __init__(self, incoming: web.HttpRequest, budget: Budget) -> None:
+    def __init__(self, incoming: web.HttpRequest, head: Request, budget: Budget) -> None:
         self._incoming, self._budget, self._hold = incoming, budget, Hold(budget)
+        self._declared = head.headers.get("content-length", "")
         self._exchange: Exchange | None = None
         task = asyncio.current_task()  # It also sends the reply.
         assert task
@@ -30,22 +34,9 @@ class Caller:
 
     async def read_body(self, max_mb: float) -> bytes:
         self._budget.fit_bodies_of(max_mb)
-        limit, pieces = max_mb * 2**20, []
-        declared = self._incoming.headers.get("content-length", "")
-        try:
-            if not (declared.isdigit() and int(declared) > limit):
-                async with self._waiting() as moved:
-                    async for piece in self._incoming.stream():
-                        if self._hold.size + len(piece) > limit:
-                            break
-                        self._hold.take_for_body(len(piece))
-                        pieces.append(piece)
-                        moved(len(piece))
-                    else:
-                        return b"".join(filter(None, pieces))
-        finally:
-            pieces.clear()  # An error's traceback would keep them.
-        raise too_large(max_mb)
+        if self._declared.isdecimal() and int(self._declared) > max_mb * 2**20:
+            raise too_large(max_mb)
+        return await self._patiently(self._read, max_mb)
 
     async def exchange(self, request: Request, submit: Submit) -> Response:
         self._exchange = Exchange(request, self._hold)
@@ -64,28 +55,36 @@ class Caller:
         return result
 
     async def send(self, send: Send, message: Message) -> None:
-        async with self._waiting() as moved:
-            await send(message)
-            moved(len(message.get("body", b"")))
+        await self._patiently(send, message)
 
-    @asynccontextmanager
-    async def _waiting(self) -> AsyncIterator[Callable[[int], None]]:
-        """For the caller. Each block that is passed to what this yields renews the time limit."""
-        loop, hold, waiting = asyncio.get_running_loop(), self._hold, self._budget.waiting
+    async def _read(self, max_mb: float) -> bytes:
+        pieces, hold = [], self._hold
+        try:
+            while (message := await self._incoming.receive())["type"] == "http.request":
+                piece = message.get("body", b"")
+                if hold.size + len(piece) > max_mb * 2**20:
+                    raise too_large(max_mb)
+                hold.take_for_body(len(piece))
+                hold.moved(len(piece))
+                pieces.append(piece)
+                if not message.get("more_body"):
+                    return b"".join(filter(None, pieces))
+            raise ClientDisconnect
+        finally:
+            pieces.clear()  # An error's traceback would keep them.
 
-        def moved(size: int) -> None:
-            if hold.moved(size) and hold in waiting and not limit.expired():
-                limit.reschedule(loop.time() + self.timeout_s)
+    async def _patiently(self, move: Callable[[Any], Awaitable[Result]], what: Any) -> Result:
+        """Waits for the caller. Each block that it moves renews the time limit."""
+        hold, waiting = self._hold, self._budget.waiting
 
         def drop() -> None:
             if not limit.expired():
                 limit.reschedule(0)
 
-        hold.moved(BLOCK)  # The time until now was not the caller's.
         try:
-            async with asyncio.timeout(self.timeout_s) as limit:
-                waiting[hold] = drop
-                yield moved
+            async with asyncio.timeout(None) as limit:
+                self._budget.wait_for(hold, self.timeout_s, drop)
+                return await move(what)
         except TimeoutError:
             if hold not in waiting:
                 raise TooSlow("The caller stalled, and its memory was needed for others.") from None

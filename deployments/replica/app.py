@@ -72,7 +72,8 @@ class ModelReplica:
         log.info("Ready after %.1f s.", self._model.load_seconds)
 
     async def __call__(self, incoming: web.HttpRequest) -> responses.Response:
-        request, caller = web.read_head(incoming), Caller(incoming, self._budget)
+        request = web.read_head(incoming)
+        caller = Caller(incoming, request, self._budget)
         try:
             response = await self._route(caller, request)
         except RequestError as error:

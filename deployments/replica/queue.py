@@ -6,6 +6,7 @@ import math
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -45,7 +46,6 @@ class RequestQueue:
         self._dispatch_due = False
         self._room = asyncio.Event()
         self._collect: Callable[[Call], Any] | None = None
-        self._collecting: set[asyncio.Task[None]] = set()
         self.last_error: str | None = None
         self.on_depth: Callable[[], None] | None = None  # called when that changes
         pool.listener = self
@@ -105,9 +105,9 @@ class RequestQueue:
         pending.on_close = partial(self._closed, call)
         pending.set_timeout(self._args.timeout_s, partial(self._deadline_passed, call))
         if self._collect:
-            task = self._loop.create_task(self._collect(call))
-            self._collecting.add(task)
-            task.add_done_callback(self._collecting.discard)
+            # Its first step queues the call. The rest would need a task, only to wait for None.
+            with closing(self._collect(call)) as collecting:
+                collecting.send(None)
         else:
             self._unassigned[call] = None
             self._dispatch_soon()
@@ -291,6 +291,6 @@ class RequestQueue:
 
 
 def _response(event: protocol.Responded) -> Response:
-    timing = ", ".join(f"{stage};dur={s * 1000:.2f}" for stage, s in event.seconds.items())
-    headers = [*((name, value) for name, value in event.headers), ("server-timing", timing)]
+    timing = ", ".join([f"{stage};dur={s * 1000:.2f}" for stage, s in event.seconds.items()])
+    headers = [*event.headers, ("server-timing", timing)]
     return Response(event.body, event.content_type, event.status, headers)

@@ -220,4 +220,4 @@ class Worker(asyncio.Protocol):
 
     def _send(self, *messages: Message) -> None:
         if self._transport and not self._transport.is_closing():
-            self._transport.writelines([p for each in messages for p in protocol.encode(each) if p])
+            self._transport.writelines(protocol.encode(messages))

@@ -25,7 +25,7 @@ class Channel:
         self._connection = connection
         self._lock = threading.Lock()
         self._pid = os.getpid()
-        self._held: list[bytes] = []
+        self._held: list[Message] = []
         # The replica learns of this worker's end when the socket closes, so no child may keep it.
         os.register_at_fork(after_in_child=connection.close)
 
@@ -36,16 +36,14 @@ class Channel:
         """
         if not (messages or self._held) or os.getpid() != self._pid:
             return
-        own = [piece for message in messages for piece in encode(message)]
+        is_small = all(len(getattr(each, "body", b"")) < _BLOCK for each in messages)
         with self._lock:
-            pieces, self._held = self._held + own, []
-            if sum(map(len, pieces)) < _BLOCK:
-                pieces = [b"".join(pieces)]
-                if more_follow:
-                    self._held = pieces
-                    return
-            for piece in pieces:
-                self._connection.sendall(piece)
+            if more_follow and is_small:
+                self._held += messages
+            elif unsent := [*self._held, *messages]:
+                pieces, self._held = encode(unsent), []
+                for piece in [b"".join(pieces)] if is_small else pieces:
+                    self._connection.sendall(piece)
 
     def __iter__(self) -> Iterator[Message]:
         decoder = Decoder()

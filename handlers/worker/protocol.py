@@ -1,18 +1,19 @@
 """The messages between a replica and its workers.
 
-On the wire each is two lengths, a JSON header and raw bytes. Nothing is pickled, since the two
-sides may run different Pythons.
+The messages of one write travel as a length, one JSON header for them all, and their raw bodies.
+Nothing is pickled, since the two sides may run different Pythons.
 """
 
 from __future__ import annotations
 
 import json
 import struct
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-_LENGTHS = struct.Struct("!IQ")
+_LENGTH = struct.Struct("!I")
 _KINDS: dict[str, type[Message]] = {}
 _write_json = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 _read_json = json.JSONDecoder().raw_decode
@@ -187,32 +188,46 @@ class JobQuestion(Message):
     argument: Any
 
 
-def encode(message: Message) -> tuple[bytes, bytes]:
-    """The head and the body, apart so that a large body need not be copied."""
-    values = [*vars(message).values(), type(message).__name__]
-    body = b"" if message.body_at is None else values.pop(message.body_at)
-    header = _write_json(values).encode()
-    return _LENGTHS.pack(len(header), len(body)) + header, body
+def encode(messages: Iterable[Message]) -> list[bytes]:
+    """Of one or more messages: the header and each body, apart so that none need be copied."""
+    rows, bodies = [], []
+    for message in messages:
+        row = [*vars(message).values(), type(message).__name__]
+        if (at := message.body_at) is not None:
+            if body := row[at]:
+                bodies.append(body)
+            row[at] = len(body)
+        rows.append(row)
+    header = _write_json(rows).encode()
+    return [_LENGTH.pack(len(header)) + header, *bodies]
 
 
 class Decoder:
-    """Takes a stream of bytes, cut anywhere, and gives its messages."""
+    """Takes a stream of bytes, cut anywhere, and gives each message once its body is there."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()
+        self._rows: deque[list[Any]] = deque()
 
     def feed(self, data: bytes) -> Iterator[Message]:
-        buffer = self._buffer
+        buffer, rows = self._buffer, self._rows
         buffer += data
-        while len(buffer) >= _LENGTHS.size:
-            header_size, body_size = _LENGTHS.unpack_from(buffer)
-            body_start = _LENGTHS.size + header_size
-            if len(buffer) < body_start + body_size:
-                return
-            values, _ = _read_json(buffer[_LENGTHS.size : body_start].decode())
-            kind = _KINDS[values.pop()]
-            if kind.body_at is not None:
+        while rows or self._read_header():
+            kind = _KINDS[rows[0][-1]]
+            if (at := kind.body_at) is not None:
+                if len(buffer) < (size := rows[0][at]):
+                    return
                 with memoryview(buffer) as view:
-                    values.insert(kind.body_at, view[body_start : body_start + body_size].tobytes())
-            del buffer[: body_start + body_size]
-            yield kind(*values)
+                    rows[0][at] = view[:size].tobytes()
+                del buffer[:size]
+            yield kind(*rows.popleft()[:-1])
+
+    def _read_header(self) -> bool:
+        buffer = self._buffer
+        if len(buffer) < _LENGTH.size:
+            return False
+        if len(buffer) < (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]):
+            return False
+        self._rows += _read_json(buffer[_LENGTH.size : end].decode())[0]
+        del buffer[:end]
+        return True

@@ -118,7 +118,7 @@ def test_without_the_secret_nothing_is_heard_or_said(linked):
     (address,) = model.addresses
     order = protocol.Submit(0, "id", "POST", "", "", {}, b'{"n": "stranger"}')
     with socket.create_connection((address.host, address.port)) as stranger:
-        stranger.sendall(b"0" * len(address.secret) + b"".join(protocol.encode(order)))
+        stranger.sendall(b"0" * len(address.secret) + b"".join(protocol.encode([order])))
         assert stranger.recv(1) == b""
     assert model.replicas[0].running.queue.admitted == 0
     assert address.secret not in repr(address)

@@ -57,7 +57,7 @@ def request(body=b"", content_type=JSON, accept=None, headers=None, **fields):
 
 def _assembled(messages):
     """Through the wire's own encoding, so that what cannot travel fails here too."""
-    sent = b"".join(piece for each in messages for piece in protocol.encode(each))
+    sent = b"".join(protocol.encode(messages))
     begun, head, *rest, finished = protocol.Decoder().feed(sent)
     assert (type(begun), type(finished)) == (protocol.Begun, protocol.Finished)
     chunks = [each.body for each in rest[:-1]]

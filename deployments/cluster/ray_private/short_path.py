@@ -108,11 +108,17 @@ class _Call:
         self._is_answered = False
 
     async def run(self, deployment: Deployment, scope: Scope) -> None:
+        joined = None
         try:
             response = await deployment(Request(scope, self.receive))
             self.status = response.status_code
+            cycle = getattr(self._receive, "__self__", None)  # unless a middleware has wrapped it
+            if type(response) is Response and hasattr(cycle, "transport"):
+                joined = _OneWrite(cycle)
             await response(scope, self.receive, self.send)
         finally:
+            if joined:
+                joined.end()
             if self._watch:
                 self._watch.cancel()
             self._watch = None  # It refers back to this object.
@@ -135,3 +141,24 @@ class _Call:
             pass
         if not self._is_answered:  # uvicorn reports a complete reply in the same words.
             self._task.cancel()
+
+
+class _OneWrite:
+    """Stands in for uvicorn's transport, which is given a whole reply's head and then its body.
+
+    Each write wakes HAProxy, at a cost of a twentieth of a quick model's rate.
+    """
+
+    def __init__(self, cycle: Any) -> None:
+        self._cycle, self._head = cycle, b""
+        self._transport, cycle.transport = cycle.transport, self
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            self.end()
+            self._transport.write(self._head + data)
+        else:
+            self._head = data
+
+    def end(self) -> None:
+        self._cycle.transport = self._transport

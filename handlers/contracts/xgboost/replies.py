@@ -68,12 +68,13 @@ class Replies:
                 return _of_records(selected, kind)
             table = tables.write_rows([row[key] for key in self._keys] for row in selected)
             return table if self._is_batch else table[:-1]
-        if self._is_batch:
-            return "".join(f"{value}\n" for value in values)
+        is_column = kind == media.CSV and self._reads_accept and list not in map(type, values[:1])
+        if self._is_batch or is_column:
+            return "".join([f"{value}\n" for value in values])
         if not self._reads_accept:
             return ",".join(map(str, values))
         if kind == media.CSV:
-            return tables.write_rows(each if isinstance(each, list) else [each] for each in values)
+            return tables.write_rows(values)
         return _of_records([{"score": value} for value in values], kind)
 
     def _selected(self, value: Any) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from ...errors import BadRequest
 Rows = Union[np.ndarray, sparse.csr_matrix]  # NaN, or an absent entry, is a missing value
 
 _DELIMITERS = ",;\t| "
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 _MOST_COLUMNS = 2**31 - 1
 
 
@@ -24,6 +25,11 @@ def from_csv(body: text.Body, content_type: str | None, strips: bool = True) -> 
     text.require_content(content)
     limits.require_table(content, _DELIMITERS)
     lines = content.split("\n")
+    if len(lines) == 1 and "," in content:
+        with suppress(ValueError):  # The usual request, whose check is quicker without numpy.
+            row = list(map(float, content.split(",")))
+            if sum(map(abs, row)) < _FLOAT32_MAX:
+                return np.array([row], np.float32)
     delimiter = next((each for each in _DELIMITERS if each in lines[0]), ",")
     with suppress(ValueError):  # As the container read it.
         cells = [line.split(delimiter) for line in lines]

@@ -20,9 +20,9 @@ MESSAGES = st.one_of(
 )
 
 
-@given(st.lists(MESSAGES, max_size=6), st.integers(1, 200))
-def test_messages_arrive_whole_wherever_the_stream_is_cut(messages, size):
-    stream = b"".join(piece for each in messages for piece in protocol.encode(each))
+@given(st.lists(st.lists(MESSAGES, min_size=1, max_size=3), max_size=4), st.integers(1, 200))
+def test_messages_arrive_whole_wherever_the_stream_is_cut(writes, size):
+    stream = b"".join(piece for each in writes for piece in protocol.encode(each))
     decoder = protocol.Decoder()
     pieces = (stream[at : at + size] for at in range(0, len(stream), size))
-    assert [message for piece in pieces for message in decoder.feed(piece)] == messages
+    assert [message for piece in pieces for message in decoder.feed(piece)] == sum(writes, [])
