@@ -1,6 +1,6 @@
 """rehost's handlers against the stock pipeline, with no Ray and no download.
 
-The models have the sizes of DistilBERT and ViT-base, and random weights.
+The models have the sizes of DistilBERT, ViT-base and ResNet-50, and random weights.
 """
 
 import argparse
@@ -30,9 +30,24 @@ def text_model(folder: Path) -> None:
     t.DistilBertForSequenceClassification(t.DistilBertConfig()).save_pretrained(folder)
 
 
-def image_model(folder: Path) -> None:
+def vit_model(folder: Path) -> None:
     t.ViTImageProcessor().save_pretrained(folder)
     t.ViTForImageClassification(t.ViTConfig()).save_pretrained(folder)
+
+
+def resnet_model(folder: Path) -> None:
+    t.ConvNextImageProcessor(size={"shortest_edge": 224}).save_pretrained(folder)
+    model = t.ResNetForImageClassification(t.ResNetConfig())
+    for _ in range(30):  # Its norms learn their scales, without which its outputs are huge.
+        model(torch.randn(2, 3, 64, 64))
+    model.save_pretrained(folder)
+
+
+MODELS = {
+    workloads.DISTILBERT: text_model,
+    workloads.VIT: vit_model,
+    workloads.RESNET: resnet_model,
+}
 
 
 def compare(workload: workloads.Workload, folder: Path, options: argparse.Namespace) -> None:
@@ -84,7 +99,7 @@ def main() -> None:
         parser.error("torch finds no GPU here. Try --device cpu.")
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as home:
-        for workload, save in ((workloads.DISTILBERT, text_model), (workloads.VIT, image_model)):
+        for workload, save in MODELS.items():
             save(folder := Path(home, workload.name))
             compare(workload, folder, options)
 

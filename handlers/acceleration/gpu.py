@@ -71,7 +71,6 @@ class _SharedForward:
         self._refuse_the_harmful(inputs, given)
         if not self._suits(inputs, given):
             return self._alone(*values, **named)
-        stock = self._alone(*values, **named) if self._guard.wants_check() else None
         first = inputs[self.inputs[0]]
         with guard.pausable():
             found = self.batched(
@@ -83,6 +82,8 @@ class _SharedForward:
             )
         if found is None:
             return self._alone(*values, **named)
+        # Only now, since the shared pass has refused an index that would harm the device.
+        stock = self._alone(*values, **named) if self._guard.wants_check() else None
         if stock and not all(
             self._guard.agrees(found[k], stock[k].to(first.device)) for k in stock
         ):
@@ -151,8 +152,9 @@ class _Images(_SharedForward):
         config, dtype = self._model.config, self._model.dtype
         size = getattr(config, "image_size", 224)
         shape = config.num_channels, *((size, size) if isinstance(size, int) else size)
-        images = torch.randn(3, *shape, generator=generator).to(dtype)
-        return [{"pixel_values": each} for each in images.split([1, 2])]
+        # A full batch, since the choice of kernels, and so of TF32's rounding, depends on its size.
+        images = torch.randn(self.batched.max_rows, *shape, generator=generator).to(dtype)
+        return [{"pixel_values": each} for each in images.split(1)]
 
     @torch.no_grad()
     def _run(self, calls: list[Inputs]) -> Sequence[Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from . import Unsuited, generation, gpu, guard, layouts, packing, resnet, vit
+from . import Unsuited, generation, gpu, guard, indices, layouts, packing, resnet, vit
 
 
 def install(
@@ -13,6 +13,8 @@ def install(
 ) -> tuple[str, str | None]:
     """Returns what was done, and how calls are batched. Raises `Unsuited` with the model intact."""
     kind = model.config.model_type
+    if gpu.is_in_use(model) and kind not in layouts.LAYOUTS:  # Theirs are checked on the host.
+        indices.check_embeddings(model)
     if model.training:
         raise Unsuited("it is in training mode")
     if {weight.dtype for weight in model.parameters()} != {getattr(torch, precision)}:

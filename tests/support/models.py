@@ -3,8 +3,11 @@
 import random
 import types
 
+import torch
+
 from . import close_to, parsed
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WORDS = [
     "the",
     "film",

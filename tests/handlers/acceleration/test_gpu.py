@@ -1,4 +1,4 @@
-"""The GPU's path, forced onto the CPU."""
+"""The GPU's path. Where there is no GPU, it is forced onto the CPU."""
 
 import random
 from functools import partial
@@ -11,7 +11,7 @@ from rehost.handlers.acceleration import gpu, guard, layouts
 from rehost.handlers.batching.scheduler import run_batched
 from support import tiny
 from support.local import request
-from support.models import TASKS, assert_same, options, texts
+from support.models import DEVICE, TASKS, assert_same, options, texts
 from torch.utils._python_dispatch import TorchDispatchMode
 
 # Each of these makes the host wait for a GPU.
@@ -73,7 +73,11 @@ def classifier(kind, **config):
     sizes = {"hidden_size": 32, "num_attention_heads": 4, "vocab_size": 99, "pad_token_id": 1}
     settings = t.AutoConfig.for_model(kind, initializer_range=0.2, **sizes | config)
     settings.intermediate_size = settings.hidden_dim = 64
-    return t.AutoModelForSequenceClassification.from_config(settings).eval()
+    return t.AutoModelForSequenceClassification.from_config(settings).eval().to(DEVICE)
+
+
+def on_device(call):
+    return {name: each.to(DEVICE) for name, each in call.items()}
 
 
 def inputs(*lengths):
@@ -87,12 +91,13 @@ def test_64_requests_cost_little_more_than_one_padded_pass(kind):
     calls = inputs(*random.Random(0).choices(range(2, 200), k=64))
     pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
     padded = {name: pad([each[name][0] for each in calls]) for name in calls[0]}
+    padded = on_device(padded)
     with torch.no_grad(), Operations() as stock:
         expected = model(**padded).logits
     acceleration.accelerate(model, options())
     with Operations() as fast, Reads() as reads:
         found = together(model, calls)
-    assert torch.allclose(torch.cat([each.logits for each in found]), expected, atol=1e-4)
+    assert torch.allclose(torch.cat([each.logits for each in found]), expected.cpu(), atol=1e-4)
     assert fast.count <= 1.5 * stock.count
     assert fast.waits + reads.count <= 2
 
@@ -105,15 +110,43 @@ def test_every_task(load, tmp_path, passes, model_type, task):
     parameters = {"candidate_labels": ["sad", "glad"]} if task.startswith("zero") else {}
     first, *others = map(make, texts(2, 30, 9))
     requests = [request({"inputs": each, "parameters": parameters}) for each in (first, others)]
-    expected = load(folder, env={"HF_TASK": task}, accelerate=False).together(requests)
-    fast = load(folder, env={"HF_TASK": task})
+    settings = {"env": {"HF_TASK": task}, "on_gpu": DEVICE == "cuda"}
+    expected = load(folder, **settings, accelerate=False).together(requests)
+    fast = load(folder, **settings)
     passes.clear()
     assert_same(fast.together(requests), expected)
     assert expected[0].status == 200 and len(passes) == 1 and passes[0] >= 3
 
 
+@pytest.fixture
+def lookups(monkeypatch):
+    """For each lookup in an embedding, whether a GPU would survive it."""
+    seen, embed = [], torch.embedding
+
+    def checking(table, ids, *more):
+        seen.append(int(ids.max()) < len(table))
+        return embed(table, ids, *more)
+
+    monkeypatch.setattr(torch, "embedding", checking)
+    return seen
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "bart", "mpnet"])
+def test_a_long_text_never_reaches_the_tables_of_other_architectures(load, tmp_path, lookups, kind):
+    if kind == "mpnet":
+        tiny.encoder(tmp_path, kind, "AutoModelForSequenceClassification")
+    else:
+        tiny.generator(tmp_path, kind)
+    more = {} if kind == "mpnet" else {"do_sample": False, "max_new_tokens": 2}
+    requests = [request({"inputs": text, "parameters": more}) for text in texts(3, 1100, 5)]
+    found = load(tmp_path, on_gpu=DEVICE == "cuda").together(requests)
+    assert [each.status for each in found] == [200, 400, 200]
+    assert "Shorten it" in found[1].text and lookups and all(lookups)
+
+
 @pytest.mark.parametrize("kind", ["bert", "roberta"])
-def test_odd_calls_get_their_own_answers_and_harm_nobody(kind, passes):
+def test_odd_calls_get_their_own_answers_and_harm_nobody(kind, lookups, monkeypatch):
+    monkeypatch.setattr(guard.Guard, "wants_check", lambda _: True)
     stock, fast = (classifier(kind, num_hidden_layers=2).base_model for _ in range(2))
     acceleration.accelerate(fast, options())
     calls = inputs(5, 9, 7, 7, 4, 513, 510)
@@ -124,22 +157,12 @@ def test_odd_calls_get_their_own_answers_and_harm_nobody(kind, passes):
         "input_ids": calls[4]["input_ids"].repeat(3, 1),
         "token_type_ids": torch.eye(3, 4).long(),
     }
-    seen = []
-    with pytest.MonkeyPatch.context() as patch:
-        embed = torch.nn.functional.embedding
-        patch.setattr(
-            torch.nn.functional,
-            "embedding",
-            lambda ids, table, *more: (
-                seen.append(int(ids.max()) < len(table)) or embed(ids, table, *more)
-            ),
-        )
-        found = together(fast, calls)
-    assert seen and all(seen)
+    found = together(fast, calls)
+    assert lookups and all(lookups)
     assert "out of the model's range" in str(found[3]) and "513 tokens" in str(found[5])
     for number in (0, 1, 2, 4, 6):
-        expected = stock(**calls[number]).last_hidden_state
-        assert torch.allclose(found[number].last_hidden_state, expected, atol=1e-4), number
+        expected = stock(**on_device(calls[number])).last_hidden_state.cpu()
+        assert torch.allclose(found[number].last_hidden_state.cpu(), expected, atol=1e-4), number
 
 
 @pytest.mark.parametrize("kind", gpu.IMAGE_ARCHITECTURES)
@@ -152,8 +175,8 @@ def test_images_of_one_size_share_a_pass(kind, passes):
     }.get(kind, {"hidden_size": 24, "num_hidden_layers": 1, "intermediate_size": 8})
     config = t.AutoConfig.for_model(kind, image_size=32, initializer_range=0.2, **sizes)
     name = type(config).__name__.replace("Config", "ForImageClassification")
-    model = getattr(t, name)(config).eval()
-    calls = [{"pixel_values": torch.randn(rows, 3, 32, 32)} for rows in (1, 2, 1)]
+    model = getattr(t, name)(config).eval().to(DEVICE)
+    calls = [{"pixel_values": torch.randn(rows, 3, 32, 32).to(DEVICE)} for rows in (1, 2, 1)]
     expected = together(model, calls)
     acceleration.accelerate(model, options())
     passes.clear()
@@ -163,7 +186,7 @@ def test_images_of_one_size_share_a_pass(kind, passes):
 
 
 def test_half_precision_is_batched_once_it_is_asked_for(passes):
-    model, calls = classifier("bert", num_hidden_layers=2), inputs(3, 8)
+    model, calls = classifier("bert", num_hidden_layers=2), list(map(on_device, inputs(3, 8)))
     expected = torch.cat([each.logits for each in together(model, calls)])
     assert "Set `precision`" in acceleration.accelerate(model.half(), options()).notes[0]
     acceleration.accelerate(model, options(precision="float16"))
