@@ -33,7 +33,9 @@ def test_mistakes_are_named_before_ray_starts(tmp_path):
 @pytest.mark.ray
 def test_a_proxy_that_cannot_start_is_explained(tmp_path):
     hasty, flag = config(free_port(), [ingress()]), "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"
-    hasty["controller_options"]["runtime_env"]["env_vars"][flag] = "0.000001"
+    # The controller must run out of tries before the proxy is up.
+    variables = {flag: "0.01", "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.01"}
+    hasty["controller_options"]["runtime_env"]["env_vars"] |= variables
     (tmp_path / "serve.yaml").write_text(yaml.safe_dump(hasty))
     with Process(["rehost", "serve", "serve.yaml"], tmp_path, tmp_path / "log") as server:
         assert server.popen.wait(240) == 2
