@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 INPUTS := pyproject.toml constraints.txt
 
-.PHONY: serve setup test test-fast test-ray lint benchmark multi_model overload precision profiling scaling soak transform
+.PHONY: serve setup test test-fast test-gpu test-ray lint benchmark multi_model overload precision profiling scaling soak transform
 
 serve: .venv/.serve
 	PATH="$(CURDIR)/$(BIN):$$PATH" exec serve run serve_config.yaml
@@ -21,6 +21,9 @@ test-ray: .venv/.setup
 # One worker's idle math threads would spin on the other's core.
 test-fast: .venv/.setup
 	GOMP_SPINCOUNT=0 $(BIN)/pytest -m "not ray" --numprocesses auto --maxprocesses 4 --dist loadfile
+
+test-gpu: .venv/.setup
+	$(BIN)/pytest tests/gpu tests/handlers/acceleration/test_gpu.py
 
 lint: .venv/.setup
 	$(BIN)/ruff check .
