@@ -26,6 +26,7 @@ class Channel:
         self._lock = threading.Lock()
         self._pid = os.getpid()
         self._held: list[Message] = []
+        self._held_size = 0  # of their bodies
         # The replica learns of this worker's end when the socket closes, so no child may keep it.
         os.register_at_fork(after_in_child=connection.close)
 
@@ -36,13 +37,15 @@ class Channel:
         """
         if not (messages or self._held) or os.getpid() != self._pid:
             return
-        is_small = all(len(getattr(each, "body", b"")) < _BLOCK for each in messages)
+        size = sum(len(getattr(each, "body", b"")) for each in messages)
         with self._lock:
-            if more_follow and is_small:
+            size += self._held_size
+            if more_follow and size < _BLOCK:
                 self._held += messages
+                self._held_size = size
             elif unsent := [*self._held, *messages]:
-                pieces, self._held = encode(unsent), []
-                for piece in [b"".join(pieces)] if is_small else pieces:
+                pieces, self._held, self._held_size = encode(unsent), [], 0
+                for piece in [b"".join(pieces)] if size < _BLOCK else pieces:
                     self._connection.sendall(piece)
 
     def __iter__(self) -> Iterator[Message]:

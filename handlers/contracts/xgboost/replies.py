@@ -68,13 +68,13 @@ class Replies:
                 return _of_records(selected, kind)
             table = tables.write_rows([row[key] for key in self._keys] for row in selected)
             return table if self._is_batch else table[:-1]
-        is_column = kind == media.CSV and self._reads_accept and list not in map(type, values[:1])
-        if self._is_batch or is_column:
-            return "".join([f"{value}\n" for value in values])
+        if self._is_batch:
+            return _lines(values)
         if not self._reads_accept:
             return ",".join(map(str, values))
         if kind == media.CSV:
-            return tables.write_rows(values)
+            is_table = values and isinstance(values[0], list)
+            return tables.write_rows(values) if is_table else _lines(values)
         return _of_records([{"score": value} for value in values], kind)
 
     def _selected(self, value: Any) -> dict[str, Any]:
@@ -106,6 +106,10 @@ class Replies:
             log.warning(
                 "%s will be NaN: %s has %s.", ", ".join(unknown), objective, ", ".join(known)
             )
+
+
+def _lines(values: list[Any]) -> str:
+    return "".join([f"{value}\n" for value in values])
 
 
 def _of_records(records: list[dict[str, Any]], kind: str) -> str | bytes:
