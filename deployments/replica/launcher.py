@@ -15,6 +15,7 @@ from pathlib import Path
 from ...configs import LoadError
 from ...handlers.planning.planner import Fetched
 from ...handlers.planning.snapshot import Snapshot
+from ...handlers.worker.permits import Permits
 from ...handlers.worker.placement import Placement
 from ...sources.environment import Environment
 from .output import Output
@@ -29,6 +30,7 @@ class DiedLoading(LoadError):
 class WorkerProcess:
     pid: int
     connection: socket.socket
+    permits: Permits
     output: Output
     folder: Path
     parent: Parent
@@ -78,17 +80,19 @@ class Launcher:
             given.seek(0)
         ours, theirs = socket.socketpair()
         reading, writing = os.pipe()
-        output = Output(reading)
+        permits, output = Permits(), Output(reading)
+        descriptors = [launch, theirs.detach(), os.dup(permits.fileno()), writing]
         try:
-            pid = await parent.ask({"fork": str(folder)}, [launch, theirs.detach(), writing])
+            pid = await parent.ask({"fork": str(folder)}, descriptors)
             if pid is None:
                 raise died_loading(await parent.wait(), parent.output)
         except BaseException:
             ours.close()
+            permits.close()
             output.close()
             raise
         self._janitor.watch(pid)
-        return WorkerProcess(pid, ours, output, folder, parent)
+        return WorkerProcess(pid, ours, permits, output, folder, parent)
 
     async def end(self, process: WorkerProcess) -> int | None:
         """Kills what is left of a worker and its programs. Returns its exit code, if known."""
@@ -97,6 +101,7 @@ class Launcher:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
         self._janitor.forget(process.pid)
+        process.permits.close()
         process.output.close()
         asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, process.folder, True)
         return code

@@ -35,6 +35,8 @@ class Listener(Protocol):
 
     def on_ready(self, replaces_another: bool) -> None: ...
 
+    def on_taken_back(self, calls: list[Call]) -> None: ...
+
     def on_lost(self, calls: list[Call], cause: str) -> None: ...
 
     def on_down(self) -> None: ...
@@ -228,6 +230,8 @@ class WorkerPool:
             now, workers = time.monotonic(), list(self.ready.values())
             for worker in workers:
                 worker.give_up_if_hung(now)
+                if calls := worker.take_back_if_late(now):
+                    self.listener.on_taken_back(calls)
             all_busy = bool(workers) and all(worker.calls for worker in workers)
             waiting = self.listener.waiting if all_busy else 0
             pids, answers = [w.process.pid for w in workers], sum(w.answered for w in workers)

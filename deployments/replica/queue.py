@@ -22,8 +22,6 @@ from .worker import Call, Worker
 
 # Requests in a batch. The handler splits them further, by its own cap in rows.
 DEFAULT_BATCH_SIZE = 64
-# How many requests a lone, quick worker is sent before it has room, so that it never waits.
-_SENT_AHEAD = 16
 _MAX_BYTES_AHEAD = 1 << 16
 _MAX_WAIT_BEHIND_STREAMS_S = 600
 
@@ -142,17 +140,19 @@ class RequestQueue:
             self._restart_deadlines()
         self._dispatch()
 
+    def on_taken_back(self, calls: list[Call]) -> None:
+        self._put_back(calls)
+        self._dispatch_soon()
+
     def on_lost(self, calls: list[Call], cause: str) -> None:
         """Only what had begun fails: any of those may be the cause, so none is tried again."""
         self.last_error = None
-        for call in reversed(calls):
-            call.worker = None
+        self._put_back([call for call in calls if not call.begun])
+        for call in calls:
             if call.begun:
+                call.worker = None
                 message = f"The model's process ended before it answered: {cause}."
                 call.pending.fail(RequestError(f"{message} The request was not tried again.", 502))
-            elif not call.pending.closed:
-                self._unassigned[call] = None
-                self._unassigned.move_to_end(call, last=False)
         self._restart_deadlines()
         self._dispatch()
 
@@ -160,6 +160,13 @@ class RequestQueue:
         self.last_error = None
         for call in list(self._open):
             call.pending.fail(self._outage())
+
+    def _put_back(self, calls: list[Call]) -> None:
+        """Each gets its place in the order of arrival again."""
+        for call in calls:
+            call.worker = None
+        waiting = [*self._unassigned, *(call for call in calls if not call.pending.closed)]
+        self._unassigned = OrderedDict.fromkeys(sorted(waiting, key=lambda call: call.number))
 
     def _finished(self, call: Call, error: str | None) -> None:
         call.worker = None
@@ -265,19 +272,19 @@ class RequestQueue:
         return sorted(filter(self._room_of, seated), key=lambda worker: len(worker.calls))
 
     def _room_of(self, worker: Worker) -> int:
-        if worker.closed.is_set() or worker.is_leaving:
+        if worker.closed.is_set() or worker.is_leaving or worker.has_calls_to_skip:
             return 0
         if worker.batched:
             size = self._args.batch.max_size or min(self._batch_size, self._pace.batch_limit)
             return int(size) if worker.wants_batch else 0
-        capacity = worker.threads
-        # With several workers, one sent ahead might wait while another worker is idle.
-        # It is topped up once half are done, since each write wakes it.
-        if worker.is_quick and len(self._pool.ready) == 1 and len(worker.calls) <= _SENT_AHEAD // 2:
-            upcoming = itertools.islice(self._unassigned, _SENT_AHEAD)
-            if all(len(call.pending.request.body) < _MAX_BYTES_AHEAD for call in upcoming):
-                capacity += _SENT_AHEAD
-        return max(capacity - len(worker.calls), 0)
+        free = worker.threads - len(worker.calls)
+        # Only its share, or one might wait there while another worker is idle.
+        share = len(self._unassigned) // len(self._pool.ready)
+        ahead = min(worker.ahead.room(waiting=max(-free, 0)), share)
+        upcoming = itertools.islice(self._unassigned, ahead + max(free, 0) if ahead else 0)
+        if any(len(call.pending.request.body) >= _MAX_BYTES_AHEAD for call in upcoming):
+            ahead = 0
+        return max(free, 0) + ahead
 
     @property
     def _overload(self) -> str:

@@ -7,19 +7,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from ...handlers import Request
 from ...handlers.errors import RequestError, summary
 from ...handlers.jobs import Job
 from ...handlers.worker import protocol
 from ...handlers.worker.placement import Placement
 from ...handlers.worker.protocol import Message
 from ..pending import PendingRequest
+from .ahead import TAKEN_BACK_AFTER_S, SendAhead
 from .hangs import HangWatch
 from .launcher import WorkerProcess
 
 log = logging.getLogger("rehost")
 
-# A worker whose last request took less than this would spend much of its time waiting for the next.
-_QUICK_S = 0.01
+# Stands in for the request of a call that was taken back.
+_NOBODY = PendingRequest(Request(b""), lambda _: None)
+_NOBODY.abandon()
 
 
 @dataclass(eq=False, slots=True)
@@ -29,6 +32,7 @@ class Call:
     arrived_at: float = field(default_factory=time.monotonic)
     worker: "Worker | None" = None
     batch: int = 1  # how many were submitted together
+    sent_at: float = 0
     begun: bool = False
     begun_at: float = 0
     unread: int | None = None  # the weight of the chunks that its caller has not taken
@@ -52,7 +56,8 @@ class Worker(asyncio.Protocol):
         self.work_s = 0.0  # on all that it has answered
         self.idle_since = time.monotonic()
         self.gpu_memory_mb: int | None = None
-        self.batched, self.threads, self.is_quick = False, 1, False
+        self.batched, self.threads = False, 1
+        self.ahead = SendAhead()
         self.is_leaving = False
         self.stop_s = 0.0
         self.news: dict[str, Any] = {}  # its description, once that has changed
@@ -66,6 +71,11 @@ class Worker(asyncio.Protocol):
     @property
     def wants_batch(self) -> bool:
         return not self.calls or self._batches_with_room == self._batches_sent
+
+    @property
+    def has_calls_to_skip(self) -> bool:
+        """They would take the permits of any that it were sent now."""
+        return bool(self.calls) and next(reversed(self.calls.values())).pending is _NOBODY
 
     @property
     def is_stuck(self) -> bool:
@@ -85,7 +95,7 @@ class Worker(asyncio.Protocol):
     def submit(self, calls: Sequence[Call], threads: int | None) -> None:
         now, messages = time.monotonic(), []
         for call in calls:
-            request, call.worker = call.pending.request, self
+            request, call.worker, call.sent_at = call.pending.request, self, now
             self.calls[call.number], call.batch = call, len(calls) if self.batched else 1
             self._hangs.submitted(call.number, now)
             messages.append(
@@ -103,6 +113,8 @@ class Worker(asyncio.Protocol):
                 )
             )
         self._batches_sent += 1
+        if not self.batched:
+            self.process.permits.give(len(calls))
         self._send(*messages)
 
     def cancel(self, call: Call) -> None:
@@ -113,6 +125,18 @@ class Worker(asyncio.Protocol):
         if call.unread is not None:
             call.unread -= weight
         self._send(protocol.Taken(call.number, weight))
+
+    def take_back_if_late(self, now: float) -> list[Call]:
+        """The calls that were sent ahead, if they have waited too long. None of them will begin."""
+        ahead, taken = list(self.calls.values())[self.threads :], []
+        if self.batched or self.has_calls_to_skip or not ahead:
+            return []
+        is_late = now - ahead[0].sent_at > TAKEN_BACK_AFTER_S
+        while is_late and ahead and self.process.permits.take():
+            taken.append(call := ahead.pop())
+            # It still owes each a `Finished`, and is hung if that does not come.
+            self.calls[call.number] = Call(call.number, _NOBODY)
+        return taken
 
     def stop(self) -> None:
         self._send(protocol.Stop())
@@ -170,7 +194,7 @@ class Worker(asyncio.Protocol):
             self.answered += 1
             work_s = sum(message.seconds.values()) - message.seconds["queue"]
             self.work_s += work_s / call.batch
-            self.is_quick = work_s < _QUICK_S and not message.streams
+            self.ahead.answered(None if message.streams else work_s)
 
     def _note_news(self, message: Message, now: float) -> None:
         match message:

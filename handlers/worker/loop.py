@@ -22,6 +22,7 @@ from ..planning.launch import Launch
 from . import loading
 from .answering import Batches, Call, answer
 from .channel import Channel, RemoteJobs, RemoteMetrics
+from .permits import Permits
 from .protocol import (
     Broken,
     Cancel,
@@ -45,18 +46,19 @@ _PROGRESS_EVERY_S = 0.05
 _GPU_MEMORY_EVERY_S = 1
 
 
-def run(launch: Launch, folder: Path, connection: socket.socket) -> None:
-    _Worker(launch, Channel(connection)).run(folder)
+def run(launch: Launch, folder: Path, connection: socket.socket, permits: Permits) -> None:
+    _Worker(launch, Channel(connection), permits).run(folder)
 
 
 class _Worker:
-    def __init__(self, launch: Launch, channel: Channel) -> None:
-        self._launch, self._channel = launch, channel
+    def __init__(self, launch: Launch, channel: Channel, permits: Permits) -> None:
+        self._launch, self._channel, self._permits = launch, channel, permits
         self._jobs = RemoteJobs(channel)
         self._threads = MathThreads(launch.threads)
         self._calls: dict[int, Call] = {}
         # From the thread that listens to those that answer. None stops one of them.
         self._inbox: SimpleQueue[list[Call] | None] = SimpleQueue()
+        self._taking = threading.Lock()
         self._batches: Batches | None = None
         self._takes_turns = self._shares_writes = False
         self._batches_received = self._room_after = 0
@@ -139,11 +141,18 @@ class _Worker:
                 self._inbox.put([call])
 
     def _answer_each(self, handler: Handler) -> None:
-        while (calls := self._inbox.get()) is not None:
+        while (calls := self._take_next()) is not None:
             self._threads.apply(self._thread_limit)
             answer(handler, calls.pop())
         self._channel.send()  # What was held.
         self._inbox.put(None)  # For the next thread.
+
+    def _take_next(self) -> list[Call] | None:
+        with self._taking:  # The replica counts on permits going to the earliest calls.
+            calls = self._inbox.get()
+            if calls and not self._permits.take():
+                calls[0].cancel()
+        return calls
 
     def _answer_batches(self, batches: Batches) -> None:
         while self._inbox.get() is not None:

@@ -22,9 +22,10 @@ from .. import acceleration
 from ..planning.archive import Options
 from ..planning.launch import Launch
 from . import imports, logs, loop, repairs
+from .permits import Permits
 
-# With each order to fork: the `Launch`, the worker's socket, and a pipe for its output.
-_DESCRIPTORS = 3
+# With each order to fork: the `Launch`, the worker's socket and permits, and a pipe for its output.
+_DESCRIPTORS = 4
 
 
 def main() -> None:
@@ -95,7 +96,9 @@ def _fork(launch: Launch, folder: Path, control: socket.socket, descriptors: lis
     return pid
 
 
-def _become_worker(launch: Launch, folder: Path, channel: int, output: int) -> NoReturn:
+def _become_worker(
+    launch: Launch, folder: Path, channel: int, permits: int, output: int
+) -> NoReturn:
     code = 1
     try:
         os.setpgid(0, 0)  # The programs that it starts end with it, as one group.
@@ -103,8 +106,9 @@ def _become_worker(launch: Launch, folder: Path, channel: int, output: int) -> N
         os.dup2(output, 2)
         os.close(output)
         os.set_inheritable(channel, False)
+        os.set_inheritable(permits, False)
         _reseed()
-        loop.run(launch, folder, socket.socket(fileno=channel))
+        loop.run(launch, folder, socket.socket(fileno=channel), Permits(permits))
         code = 0
     except SystemExit as exit:  # From a signal handler of the script's.
         code = exit.code if isinstance(exit.code, int) else 1

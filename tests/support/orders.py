@@ -16,6 +16,7 @@ def stream(count, size=1, pause=0, mark=None):
 def obey(order):
     seen.append(order.get("n"))
     if "touch" in order: open(order["touch"], "w").close()
+    if "log" in order: open(order["log"], "a").write(f"{order['n']} ")
     while "gate" in order and not os.path.exists(order["gate"]): time.sleep(0.01)
     time.sleep(order.get("sleep", 0))
     if "signal" in order: os.kill(os.getpid(), order["signal"])

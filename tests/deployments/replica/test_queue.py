@@ -4,6 +4,7 @@ import random
 import signal
 
 import pytest
+from rehost.deployments.replica import pool, worker
 from support import eventually, orders, write
 from support.local import request
 
@@ -52,6 +53,49 @@ def test_an_answer_is_out_before_the_next_request_begins(spawn, tmp_path, order)
     model({})  # It is quick, so the next are sent ahead.
     *before, _ = [model.send(each) for each in [{"n": 0}, {"n": 1}, {"n": 2}, order]]
     assert [each.result(30).json["n"] for each in before] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "order",
+    [{"sleep": 3600}, {"spin": True}, {"signal": signal.SIGSTOP}],
+    ids=["hang", "spin", "frozen"],
+)
+def test_no_request_stays_behind_a_stuck_one_while_another_worker_is_free(spawn, tmp_path, order):
+    model = spawn(orders.plain(tmp_path / "m"), workers=2, timeout_s=600)
+    model.together([request({})] * 20)  # Both are quick, so the next are sent ahead.
+    held = [begun(model, tmp_path, **order), begun(model, tmp_path)]
+    behind = [model.send({"n": n}) for n in range(20)]
+    eventually(lambda: all(w["requests"] > 1 for w in model.description["workerProcesses"]))
+    (tmp_path / "go").touch()
+    answers = [each.result(60).json for each in behind]
+    assert [each["n"] for each in answers] == list(range(20))
+    assert {each["pid"] for each in answers} == {held[1].result().json["pid"]}
+    assert not held[0].done()
+
+
+@pytest.mark.parametrize(
+    ("kind", "workers"), [(orders.plain, 1), (orders.plain, 3), (orders.threaded, 2)]
+)
+def test_a_request_that_is_taken_back_runs_once(spawn, tmp_path, monkeypatch, kind, workers):
+    monkeypatch.setattr(worker, "TAKEN_BACK_AFTER_S", 0)
+    monkeypatch.setattr(pool, "TICK_S", 0.002)
+    model = spawn(kind(tmp_path / "m"), workers=workers, max_queue=1000)
+    chance, log, taken = random.Random(0), tmp_path / "log", []
+    put_back = model.running.queue.on_taken_back
+    monkeypatch.setattr(
+        model.running.queue, "on_taken_back", lambda calls: (taken.extend(calls), put_back(calls))
+    )
+    sent = {
+        n: model.send({"n": n, "log": str(log), "sleep": chance.choice([0, 0, 0, 0.003])})
+        for n in range(900)
+    }
+    for n in chance.sample(range(900), 50):
+        sent.pop(n).cancel()
+    assert [each.result(120).json["n"] for each in sent.values()] == list(sent)
+    ran = log.read_text().split()
+    assert (len(ran), bool(taken)) == (len(set(ran)), True)
+    eventually(lambda: not any(w["requests"] for w in model.description["workerProcesses"]))
+    assert model.description["workerRestarts"] == 0
 
 
 def test_requests_wait_past_their_timeout_for_a_successor_that_is_slow_to_load(spawn, tmp_path):

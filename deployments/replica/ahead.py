@@ -1,0 +1,28 @@
+"""How many requests a worker that is not batched is sent before it has room for them.
+
+It then never waits for the next, and one write carries an answer and the next request's `Begun`.
+"""
+
+_AHEAD_S, _MOST = 0.1, 16  # of work, and of requests
+# So that none suffers from a slow one before it.
+TAKEN_BACK_AFTER_S = 2 * _AHEAD_S
+_NEWEST_WEIGHT = 0.125
+
+
+class SendAhead:
+    def __init__(self) -> None:
+        self._each_s: float | None = None  # a moving average
+
+    def answered(self, work_s: float | None) -> None:
+        """None for a stream, whose length is unknown."""
+        if work_s is None or self._each_s is None:
+            self._each_s = work_s
+        else:
+            self._each_s += (work_s - self._each_s) * _NEWEST_WEIGHT
+
+    def room(self, waiting: int) -> int:
+        if self._each_s is None:
+            return 0
+        most = min(int(_AHEAD_S / max(self._each_s, 1e-6)), _MOST)
+        # It is topped up once half have begun, since each write wakes the worker.
+        return most - waiting if waiting <= most // 2 else 0
