@@ -1,6 +1,7 @@
 """An encoder's layers as one ONNX graph over packed tokens, for a CPU."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy
 import torch
@@ -98,15 +99,16 @@ class GraphLayers:
     def __call__(
         self, tokens: Tensor, lengths: list[int], masks: Sequence[Tensor | None], first_only: bool
     ) -> Tensor:
-        starts = numpy.cumsum([0, *lengths[:-1]])
+        *starts, count = accumulate(lengths, initial=0)
+        every = numpy.arange(count)
         heard = [
-            start + (numpy.arange(length) if mask is None else mask.numpy().nonzero()[0])
+            every[start : start + length] if mask is None else start + mask.numpy().nonzero()[0]
             for start, length, mask in zip(starts, lengths, masks, strict=True)
         ]
         inputs = {
             "x0": tokens.numpy(),
             "lengths": numpy.array(lengths),
-            "asking": starts if first_only else numpy.arange(len(tokens)),
+            "asking": numpy.array(starts) if first_only else every,
             "asking_lengths": numpy.array([1] * len(lengths) if first_only else lengths),
             "heard": numpy.concatenate(heard),
             "heard_lengths": numpy.array([len(each) for each in heard]),

@@ -91,6 +91,9 @@ class _Unchanged:
         held = attrgetter("_parameters", "_buffers", "_modules")
         self._dicts = [*map(vars, self._layers), *(each for part in parts for each in held(part))]
         self._copies = list(map(dict, self._dicts))
+        self._classes = list(set(map(type, self._layers)))
+        hooks = attrgetter("_forward_hooks", "_forward_pre_hooks")
+        self._hooks = [each for layer in self._layers for each in hooks(layer)]
         self._config = vars(module.config)  # pyright: ignore[reportArgumentType]
         self._settings = {k: v for k, v in self._config.items() if k not in _IDLE_SETTINGS}
         self._weights = [*module.parameters(), *module.buffers()]
@@ -100,14 +103,12 @@ class _Unchanged:
 
     def __call__(self) -> bool:
         # It runs for every request, so its loops are all in C.
-        layers = self._layers
         with suppress(RuntimeError):  # From comparing a tensor with another in its place.
             return (
                 self._dicts == self._copies
                 and self._read() == self._state
                 and self._settings.items() <= self._config.items()
-                and not any(map(is_watched, filter(attrgetter("_forward_hooks"), layers)))
-                and not any(map(is_watched, filter(attrgetter("_forward_pre_hooks"), layers)))
+                and not any(map(_has_a_watcher, filter(None, self._hooks)))
                 and not (
                     every_module._global_forward_hooks or every_module._global_forward_pre_hooks
                 )
@@ -127,8 +128,12 @@ class _Unchanged:
         return list(map(attrgetter("_version"), self._weights)) != self._versions
 
     def _read(self) -> list[Any]:
-        forwards = map(attrgetter("__class__.forward"), self._layers)
-        return [*forwards, *map(Tensor.data_ptr, self._weights), *map(Tensor.stride, self._weights)]
+        return [
+            *map(type, self._layers),
+            *map(attrgetter("forward"), self._classes),
+            *map(Tensor.data_ptr, self._weights),
+            *map(Tensor.stride, self._weights),
+        ]
 
 
 def has_stock_forward(module: Any) -> bool:
@@ -141,11 +146,13 @@ def has_stock_forward(module: Any) -> bool:
 
 
 def is_watched(module: nn.Module) -> bool:
+    return _has_a_watcher(module._forward_hooks) or _has_a_watcher(module._forward_pre_hooks)
+
+
+def _has_a_watcher(hooks: Mapping[int, Any]) -> bool:
     """transformers leaves idle hooks of its own behind once hidden states were asked for."""
-    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    return any(
-        getattr(hook, "__module__", "") != "transformers.utils.output_capturing" for hook in hooks
-    )
+    homes = {getattr(hook, "__module__", "") for hook in hooks.values()}
+    return bool(homes - {"transformers.utils.output_capturing"})
 
 
 def wants_usual_output(config: Any, options: Mapping[str, Any]) -> bool:
