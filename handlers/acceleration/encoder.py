@@ -26,18 +26,18 @@ class Rows:
 def encode(layers: Layers, calls: Sequence[Rows]) -> list[Tensor]:
     """The last hidden states of each call. All calls must agree on `first_only`."""
     tokens = torch.cat([call.embedded.flatten(0, 1) for call in calls])
-    lengths = [call.embedded.shape[1] for call in calls for _ in range(len(call.embedded))]
+    shapes, first_only = [call.embedded.shape[:2] for call in calls], calls[0].first_only
+    lengths = [length for rows, length in shapes for _ in range(rows)]
     masks = [
         mask
-        for call in calls
-        for mask in ([None] * len(call.embedded) if call.mask is None else call.mask)
+        for call, (rows, _) in zip(calls, shapes, strict=True)
+        for mask in ([None] * rows if call.mask is None else call.mask)
     ]
-    first_only = calls[0].first_only
     hidden = layers(tokens, lengths, masks, first_only)
-    shapes = [(len(c.embedded), 1 if first_only else c.embedded.shape[1]) for c in calls]
-    pieces = hidden.split([rows * length for rows, length in shapes])
+    kept = [(rows, 1 if first_only else length) for rows, length in shapes]
+    pieces = hidden.split_with_sizes([rows * length for rows, length in kept])
     # Copies, since a view would keep the other callers' values within reach.
-    return [piece.unflatten(0, shape).clone() for piece, shape in zip(pieces, shapes, strict=True)]
+    return [piece.view(*shape, -1).clone() for piece, shape in zip(pieces, kept, strict=True)]
 
 
 class TorchLayers:

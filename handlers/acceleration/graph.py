@@ -18,13 +18,20 @@ _ACTIVATIONS = {
 
 # `asking` picks the tokens whose last output is wanted, and `heard` those that others attend to.
 # With a mask in its place, attention would hold the square of a sequence's length in memory.
+# A lone sequence is spared each layer's loop over sequences. Both branches use the same weights.
 _GRAPH = """
 encoder (
     float[tokens, {width}] x0, int64[rows] lengths,
     int64[asked] asking, int64[rows] asking_lengths, int64[keys] heard, int64[rows] heard_lengths
-) => (float[asked, {width}] x{depth}) {{
+) => (float[asked, {width}] hidden) {{
     first = Constant <value_ints = [0]> ()
-    {layers}
+    one = Constant <value_int = 1> ()
+    count = Size (lengths)
+    is_alone = Equal (count, one)
+    hidden = If (is_alone) <
+        then_branch = alone () => (float[asked, {width}] x{depth}) {{ {alone} }},
+        else_branch = several () => (float[asked, {width}] x{depth}) {{ {several} }}
+    >
 }}
 """
 # Each @ becomes the layer's number.
@@ -37,6 +44,12 @@ _ATTENTION = """
     qb@ = Unsqueeze (q@, first)
     kb@ = Unsqueeze (k@, first)
     vb@ = Unsqueeze (v@, first)
+    {over}
+    attended@ = Squeeze (batched@, first)
+    merged@ = Gemm <transB = 1> (attended@, merge_weight@, merge_bias@)
+"""
+_OVER_ONE = "batched@ = com.microsoft.MultiHeadAttention <num_heads = {heads}> (qb@, kb@, vb@)"
+_OVER_EACH = """
     qs@ = SplitToSequence <axis = 1> (qb@, {query_lengths})
     ks@ = SplitToSequence <axis = 1> (kb@, heard_lengths)
     vs@ = SplitToSequence <axis = 1> (vb@, heard_lengths)
@@ -46,8 +59,6 @@ _ATTENTION = """
         piece@ = com.microsoft.MultiHeadAttention <num_heads = {heads}> (qi@, ki@, vi@)
     }}>
     batched@ = ConcatFromSequence <axis = 1> (pieces@)
-    attended@ = Squeeze (batched@, first)
-    merged@ = Gemm <transB = 1> (attended@, merge_weight@, merge_bias@)
 """
 _FEED_FORWARD = """
     wide@ = Gemm <transB = 1> (normal@, expand_weight@, expand_bias@)
@@ -83,10 +94,17 @@ def suits(layers: Sequence[Parts]) -> bool:
 
 class GraphLayers:
     def __init__(self, layers: Sequence[Parts], heads: int, norm_first: bool = False) -> None:
-        width = len(layers[0].query.bias)
-        text = "".join(
-            _layer(parts, number, number == len(layers) - 1, heads, norm_first)
-            for number, parts in enumerate(layers)
+        def branch(over: str) -> str:
+            return "".join(
+                _layer(parts, number, number == len(layers) - 1, heads, norm_first, over)
+                for number, parts in enumerate(layers)
+            )
+
+        text = _GRAPH.format(
+            width=len(layers[0].query.bias),
+            depth=len(layers),
+            alone=branch(_OVER_ONE),
+            several=branch(_OVER_EACH),
         )
         weights = {
             f"{role}_{kind}{number}": weight
@@ -94,7 +112,7 @@ class GraphLayers:
             for role, part in parts._asdict().items()
             for kind, weight in (part.named_parameters() if role != "activation" else ())
         }
-        self._run = Sessions(_GRAPH.format(width=width, depth=len(layers), layers=text), weights)
+        self._run = Sessions(text, weights)
 
     def __call__(
         self, tokens: Tensor, lengths: list[int], masks: Sequence[Tensor | None], first_only: bool
@@ -116,13 +134,17 @@ class GraphLayers:
         return self._run(inputs)
 
 
-def _layer(parts: Parts, number: int, is_last: bool, heads: int, norm_first: bool) -> str:
+def _layer(
+    parts: Parts, number: int, is_last: bool, heads: int, norm_first: bool, over: str
+) -> str:
     picking = {"pick": "Gather" if is_last else "Identity", "asking": ", asking" * is_last}
     attention = _ATTENTION.format(
         source="seen@" if norm_first else "x@",
-        query_lengths="asking_lengths" if is_last else "lengths",
-        heads=heads,
-        width=len(parts.query.bias),
+        over=over.format(
+            query_lengths="asking_lengths" if is_last else "lengths",
+            heads=heads,
+            width=len(parts.query.bias),
+        ),
         **picking,
     )
     activation = _ACTIVATIONS[type(parts.activation).__name__]
