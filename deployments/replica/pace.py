@@ -44,9 +44,12 @@ class Pace:
 
     def admits(self, ahead: int, now: float) -> bool:
         """Whether a request behind that many others would be answered in time."""
+        allowed_s = self._timeout_s * _FILLED
+        if ahead * self._mean_gap() <= allowed_s:  # The estimate costs more, and is never higher.
+            return True
         if now - self._estimated_at > _ESTIMATE_EVERY_S:
             self._each_s, self._estimated_at = self._seconds_each(), now
-        if ahead * self._each_s <= self._timeout_s * _FILLED:
+        if ahead * self._each_s <= allowed_s:
             return True
         self.note_overload(now)
         return False
@@ -67,7 +70,8 @@ class Pace:
             needed = sorted(self._durations)[int(len(self._durations) * 0.9) - 1]
         return min(needed * 1.1, self._timeout_s * 0.9)
 
-    def _seconds_each(self) -> float:
+    def _mean_gap(self) -> float:
+        """Between the ends of requests, or 0 if the backlog says nothing yet."""
         ends = self._ends
         if len(ends) <= _TELLING_COUNT:
             return 0
@@ -75,6 +79,10 @@ class Pace:
             return 0
         while len(ends) > _SAMPLES and ends[-1] - ends[1] > self._timeout_s:
             ends.popleft()
+        return (ends[-1] - ends[0]) / (len(ends) - 1)
+
+    def _seconds_each(self) -> float:
+        ends = self._ends
         # One slow request says little of the rest, so the longest gap counts as the next longest.
         longest, second = heapq.nlargest(2, (b - a for a, b in pairwise(ends)))
         return (ends[-1] - ends[0] - longest + second) / (len(ends) - 1)

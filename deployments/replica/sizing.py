@@ -46,14 +46,15 @@ class Demand:
             self._totals.clear()
         if not requests_wait:
             return
-        self._totals.append((now, _cpu_seconds(pids), work_s, answers))
+        could_grow = len(pids) < self._cores
+        self._totals.append((now, _cpu_seconds(pids) if could_grow else 0, work_s, answers))
         span_s, cpu_s, worked_s, count = map(sub, self._totals[-1], self._totals[0])
         if not span_s:
             return
         used = max(cpu_s, 0) / span_s
         self._keeps_up = worked_s < min(count * _QUICK_S, span_s * len(pids) * _BUSY_SHARE)
         # Math threads that fill the cores leave nothing for another worker.
-        if self.is_sustained and len(pids) < self._cores and used < self._cores - 0.9:
+        if self.is_sustained and could_grow and used < self._cores - 0.9:
             self._last_waste = now, used
 
     def advice(self, now: float) -> str | None:
