@@ -12,9 +12,21 @@ def install(
     model: Any, max_rows: int | None, precision: str, on_off: Callable[[str], None]
 ) -> tuple[str, str | None]:
     """Returns what was done, and how calls are batched. Raises `Unsuited` with the model intact."""
-    kind = model.config.model_type
-    if gpu.is_in_use(model) and kind not in layouts.LAYOUTS:  # Theirs are checked on the host.
+    is_encoder = model.config.model_type in layouts.LAYOUTS
+    if gpu.is_in_use(model) and not is_encoder:
         indices.check_embeddings(model)
+    try:
+        return _install(model, max_rows, precision, on_off)
+    except Exception:
+        if gpu.is_in_use(model) and is_encoder:  # Its shared pass would have checked on the host.
+            indices.check_embeddings(model)
+        raise
+
+
+def _install(
+    model: Any, max_rows: int | None, precision: str, on_off: Callable[[str], None]
+) -> tuple[str, str | None]:
+    kind = model.config.model_type
     if model.training:
         raise Unsuited("it is in training mode")
     if {weight.dtype for weight in model.parameters()} != {getattr(torch, precision)}:

@@ -144,6 +144,17 @@ def test_a_long_text_never_reaches_the_tables_of_other_architectures(load, tmp_p
     assert "Shorten it" in found[1].text and lookups and all(lookups)
 
 
+@pytest.mark.parametrize("change", ["half", "train"])
+def test_a_bad_id_never_reaches_the_tables_of_an_encoder_on_the_stock_path(lookups, change):
+    model = getattr(classifier("distilbert", num_hidden_layers=1), change)()
+    assert "takes the stock path" in acceleration.accelerate(model, options()).notes[0]
+    (short,) = calls = inputs(5)
+    calls.append({"input_ids": short["input_ids"] + 99})
+    answered, refused = together(model, list(map(on_device, calls)))
+    assert (answered.logits.shape, type(refused)) == ((1, 2), IndexError)
+    assert lookups and all(lookups)
+
+
 @pytest.mark.parametrize("kind", ["bert", "roberta"])
 def test_odd_calls_get_their_own_answers_and_harm_nobody(kind, lookups, monkeypatch):
     monkeypatch.setattr(guard.Guard, "wants_check", lambda _: True)
