@@ -9,12 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import accumulate, chain
-from operator import attrgetter, methodcaller
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
 
-from . import overriding
+from . import joining, overriding
+from .forest_copy import Leaves
 from .trust import Trust
 
 _FORESTS = {
@@ -58,13 +59,12 @@ def install(model: Any, on_off: Callable[[str], None]) -> bool:
 
 
 class _Forest:
-    """It copies nothing, so a change to the trees shows at once."""
-
     def __init__(self, forest: Any, name: str) -> None:
         self._forest, self._name, self._kind = forest, name, type(forest.estimators_[0])
         self._method = getattr(self._kind, name)
         # Before 1.4, a leaf holds counts.
         self._normalizes = "normalizer" in self._method.__code__.co_varnames
+        self._leaves = Leaves()
 
     def __call__(self, given: Any) -> np.ndarray | None:
         forest, trees = self._forest, self._forest.estimators_
@@ -74,8 +74,7 @@ class _Forest:
             return None
         if not _are_stock(trees, self._kind, self._name, self._method):
             return None
-        predict = methodcaller("predict", self._validated(given))
-        each = np.array(list(map(predict, map(attrgetter("tree_"), trees))))
+        each = self._leaves(trees, self._validated(given))
         if self._normalizes:
             totals = each.sum(axis=2, keepdims=True)
             each /= np.where(totals == 0, 1, totals)
@@ -125,8 +124,6 @@ class _Boosted:
 
 
 class _Joined:
-    """Many trees below one root, among which a further column of the input chooses."""
-
     def __init__(self, trees: Sequence[Any], baseline: float) -> None:
         self._trees, self._baseline = trees, baseline
         self._tree = object.__new__(type(trees[0]))
@@ -141,7 +138,10 @@ class _Joined:
             setattr(self._tree, name, np.concatenate(sets))
             for part, start in zip(parts, accumulate([0, *map(len, sets)])):
                 part["bitset_idx"] += start if name == "raw_left_cat_bitsets" else 0
-        _choose(choosers, 0, 0, starts[:-1])
+        threshold = (
+            "num_threshold" if "num_threshold" in trees[0].nodes.dtype.names else "threshold"
+        )
+        joining.write_choosers(choosers, starts[:-1], (threshold, "left", "right"))
         self._tree.nodes = np.concatenate([choosers, *parts]).astype(choosers.dtype)
 
     def predict(self, X: np.ndarray, **options: Any) -> np.ndarray:
@@ -149,24 +149,10 @@ class _Joined:
         if count * rows * width > _MAX_VALUES:
             each = (tree.predict(X, **options) for tree in self._trees)
             return reduce(np.add, each, np.full(rows, self._baseline))
-        repeated = np.empty((count, rows, width + 1), X.dtype)
-        repeated[..., :width], repeated[..., width] = X, np.arange(count)[:, None]
         self._tree.nodes["feature_idx"][: count - 1] = width
-        each = self._tree.predict(repeated.reshape(-1, width + 1), **options).reshape(count, rows)
+        each = self._tree.predict(joining.for_each_tree(X, count), **options).reshape(count, rows)
         each[0] += self._baseline
         return _sum_in_order(each)
-
-
-def _choose(nodes: np.ndarray, at: int, first: int, starts: Sequence[int]) -> int:
-    """Writes a binary search, from node `at` on, for the trees from `first` on. Gives its root."""
-    if len(starts) == 1:
-        return starts[0]
-    half = len(starts) // 2
-    threshold = "num_threshold" if "num_threshold" in (nodes.dtype.names or ()) else "threshold"
-    nodes[threshold][at] = first + half - 0.5
-    nodes["left"][at] = _choose(nodes, at + 1, first, starts[:half])
-    nodes["right"][at] = _choose(nodes, at + half, first + half, starts[half:])
-    return at
 
 
 def _are_stock(trees: Sequence[Any], kind: type, name: str, method: Any) -> bool:

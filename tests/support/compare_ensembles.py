@@ -7,7 +7,7 @@ import types
 import numpy as np
 import sklearn
 from rehost.handlers import acceleration
-from rehost.handlers.acceleration import trust
+from rehost.handlers.acceleration import forest_copy, trust
 from sklearn import ensemble
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -73,4 +73,5 @@ def main():
 
 if __name__ == "__main__":
     trust.Trust.wants_check = lambda _: False  # A checked call gets the stock answer.
-    main()
+    for forest_copy._QUIET_CALLS in (1000, 0):  # Tree by tree, and then joined.
+        main()

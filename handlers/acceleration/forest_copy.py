@@ -1,0 +1,117 @@
+"""A forest's trees joined into one, which is used only while no other code can have changed them.
+
+Comparing the copy with the trees would cost more than it saves. But code reaches a tree through
+its estimator's `tree_`, or holds on to it, and both can be seen.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from operator import attrgetter, itemgetter, methodcaller
+from typing import Any
+
+import numpy as np
+
+from . import joining
+
+# So that a script which looks at its trees all the time does not pay for copies.
+_QUIET_CALLS = 64
+_MAX_BYTES = 1 << 26
+# Beyond this many input values, repeating them for each tree costs more than a call for each.
+_MAX_INPUT = 2048
+
+
+class _WatchedTree:
+    """Stands on an estimator's class as `tree_`. The value stays in each estimator's own dict."""
+
+    last_read = object()
+
+    def __get__(self, estimator: Any, cls: Any = None) -> Any:
+        tree = vars(estimator).get("tree_", self) if estimator is not None else self
+        if tree is self:
+            raise AttributeError(f"{cls.__name__!r} object has no attribute 'tree_'")
+        _WatchedTree.last_read = object()
+        return tree
+
+    def __set__(self, estimator: Any, tree: Any) -> None:
+        vars(estimator)["tree_"] = tree
+
+    def __delete__(self, estimator: Any) -> None:
+        self.__get__(estimator, type(estimator))
+        del vars(estimator)["tree_"]
+
+
+class Leaves:
+    """The values of the leaves that rows reach, by tree and row. The estimators share a class."""
+
+    def __init__(self) -> None:
+        self._quiet_calls, self._quiet_since = 0, _WatchedTree.last_read
+        self._joined: _Joined | None = None
+
+    def __call__(self, estimators: Sequence[Any], X: Any) -> np.ndarray:
+        if type(X) is np.ndarray and X.size <= _MAX_INPUT:
+            joined = self._current(estimators, X.shape[1])
+            if joined:
+                return joined.predict(X)
+        return np.array(list(map(methodcaller("predict", X), _trees_of(estimators))))
+
+    def _current(self, estimators: Sequence[Any], width: int) -> _Joined | None:
+        joined, last_read = self._joined, _WatchedTree.last_read
+        if joined and joined.is_copy_of(estimators, width):
+            return joined
+        self._joined = joined = None  # It holds the trees.
+        if "tree_" not in vars(kind := type(estimators[0])):
+            kind.tree_ = _WatchedTree()
+        self._quiet_calls = self._quiet_calls + 1 if self._quiet_since is last_read else 0
+        self._quiet_since = last_read
+        if self._quiet_calls >= _QUIET_CALLS:
+            self._quiet_calls = 0
+            if _can_join(estimators):
+                self._joined = _Joined(list(_trees_of(estimators)), width, last_read)
+        return None
+
+
+class _Joined:
+    def __init__(self, trees: list[Any], width: int, last_read: object) -> None:
+        self._trees, self._width, self._last_read = trees, width, last_read
+        states = [tree.__getstate__() for tree in trees]
+        first, choosers = states[0], len(trees) - 1
+        *starts, size = accumulate([choosers, *map(itemgetter("node_count"), states)])
+        nodes: Any = np.zeros(size, first["nodes"].dtype)
+        values = np.zeros((size, *first["values"].shape[1:]))
+        for start, state in zip(starts, states):
+            place = slice(start, start + state["node_count"])
+            nodes[place], values[place] = state["nodes"], state["values"]
+            for children in (nodes["left_child"][place], nodes["right_child"][place]):
+                children[children >= 0] += start  # A leaf's are negative.
+        nodes["feature"][:choosers] = width
+        joining.write_choosers(nodes, starts, ("threshold", "left_child", "right_child"))
+        self._tree = type(trees[0])(width + 1, trees[0].n_classes, 1)
+        self._tree.__setstate__({**first, "node_count": size, "nodes": nodes, "values": values})
+
+    def is_copy_of(self, estimators: Sequence[Any], width: int) -> bool:
+        is_untouched = self._last_read is _WatchedTree.last_read
+        return is_untouched and width == self._width and list(_trees_of(estimators)) == self._trees
+
+    def predict(self, X: np.ndarray) -> np.ndarray:
+        count = len(self._trees)
+        return self._tree.predict(joining.for_each_tree(X, count)).reshape(count, len(X), -1)
+
+
+def _trees_of(estimators: Sequence[Any]) -> Iterator[Any]:
+    return map(itemgetter("tree_"), map(vars, estimators))
+
+
+def _can_join(estimators: Sequence[Any]) -> bool:
+    # Its estimator and this call hold each. So would a view of its arrays, which can be written.
+    if max(map(sys.getrefcount, _trees_of(estimators))) > 2:
+        return False
+    trees = list(_trees_of(estimators))
+    if {type(tree).__module__ for tree in trees} != {"sklearn.tree._tree"}:
+        return False
+    _, arguments, state = trees[0].__reduce__()
+    node_bytes = state["nodes"][0].nbytes + state["values"][0].nbytes
+    is_known = len(arguments) == 3 and len(state) == 4  # A later version's trees may hold more.
+    return is_known and sum(map(attrgetter("node_count"), trees)) * node_bytes <= _MAX_BYTES
