@@ -4,7 +4,7 @@ It then never waits for the next, and one write carries an answer and the next r
 """
 
 _AHEAD_S, _MOST = 0.1, 16  # of work, and of requests
-# So that none suffers from a slow one before it.
+# A request that waits behind a slow one then goes to any worker.
 TAKEN_BACK_AFTER_S = 2 * _AHEAD_S
 _NEWEST_WEIGHT = 0.125
 

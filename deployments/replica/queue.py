@@ -253,6 +253,9 @@ class RequestQueue:
         for worker, calls in shares.items():
             worker.submit(calls, threads)
         self._pool.note_work()
+        # A busy worker may have passed up its share, which another's free threads can take.
+        if self._unassigned and any(len(worker.calls) < worker.threads for worker in shares):
+            self._dispatch_soon()
 
     def _refuse_the_late(self) -> None:
         now = time.monotonic()

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -74,7 +75,10 @@ class Worker(asyncio.Protocol):
 
     @property
     def has_calls_to_skip(self) -> bool:
-        """They would take the permits of any that it were sent now."""
+        """Calls that were taken back, which are always its latest.
+
+        It is sent no more until it has skipped them, since they would use the new calls' permits.
+        """
         return bool(self.calls) and next(reversed(self.calls.values())).pending is _NOBODY
 
     @property
@@ -128,12 +132,12 @@ class Worker(asyncio.Protocol):
 
     def take_back_if_late(self, now: float) -> list[Call]:
         """The calls that were sent ahead, if they have waited too long. None of them will begin."""
-        ahead, taken = list(self.calls.values())[self.threads :], []
-        if self.batched or self.has_calls_to_skip or not ahead:
+        waiting, taken = list(self.calls.values())[self.threads :], []
+        if self.batched or self.has_calls_to_skip or not waiting:
             return []
-        is_late = now - ahead[0].sent_at > TAKEN_BACK_AFTER_S
-        while is_late and ahead and self.process.permits.take():
-            taken.append(call := ahead.pop())
+        is_late = now - waiting[0].sent_at > TAKEN_BACK_AFTER_S
+        while is_late and waiting and self.process.permits.take():
+            taken.append(call := waiting.pop())
             # It still owes each a `Finished`, and is hung if that does not come.
             self.calls[call.number] = Call(call.number, _NOBODY)
         return taken
@@ -142,7 +146,7 @@ class Worker(asyncio.Protocol):
         self._send(protocol.Stop())
 
     def give_up(self, fault: str | None = None) -> None:
-        """Takes no more events from it. Whoever waits for `closed` then ends the process."""
+        """Whoever waits for `closed` then ends the process."""
         self.fault = self.fault or fault
         self.closed.set()
         if not self.loaded.done():
@@ -151,6 +155,8 @@ class Worker(asyncio.Protocol):
             self._transport.pause_reading()
 
     def disconnect(self) -> None:
+        """Once the process has ended."""
+        self._read_the_rest()
         (self._transport.abort if self._transport else self.process.connection.close)()
 
     def give_up_if_hung(self, now: float) -> None:
@@ -164,6 +170,7 @@ class Worker(asyncio.Protocol):
         self._transport = transport
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._read_the_rest()
         self._transport = None
         self.give_up()
 
@@ -176,6 +183,12 @@ class Worker(asyncio.Protocol):
             else:
                 self._note_news(message, now)
             self._on_event(self, message, call)
+
+    def _read_the_rest(self) -> None:
+        """A pause or a failed write leaves unread its last answers, and which calls had begun."""
+        with suppress(OSError):
+            while self._transport and (data := self.process.connection.recv(1 << 16)):
+                self.data_received(data)
 
     def _note_progress(self, message: Message, call: Call, now: float) -> None:
         if isinstance(message, protocol.Finished):

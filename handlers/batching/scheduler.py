@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextvars
 import math
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -23,6 +24,7 @@ from greenlet import GreenletExit, getcurrent, greenlet
 
 from .. import timing
 from ..errors import RequestError
+from ..exiting import exit_on
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -277,7 +279,7 @@ def _first_group(tickets: list[_Ticket]) -> list[_Ticket]:
 
 
 def _execute(group: list[_Ticket]) -> None:
-    will_retry = False
+    will_retry, worker_pid = False, os.getpid()
     try:
         results = group[0].call.run([ticket.item for ticket in group])
         if len(results) != len(group):
@@ -288,6 +290,8 @@ def _execute(group: list[_Ticket]) -> None:
     except GreenletExit:
         raise
     except BaseException as error:  # A script's `sys.exit()` too fails only its own request.
+        if os.getpid() != worker_pid:  # The script forked, and its child must not go on to serve.
+            exit_on(error)
         will_retry = len(group) > 1
         if will_retry:
             _halve(group)

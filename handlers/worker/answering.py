@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import re
 import threading
 from collections import deque
@@ -14,6 +15,7 @@ from greenlet import GreenletExit
 from .. import secrets, timing
 from ..batching.scheduler import Scheduler, give_way
 from ..errors import MethodNotAllowed, NotFound, RequestError, as_request_error, text_of
+from ..exiting import exit_on
 from ..interface import OPENAI_PATHS, Handler, Request, Response
 from . import protocol, repairs
 from .protocol import Begun, Broken, Chunk, Finished, Message, Responded, StreamEnded, Submit
@@ -194,7 +196,7 @@ def _follow_up(call: Call) -> None:
 
 
 def _handle(handler: Handler, call: Call) -> Response:
-    request = call.request
+    request, worker_pid = call.request, os.getpid()
     try:
         if not handler.serves(request.method, request.path):
             if any(handler.serves(method, request.path) for method in ("POST", "GET")):
@@ -205,6 +207,8 @@ def _handle(handler: Handler, call: Call) -> Response:
     except GreenletExit:
         raise
     except BaseException as error:  # A script's `sys.exit()` fails its request, not the worker.
+        if os.getpid() != worker_pid:  # The script forked, and its child must not go on to serve.
+            exit_on(error)
         return handler.error_response(_reported(error, call), request)
 
 

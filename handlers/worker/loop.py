@@ -53,6 +53,7 @@ def run(launch: Launch, folder: Path, connection: socket.socket, permits: Permit
 class _Worker:
     def __init__(self, launch: Launch, channel: Channel, permits: Permits) -> None:
         self._launch, self._channel, self._permits = launch, channel, permits
+        os.register_at_fork(after_in_child=permits.close)  # No child may take a request's.
         self._jobs = RemoteJobs(channel)
         self._threads = MathThreads(launch.threads)
         self._calls: dict[int, Call] = {}

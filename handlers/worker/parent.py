@@ -12,13 +12,13 @@ import os
 import signal
 import socket
 import sys
-import traceback
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import acceleration
+from ..exiting import exit_on
 from ..planning.archive import Options
 from ..planning.launch import Launch
 from . import imports, logs, loop, repairs
@@ -99,7 +99,6 @@ def _fork(launch: Launch, folder: Path, control: socket.socket, descriptors: lis
 def _become_worker(
     launch: Launch, folder: Path, channel: int, permits: int, output: int
 ) -> NoReturn:
-    code = 1
     try:
         os.setpgid(0, 0)  # The programs that it starts end with it, as one group.
         os.dup2(output, 1)
@@ -109,13 +108,9 @@ def _become_worker(
         os.set_inheritable(permits, False)
         _reseed()
         loop.run(launch, folder, socket.socket(fileno=channel), Permits(permits))
-        code = 0
-    except SystemExit as exit:  # From a signal handler of the script's.
-        code = exit.code if isinstance(exit.code, int) else 1
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(code)
+    except BaseException as error:  # Also `sys.exit()` in a signal handler of the script's.
+        exit_on(error)
+    os._exit(0)
 
 
 def _reseed() -> None:

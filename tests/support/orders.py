@@ -3,7 +3,7 @@
 from . import cortex, write
 
 _OBEY = """
-import json, os, signal, time
+import json, os, signal, sys, time
 def load():
     if os.path.exists(os.environ.get("FAIL_IF", "")): raise OSError("the disk is gone")
     while os.path.exists(os.environ.get("HOLD_IF", "")): time.sleep(0.01)
@@ -19,6 +19,9 @@ def obey(order):
     if "log" in order: open(order["log"], "a").write(f"{order['n']} ")
     while "gate" in order and not os.path.exists(order["gate"]): time.sleep(0.01)
     time.sleep(order.get("sleep", 0))
+    if "fork" in order:
+        if not (child := os.fork()): sys.exit(order["fork"])
+        return {"status": os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])}
     if "signal" in order: os.kill(os.getpid(), order["signal"])
     if "exit" in order: os._exit(order["exit"])
     if "raise" in order: raise RuntimeError(order["raise"])

@@ -1,8 +1,10 @@
 """The queue and its deadlines, over real workers and without Ray."""
 
+import asyncio
 import random
 import signal
 
+import psutil
 import pytest
 from rehost.deployments.replica import pool, worker
 from support import eventually, orders, write
@@ -17,6 +19,10 @@ def begun(model, folder, **order):
     future = model.send({"touch": str(marker), "gate": str(folder / "go"), **order})
     eventually(marker.exists)
     return future
+
+
+def with_workers(model):
+    return sum(each["requests"] for each in model.description["workerProcesses"])
 
 
 @EVERY_KIND
@@ -53,6 +59,59 @@ def test_an_answer_is_out_before_the_next_request_begins(spawn, tmp_path, order)
     model({})  # It is quick, so the next are sent ahead.
     *before, _ = [model.send(each) for each in [{"n": 0}, {"n": 1}, {"n": 2}, order]]
     assert [each.result(30).json["n"] for each in before] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("stops_reading", [worker.Worker.stop, worker.Worker.give_up])
+def test_what_a_worker_wrote_before_it_ended_counts(spawn, tmp_path, stops_reading):
+    """Otherwise both requests would run again. `stop` stands for any write that fails."""
+    model, log = spawn(orders.plain(tmp_path / "m")), tmp_path / "log"
+    model.together([request({})] * 40)  # It is quick, so the second is sent ahead.
+    (only,) = model.running.pool.ready.values()
+
+    async def miss_its_end():
+        while len(only.calls) < 2:
+            await asyncio.sleep(0)
+        (tmp_path / "go").touch()
+        eventually(lambda: psutil.Process(only.process.pid).num_threads() == 1)
+        stops_reading(only)
+
+    missed = model.run(miss_its_end())
+    first = {"n": 0, "log": str(log), "gate": str(tmp_path / "go")}
+    answers = model.together([request(first), request({"n": 1, "log": str(log), "exit": 3})])
+    missed.result(60)
+    assert [each.status for each in answers] == [200, 502]
+    assert (model({}).status, log.read_text()) == (200, "0 1 ")
+
+
+@EVERY_KIND
+@pytest.mark.parametrize(("code", "status"), [(None, 0), (7, 7), ("a message", 1)])
+def test_a_child_that_the_script_forks_exits_and_serves_nothing(
+    spawn, tmp_path, kind, code, status
+):
+    model, log = spawn(kind(tmp_path / "m"), timeout_s=10), tmp_path / "log"
+    model.together([request({})] * 40)
+    behind = [request({"n": n, "log": str(log)}) for n in range(8)]
+    forked, *rest = model.together([request({"fork": code, "sleep": 0.02}), *behind])
+    assert forked.json == {"status": status}
+    assert [each.json["n"] for each in rest] == [*map(int, log.read_text().split())] == [*range(8)]
+
+
+def test_no_request_waits_beside_a_free_thread(spawn, tmp_path):
+    model = spawn(orders.threaded(tmp_path / "m"), workers=2, timeout_s=600)
+    model.together([request({})] * 80)
+    eventually(lambda: with_workers(model) == 0)
+    folders = [tmp_path / "a", tmp_path / "b"]
+    for folder in folders:
+        folder.mkdir()
+    held = [begun(model, folders[n % 2]) for n in range(4)]  # The workers take them in turn.
+    (folders[0] / "go").touch()
+    assert held[0].result(60).json["pid"] == held[2].result(60).json["pid"]
+    eventually(lambda: with_workers(model) == 2)
+    # Each goes on only once the other has begun.
+    a, b = str(tmp_path / "began-a"), str(tmp_path / "began-b")
+    answers = model.together([request({"touch": a, "gate": b}), request({"touch": b, "gate": a})])
+    assert [each.status for each in answers] == [200, 200]
+    (folders[1] / "go").touch()
 
 
 @pytest.mark.parametrize(
@@ -94,7 +153,7 @@ def test_a_request_that_is_taken_back_runs_once(spawn, tmp_path, monkeypatch, ki
     assert [each.result(120).json["n"] for each in sent.values()] == list(sent)
     ran = log.read_text().split()
     assert (len(ran), bool(taken)) == (len(set(ran)), True)
-    eventually(lambda: not any(w["requests"] for w in model.description["workerProcesses"]))
+    eventually(lambda: with_workers(model) == 0)
     assert model.description["workerRestarts"] == 0
 
 
