@@ -16,7 +16,8 @@ import numpy as np
 
 from . import joining
 
-# So that a script which looks at its trees all the time does not pay for copies.
+# Calls in which no tree is read, before a copy is made. Each copy doubles that, so that a script
+# which keeps looking at its trees does not keep paying for copies.
 _QUIET_CALLS = 64
 _MAX_BYTES = 1 << 26
 # Beyond this many input values, repeating them for each tree costs more than a call for each.
@@ -26,7 +27,7 @@ _MAX_INPUT = 2048
 class _WatchedTree:
     """Stands on an estimator's class as `tree_`. The value stays in each estimator's own dict."""
 
-    last_read = object()
+    last_read = object()  # a token, which a read of any forest's tree replaces
 
     def __get__(self, estimator: Any, cls: Any = None) -> Any:
         tree = vars(estimator).get("tree_", self) if estimator is not None else self
@@ -48,6 +49,7 @@ class Leaves:
 
     def __init__(self) -> None:
         self._quiet_calls, self._quiet_since = 0, _WatchedTree.last_read
+        self._quiet_calls_needed = _QUIET_CALLS
         self._joined: _Joined | None = None
 
     def __call__(self, estimators: Sequence[Any], X: Any) -> np.ndarray:
@@ -66,10 +68,11 @@ class Leaves:
             kind.tree_ = _WatchedTree()
         self._quiet_calls = self._quiet_calls + 1 if self._quiet_since is last_read else 0
         self._quiet_since = last_read
-        if self._quiet_calls >= _QUIET_CALLS:
+        if self._quiet_calls >= self._quiet_calls_needed:
             self._quiet_calls = 0
             if _can_join(estimators):
                 self._joined = _Joined(list(_trees_of(estimators)), width, last_read)
+                self._quiet_calls_needed *= 2
         return None
 
 

@@ -25,7 +25,7 @@ def pair(trees=9):
 
 
 def settle(model):
-    for _ in range(forest_copy._QUIET_CALLS + 2):
+    for _ in range(2 * forest_copy._QUIET_CALLS + 2):  # Enough for a second copy.
         model.predict(ROWS[:1])
     return model.predict_proba(ROWS).tobytes()
 
@@ -78,6 +78,17 @@ def test_a_script_that_keeps_reading_its_trees_pays_for_no_copy(joined_calls):
         fast.predict(ROWS[:1])
         assert fast[0].get_depth()
     assert not joined_calls
+
+
+def test_a_script_that_reads_its_trees_now_and_then_pays_for_one_copy(monkeypatch, joined_calls):
+    copies, real = [], forest_copy._Joined.__init__
+    monkeypatch.setattr(forest_copy._Joined, "__init__", lambda *a: copies.append(real(*a)))
+    fast, _ = pair()
+    for _ in range(4):
+        for _ in range(forest_copy._QUIET_CALLS + 6):
+            fast.predict(ROWS[:1])
+        assert fast[0].get_depth()
+    assert len(copies) == 1
 
 
 def test_trees_behave_as_they_did(joined_calls):
