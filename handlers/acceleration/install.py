@@ -18,7 +18,7 @@ def install(
     try:
         return _install(model, max_rows, precision, on_off)
     except Exception:
-        if gpu.is_in_use(model) and is_encoder:  # Its shared pass would have checked on the host.
+        if gpu.is_in_use(model) and is_encoder:  # Only its fast path checks indices itself.
             indices.check_embeddings(model)
         raise
 

@@ -89,7 +89,7 @@ class _PackedForward:
 
     @torch.no_grad()
     def comparison(self) -> Callable[[bool], None]:
-        """With the stock model on batched calls of mixed lengths, one of them padded."""
+        """With the stock model on batched calls of mixed lengths, one padded, and on one alone."""
         generator = torch.Generator().manual_seed(0)
         calls = []
         for shape in ((1, 5), (2, 12)):
@@ -100,8 +100,9 @@ class _PackedForward:
         wanted = [self._stock(**call)[0] for call in calls]
 
         def compare(first_only: bool) -> None:
-            found = self._run([self._embed(call, first_only) for call in calls])
-            for fast, stock in zip(found, wanted, strict=True):
+            rows = [self._embed(call, first_only) for call in calls]
+            found = self._run(rows) + self._run(rows[:1])
+            for fast, stock in zip(found, wanted + wanted[:1], strict=True):
                 guard.require_same(fast, stock[:, :1] if first_only else stock)
 
         return compare
