@@ -16,9 +16,10 @@ import numpy as np
 
 from . import joining
 
-# Calls in which no tree is read, before a copy is made. Each copy doubles that, so that a script
-# which keeps looking at its trees does not keep paying for copies.
-_QUIET_CALLS = 64
+_QUIET_CALLS = 64  # in which no tree is read, before a copy is made
+# A copy that served fewer calls doubles that wait. The check against the stock model reads the
+# trees too, but less often.
+_WORTHWHILE_CALLS = 1000
 _MAX_BYTES = 1 << 26
 # Beyond this many input values, repeating them for each tree costs more than a call for each.
 _MAX_INPUT = 2048
@@ -63,6 +64,9 @@ class Leaves:
         joined, last_read = self._joined, _WatchedTree.last_read
         if joined and joined.is_copy_of(estimators, width):
             return joined
+        if joined:
+            was_wasted = joined.calls < _WORTHWHILE_CALLS
+            self._quiet_calls_needed = 2 * self._quiet_calls_needed if was_wasted else _QUIET_CALLS
         self._joined = joined = None  # It holds the trees.
         if "tree_" not in vars(kind := type(estimators[0])):
             kind.tree_ = _WatchedTree()
@@ -72,13 +76,13 @@ class Leaves:
             self._quiet_calls = 0
             if _can_join(estimators):
                 self._joined = _Joined(list(_trees_of(estimators)), width, last_read)
-                self._quiet_calls_needed *= 2
         return None
 
 
 class _Joined:
     def __init__(self, trees: list[Any], width: int, last_read: object) -> None:
         self._trees, self._width, self._last_read = trees, width, last_read
+        self.calls = 0
         states = [tree.__getstate__() for tree in trees]
         first, choosers = states[0], len(trees) - 1
         *starts, size = accumulate([choosers, *map(itemgetter("node_count"), states)])
@@ -100,6 +104,7 @@ class _Joined:
 
     def predict(self, X: np.ndarray) -> np.ndarray:
         count = len(self._trees)
+        self.calls += 1
         return self._tree.predict(joining.for_each_tree(X, count)).reshape(count, len(X), -1)
 
 

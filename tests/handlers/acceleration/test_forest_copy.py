@@ -91,6 +91,15 @@ def test_a_script_that_reads_its_trees_now_and_then_pays_for_one_copy(monkeypatc
     assert len(copies) == 1
 
 
+def test_the_checks_against_the_stock_model_cost_few_joined_calls(monkeypatch):
+    seen, real = [], forest_copy._Joined.predict
+    monkeypatch.setattr(forest_copy._Joined, "predict", lambda *a: seen.append(1) or real(*a))
+    (fast, _), row = pair(), ROWS[:1].astype(np.float32)
+    for _ in range(10_000):
+        fast.predict_proba(row)
+    assert len(seen) > 9_300
+
+
 def test_trees_behave_as_they_did(joined_calls):
     fast, _ = pair()
     assert settle(fast) == pickle.loads(pickle.dumps(fast)).predict_proba(ROWS).tobytes()
