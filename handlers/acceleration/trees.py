@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from itertools import accumulate, chain
-from operator import methodcaller
+from itertools import accumulate, chain, repeat
+from operator import contains
 from typing import Any
 
 import numpy as np
@@ -160,7 +160,7 @@ def _are_stock(trees: Sequence[Any], kind: type, name: str, method: Any) -> bool
         set(map(type, trees)) == {kind}
         and kind.__module__.startswith("sklearn.")
         and getattr(kind, name) is method
-        and not any(map(methodcaller("__contains__", name), map(vars, trees)))
+        and not any(map(contains, map(vars, trees), repeat(name)))
     )
 
 
