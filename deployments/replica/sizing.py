@@ -19,6 +19,9 @@ _ADVICE_S = 60
 # Requests do not wait for a worker that takes less than this for each, and is busy for less than
 # this share of its time. They only come in bursts, and another worker would slow them.
 _QUICK_S, _BUSY_SHARE = 0.001, 0.75
+# Below this time for each, the server's own work on requests can fill the cores beside a worker.
+# Another worker then helps only if the node has this many idle.
+_SHORT_S, _IDLE_CORES = 0.003, 0.5
 # For all the models of a node together. Above one, so that a second busy model gets its share.
 _SLOTS_A_CORE = 2
 _MARGIN = 0.15
@@ -29,13 +32,13 @@ class Demand:
     def __init__(self, cores: int) -> None:
         self._cores = cores
         self._waited: deque[bool] = deque(maxlen=_WINDOW)
-        self._totals: deque[tuple[float, float, float, int]] = deque(maxlen=_WINDOW)
-        self._keeps_up = False
+        self._totals: deque[tuple[float, ...]] = deque(maxlen=_WINDOW)
+        self._is_enough = False
         self._last_waste: tuple[float, float] | None = None  # when, and the cores in use
 
     @property
     def is_sustained(self) -> bool:
-        return sum(self._waited) >= _ENOUGH and self._waited[-1] and not self._keeps_up
+        return sum(self._waited) >= _ENOUGH and self._waited[-1] and not self._is_enough
 
     def sample(
         self, requests_wait: bool, pids: Sequence[int], work_s: float, answers: int, now: float
@@ -47,12 +50,15 @@ class Demand:
         if not requests_wait:
             return
         could_grow = len(pids) < self._cores
-        self._totals.append((now, _cpu_seconds(pids) if could_grow else 0, work_s, answers))
-        span_s, cpu_s, worked_s, count = map(sub, self._totals[-1], self._totals[0])
+        measured = (_cpu_seconds(pids), psutil.cpu_times().idle) if could_grow else (0, 0)
+        self._totals.append((now, *measured, work_s, answers))
+        span_s, cpu_s, idle_s, worked_s, count = map(sub, self._totals[-1], self._totals[0])
         if not span_s:
             return
         used = max(cpu_s, 0) / span_s
-        self._keeps_up = worked_s < min(count * _QUICK_S, span_s * len(pids) * _BUSY_SHARE)
+        keeps_up = worked_s < min(count * _QUICK_S, span_s * len(pids) * _BUSY_SHARE)
+        lacks_a_core = worked_s < count * _SHORT_S and idle_s < span_s * _IDLE_CORES
+        self._is_enough = keeps_up or lacks_a_core
         # Math threads that fill the cores leave nothing for another worker.
         if self.is_sustained and could_grow and used < self._cores - 0.9:
             self._last_waste = now, used

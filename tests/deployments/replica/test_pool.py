@@ -115,18 +115,24 @@ def test_auto_grows_to_the_cores_shares_them_out_and_gives_workers_back(
 
 
 @pytest.mark.parametrize(
-    ("answers", "each_s", "wants_more"),
+    ("answers", "each_s", "idle_cores", "wants_more"),
     [
-        (0, 0, True),
-        (100, 0.005, True),
-        (2000, 0.00045, True),
-        (100, 1e-4, False),
-        (2000, 1e-4, False),
+        (0, 0, 0, True),
+        (100, 0.005, 2, True),
+        (100, 0.005, 0, True),
+        (2000, 0.00045, 2, True),
+        (2000, 0.00045, 0.2, False),
+        (100, 1e-4, 2, False),
+        (2000, 1e-4, 2, False),
     ],
 )
-def test_bursts_at_a_worker_that_keeps_up_are_no_demand(answers, each_s, wants_more):
+def test_a_quick_worker_needs_help_only_if_it_is_busy_and_a_core_is_not(
+    monkeypatch, answers, each_s, idle_cores, wants_more
+):
     demand = sizing.Demand(cores=4)
     for second in range(5):
+        times = psutil.cpu_times()._replace(idle=second * idle_cores)
+        monkeypatch.setattr(psutil, "cpu_times", lambda times=times: times)
         demand.sample(True, [os.getpid()], second * answers * each_s, second * answers, second)
     assert (demand.is_sustained, bool(demand.advice(5))) == (wants_more, wants_more)
 
