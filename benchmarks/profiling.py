@@ -17,6 +17,7 @@ from .servers import Server, Setting
 from .workloads import ROWS, Row
 
 _SECONDS = 10  # Ray's agent exports its metrics once in this time.
+_TRIES, _IDLE_S = 8, 0.1
 _OWNERS = ("rehost", "model", "Ray", "HAProxy", "client")
 # Whose the code is that is not rehost's, in each part of the server that runs both.
 _OTHERS = {"ingress": "Ray", "replica": "Ray", "workers": "model"}
@@ -42,10 +43,8 @@ def main() -> None:
 
 def _profile(server: Server, row: Row, functions: int) -> None:
     """The kernel counts each thread's time. A second, sampled run shares that out by owner."""
-    before = _cpu_s({psutil.Process(), *server.processes()})
-    count, seconds = _load(server, row)
+    count, seconds, spent = _count_settled(server, row)
     parts = _parts(server, row)
-    spent = {part: _cpu_s(processes) - before for part, processes in parts.items()}
     frames = _sample(server, row, parts["ingress"] | parts["replica"] | parts["workers"])
     by_owner = Counter[str]()
     for part, threads in spent.items():
@@ -65,16 +64,32 @@ def _profile(server: Server, row: Row, functions: int) -> None:
     print(f"| {row.name} | {cells} |", flush=True)
 
 
+def _count_settled(server: Server, row: Row) -> tuple[int, float, dict[str, Counter[int]]]:
+    """Requests, seconds and each part's CPU time, of a run in which no worker was loading."""
+    for _ in range(_TRIES):
+        parts = _parts(server, row)
+        before = _cpu_s({psutil.Process(), *server.processes()})
+        count, seconds = _load(server, row)
+        spent = {part: _cpu_s(processes) - before for part, processes in parts.items()}
+        is_same = _parts(server, row) | {"Ray": parts["Ray"]} == parts
+        if is_same and spent.pop("not serving").total() < _IDLE_S:
+            return count, seconds, spent
+        print(f"{row.name}: a worker was loading, so it runs again.", file=sys.stderr)
+    raise RuntimeError(f"The workers of {row.name!r} did not settle in {_TRIES} runs.")
+
+
 def _parts(server: Server, row: Row) -> dict[str, set[psutil.Process]]:
     model, ingress = (server.titled(f"ServeReplica:{name}:") for name in (row.variant, "ingress"))
     replica = {process for process in model if process.parent() not in model}
     described = server.describe(row.variant)["workerProcesses"]
+    workers = {psutil.Process(worker["pid"]) for worker in described}
     parts = {
         "client": {psutil.Process()},
         "HAProxy": {process for process in server.processes() if process.name() == "haproxy"},
         "ingress": ingress,
         "replica": replica,
-        "workers": {psutil.Process(worker["pid"]) for worker in described},
+        "workers": workers,
+        "not serving": model - replica - workers,  # the parent, the janitor, a worker that loads
     }
     return parts | {"Ray": set(server.processes()).difference(*parts.values())}
 
