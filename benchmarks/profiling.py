@@ -17,7 +17,8 @@ from .servers import Server, Setting
 from .workloads import ROWS, Row
 
 _SECONDS = 10  # Ray's agent exports its metrics once in this time.
-_TRIES, _IDLE_S = 8, 0.1
+_TRIES = 8
+_IDLE_S = 0.1  # More CPU than this, in processes that serve nothing, is a worker's load.
 _OWNERS = ("rehost", "model", "Ray", "HAProxy", "client")
 # Whose the code is that is not rehost's, in each part of the server that runs both.
 _OTHERS = {"ingress": "Ray", "replica": "Ray", "workers": "model"}
@@ -43,8 +44,17 @@ def main() -> None:
 
 def _profile(server: Server, row: Row, functions: int) -> None:
     """The kernel counts each thread's time. A second, sampled run shares that out by owner."""
-    count, seconds, spent = _count_settled(server, row)
-    parts = _parts(server, row)
+    for _ in range(_TRIES):
+        workers = _workers(server, row)
+        before = _cpu_s({psutil.Process(), *server.processes()})
+        count, seconds = _load(server, row)
+        parts = _parts(server, row)
+        spent = {part: _cpu_s(processes) - before for part, processes in parts.items()}
+        if parts["workers"] == workers and spent.pop("not serving").total() < _IDLE_S:
+            break
+        print(f"{row.name}: a worker was loading, so it runs again.", file=sys.stderr)
+    else:
+        raise RuntimeError(f"The workers of {row.name!r} did not settle in {_TRIES} runs.")
     frames = _sample(server, row, parts["ingress"] | parts["replica"] | parts["workers"])
     by_owner = Counter[str]()
     for part, threads in spent.items():
@@ -64,25 +74,10 @@ def _profile(server: Server, row: Row, functions: int) -> None:
     print(f"| {row.name} | {cells} |", flush=True)
 
 
-def _count_settled(server: Server, row: Row) -> tuple[int, float, dict[str, Counter[int]]]:
-    """Requests, seconds and each part's CPU time, of a run in which no worker was loading."""
-    for _ in range(_TRIES):
-        parts = _parts(server, row)
-        before = _cpu_s({psutil.Process(), *server.processes()})
-        count, seconds = _load(server, row)
-        spent = {part: _cpu_s(processes) - before for part, processes in parts.items()}
-        is_same = _parts(server, row) | {"Ray": parts["Ray"]} == parts
-        if is_same and spent.pop("not serving").total() < _IDLE_S:
-            return count, seconds, spent
-        print(f"{row.name}: a worker was loading, so it runs again.", file=sys.stderr)
-    raise RuntimeError(f"The workers of {row.name!r} did not settle in {_TRIES} runs.")
-
-
 def _parts(server: Server, row: Row) -> dict[str, set[psutil.Process]]:
     model, ingress = (server.titled(f"ServeReplica:{name}:") for name in (row.variant, "ingress"))
     replica = {process for process in model if process.parent() not in model}
-    described = server.describe(row.variant)["workerProcesses"]
-    workers = {psutil.Process(worker["pid"]) for worker in described}
+    workers = _workers(server, row)
     parts = {
         "client": {psutil.Process()},
         "HAProxy": {process for process in server.processes() if process.name() == "haproxy"},
@@ -92,6 +87,10 @@ def _parts(server: Server, row: Row) -> dict[str, set[psutil.Process]]:
         "not serving": model - replica - workers,  # the parent, the janitor, a worker that loads
     }
     return parts | {"Ray": set(server.processes()).difference(*parts.values())}
+
+
+def _workers(server: Server, row: Row) -> set[psutil.Process]:
+    return {psutil.Process(each["pid"]) for each in server.describe(row.variant)["workerProcesses"]}
 
 
 def _cpu_s(processes: set[psutil.Process]) -> Counter[int]:
