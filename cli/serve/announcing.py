@@ -1,16 +1,20 @@
 """Says when each model is ready, or why it is not."""
 
 import json
+import math
 import os
 import shlex
+import time
 from collections.abc import Mapping
 from typing import Any
 
 from ...deployments.cluster import status
 from ...deployments.cluster.state import State
 from .. import output
-from ..client import Client
+from ..client import Client, Reply
 
+# A model that has loaded is mentioned if it cannot be reached for this long.
+_UNREACHABLE_S = 15
 _TEXT = json.dumps({"inputs": "I loved it."})
 _SAMPLES = {
     "question-answering": json.dumps({"inputs": {"question": "Who?", "context": "Ana won."}}),
@@ -36,6 +40,7 @@ class Announcer:
         self._client = Client(5)
         self._models: dict[str, State] = {}
         self._said: dict[str, str] = {}
+        self._unreachable_since: dict[str, float] = {}
         self._served = False
 
     @property
@@ -65,6 +70,7 @@ class Announcer:
             elif command := self._command_once_reachable(state):
                 output.say(f"{name} is ready. Try:\n  {command}")
                 self._served = True
+                self._unreachable_since.pop(name, None)
             else:
                 continue
             self._said[name] = news
@@ -73,16 +79,32 @@ class Announcer:
         """Ray's proxy learns of a replica a moment after Serve does."""
         url, task = "", None
         if self._ingress:
-            reply = self._client.send(f"{self._ingress}/models/{state.name}")
+            reply = self._ask(state.name, f"{self._ingress}/models/{state.name}")
             found = json.loads(reply.body) if reply.status == 200 else {}
             if found.get("status") not in ("ready", "idle"):
                 return None
             url, task = f"{self._ingress}/models/{state.name}/invoke", found.get("task")
         if state.route_prefix:
             url = self._url + state.route_prefix
-            if state.replicas and self._client.send(f"{url.rstrip('/')}/ping").status != 200:
+            if state.replicas and self._ask(state.name, f"{url.rstrip('/')}/ping").status != 200:
                 return None
         return _curl(url, task) if url else "giving it a route_prefix, or adding the ingress"
+
+    def _ask(self, name: str, url: str) -> Reply:
+        reply, now = self._client.send(url), time.monotonic()
+        if reply.status == 200:
+            return reply
+        if now - self._unreachable_since.setdefault(name, now) > _UNREACHABLE_S:
+            self._unreachable_since[name] = math.inf  # It is said once.
+            output.say(f"{name} has loaded, but {url} {_obstacle(reply)}")
+        return reply
+
+
+def _obstacle(reply: Reply) -> str:
+    if reply.status == 401:
+        return "refused the API key. Set REHOST_API_KEY here to the server's."
+    found = f"answers {reply.status}" if reply.status else "does not answer"
+    return f"{found}. Ray's proxy or the ingress may not have started; `serve status` tells."
 
 
 def _news(state: State) -> str | None:

@@ -43,6 +43,15 @@ def test_a_proxy_that_cannot_start_is_explained(tmp_path):
 
 
 @pytest.mark.ray
+def test_a_model_that_has_loaded_and_cannot_be_reached_is_mentioned(tmp_path):
+    locked = ingress() | {"runtime_env": {"env_vars": {"REHOST_API_KEY": "of-the-ingress"}}}
+    (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config(free_port(), [locked, model("a")])))
+    with Process(["rehost", "serve", "serve.yaml"], tmp_path, tmp_path / "log") as server:
+        eventually(lambda: "a has loaded, but http://" in server.log, 240, lambda: server.log)
+    assert "a is ready" not in server.log
+
+
+@pytest.mark.ray
 def test_a_config_served_from_a_git_install_scales_its_ingress_and_drains_on_sigterm(tmp_path):
     port = free_port()
     elastic = {"max": 2, "target": 2, "window_s": 2, "upscale_delay_s": 0}
