@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import httptools
@@ -76,7 +76,7 @@ class Connection:
 
 
 def run(
-    port: int, calls: Sequence[Call], callers: int, limit_s: float = RUN_LIMIT_S
+    port: int, calls: Iterable[Call], callers: int, limit_s: float = RUN_LIMIT_S
 ) -> tuple[list[Outcome], float]:
     """Sends each call once. Returns the outcomes in order, and the seconds until the last."""
     outcomes: dict[int, Outcome] = {}
@@ -96,7 +96,7 @@ def run(
         return time.perf_counter() - started
 
     seconds = uvloop.run(everyone())
-    return [outcomes[index] for index in range(len(calls))], seconds
+    return [outcomes[index] for index in range(len(outcomes))], seconds
 
 
 def run_at_rate(port: int, calls: Sequence[Call], per_s: float) -> tuple[list[Outcome], float]:

@@ -1,7 +1,9 @@
 """One timed run against one server, with every answer checked."""
 
+import itertools
 import statistics
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import psutil
@@ -66,12 +68,17 @@ def _run(server: Server, row: Row, share: float) -> dict[str, float]:
 def warm_up(server: Server, row: Row, least_s: float = 2) -> None:
     """Long enough for Java to compile its hot paths, and for `workers: auto` to add its workers."""
     started = time.monotonic()
-    calls = server.calls(max(min(row.requests // 16, 128), row.callers // 2), row.variant)
+    calls = itertools.cycle(server.calls(row.requests, row.variant))
 
     def wanted_s() -> float:
         if row.callers > 1 and server.may_add_workers(row.variant):
             return _GROWING_S if row.workload.hub_model else _GROWING_QUICK_S
         return least_s
 
-    while time.monotonic() - started < wanted_s():
-        load.run(server.port, calls, row.callers)
+    def until_warm() -> Iterator[load.Call]:
+        """One unbroken load, since bursts bring on no worker."""
+        while (now := time.monotonic()) - started < wanted_s():
+            while time.monotonic() < now + 1:
+                yield next(calls)
+
+    load.run(server.port, until_warm(), row.callers)

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -104,7 +104,8 @@ class Server:
         self._process.send_signal(signal.SIGINT)
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(8)
-        for process in processes:
+        # HAProxy is started anew as each application goes, and may have lost its parent by now.
+        for process in {*processes, *_of_session(self._process.pid)}:
             with suppress(psutil.Error):
                 process.kill()
         self._process.wait()
@@ -178,3 +179,10 @@ class Server:
                     f"{self.name} did not start:\n{(self.folder / 'log').read_text()[-3000:]}"
                 )
             time.sleep(0.1)
+
+
+def _of_session(leader: int) -> Iterator[psutil.Process]:
+    for process in psutil.process_iter():
+        with suppress(ProcessLookupError):
+            if os.getsid(process.pid) == leader:
+                yield process
