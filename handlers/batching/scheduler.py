@@ -95,6 +95,7 @@ class Scheduler:
         self._on_pause = on_pause  # called whenever all jobs have paused or ended
         self._on_room = on_room  # called when it waits for the lanes and could start more jobs
         self._upcoming: deque[Job] = deque()
+        self._spare: list[_Task] = []
         self._in_lanes: list[Future[None]] = []
         self._lane_mode = ExitStack()
         self._news = threading.Event()
@@ -114,7 +115,7 @@ class Scheduler:
                 self._news.clear()
                 for task in paused:
                     task.resume()
-                paused = [task for task in paused if not task.dead]
+                paused = [task for task in paused if not self._has_ended(task)]
                 has_room = self._start_more(paused)
                 self._on_pause()
                 tickets = [ticket for task in paused for ticket in task.tickets]
@@ -131,12 +132,21 @@ class Scheduler:
         """Says if room is left. Decoded requests take memory, so at most two groups wait."""
         backlog = sum(task.backlog for task in paused)
         while (has_room := len(paused) < self._at_once and backlog < 2) and self._upcoming:
-            task = _Task(*self._upcoming.popleft())
-            task.resume()
-            if not task.dead:
+            task = self._spare.pop() if self._spare else _Task()
+            task.begin(*self._upcoming.popleft())
+            if not self._has_ended(task):
                 paused.append(task)
                 backlog += task.backlog
         return has_room
+
+    def _has_ended(self, task: _Task) -> bool:
+        """If so, it is kept for another job."""
+        if task.dead:
+            return True
+        if task.job is None:
+            task.gr_context = None
+            self._spare.append(task)
+        return task.job is None
 
     def _advance_beside_streams(
         self, paused: list[_Task], tickets: list[_Ticket], has_room: bool
@@ -225,13 +235,23 @@ class _Ticket:
 
 
 class _Task(greenlet):
-    def __init__(self, job: Callable[[], object], wanted: Callable[[], bool]) -> None:
-        super().__init__(job)
-        self.gr_context = contextvars.copy_context()
-        self.wanted = wanted
+    """Runs one job after another, since Python maps and unmaps memory for each new greenlet."""
+
+    def __init__(self) -> None:
+        super().__init__(_run_jobs)
+        self.clear()
+
+    def clear(self) -> None:
+        self.job: Callable[[], object] | None = None
+        self.wanted: Callable[[], bool] = bool
         self.may_pause = True
         self.gave_way_until: Callable[[], bool] | None = None
         self.tickets: list[_Ticket] = []
+
+    def begin(self, job: Callable[[], object], wanted: Callable[[], bool]) -> None:
+        self.job, self.wanted = job, wanted
+        self.gr_context = contextvars.copy_context()
+        self.resume()
 
     @property
     def backlog(self) -> float:
@@ -252,6 +272,15 @@ class _Task(greenlet):
                 self.switch()
         elif not self.tickets or any(ticket.done for ticket in self.tickets):
             self.switch()
+
+
+def _run_jobs() -> None:
+    """Not a method: a paused greenlet whose frame refers to it is never collected."""
+    current: Any = getcurrent
+    while True:
+        current().job()
+        current().clear()
+        current().parent.switch()
 
 
 def _pause(tickets: list[_Ticket]) -> bool:

@@ -1,12 +1,21 @@
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from contextvars import ContextVar
 from functools import partial
 
 import pytest
+from greenlet import getcurrent
 from hypothesis import given
 from hypothesis import strategies as st
-from rehost.handlers.batching.scheduler import BatchedCall, Scheduler, map_batched, run_batched
+from rehost.handlers.batching.scheduler import (
+    BatchedCall,
+    Scheduler,
+    map_batched,
+    never_pause_again,
+    run_batched,
+)
 
 ITEMS = st.tuples(st.integers(-2, 20), st.sampled_from("ab"), st.integers(1, 6))
 
@@ -139,3 +148,37 @@ def test_a_wrong_number_of_results_is_never_split_by_guessing():
     assert results == [0, 1, 2]
     with pytest.raises(Exception, match="0 results for 1 inputs"):
         BatchedCall(lambda items: [], 8)(1)
+
+
+def test_a_job_inherits_nothing_from_the_last_on_its_greenlet():
+    variable, batches, seen = ContextVar("variable", default=None), [], []
+    call = doubler(batches, max_rows=10)
+
+    def first():
+        variable.set("left behind")
+        never_pause_again()
+        seen.append(id(getcurrent()))
+
+    def later(value):
+        seen.extend([id(getcurrent()), variable.get()])
+        call((value, "a", 1))
+
+    run_batched([(first, always), (partial(later, 1), always), (partial(later, 2), always)])
+    assert seen[1:3] == [seen[0], None]
+    assert [len(batch) for batch in batches] == [2]
+
+
+def test_an_ended_job_is_not_kept_nor_a_greenlet_past_its_scheduler():
+    variable, kept = ContextVar("variable"), []
+    batched, scheduler = BatchedCall(lambda items: items, 8), Scheduler()
+
+    def job(body):
+        variable.set(batched(body))
+        kept.extend([weakref.ref(body), weakref.ref(getcurrent())])
+
+    scheduler.add([(partial(job, body := {1}), partial(bool, body))])
+    del body
+    scheduler.run()
+    assert [each() is None for each in kept] == [True, False]
+    del scheduler
+    assert kept[1]() is None
