@@ -42,7 +42,7 @@ def install(deployment: Deployment) -> None:
             await serves_way(self, scope, receive, send)
             return
         scope["root_path"] = self._route_prefix.rstrip("/")
-        call, started, failure = _Call(receive, send), time.monotonic(), None
+        call, started, failure = _Call(self, receive, send), time.monotonic(), None
         self._metrics_manager.inc_num_ongoing_requests(_OVER_HTTP)
         try:
             await call.run(deployment, scope)
@@ -100,9 +100,9 @@ def _record(replica: Any, status: int, failure: str | None, latency_ms: float) -
 class _Call:
     """One request, whose task is cancelled if the caller leaves."""
 
-    def __init__(self, receive: Receive, send: Send) -> None:
+    def __init__(self, replica: Any, receive: Receive, send: Send) -> None:
         self.status = 500
-        self._receive, self._send = receive, send
+        self._replica, self._receive, self._send = replica, receive, send
         self._task: Any = asyncio.current_task()
         self._watch: asyncio.TimerHandle | asyncio.Task[None] | None = None
         self._is_answered = False
@@ -114,7 +114,7 @@ class _Call:
             self.status = response.status_code
             cycle = getattr(self._receive, "__self__", None)  # unless a middleware has wrapped it
             if type(response) is Response and hasattr(cycle, "transport"):
-                joined = _OneWrite(cycle)
+                joined = _OneWrite(cycle, self._replica)
             await response(scope, self.receive, self.send)
         finally:
             if joined:
@@ -146,19 +146,27 @@ class _Call:
 class _OneWrite:
     """Stands in for uvicorn's transport, which is given a whole reply's head and then its body.
 
-    Each write wakes HAProxy, at a cost of a twentieth of a quick model's rate.
+    Each write wakes HAProxy, at a cost of a twentieth of a quick model's rate. So a reply is one
+    write, and a batch's writes follow each other in the event loop's next turn.
     """
 
-    def __init__(self, cycle: Any) -> None:
-        self._cycle, self._head = cycle, b""
+    def __init__(self, cycle: Any, replica: Any) -> None:
+        self._cycle, self._replica, self._head = cycle, replica, b""
         self._transport, cycle.transport = cycle.transport, self
 
     def write(self, data: bytes) -> None:
-        if self._head:
-            self.end()
-            self._transport.write(self._head + data)
-        else:
+        if not self._head:
             self._head = data
+            return
+        self.end()
+        if self._cycle.keep_alive and not self._replica._shutting_down:
+            asyncio.get_running_loop().call_soon(self._write, self._head + data)
+        else:  # uvicorn may close the connection before then.
+            self._write(self._head + data)
 
     def end(self) -> None:
         self._cycle.transport = self._transport
+
+    def _write(self, reply: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(reply)

@@ -5,7 +5,9 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import eventually
+from support import JSON, eventually
+
+REPLICA_PORTS = range(30000, 31000)
 
 pytestmark = [
     pytest.mark.ray,
@@ -56,3 +58,20 @@ def test_a_plain_post_takes_it(cluster, path, application):
     # Serve's proxy stands in until HAProxy knows of a new replica.
     eventually(lambda: cluster.post(path, {}, odd).status == 200, 30)
     assert cluster.post(path, {}, odd | {"X-Request-Timeout-Seconds": "60"}).status == 500
+
+
+def test_replies_keep_their_order_and_precede_the_close(cluster, path, application):
+    """On the replica's own port, since HAProxy neither pipelines nor asks to close."""
+    (port,) = [
+        each.laddr.port
+        for process in cluster.process.all_titled(f"ServeReplica:{application}:")
+        for each in process.net_connections()
+        if each.status == "LISTEN" and each.laddr.port in REPLICA_PORTS
+    ]
+    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Type: {JSON}\r\nContent-Length: 2\r\n"
+    extras = "X-Request-Id: a", "X-Request-Id: b\r\nConnection: close"
+    sent = "".join(f"{head}{extra}\r\n\r\n{{}}" for extra in extras)
+    with socket.create_connection(("127.0.0.1", port), 60) as caller:
+        caller.sendall(sent.encode())
+        replies = caller.makefile().read()
+    assert re.findall(r"(?:HTTP/1.1|requestid:) (\w+)", replies) == ["200", "a", "200", "b"]
