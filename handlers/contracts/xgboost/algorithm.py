@@ -115,8 +115,8 @@ class Algorithm(Handler):
             f"model {features}."
         )
 
-    def _run(self, matrix: Any) -> np.ndarray:
-        each = [model.predict(matrix) for model in self._models]
+    def _run(self, given: Any) -> np.ndarray:
+        each = [model.predict_in_place(given) for model in self._models]
         if len(each) == 1:
             return each[0]
         if not self._votes:

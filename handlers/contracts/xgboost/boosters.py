@@ -32,13 +32,14 @@ _OVERRIDES = "`image`, `libraries` or `requirements`"
 class Model:
     def __init__(self, booster: Any) -> None:
         self.booster = booster
-        self.is_pickled = False
+        self.is_pickled = self._reads_arrays = False
         self._options: dict[str, Any] = {}
         if hasattr(booster, "save_config"):
             learner = json.loads(booster.save_config())["learner"]
             sizes = learner["learner_model_param"]
             self.features, self.classes = int(sizes["num_feature"]), int(sizes["num_class"])
             self.objective = learner["objective"]["name"]
+            self._reads_arrays = LIBRARY >= (2,) and learner["gradient_booster"]["name"] == "gbtree"
         else:
             header = marks.BinaryHeader.of(bytes(booster.save_raw()))
             assert header
@@ -57,8 +58,14 @@ class Model:
         elif best := self.booster.attr("best_iteration"):
             self._options = {"iteration_range": (0, int(best) + 1)}
 
-    def predict(self, matrix: Any) -> np.ndarray:
-        return self.booster.predict(matrix, validate_features=False, **self._options)
+    def predict(self, given: Any) -> np.ndarray:
+        return self.booster.predict(matrix_of(given), validate_features=False, **self._options)
+
+    def predict_in_place(self, given: Any) -> np.ndarray:
+        """The same bits, a quarter sooner. Not for a script, which may have replaced `predict`."""
+        if not (self._reads_arrays and isinstance(given, np.ndarray)):
+            return self.predict(given)
+        return self.booster.inplace_predict(given, validate_features=False, **self._options)
 
 
 class Batched:
@@ -80,7 +87,7 @@ class Batched:
         return self._call(given, key=type(given), rows=count)
 
     def _run(self, parts: list[Any]) -> list[np.ndarray]:
-        result = self._predict(matrix_of(rows.stacked(parts)))
+        result = self._predict(rows.stacked(parts))
         ends = list(accumulate(part.shape[0] for part in parts))
         if len(result) != ends[-1]:
             raise ValueError(f"xgboost gave {len(result)} predictions for {ends[-1]} rows")

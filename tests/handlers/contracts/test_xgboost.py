@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rehost.configs import LoadError
 from rehost.handlers import RequestError
-from rehost.handlers.contracts.xgboost import recordio, rows
+from rehost.handlers.contracts.xgboost import boosters, recordio, rows
 from support import ASSETS, CSV, JSON, REPOSITORY, close_to, releases, write
 from support.local import planned, request
 
@@ -138,6 +138,31 @@ def test_early_stopping_counts_only_in_the_images_that_heeded_it(serve):
     every_round = booster.predict(xgboost.DMatrix(rows.from_csv(TWO_ROWS, CSV))).tolist()
     assert numbers(serve(early, "3.0-5")(TWO_ROWS, CSV)) == close_to(every_round, 1e-6)
     assert numbers(serve(early)(TWO_ROWS, CSV)) != close_to(every_round, 1e-3)
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"objective": "binary:logistic"},
+        {"objective": "multi:softprob", "num_class": 3},
+        {"objective": "multi:softmax", "num_class": 3},
+        {"objective": "count:poisson", "num_parallel_tree": 3},
+        {"objective": "reg:quantileerror", "quantile_alpha": [0.1, 0.9]},
+        {"booster": "dart", "rate_drop": 0.3},
+        {"booster": "gblinear"},
+    ],
+)
+def test_predicting_in_place_gives_the_same_bits(parameters):
+    data = np.random.default_rng(0).normal(size=(200, 4)).astype(np.float32)
+    labels = data[:, 0] > data[:, 1]
+    data[data > 1] = np.nan
+    booster = xgboost.train(parameters, xgboost.DMatrix(data, labels), 8)
+    booster.set_attr(best_iteration="4")
+    whole, stopped = boosters.Model(booster), boosters.Model(booster)
+    stopped.stop_at_best_round((1, 7))
+    for model in whole, stopped:
+        for given_rows in data[:1], data, data[:, ::-1]:
+            assert np.array_equal(model.predict_in_place(given_rows), model.predict(given_rows))
 
 
 def test_an_ensemble_votes_for_each_row_and_the_smallest_label_wins_a_tie(serve):
