@@ -8,7 +8,7 @@ from .commands import application
 from .servers import Server, Setting
 from .workloads import DISTILBERT, ECHO
 
-PRECISIONS, ROUNDS, CALLERS = ("float32", "bfloat16"), 3, 32
+PRECISIONS, ROUNDS, CALLERS = ("float32", "bfloat16"), 15, 32
 
 
 def run(server: Server, name: str) -> tuple[float, list[dict[str, float]]]:
@@ -24,7 +24,8 @@ def main() -> None:
         exact, lowered = (run(server, name)[1] for name in PRECISIONS)
         rounds = [[run(server, name)[0] for name in PRECISIONS] for _ in range(ROUNDS)]
     slow, quick = map(statistics.median, zip(*rounds, strict=True))
-    print(f"float32: {slow:.0f} requests/s; bfloat16: {quick:.0f}, or {quick / slow:.2f} times")
+    ratio = statistics.median(b / a for a, b in rounds)  # of neighbours, since the machine drifts
+    print(f"float32: {slow:.0f} requests/s; bfloat16: {quick:.0f}; in one round {ratio:.2f} times")
     pairs = [(a, b) for a, b in zip(exact, lowered, strict=True) if a["label"] == b["label"]]
     moved = max(abs(a["score"] - b["score"]) for a, b in pairs)
     print(f"{len(exact) - len(pairs)} of {len(exact)} labels changed, and scores by {moved:.3f}")

@@ -14,7 +14,7 @@ from transformers.modeling_outputs import (
 
 from ..batching.scheduler import DEFAULT_MAX_ROWS, BatchedCall
 from ..errors import summary
-from . import Unsuited, first_token, graph, guard, overriding
+from . import Unsuited, bfloat16, first_token, graph, guard, overriding
 from .encoder import Layers, Rows, TorchLayers, encode
 from .lanes import CpuLanes
 from .layouts import layers_of, stack_of
@@ -55,6 +55,12 @@ def _fastest_layers(base: Any, watching: guard.Guard) -> Layers:
             return graph.GraphLayers(layers, heads)
         except Exception as error:  # Also a full disk, or a model's own pins.
             log.warning("ONNX Runtime cannot run the encoder, so torch will: %s", summary(error))
+    elif bfloat16.suits(layers):
+        try:
+            watching.watch(stack_of(base))
+            return TorchLayers(bfloat16.laid_out(layers), heads)
+        except Exception as error:
+            log.warning("The encoder's weights keep torch's slower layout: %s", summary(error))
     return TorchLayers(layers, heads)
 
 

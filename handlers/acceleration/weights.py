@@ -1,4 +1,4 @@
-"""Notices any write to the weights that a graph has copied, whatever code makes it.
+"""Notices any write to the weights that a fast path has copied, whatever code makes it.
 
 torch counts only some writes: not those through `.data`, numpy or a pointer. So the weights are
 moved to a private mapping of a file. Linux gives a process its own copy of any page of that which
@@ -32,7 +32,7 @@ class WatchedWeights:
         """Raises `Unsuited` if a write could go unnoticed."""
         if max(map(_holders, weights)) > _holders(torch.empty(1)):
             raise Unsuited("something holds a view of its weights, which must go on changing them")
-        arrays = [each.detach().contiguous().numpy() for each in weights]
+        arrays = list(map(_as_array, weights))
         sizes = [math.ceil(array.nbytes / _ALIGNMENT) * _ALIGNMENT for array in arrays]
         *starts, size = accumulate(sizes, initial=0)
 
@@ -56,7 +56,7 @@ class WatchedWeights:
         ]
         page_out(weights)
         for weight, new in zip(weights, mapped, strict=True):
-            weight.data = new
+            weight.data = new.view(weight.dtype)
 
     @property
     def are_written(self) -> bool:
@@ -79,6 +79,11 @@ class WatchedWeights:
         if not is_working:
             raise Unsuited("this kernel does not tell which pages were written")
         self._map.madvise(mmap.MADV_DONTNEED)
+
+
+def _as_array(weight: Tensor) -> numpy.ndarray:
+    kind = torch.int16 if weight.dtype == torch.bfloat16 else weight.dtype  # numpy lacks it.
+    return weight.detach().contiguous().view(kind).numpy()
 
 
 def _holders(weight: Tensor) -> int:

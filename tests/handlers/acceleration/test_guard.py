@@ -134,6 +134,20 @@ def test_each_change_shows_at_once(kind, name, monkeypatch, tmp_path):
     assert torch.allclose(logits(fast), logits(stock), atol=1e-6)
 
 
+@pytest.mark.parametrize("name", ["data", "one element", "pointer", "assign", "state", "hook"])
+def test_a_change_shows_at_once_in_bfloat16(name, monkeypatch, tmp_path, fast_calls):
+    monkeypatch.setattr(guard.Guard, "wants_check", lambda _: False)
+    fast, stock = built("bert"), built("bert").bfloat16()
+    acceleration.accelerate(fast, options(precision="bfloat16"))
+    fast_calls.clear()
+    assert torch.allclose(logits(fast), logits(stock).float(), atol=0.05) and fast_calls
+    fast_calls.clear()
+    CHANGES[name](fast, tmp_path), CHANGES[name](stock, tmp_path)
+    assert torch.allclose(logits(fast), logits(stock).float(), atol=0.05)
+    # Elsewhere the fast path has no copy, and reads the changed weights.
+    assert not (fast_calls and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 @pytest.mark.parametrize("kind", ["distilbert", "resnet"])
 def test_harmless_calls_keep_the_speed(kind, monkeypatch, tmp_path, fast_calls):
     fast, stock = pair(kind, monkeypatch)

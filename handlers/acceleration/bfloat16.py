@@ -1,0 +1,26 @@
+"""An encoder's bfloat16 weights in oneDNN's own layout, which torch would make for every call."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from .layouts import Parts
+
+_USUAL_TOKENS = 256  # The layout suits other numbers too.
+
+
+def suits(layers: Sequence[Parts]) -> bool:
+    is_supported = getattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", bool)
+    return layers[0].query.weight.dtype == torch.bfloat16 and is_supported()
+
+
+def laid_out(layers: Sequence[Parts]) -> list[Parts]:
+    """These hold a copy of the weights."""
+    return [Parts(*(_linear(p) if type(p) is nn.Linear else p for p in parts)) for parts in layers]
+
+
+def _linear(stock: nn.Linear) -> Callable[[Tensor], Tensor]:
+    weight = torch.ops.mkldnn._reorder_linear_weight(stock.weight.detach(), _USUAL_TOKENS)
+    multiply, bias = torch.ops.mkldnn._linear_pointwise.default, stock.bias
+    return lambda tokens: multiply(tokens, weight, bias, "none", [], "")
