@@ -5,6 +5,7 @@ import json
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -17,6 +18,8 @@ Result = dict[str, Any]
 
 # Where the model costs nothing, Java's compiler must have done its work.
 FIRST_WARM_UP_S = {"echo": 10}
+# A quick model's run lasts seconds, so one noisy minute could decide the median of a few.
+QUICK_ROW_S = 180
 
 
 def main() -> None:
@@ -30,7 +33,7 @@ def main() -> None:
         "--finalists", type=int, default=1, help="peers a row that alternate with rehost"
     )
     parser.add_argument(
-        "--rounds", type=int, default=3, help="0 ends after the survey of the peers"
+        "--rounds", type=int, default=3, help="the fewest; 0 ends after the survey of the peers"
     )
     parser.add_argument("--resume", action="store_true", help="keep what an earlier run measured")
     parser.add_argument("--installed", action="store_true", help=argparse.SUPPRESS)
@@ -113,7 +116,7 @@ def final(
                     measuring.warm_up(running[key], row, FIRST_WARM_UP_S.get(workload.name, 2))
                     running[key].suspend()
                 contestants.append(running[key])
-            runs = [[take_turn(server, row) for server in contestants] for _ in range(rounds)]
+            runs = alternate(contestants, row, rounds)
             results[row.name] = {
                 server.name: medians(own)
                 for server, own in zip(contestants, zip(*runs, strict=True), strict=True)
@@ -135,6 +138,15 @@ def footprint(row: Row, rounds: int) -> Result:
 
 def medians(runs: Sequence[Result]) -> Result:
     return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+
+
+def alternate(contestants: list[Server], row: Row, rounds: int) -> list[list[Result]]:
+    until = time.monotonic() + (0 if row.workload.hub_model else QUICK_ROW_S)
+    runs: list[list[Result]] = []
+    while len(runs) < rounds or time.monotonic() < until:
+        runs.append([take_turn(server, row) for server in contestants])
+        print(row.name, [round(run["per_s"], 1) for run in runs[-1]], flush=True)
+    return runs
 
 
 def take_turn(server: Server, row: Row) -> dict[str, float]:
