@@ -116,7 +116,7 @@ class Algorithm(Handler):
         )
 
     def _run(self, given: Any) -> np.ndarray:
-        each = [model.predict_in_place(given) for model in self._models]
+        each = boosters.predict_each(self._models, given)
         if len(each) == 1:
             return each[0]
         if not self._votes:

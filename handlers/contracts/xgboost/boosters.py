@@ -32,14 +32,14 @@ _OVERRIDES = "`image`, `libraries` or `requirements`"
 class Model:
     def __init__(self, booster: Any) -> None:
         self.booster = booster
-        self.is_pickled = self._reads_arrays = False
+        self.is_pickled = self.reads_arrays = False
         self._options: dict[str, Any] = {}
         if hasattr(booster, "save_config"):
             learner = json.loads(booster.save_config())["learner"]
             sizes = learner["learner_model_param"]
             self.features, self.classes = int(sizes["num_feature"]), int(sizes["num_class"])
             self.objective = learner["objective"]["name"]
-            self._reads_arrays = LIBRARY >= (2,) and learner["gradient_booster"]["name"] == "gbtree"
+            self.reads_arrays = LIBRARY >= (2,) and learner["gradient_booster"]["name"] == "gbtree"
         else:
             header = marks.BinaryHeader.of(bytes(booster.save_raw()))
             assert header
@@ -58,14 +58,19 @@ class Model:
         elif best := self.booster.attr("best_iteration"):
             self._options = {"iteration_range": (0, int(best) + 1)}
 
-    def predict(self, given: Any) -> np.ndarray:
-        return self.booster.predict(matrix_of(given), validate_features=False, **self._options)
+    def predict(self, matrix: Any) -> np.ndarray:
+        return self.booster.predict(matrix, validate_features=False, **self._options)
 
-    def predict_in_place(self, given: Any) -> np.ndarray:
+    def predict_in_place(self, array: np.ndarray) -> np.ndarray:
         """The same bits, a quarter sooner. Not for a script, which may have replaced `predict`."""
-        if not (self._reads_arrays and isinstance(given, np.ndarray)):
-            return self.predict(given)
-        return self.booster.inplace_predict(given, validate_features=False, **self._options)
+        return self.booster.inplace_predict(array, validate_features=False, **self._options)
+
+
+def predict_each(models: list[Model], given: Any) -> list[np.ndarray]:
+    if isinstance(given, np.ndarray) and all(model.reads_arrays for model in models):
+        return [model.predict_in_place(given) for model in models]
+    matrix = matrix_of(given)
+    return [model.predict(matrix) for model in models]
 
 
 class Batched:

@@ -72,5 +72,7 @@ class XgboostDefaults(SklearnDefaults):
         ):
             (known,) = found
             max_rows = self.archive.options.batch.max_size
-            self._batched = boosters.Batched(known.predict, known.features, max_rows)
+            self._batched = boosters.Batched(
+                lambda given: known.predict(boosters.matrix_of(given)), known.features, max_rows
+            )
             self.batching = self._batched.description

@@ -162,7 +162,8 @@ def test_predicting_in_place_gives_the_same_bits(parameters):
     stopped.stop_at_best_round((1, 7))
     for model in whole, stopped:
         for given_rows in data[:1], data, data[:, ::-1]:
-            assert np.array_equal(model.predict_in_place(given_rows), model.predict(given_rows))
+            (found,) = boosters.predict_each([model], given_rows)
+            assert np.array_equal(found, model.predict(boosters.matrix_of(given_rows)))
 
 
 def test_an_ensemble_votes_for_each_row_and_the_smallest_label_wins_a_tie(serve):
