@@ -25,7 +25,7 @@ def main() -> None:
         rounds = [[run(server, name)[0] for name in PRECISIONS] for _ in range(ROUNDS)]
     slow, quick = map(statistics.median, zip(*rounds, strict=True))
     ratio = statistics.median(b / a for a, b in rounds)  # of neighbours, since the machine drifts
-    print(f"float32: {slow:.0f} requests/s; bfloat16: {quick:.0f}; in one round {ratio:.2f} times")
+    print(f"float32: {slow:.0f} requests/s; bfloat16: {quick:.0f}; median ratio {ratio:.2f}")
     pairs = [(a, b) for a, b in zip(exact, lowered, strict=True) if a["label"] == b["label"]]
     moved = max(abs(a["score"] - b["score"]) for a, b in pairs)
     print(f"{len(exact) - len(pairs)} of {len(exact)} labels changed, and scores by {moved:.3f}")
