@@ -41,6 +41,13 @@ def fetch_settings(env: Mapping[str, str]) -> dict[str, Any]:
     return found
 
 
+def refuse(env: Mapping[str, str], reasons: Mapping[str, str]) -> None:
+    """Fails for an unsupported variable that is turned on. Each reason follows its name."""
+    for name, reason in reasons.items():
+        if env.get(name, "").strip().lower() not in ("", "0", "false"):
+            raise ConfigError(f"args.env.{name} {reason}")
+
+
 def is_multi_model(env: Mapping[str, str]) -> bool:
     return env.get("SAGEMAKER_MULTI_MODEL", "").lower() == "true"
 
