@@ -7,7 +7,6 @@ from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
-    BeforeValidator,
     Field,
     NonNegativeFloat,
     PositiveFloat,
@@ -16,7 +15,7 @@ from pydantic import (
 )
 
 from .model import NAME, anchor
-from .settings import Settings, as_text
+from .settings import Settings
 
 DEFAULT_VARIANT = "AllTraffic"
 _WAYS = ("model", "variants", "pipeline", "targets")
@@ -35,8 +34,8 @@ def _writable(address: str) -> str:
     return address
 
 
-Name = Annotated[str, BeforeValidator(as_text), AfterValidator(_usable)]
-Reference = Annotated[str, BeforeValidator(as_text), Field(min_length=1)]
+Name = Annotated[str, AfterValidator(_usable)]
+Reference = Annotated[str, Field(min_length=1)]
 Place = Annotated[str, AfterValidator(_writable)]
 Percent = Annotated[float, Field(ge=0, le=100)]
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BeforeValidator,
     Discriminator,
     Field,
     NonNegativeFloat,
@@ -20,7 +19,7 @@ from pydantic import (
 )
 
 from .errors import ConfigError
-from .settings import Settings, as_text
+from .settings import Settings
 
 NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)  # of a model that is loaded, or an endpoint
 _SECRET_NAME = re.compile(r"(^|_)(PASS(WORD|WD)?|PWD|SECRET|TOKEN|(API|ACCESS|SECRET)_?KEY)$", re.I)
@@ -80,7 +79,7 @@ def _form(value: Any) -> str:
 
 
 EnvValue = Annotated[
-    Annotated[str, BeforeValidator(as_text), Tag("<one>")] | Annotated[FromEnv, Tag("<many>")],
+    Annotated[str, Tag("<one>")] | Annotated[FromEnv, Tag("<many>")],
     Discriminator(_form),
 ]
 Replicas = Annotated[
@@ -100,7 +99,7 @@ class ModelArgs(Settings):
     image: str | None = Field(default=None, min_length=1)
     libraries: Literal["auto", "image", "server"] = "auto"
     app: str | None = None
-    command: list[Annotated[str, BeforeValidator(as_text)]] | None = None
+    command: list[str] | None = None
     multi_model: MultiModel | None = None
     api: str | None = None
     cortex: Cortex = Cortex()
@@ -124,12 +123,20 @@ class ModelArgs(Settings):
     max_buffer_mb: PositiveFloat = 300
     max_unpacked_gb: PositiveFloat = 100
 
+    @field_validator("env", mode="before")
+    @classmethod
+    def _use_gpu_needs_no_quotes(cls, env: Any) -> Any:
+        flag = env.get("USE_GPU") if isinstance(env, Mapping) else None
+        return {**env, "USE_GPU": str(flag)} if repr(flag) in ("0", "1") else env
+
     @field_validator("env")
     @classmethod
     def _settable(cls, env: dict[str, EnvValue]) -> dict[str, EnvValue]:
         for name, value in env.items():
             if not name or "=" in name or "\0" in f"{name}{value}":
                 raise ValueError(f"{name!r} cannot be set as an environment variable")
+            if name in ("true", "false"):  # What `serve deploy` makes of a name such as NO or ON.
+                raise ValueError(f"YAML has read a variable's name as {name}. Write it in quotes")
         return env
 
     @field_validator("multi_model", mode="before")
@@ -147,7 +154,7 @@ class ModelArgs(Settings):
     @field_validator("command", mode="before")
     @classmethod
     def _program_and_arguments(cls, command: Any) -> Any:
-        is_list = isinstance(command, list) and command and command[0]
+        is_list = isinstance(command, list) and command and command[0] != ""
         if command is not None and not (is_list and all("\0" not in str(w) for w in command)):
             raise ValueError("use a list of a program and its arguments, such as [python, main.py]")
         return command

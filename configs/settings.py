@@ -38,19 +38,14 @@ class Settings(BaseModel):
         return self.parse(merged)
 
 
-def as_text(value: Any) -> Any:
-    """YAML reads `USE_GPU: 1` as a number and `FLAG: true` as a boolean."""
-    if isinstance(value, bool):
-        return str(value).lower()
-    return str(value) if isinstance(value, int | float) else value
-
-
 def _explain(problem: Mapping[str, Any]) -> str:
     # Parts in angle brackets are the tags of unions, not keys.
     path = [str(part) for part in problem["loc"] if not str(part).startswith(("<", "[key]"))]
     key = ".".join(["args", *path])
     if problem["type"] == "missing":
         return f"{key} is required"
+    if problem["type"] == "string_type" and not isinstance(problem["input"], Mapping | list):
+        return f"{key}: write it in quotes, since YAML reads NO as false, 010 as 8 and 1.10 as 1.1"
     message = f"{key}: {problem['msg'].removeprefix('Value error, ')}"
     if problem["type"] == "value_error" or path[:1] == ["env"]:
         return message

@@ -1,9 +1,8 @@
 """A model's plan becomes its Serve application."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from ray import serve
@@ -33,11 +32,10 @@ DRAIN_S = 600
 
 
 def model(args: Mapping[str, Any]) -> serve.Application:
-    args, warnings = as_typed.restored(args)
-    return of(ModelArgs.parse(args).anchored(ray_private.launch_folder()), warnings)
+    return of(ModelArgs.parse(as_typed.restored(args)).anchored(ray_private.launch_folder()))
 
 
-def of(given: ModelArgs, warnings: Sequence[str] = ()) -> serve.Application:
+def of(given: ModelArgs) -> serve.Application:
     """Resources must be known before a replica starts, and the archive has a say in them."""
     planner.hide_secrets(given)
     if given.multi_model:  # Each archive is planned when it is first called.
@@ -45,7 +43,6 @@ def of(given: ModelArgs, warnings: Sequence[str] = ()) -> serve.Application:
         return _deployment(given, ModelInfo.of(given), resources.wanted(given)).bind(given)
     planned = planner.plan(given)
     plan, settings, actor = planned.plan, planned.args, resources.wanted(planned.args)
-    plan = replace(plan, warnings=[*plan.warnings, *warnings])
     if plan.recipe.runs_jobs:  # The resources are for each job's workers.
         settings = settings.model_copy(update={"replicas": 1, "gpus": 0})
         actor = resources.wanted(ModelArgs(source=given.source))

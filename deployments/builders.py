@@ -7,7 +7,7 @@ from typing import Any
 from ray import serve
 
 from ..configs import Autoscaling, IngressArgs, LoadError
-from . import applications, logs
+from . import applications, as_typed, logs
 from .cluster import autoscaling, ray_private
 from .ingress.app import Ingress
 
@@ -24,7 +24,7 @@ def ingress(args: Mapping[str, Any]) -> serve.Application:
     settings: IngressArgs | LoadError
     replicas: int | Autoscaling = 1
     try:
-        settings = IngressArgs.parse(args).anchored(ray_private.launch_folder())
+        settings = IngressArgs.parse(as_typed.restored(args)).anchored(ray_private.launch_folder())
     except LoadError as error:  # The replica raises it, and so the running ingress stays.
         settings = LoadError(str(error))
     with suppress(LoadError):

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+import yaml
 from rehost.configs import ConfigError, IngressArgs, ModelArgs
 
 
@@ -27,6 +28,14 @@ from rehost.configs import ConfigError, IngressArgs, ModelArgs
         ({"batch": {"max_size": 9}, "max_queue": 8}, "raise max_queue"),
         ({"multi_model": True, "batch": {"max_wait_ms": 5}}, "remove batch.max_wait_ms"),
         ({"precision": "int8"}, "'float16' or 'checkpoint'"),
+        *(
+            ({"env": {"V": value}}, "args.env.V: write it in quotes")
+            for value in yaml.safe_load("[NO, 010, 1.10, 1, 1:30, 2024-01-01, null]")
+        ),
+        ({"env": {"USE_GPU": True}}, "args.env.USE_GPU: write it in quotes"),
+        ({"env": {"false": "x"}}, "a variable's name as false. Write it in quotes"),
+        ({"command": ["./serve", 1.10]}, "args.command.1: write it in quotes"),
+        ({"api": 2024}, "args.api: write it in quotes"),
         ({"env": {"A=B": "c"}}, "cannot be set"),
     ],
 )
@@ -41,6 +50,19 @@ def test_the_ingress_checks_its_keys_too():
         IngressArgs.parse({"allowed_sources": []})
 
 
+@pytest.mark.parametrize(
+    "args",
+    [
+        {"endpoints": {"a": {"model": 1.10}}},
+        {"endpoints": {"a": {"variants": {8: {"model": "m"}}}}},
+        {"default_args": {"env": {"COUNTRY": False}}},
+    ],
+)
+def test_the_ingress_asks_for_quotes_too(args):
+    with pytest.raises(ConfigError, match="write it in quotes"):
+        IngressArgs.parse(args)
+
+
 def test_an_error_never_shows_a_value_of_env():
     with pytest.raises(ConfigError) as caught:
         ModelArgs.parse({"env": {"TOKEN": ["hunter2"], "OTHER": "swordfish"}})
@@ -50,7 +72,7 @@ def test_an_error_never_shows_a_value_of_env():
 
 def test_variables_are_text_and_secrets_come_from_the_node(monkeypatch):
     args = ModelArgs.parse(
-        {"source": "x", "env": {"N": 1, "ON": True, "T": {"from_env": "SECRET"}}}
+        {"source": "x", "env": {"N": "1", "ON": "true", "T": {"from_env": "SECRET"}}}
     )
     with pytest.raises(ConfigError, match="SECRET, which is not set"):
         args.variables()

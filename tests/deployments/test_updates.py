@@ -62,14 +62,14 @@ def version(cluster, name):
 def test_a_slow_update_holds_up_nobody(cluster, tmp_path, slow_server, slow):
     if slow == "download":
         tar(tmp_path / "models/new.tar.gz", {"inference.py": SCRIPT})
-        new = model(slow, "s3://models/new.tar.gz", f"/{slow}", env={"VERSION": 2})
+        new = model(slow, "s3://models/new.tar.gz", f"/{slow}", env={"VERSION": "2"})
         new["runtime_env"] = {"env_vars": {"AWS_ENDPOINT_URL_S3": slow_server.url}}
     else:
         wheels.wheel(tmp_path, "tardy", "1.0")
-        env = {"VERSION": 2, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": slow_server.url}
+        env = {"VERSION": "2", "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": slow_server.url}
         new = model(slow, route=f"/{slow}", env=env, requirements=["tardy"])
     with (
-        cluster.serving(model(slow, route=f"/{slow}", env={"VERSION": 1})),
+        cluster.serving(model(slow, route=f"/{slow}", env={"VERSION": "1"})),
         called(cluster, slow) as still_answers,
     ):
         cluster.deploy(new)
@@ -82,7 +82,7 @@ def test_a_slow_update_holds_up_nobody(cluster, tmp_path, slow_server, slow):
 
 
 def test_after_a_broken_update_the_old_version_serves_on_and_survives_a_crash(cluster):
-    with cluster.serving(model("updated", route="/updated", env={"VERSION": 1})):
+    with cluster.serving(model("updated", route="/updated", env={"VERSION": "1"})):
         with called(cluster, "updated") as still_answers:
             for broken, message in [
                 ({"env": {"FAIL_LOAD": "bad_weights"}}, "bad weights"),
