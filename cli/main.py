@@ -178,7 +178,7 @@ def transform(**options: Any) -> None:
     type=click.FloatRange(0),
     default=1e-4,
     show_default=True,
-    help="How far numbers may differ. Above 100, it grows with the number.",
+    help="How far numbers may differ. Below 0.1 and above 100, it is in proportion to them.",
 )
 @click.option("--ignore", metavar="PATH", multiple=True, help="Leave out a value, such as $.time.")
 @click.option("--limit", type=click.IntRange(1), help="Send only the first so many requests.")

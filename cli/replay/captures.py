@@ -1,8 +1,8 @@
 """Reads recorded requests: SageMaker Data Capture, or the simple form of docs/migrating.md."""
 
 import base64
-import codecs
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,8 +14,13 @@ from ...sources import layout
 from ..client import Reply
 from ..output import Unable
 
+VARIANT = "x-amzn-sagemaker-target-variant"
 _MAX_BYTES = 100 * 10**9
 _SET_BY_CLIENT = ("host", "content-length", "transfer-encoding", "connection")
+# Data Capture files a record under VARIANT/yyyy/mm/dd/hh, and names the variant nowhere else.
+_FILED_UNDER = re.compile(r"/([\w.-]+)/\d{4}/\d\d/\d\d/\d\d/[^/]+$", re.ASCII)
+# An endpoint that captures a replayed request records this as its InferenceId.
+_REPLAYED = "rehost-replay"
 
 
 @dataclass(frozen=True)
@@ -32,28 +37,33 @@ def read(address: str) -> Iterator[Recorded]:
         raise Unable(f"{address} does not exist.")
     files = [p for p in layout.files(found) if p.suffix == ".jsonl"] if found.is_dir() else [found]
     for path in files:
+        stored = f"{address.rstrip('/')}/{path.relative_to(found)}".removesuffix("/.")
+        variant = _FILED_UNDER.search(stored if "://" in address else str(path.absolute()))
         for number, line in enumerate(_lines(path), 1):
-            if line.strip():
-                yield _recorded(line, f"{path.name}:{number}")
+            if line.strip() and (recorded := _recorded(line, f"{path.name}:{number}", variant)):
+                yield recorded
 
 
 def _lines(path: Path) -> Iterator[str]:
     try:
-        with path.open("rb") as file:
-            wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            yield from codecs.iterdecode(file, "utf-8-sig") if not wide else _wide(file.read())
-    except (OSError, UnicodeError) as error:
-        raise Unable(f"{path} cannot be read as UTF-8 text: {error}") from None
+        with path.open(encoding="utf-8-sig") as file:
+            yield from file
+    except OSError as error:
+        raise Unable(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeError as error:
+        raise Unable(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
 
 
-def _wide(content: bytes) -> list[str]:
-    return content.decode("utf-16").split("\n")
-
-
-def _recorded(line: str, place: str) -> Recorded:
+def _recorded(line: str, place: str, variant: re.Match[str] | None) -> Recorded | None:
+    """None for the capture of an earlier replay, which holds no caller's request."""
+    if "\0" in line:
+        raise Unable(f"{place} is not UTF-8 text. If it is UTF-16, save it as UTF-8.")
     try:
-        record = json.loads(line)
-        return (_from_data_capture if "captureData" in record else _from_simple)(record, place)
+        if "captureData" not in (record := json.loads(line)):
+            return _from_simple(record, place)
+        if (record.get("eventMetadata") or {}).get("inferenceId") == _REPLAYED:
+            return None
+        return _from_data_capture(record, place, variant[1] if variant else None)
     except KeyError as error:
         problem = f"it has no {error}"
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
@@ -64,21 +74,21 @@ def _recorded(line: str, place: str) -> Recorded:
     )
 
 
-def _from_data_capture(record: Mapping[str, Any], place: str) -> Recorded:
+def _from_data_capture(record: Mapping[str, Any], place: str, variant: str | None) -> Recorded:
     def payload(part: Mapping[str, Any]) -> bytes:
         encoded = str(part.get("encoding")).upper() == "BASE64"
         return base64.b64decode(part["data"]) if encoded else _as_bytes(part["data"])
 
-    sent, answered = (
-        record["captureData"]["endpointInput"],
-        record["captureData"].get("endpointOutput"),
-    )
+    captured = record["captureData"]
+    sent, answered = captured["endpointInput"], captured.get("endpointOutput")
     about = record.get("eventMetadata") or {}
     attributes = about.get("customAttributes") or []
     headers = {
+        VARIANT: variant,
         "x-amzn-sagemaker-target-model": about.get("targetModel"),
         "x-amzn-sagemaker-inference-component": about.get("inferenceComponentName"),
         "x-amzn-sagemaker-target-container-hostname": about.get("targetContainerHostname"),
+        "x-amzn-sagemaker-inference-id": _REPLAYED,
         "content-type": sent.get("observedContentType"),
         # The Accept header is not recorded. The type that came back is the nearest thing.
         "accept": answered and media.essence(answered.get("observedContentType")),

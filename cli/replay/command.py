@@ -79,7 +79,16 @@ def run(
 
 
 def _sender(url: str, client: Client) -> Sender:
-    return lambda request: client.send(url, request.body, request.headers)
+    def send(request: Recorded) -> Reply:
+        headers = dict(request.headers)
+        reply = client.send(url, request.body, headers)
+        # The URL may be of one model, or of an endpoint whose variants have other names.
+        is_unknown = reply.status == 400 and b"TargetVariant" in reply.body
+        if is_unknown and headers.pop(captures.VARIANT, None):
+            return client.send(url, request.body, headers)
+        return reply
+
+    return send
 
 
 def _send_all(

@@ -9,6 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 from rehost.cli.client import Reply
+from rehost.cli.output import Unable
+from rehost.cli.replay import captures
 from rehost.handlers.comparing import Comparison
 from support import CSV, JSON, NPY, free_port, npy, rehost
 
@@ -53,7 +55,7 @@ def replayed(*arguments):
 
 
 def test_the_same_and_a_difference_by_its_path(server, capture):
-    url = server(lambda n: {"t": 0, "y": [n / 2 + (0.01 if n == 3 else 1e-6)]})
+    url = server(lambda n: {"t": 0, "y": [n / 2 + (0.01 if n == 3 else n * 1e-6)]})
     status, report = replayed(capture, "--url", url)
     assert (status, report["verdict"], report["same"]) == (1, "differs", 11)
     assert report["differences"] == [
@@ -117,9 +119,36 @@ def test_data_capture_on_s3_and_a_second_server(server, s3):
         )
     doubling, tripling = server(lambda n: 2 * n), server(lambda n: 3 * n)
     assert replayed("s3://models/capture", "--url", doubling)[1]["same"] == 2
+    for below in ("", "AllTraffic/2026/", "AllTraffic/2026/01/01/00/a.jsonl"):
+        found = captures.read(f"s3://models/capture/{below}")
+        assert {each.headers[captures.VARIANT] for each in found} == {"AllTraffic"}
     assert replayed("s3://models/capture", "--url", tripling, "--against", tripling)[0] == 0
     status, report = replayed("s3://models/capture", "--url", doubling, "--against", tripling)
     assert (status, len(report["latency"])) == (1, 2)
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_capture_with_any_line_end(tmp_path, end):
+    lines = ['{"body": "a\u2028b"}', "", '{"body": 2}']
+    (tmp_path / "a").write_text(end.join(lines), "utf-8-sig", newline="")
+    found = [(each.place, each.body) for each in captures.read(str(tmp_path / "a"))]
+    assert found == [("a:1", "a\u2028b".encode()), ("a:3", b"2")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "latin-1"])
+def test_a_capture_in_another_encoding_is_named(tmp_path, encoding):
+    (tmp_path / "a").write_text('{"body": "é"}' if encoding == "latin-1" else "{}", encoding)
+    with pytest.raises(Unable, match="not UTF-8"):
+        list(captures.read(str(tmp_path / "a")))
+
+
+def test_two_servers_that_are_both_busy_are_not_the_same():
+    busy, refusal = Reply(503, JSON, b"busy"), Reply(400, JSON, b"bad")
+    assert (len(Comparison()(busy, busy)), Comparison()(refusal, refusal)) == (1, [])
+
+
+def test_a_recorded_text_with_no_type_may_be_a_json_string():
+    assert Comparison()(Reply(200, None, b"cat"), Reply(200, JSON, b'"cat"')) == []
 
 
 def test_what_cannot_be_compared_is_no_verdict(server, capture, tmp_path):
@@ -149,6 +178,19 @@ def test_what_cannot_be_compared_is_no_verdict(server, capture, tmp_path):
         ),
         (JSON, b"[250000.0, 1]", b"[250000.02]", ["$.length"]),
         ("image/png", b"\x89a", b"\x89b", ["$"]),
+        (JSON, b"0.00001", b"0.00009", ["$"]),
+        (JSON, b"[0.99999, 0.00001]", b"[0.99991, 0.00009]", ["$[1]"]),
+        (JSON, b"[-250000.0, 0.00001]", b"[-250000.0, 0.00009]", ["$[1]"]),
+        (JSON, b'{"p": 1e-30, "q": 2e-9}', b'{"p": 1.00001e-30, "q": -2e-9}', ["$.q"]),
+        (CSV, b"0.001\n0.002\n", b"0.00105\n0.002000001", ["$[0][0]"]),
+        (JSON, b"[-0.8, 0.000001, 0.4]", b"[-0.8000001, -0.000002, 0.4]", []),
+        (JSON, b"[1.0, 0.0]", b"[0.99999994, 6e-8]", []),
+        (JSON, b"[10000000, 3]", b"[10000001.0, 3.0]", ["$[0]"]),
+        (JSON, b"[Infinity, Infinity, NaN]", b"[Infinity, 1e300, 0.0]", ["$[1]", "$[2]"]),
+        (CSV, b"007,1_000,1e-05, 2", b"7,1000,0.00001,2", ["$[0][0]", "$[0][1]"]),
+        (CSV, b"1\n\n2\n", b"1\n2\n\n", ["$.length", "$[1].length"]),
+        (JSON, b'"cat"', b"cat", ["$"]),
+        (JSON, b'{"a": "(absent)"}', b"{}", ["$.a"]),
     ],
 )
 def test_values_are_compared_by_type(kind, expected, found, paths):

@@ -50,6 +50,7 @@ def estate(cluster, s3, tmp_path_factory):
         "languages": {"targets": {"en": "puppet", "de": "other", "both": "score"}},
         "shadowed": {"model": "puppet", "shadow": {"model": "other"}},
         "logged": split(1, 0) | {"capture": {"destination": "s3://models/captures"}},
+        "mixed": split(1, 1) | {"capture": {"destination": str(folder / "captures")}},
         "other": {"model": "other", "capture": {"destination": str(folder / "captures")}},
         "tenants": {"model": "many", "capture": {"destination": str(folder / "captures")}},
         "dangling": {"model": "pupet"},
@@ -207,6 +208,26 @@ def test_captures_have_sagemakers_layout_and_replay(call, estate, s3):
             "replay", place, "--url", f"http://127.0.0.1:{estate.port}/models/{name}/invoke"
         )
         assert "Verdict: same" in result.stdout, result
+
+
+def test_a_replay_reaches_each_records_variant_and_leaves_out_its_own_captures(call, estate):
+    def wait_for(count):
+        files = (estate.estate / "captures/mixed").rglob
+        eventually(lambda: sum(f.read_text().count("\n") for f in files("*.jsonl")) == count)
+
+    def replayed(path):
+        url = f"http://127.0.0.1:{estate.port}/{path}"
+        result = rehost("replay", estate.estate / "captures/mixed", "--url", url, "--json")
+        return [json.loads(result.stdout)[key] for key in ("requests", "same")]
+
+    for variant in "AB" * 10:
+        call("mixed", TargetVariant=variant)
+    wait_for(20)
+    assert replayed("endpoints/mixed/invocations") == [20, 20]
+    wait_for(40)
+    assert replayed("models/mixed/invoke") == [20, 20]
+    # One model has no variants, and gives only B's answers.
+    assert replayed("endpoints/other/invocations") == [20, 10]
 
 
 def test_an_archives_requests_go_where_it_is_loaded(call, estate):
