@@ -38,6 +38,7 @@ class Options:
     app: str | None
     command: Sequence[str] | None
     python: str | None
+    requirements: str | Sequence[str]
     cpus: float | None
     accelerate: bool
     precision: str
@@ -79,7 +80,8 @@ class Archive:
 
     def with_suffix(self, *suffixes: str) -> list[Path]:
         """The files at the top level with one of these endings."""
-        return [p for p in layout.entries(self.root) if p.name.endswith(suffixes) and p.is_file()]
+        entries = layout.entries(self.root)
+        return [p for p in entries if p.name.lower().endswith(suffixes) and p.is_file()]
 
     def portable(self, path: Path | None) -> str | None:
         """A name for one of its files that holds on any node, and in any copy."""

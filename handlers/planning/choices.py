@@ -16,7 +16,7 @@ from ...sources.installed import Installed, name_of
 from . import images
 from .planner import Fetched
 
-_WORKER_PACKAGES = ("numpy", "greenlet", "threadpoolctl")
+_WORKER_PACKAGES = ("numpy", "greenlet", "threadpoolctl", "python-mimeparse")
 # What Ray and rehost import. A pin on these that cannot be had does not stop a model.
 _SERVER_PACKAGES = (
     "ray[serve]", "pydantic", "boto3", "greenlet", "threadpoolctl", "python-multipart"

@@ -28,6 +28,7 @@ def loading(plan: Plan, archive: Archive) -> Iterator[None]:
     global _has_images_libraries
     _has_images_libraries = plan.settings["libraries"] == "image"
     is_for_5 = plan.libraries.written_for.get("transformers", "").startswith("5.")
+    for_transformers.follows_4 = not is_for_5
     for_transformers.loads_float32 = not (is_for_5 or archive.options.precision == "checkpoint")
     # A Hub repository's pickles are code too, which only a script of the user's may run.
     is_trusted = bool(plan.recipe.script) or not archive.from_hub
