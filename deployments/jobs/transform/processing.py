@@ -1,20 +1,19 @@
 """A transform's DataProcessing: the input filter, the join and the output filter."""
 
 import json
-import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ....configs import ConfigError
 from ....configs.transform import Transform
 from ....handlers import Response
 from ....handlers.codecs import media
+from .columns import Layout
 from .paths import JsonPath
 from .records import BadRecord, Record
 
-# Fields keep their own spelling, quotes and all.
-_CSV_FIELD = re.compile(r',("(?:[^"]|"")*+"[^,]*|[^,]*)')
+_COMMAS = Layout()
 
 
 class Processing:
@@ -34,23 +33,27 @@ class Processing:
         if job.joins and _kind(self.accept) != self._kind:
             raise ConfigError("A join needs the same --accept as --content-type.")
 
-    def body(self, records: Sequence[Record]) -> bytes:
+    def body(self, records: Sequence[Record], layout: Layout) -> bytes:
         groups = self._job.groups_records
         if self._job.input_filter == "$":
             return b"".join(each.framed for each in records) if groups else records[0].payload
         bodies = []
         for each in records:
             with _blamed_on(each):
-                bodies.append(_written(self.before(_read(each.payload, self._kind)), self._kind))
+                if self._kind == "csv":
+                    value = _picked(self.before, each, layout, [])
+                else:
+                    value = self.before(json.loads(each.payload))
+                bodies.append(_written(value, self._kind))
         return b"\n".join(bodies) + b"\n" if groups else bodies[0]
 
-    def output(self, records: Sequence[Record], reply: Response) -> bytes:
+    def output(self, records: Sequence[Record], layout: Layout, reply: Response) -> bytes:
         job, body = self._job, reply.body
         if job.joins or job.output_filter != "$":
-            return self._processed(records, reply)
+            return self._processed(records, layout, reply)
         return body + b"\n" if self._ends_lines and not body.endswith(b"\n") else body
 
-    def _processed(self, records: Sequence[Record], reply: Response) -> bytes:
+    def _processed(self, records: Sequence[Record], layout: Layout, reply: Response) -> bytes:
         span = records[0].number, records[-1].number
         said = _kind(reply.content_type)  # Scripts often leave it at their server's default.
         kind = self._kind if self._job.joins else _kind(self.accept) or said
@@ -69,10 +72,14 @@ class Processing:
         for index, answer in enumerate(answers):
             record = records[min(index, len(records) - 1)]
             with _blamed_on(record):
-                value = _read(answer, kind)
-                if self._job.joins:
-                    value = _joined(_read(record.payload, kind), value, kind)
-                lines.append(_written(self.after(value), kind))
+                value = json.loads(answer) if kind == "json" else _COMMAS.cells(answer)
+                if not self._job.joins:
+                    value = self.after(value)
+                elif kind == "csv":
+                    value = _picked(self.after, record, layout, value)
+                else:
+                    value = self.after(_joined(json.loads(record.payload), value))
+                lines.append(_written(value, kind))
         is_ended = self._ends_lines or reply.body.endswith(b"\n") or self._job.groups_records
         return b"\n".join(lines) + b"\n" * is_ended
 
@@ -83,14 +90,38 @@ def _kind(content_type: str | None) -> str | None:
 
 
 def _lines(body: bytes) -> list[bytes]:
-    return [line for line in body.splitlines() if line.strip()]
+    return [line.rstrip(b"\r") for line in body.split(b"\n") if line.strip()]
 
 
-def _read(record: bytes, kind: str | None) -> Any:
-    if kind == "json":
-        return json.loads(record)
-    line = record.decode(errors="surrogateescape")
-    return _CSV_FIELD.findall("," + line) if '"' in line else line.split(",")
+def _picked(path: JsonPath, record: Record, layout: Layout, answer: list[str]) -> Any:
+    """What a filter picks of a line of CSV and its answer, unless the columns are in doubt."""
+    cells = layout.cells(record.payload)
+    if layout.separator != "," and any("," in cell and cell[0] != '"' for cell in cells):
+        raise BadRecord(
+            f"Both {layout.separator!r} and commas may separate its cells. Save the file with "
+            f"commas and decimal points, and quote any cell that holds {layout.separator!r}.",
+            record.number,
+        )
+    picked = path(cells + answer)
+    if not any(_filled(cells if answer else picked)):
+        raise BadRecord(
+            "It has no values for the model. Remove a title or an empty row, or write nan.",
+            record.number,
+        )
+    if layout.trailing and not any(_filled(cells[-layout.trailing :])):
+        with suppress(LookupError):  # The filter needs those columns, so they are meant.
+            otherwise = path(cells[: -layout.trailing] + answer)
+            if list(_filled(otherwise)) != list(_filled(picked)):
+                raise BadRecord(
+                    f"The lines end in {layout.separator!r}, and {path.text} picks other values "
+                    "if that adds no column. Remove it, or write nan after it.",
+                    record.number,
+                )
+    return picked
+
+
+def _filled(cells: str | list[str]) -> Iterator[str]:
+    return (cell for cell in ([cells] if isinstance(cells, str) else cells) if cell.strip(' "'))
 
 
 def _written(value: Any, kind: str | None) -> bytes:
@@ -101,9 +132,7 @@ def _written(value: Any, kind: str | None) -> bytes:
     return (",".join(value) if isinstance(value, list) else value).encode(errors="surrogateescape")
 
 
-def _joined(source: Any, answer: Any, kind: str) -> Any:
-    if kind == "csv":
-        return source + answer
+def _joined(source: Any, answer: Any) -> Any:
     return (source if isinstance(source, dict) else {"SageMakerInput": source}) | {
         "SageMakerOutput": answer
     }
@@ -114,6 +143,7 @@ def _blamed_on(record: Record) -> Iterator[None]:
     try:
         yield
     except LookupError as error:
-        raise BadRecord(f"The filter {error}.", record.number) from None
+        message = f"The filter {error}. If the line is a title, remove it."
+        raise BadRecord(message, record.number) from None
     except (ValueError, RecursionError) as error:
         raise BadRecord(f"The record or its answer is not JSON: {error}.", record.number) from None

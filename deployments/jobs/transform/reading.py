@@ -12,7 +12,7 @@ from typing import IO, Any
 from ....configs.transform import Transform
 from ....handlers.errors import reason
 from ....sources import places
-from . import records
+from . import columns, records
 from .files import InputFile
 from .records import BadRecord
 from .scoring import Piece
@@ -50,12 +50,14 @@ def _pieces(files: Sequence[InputFile], job: Transform, size: int, first: int) -
                 with closing(fetch.result() or _opened(files[number])) as stored:
                     is_packed = job.compression_type == "Gzip"
                     file: Any = gzip.GzipFile(fileobj=stored) if is_packed else stored
-                    at = 0
-                    for data in records.pieces(file, job.split_type, size, job.max_payload):
+                    at, head = 0, records.filled(file, b"", columns.HEAD_BYTES)
+                    layout = columns.Layout.of(head, job)
+                    for data in records.pieces(file, job.split_type, size, job.max_payload, head):
                         if held:
                             yield held
                         read = stored.tell() - at if is_packed else len(data)
-                        held, at = Piece(number, data, not held, input_size=read), at + read
+                        held = Piece(number, data, not held, input_size=read, layout=layout)
+                        at += read
             except BadRecord as error:
                 failure = str(error), 1, 1
             except Exception as error:  # Of this file alone.

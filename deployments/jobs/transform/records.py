@@ -1,7 +1,6 @@
 """Cuts a file where its records end, and takes a piece apart into them."""
 
 import codecs
-import re
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,8 +9,6 @@ from typing import IO
 
 _RECORDIO_MAGIC = 0xCED7230A
 _BLOCK = 1 << 20
-_CSV_FIELD = rb'(?:"(?:[^"]|"")*+"[^,]*|[^",][^,]*|)'
-_CLOSED_CSV = re.compile(rb"%s(?:,%s)*+" % (_CSV_FIELD, _CSV_FIELD))
 
 
 class BadRecord(Exception):
@@ -28,22 +25,30 @@ class Record:
     framed: bytes  # as it is sent among others
 
 
-def pieces(file: IO[bytes], split_type: str, size: int, limit: int) -> Iterator[bytes]:
-    """Each has as many whole records as fit in `size`, or else one of up to `limit` bytes."""
+def pieces(
+    file: IO[bytes], split_type: str, size: int, limit: int, head: bytes = b""
+) -> Iterator[bytes]:
+    """Each has as many whole records as fit in `size`, or else one of up to `limit` bytes.
+
+    `head` is what has been read of the file already.
+    """
+    data, start = filled(file, head, limit + _BLOCK), 0
     if split_type == "None":
-        data = _filled(file, b"", limit + 1)
         if len(data) > limit:
             raise BadRecord(
                 "The file is larger than --max-payload-mb. Raise it, or set --split-type."
             )
         yield data
         return
-    data, start = _filled(file, b"", 4), 0
+    # A CR alone ends a line only in a file with no LF, such as an old Mac spreadsheet's.
+    has_cr_lines = split_type == "Line" and b"\n" not in data
     if split_type == "Line":
-        data = _without_mark(data)
+        _require_lines(data, has_cr_lines)
+        data = data.removeprefix(codecs.BOM_UTF8)
     while True:
-        if len(data) - start <= limit:
-            data, start = _filled(file, data[start:], limit + _BLOCK), 0
+        if not start or len(data) - start <= limit:
+            data, start = filled(file, data[start:], limit + _BLOCK), 0
+            data = data.replace(b"\r", b"\n") if has_cr_lines else data
         if start == len(data):
             return
         end = _end(data, start, split_type, size, limit)
@@ -56,7 +61,7 @@ def split(piece: bytes, split_type: str) -> tuple[list[Record], int]:
     if split_type == "None":
         return [Record(1, piece, piece)] if piece else [], 1
     if split_type == "Line":
-        lines = piece.splitlines()
+        lines = [line.rstrip(b"\r") for line in piece.removesuffix(b"\n").split(b"\n")]
         found = [Record(n, line, line + b"\n") for n, line in enumerate(lines, 1) if line.strip()]
         return found, len(lines)
     found, start = [], 0
@@ -67,13 +72,7 @@ def split(piece: bytes, split_type: str) -> tuple[list[Record], int]:
     return found, len(found)
 
 
-def with_open_quote(records: list[Record]) -> Record | None:
-    """The first line of CSV that ends inside a quoted field."""
-    quoted = (each for each in records if b'"' in each.payload)
-    return next((each for each in quoted if not _CLOSED_CSV.fullmatch(each.payload)), None)
-
-
-def _filled(file: IO[bytes], data: bytes, size: int) -> bytes:
+def filled(file: IO[bytes], data: bytes, size: int) -> bytes:
     blocks, have = [data], len(data)
     while have < size and (block := file.read(min(size - have, 8 * _BLOCK))):
         blocks.append(block)
@@ -81,12 +80,14 @@ def _filled(file: IO[bytes], data: bytes, size: int) -> bytes:
     return b"".join(blocks)
 
 
-def _without_mark(start: bytes) -> bytes:
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise BadRecord("The file is UTF-16, which cannot be cut at its lines. Save it as UTF-8.")
-    if start.startswith(b"\x1f\x8b"):
-        raise BadRecord("The file is compressed. Add --compression-type Gzip.")
-    return start.removeprefix(codecs.BOM_UTF8)
+def _require_lines(data: bytes, has_cr_lines: bool) -> None:
+    if b"\0" in data[:4096]:
+        raise BadRecord(
+            "The file is not UTF-8 text, so it cannot be cut at its lines. If it is UTF-16, save "
+            "it as UTF-8. If it is compressed, add --compression-type Gzip."
+        )
+    if has_cr_lines and data.count(b"\r") == 1 and not data.endswith(b"\r"):
+        raise BadRecord("Its one CR may end a line or be part of one. End each line with LF.")
 
 
 def _end(data: bytes, start: int, split_type: str, size: int, limit: int) -> int:

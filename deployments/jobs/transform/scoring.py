@@ -12,6 +12,7 @@ from ....handlers.codecs import media
 from ...replica.model import RunningModel
 from ...senders import Relay, whole
 from . import records
+from .columns import Layout
 from .processing import Processing
 from .records import BadRecord, Record
 
@@ -31,6 +32,7 @@ class Piece:
     lines: int = 0  # or records
     records: int = 0
     input_size: int = 0
+    layout: Layout = Layout()
     failure: tuple[str, int, int] | None = None  # and its first and last line in the piece
 
 
@@ -48,7 +50,7 @@ class Scorer:
         async def keep_sending() -> None:
             for piece, output, place, group in requests:
                 try:
-                    output[place] = await self._output(group)
+                    output[place] = await self._output(group, piece.layout)
                 except BadRecord as error:
                     _fail(piece, error)
 
@@ -71,7 +73,10 @@ class Scorer:
         found, piece.lines = records.split(piece.data, job.split_type)
         piece.records = len(found)
         is_csv = job.split_type == "Line" and media.essence(job.content_type) == media.CSV
-        if is_csv and b'"' in piece.data and (cut := records.with_open_quote(found)):
+        quoted = (each for each in found if b'"' in each.payload) if is_csv else ()
+        if cut := next(
+            (each for each in quoted if piece.layout.ends_in_quotes(each.payload)), None
+        ):
             if piece.is_first and piece.is_last and job.groups_records and not job.reads_records:
                 return [[Record(1, piece.data, piece.data)]]  # Nothing cuts it.
             message = (
@@ -80,22 +85,22 @@ class Scorer:
             _fail(piece, BadRecord(message, cut.number))
         return [found] if job.groups_records and found else [[each] for each in found]
 
-    async def _output(self, group: list[Record]) -> bytes:
-        reply = await self._reply(group, self._job.max_retries)
+    async def _output(self, group: list[Record], layout: Layout) -> bytes:
+        reply = await self._reply(group, layout, self._job.max_retries)
         if reply.status < 300:
-            return self._processing.output(group, reply)
+            return self._processing.output(group, layout, reply)
         # Halves are sent until the first record that fails is found. A hang is not sought.
         while len(group) > 1 and reply.status != 504:
             for half in (group[: len(group) // 2], group[len(group) // 2 :]):
-                if (found := await self._reply(half, 0)).status >= 300:
+                if (found := await self._reply(half, layout, 0)).status >= 300:
                     group, reply = half, found
                     break
             else:
                 break
         raise BadRecord(_gist(reply), group[0].number, group[-1].number)
 
-    async def _reply(self, group: list[Record], retries: int) -> Response:
-        body = self._processing.body(group)
+    async def _reply(self, group: list[Record], layout: Layout, retries: int) -> Response:
+        body = self._processing.body(group, layout)
         while (reply := await self._through_all(body)).status >= 500 and retries:
             retries -= 1
         return reply
