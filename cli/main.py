@@ -42,6 +42,13 @@ def _takes_sources(command: Callable[..., None]) -> Callable[..., None]:
     ):
         command = click.option(name, metavar=metavar, help=text)(command)
     command = click.option(
+        "--cortex-release",
+        "cortex",
+        metavar="VERSION",
+        callback=lambda _context, _option, release: release and {"release": release},
+        help="The Cortex release that a project ran on.",
+    )(command)
+    command = click.option(
         "--multi-model", is_flag=True, help="Each SOURCE holds archives that TargetModel picks."
     )(command)
     command = click.option(
