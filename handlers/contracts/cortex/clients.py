@@ -28,6 +28,9 @@ _LAYOUTS = {
     "tensorflow": "saved_model.pb and variables/",
 }
 
+# Members that reached TensorFlow Serving's own process.
+_NOT_OFFERED = ("stub", "tf_serving_url", "sync_models")
+
 VersionName = Union[str, int, None]
 
 
@@ -58,6 +61,14 @@ class Client(ABC):
             threading.Thread(
                 target=self._watch, args=[archive.options.cortex.poll_s], daemon=True
             ).start()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _NOT_OFFERED:
+            raise AttributeError(
+                f"The client's {name} is not offered, since no TensorFlow Serving runs beside the "
+                "predictor. Call the client's predict."
+            )
+        return object.__getattribute__(self, name)
 
     @abstractmethod
     def _load(self, folder: Path, version: Version) -> Any: ...
@@ -131,7 +142,8 @@ class Client(ABC):
 
 
 class PythonClient(Client):
-    load_model: Callable[[str], Any]
+    def set_load_method(self, load_model_fn: Callable[[str], Any]) -> None:
+        self._load_model = load_model_fn
 
     def get_model(
         self, model_name: str | None = None, model_version: VersionName = "latest"
@@ -139,7 +151,7 @@ class PythonClient(Client):
         return self._get(model_name, model_version)
 
     def _load(self, folder: Path, version: Version) -> Any:
-        return self.load_model(str(folder))
+        return self._load_model(str(folder))
 
 
 class RuntimeClient(Client):

@@ -5,14 +5,17 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
+from onnxruntime import datasets
 
 from ....configs import LoadError
 from ....sources import layout
 from ....sources.compat import removeprefix, removesuffix
 from ...errors import BadRequest
+from ...worker.placement import Placement
 from .clients import RuntimeClient, VersionName
 from .versions import Version
 
+_CUDA = "CUDAExecutionProvider"
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 
 
@@ -56,23 +59,8 @@ class OnnxClient(RuntimeClient):
         return self.session.get_inputs(), self.session.get_outputs()
 
     def _load(self, folder: Path, version: Version) -> dict[str, Any]:
-        provider = "CUDAExecutionProvider" if self._placement.gpu else "CPUExecutionProvider"
-        if provider not in onnxruntime.get_available_providers():
-            raise LoadError(
-                "A GPU is assigned, but this ONNX Runtime is for CPUs. List onnxruntime-gpu under "
-                "`requirements`."
-            )
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = self._placement.threads
-        # Each session has its own threads, and idle ones must not hold the cores.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         (file,) = (path for path in layout.files(folder) if path.suffix == ".onnx")
-        session = onnxruntime.InferenceSession(str(file), options, providers=[provider])
-        if provider not in session.get_providers():  # It falls back to the CPU without an error.
-            raise LoadError(
-                "A GPU is assigned, but ONNX Runtime cannot load its CUDA libraries. The log names "
-                "them. Install those, or set `gpus: 0`."
-            )
+        session = _session(str(file), self._placement)
         inputs = session.get_inputs()
         described = {each.name: {"shape": each.shape, "type": _dtype(each)} for each in inputs}
         return {
@@ -81,6 +69,37 @@ class OnnxClient(RuntimeClient):
             "signatures": inputs,
             "input_signatures": described,
         }
+
+
+def use_device(placement: Placement) -> None:
+    """Fails unless an assigned GPU runs a kernel."""
+    if not placement.gpu:
+        return
+    if _CUDA not in onnxruntime.get_available_providers():
+        raise LoadError(
+            "A GPU is assigned, but this ONNX Runtime is for CPUs. List onnxruntime-gpu under "
+            "`requirements`, or set `gpus: 0`."
+        )
+    if hasattr(onnxruntime, "preload_dlls"):  # It came with 1.21.
+        onnxruntime.preload_dlls()  # Finds the CUDA libraries that pip installed.
+    probe = _session(datasets.get_example("sigmoid.onnx"), placement)
+    probe.run([], {"x": np.zeros((3, 4, 5), np.float32)})
+
+
+def _session(file: str, placement: Placement) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = placement.threads
+    # Each session has its own threads, and idle ones must not hold the cores.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    provider = _CUDA if placement.gpu else "CPUExecutionProvider"
+    session = onnxruntime.InferenceSession(file, options, providers=[provider])
+    if provider not in session.get_providers():  # It falls back to the CPU without an error.
+        raise LoadError(
+            "A GPU is assigned, but ONNX Runtime cannot load its CUDA libraries, which the log "
+            "names. List onnxruntime-gpu[cuda,cudnn] under `requirements`, or set `gpus: 0`."
+        )
+    session.disable_fallback()  # Otherwise one failed call would move it to the CPU for good.
+    return session
 
 
 def _dtype(declared: Any) -> str:

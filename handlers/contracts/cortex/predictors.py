@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import logging
+import os
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -49,6 +50,7 @@ class Predictor:
 def build(api: Api, archive: Archive, placement: Placement, models_folder: Path) -> Predictor:
     logging.getLogger("cortex").setLevel(getattr(logging, api.log_level.upper(), logging.INFO))
     usercode.lead_import_path(archive.root / api.python_path)
+    os.environ["CORTEX_PROJECT_DIR"] = str(archive.root)
     sys.path.append(str(archive.root))
     storage = Storage.of(archive, is_live=api.dialect.reloads)
     config = _merged(api.config, (placement.job or {}).get("config") or {})
@@ -80,8 +82,12 @@ def _client(
         return clients.PythonClient(api, storage, archive, placement, folder)
     if api.runtime == "onnx":
         from .onnx_client import OnnxClient as Runtime
+        from .onnx_client import use_device
     else:
+        from ...runtimes.saved_model import use_device
         from .tensorflow_client import TensorFlowClient as Runtime
+    # Now, since a cached model is loaded only when it is first asked for.
+    use_device(placement)
     client = Runtime(api, storage, archive, placement, folder)
     client.preload()
     return client
@@ -150,7 +156,7 @@ def _from_class(
     # In two steps, so that the constructor can already ask its client for a model.
     instance: Any = cls.__new__(cls)  # pyright: ignore[reportCallIssue]
     if "load_model" in takes:
-        client.load_model = instance.load_model
+        client.set_load_method(instance.load_model)
     instance.__init__(**{name: offered[name] for name in wanted})
     bound = {name: Method(getattr(instance, name), names) for name, names in takes.items()}
     return Predictor(

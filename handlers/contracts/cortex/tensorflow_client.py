@@ -30,7 +30,6 @@ class TensorFlowClient(RuntimeClient):
     def __init__(
         self, api: Api, storage: Storage, archive: Archive, placement: Placement, folder: Path
     ) -> None:
-        saved_model.use_device(placement.gpu, placement.threads)
         self._max_bytes = archive.max_bytes
         self._batched = BatchedCall(self._run, archive.options.batch.max_size or 1)
         super().__init__(api, storage, archive, placement, folder)
@@ -50,13 +49,14 @@ class TensorFlowClient(RuntimeClient):
         definitions = self._get(None, "latest")["signature_def"]
         return definitions, definitions
 
-    def info(self, key: str) -> Any:
-        if key != "model_metadata" or self.caching:
-            return super().info(key)
+    @property
+    def metadata(self) -> dict[str, Any]:
+        if self.caching:
+            return super().metadata
         shown = ("disk_path", "signature_def", "signature_key", "input_signatures")
         return {
             f"{name}-{number}": {field: self._get(name, number)[field] for field in shown}
-            for name, known in self.metadata.items()
+            for name, known in super().metadata.items()
             for number in known["versions"]
         }
 
@@ -74,7 +74,6 @@ class TensorFlowClient(RuntimeClient):
         key = _signature_key(list(model.signatures), version.signature_key)
         return {
             "name": version.name,
-            "owner": model,
             "signature": model.signatures[key],
             "disk_path": str(folder),
             "signature_def": {
@@ -117,15 +116,12 @@ def _converted(given: Any, model: dict[str, Any]) -> Arrays:
             )
     arrays = {}
     for name, wanted in inputs.items():
-        dtype, shape = wanted.dtype, wanted.shape
         try:
-            array = tf.make_ndarray(tf.make_tensor_proto(given[name], dtype))
+            arrays[name] = tf.make_ndarray(tf.make_tensor_proto(given[name], wanted.dtype))
         except (TypeError, ValueError, OverflowError) as error:
             raise BadRequest(
-                f"the input '{name}' must be {dtype.name}: {str(error)[:200]}"
+                f"the input '{name}' must be {wanted.dtype.name}: {str(error)[:200]}"
             ) from None
-        # TensorFlow Serving takes a scalar for a vector, and callers rely on it.
-        arrays[name] = array.reshape((1,) * (len(shape or ()) - array.ndim) + array.shape)
     return arrays
 
 

@@ -8,7 +8,7 @@ from ....configs import LoadError
 from ....sources import layout
 from ...planning.archive import Archive
 
-_DEFAULT_VARIABLE = "SAGEMAKER_TFS_DEFAULT_MODEL_NAME"
+DEFAULT_VARIABLE = "SAGEMAKER_TFS_DEFAULT_MODEL_NAME"
 
 
 def folders(archive: Archive) -> list[Path]:
@@ -39,19 +39,16 @@ def find(archive: Archive) -> dict[str, dict[int, Path]]:
     return dict(sorted(found.items()))
 
 
-def default_name(archive: Archive, names: list[str]) -> str:
-    name = archive.env.get(_DEFAULT_VARIABLE) or names[0]
-    if name not in names:
-        raise LoadError(f"{_DEFAULT_VARIABLE} must be one of the archive's: {', '.join(names)}.")
+def default_name(archive: Archive, names: list[str]) -> str | None:
+    """None where the container's choice depended on the order of its file system."""
+    name = archive.env.get(DEFAULT_VARIABLE) or (names[0] if len(names) == 1 else None)
+    if name not in (*names, None):
+        raise LoadError(f"{DEFAULT_VARIABLE} must be one of the archive's: {', '.join(names)}.")
     return name
 
 
-def doubts(archive: Archive) -> list[str]:
-    names = list(find(archive))
-    name = default_name(archive, names)
-    if len(names) == 1 or archive.env.get(_DEFAULT_VARIABLE):
-        return []
-    return [
-        f"{name} answers by default, as the first of {', '.join(names)}. The container's choice "
-        f"depended on its file system, so set {_DEFAULT_VARIABLE}."
-    ]
+def no_default(names: list[str]) -> str:
+    return (
+        f"The archive holds {', '.join(names)}, and none is the default. Set {DEFAULT_VARIABLE} "
+        "in `env`, or send tfs-model-name in X-Amzn-SageMaker-Custom-Attributes."
+    )

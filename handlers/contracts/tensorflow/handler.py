@@ -16,7 +16,7 @@ from ....configs import LoadError
 from ....sources.workspace import Workspace
 from ... import timing
 from ...codecs import media, text
-from ...errors import RequestError, text_of
+from ...errors import BadRequest, RequestError, text_of
 from ...interface import Handler, Request, Response
 from ...planning.archive import Archive
 from ...runtimes import saved_model
@@ -24,7 +24,7 @@ from ...worker import usercode
 from ...worker.placement import Placement
 from ..container.process import enter_container
 from ..container.variables import is_multi_model, whole_number
-from . import converter
+from . import bundles, converter
 from .listener import Listener
 from .serving import Serving, error_body
 
@@ -35,8 +35,10 @@ _LAST_TO_ECHO_ACCEPT = (2, 19)
 def load(
     archive: Archive, script: Path | None, placement: Placement, workspace: Workspace
 ) -> Handler:
-    threads = whole_number(archive.env, "SAGEMAKER_TFS_INTRA_OP_PARALLELISM")
-    saved_model.use_device(placement.gpu, threads or placement.threads)
+    for pool in ("INTRA", "INTER"):
+        if threads := whole_number(archive.env, f"SAGEMAKER_TFS_{pool}_OP_PARALLELISM"):
+            os.environ[f"TF_NUM_{pool}OP_THREADS"] = str(threads)
+    saved_model.use_device(placement)
     serving, code = Serving(archive), script.parent if script else archive.root / "code"
     if script is None:
         is_python = (code / "requirements.txt").exists() or (code / "lib").exists()
@@ -44,7 +46,7 @@ def load(
             serving, archive
         )
     # After TensorFlow's import, since in the container it did not see these packages.
-    usercode.lead_import_path(code / "lib")
+    usercode.lead_import_path(*([archive.script / "lib"] if archive.script else []), code / "lib")
     enter_container(archive, script, placement)
     return Script(serving, archive, script)
 
@@ -60,7 +62,7 @@ class Context(NamedTuple):
     request_content_type: str
     accept_header: str
     content_length: int
-    timeout: float
+    timeout: int
 
 
 class _Base(Handler):
@@ -83,9 +85,18 @@ class _Base(Handler):
     def error_response(self, error: RequestError, request: Request) -> Response:
         return Response(error_body(error.message), media.JSON, error.status)
 
+    def _asked(self, request: Request) -> tuple[str | None, str | None, str | None]:
+        """The model's name, version and method, where the caller chose them."""
+        found = dict(re.findall(r"tfs-([a-z-]+)=([^,]+)", request.headers.get(_ATTRIBUTES, "")))
+        if is_multi_model(self._archive.env) and len(self._serving.models) == 1:
+            found["model-name"] = self._serving.default_name  # TargetModel has chosen it.
+        return found.get("model-name"), found.get("model-version"), found.get("method")
+
     def _target(self, request: Request) -> tuple[str, str | None, str]:
-        name, version, method = _asked(request)
-        return name or self._serving.default_name, version, method or "predict"
+        name, version, method = self._asked(request)
+        if not (name := name or self._serving.default_name):
+            raise BadRequest(bundles.no_default(list(self._serving.models)))
+        return name, version, method or "predict"
 
     def _path(self, request: Request, escape: Any = str) -> str:
         name, version, method = (each and escape(each) for each in self._target(request))
@@ -119,7 +130,9 @@ class Script(_Base):
         super().__init__(serving, archive)
         self._listener = Listener(serving)
         os.environ["TFS_REST_PORTS"] = os.environ["TFS_REST_PORT"] = str(self._listener.port)
-        os.environ["TFS_DEFAULT_MODEL_NAME"] = serving.default_name
+        os.environ["TFS_DEFAULT_MODEL_NAME"] = str(serving.default_name)
+        instances = whole_number(archive.env, "SAGEMAKER_TFS_INSTANCE_COUNT") or 1
+        self._wait_s = whole_number(archive.env, "SAGEMAKER_TFS_WAIT_TIME_SECONDS", 55 // instances)
         # A proxy could not reach this port.
         direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")  # noqa: SIM112
         if direct != "*":
@@ -140,7 +153,7 @@ class Script(_Base):
 
     def handle(self, request: Request) -> Response:
         context = Context(
-            *_asked(request),
+            *self._asked(request),
             f"http://localhost:{self._listener.port}{self._path(request, _escaped)}",
             None,
             None,
@@ -148,7 +161,7 @@ class Script(_Base):
             request.content_type or media.JSON,
             request.headers.get("accept") or media.JSON,
             len(request.body),
-            self._archive.options.timeout_s,
+            self._wait_s,
         )
         try:
             result = self._run(request, context)
@@ -180,7 +193,8 @@ class Script(_Base):
         timing.stage("model")
         # What `requests.post` would send, without the trip through the listener.
         sent: Any = requests.Request("POST", context.rest_uri, data=given).prepare().body or b""
-        sent = sent.read() if hasattr(sent, "read") else sent
+        if not isinstance(sent, (bytes, bytearray, str)):  # It is a file or a generator.
+            sent = b"".join(map(text.as_bytes, sent))
         response = requests.Response()
         response.status_code, body = self._serving.answer(
             "POST", self._path(request), text.as_bytes(sent)
@@ -189,12 +203,6 @@ class Script(_Base):
         response.headers["Content-Type"] = media.JSON
         timing.stage("encode")
         return self._script.output_handler(response, context)
-
-
-def _asked(request: Request) -> tuple[str | None, str | None, str | None]:
-    """The model's name, version and method, where the caller chose them."""
-    found = dict(re.findall(r"tfs-([a-z-]+)=([^,]+)", request.headers.get(_ATTRIBUTES, "")))
-    return found.get("model-name"), found.get("model-version"), found.get("method")
 
 
 def _escaped(part: str) -> str:

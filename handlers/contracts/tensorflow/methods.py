@@ -22,12 +22,16 @@ def predict(request: dict[str, Any], signature: Signature, run: Run) -> dict[str
         given = _named(request["inputs"], signature)
     else:
         raise BadRequest("Missing 'inputs' or 'instances' key")
-    outputs = run(
-        {
-            name: tensors.read(given[name], name, each.dtype.name)
-            for name, each in signature.inputs.items()
-        }
-    )
+    arrays = {}
+    for name, wanted in signature.inputs.items():
+        try:
+            arrays[name] = tensors.read(given[name], name, wanted.dtype.name)
+        except tensors.WrongType as error:
+            if "inputs" in request:
+                raise BadRequest(f"{error.message}, in the input {name}") from None
+            key = name if _is_object(request["instances"][0]) else None
+            raise _in_instance(error.row, key, error.message) from None
+    outputs = run(arrays)
     written = {name: tensors.write(array, name) for name, array in sorted(outputs.items())}
     only = next(iter(written.values())) if len(written) == 1 else None
     if "inputs" in request:
@@ -47,7 +51,7 @@ def classify(request: dict[str, Any], signature: Signature, run: Run) -> dict[st
     outputs = _on_examples(request, signature, run, "classify")
     classes, scores = outputs.get("classes"), outputs.get("scores")
     given = classes if scores is None else scores
-    if given is None or given.ndim != 2:
+    if given is None or given.ndim != 2 or len(given) != len(request["examples"]):
         raise BadRequest(
             "The signature has neither classes nor scores with a row for each example."
         )
@@ -86,24 +90,30 @@ def _by_column(instances: Any, signature: Signature) -> dict[str, Any]:
         return _named(instances, signature)
     for number, instance in enumerate(instances):
         if not _is_object(instance) or instance.keys() != signature.inputs.keys():
-            raise BadRequest(
-                f"Instance {number} must have exactly the signature's inputs: "
-                f"{', '.join(sorted(signature.inputs))}."
-            )
+            unknown = instance.keys() - signature.inputs.keys() if _is_object(instance) else ()
+            names = ", ".join(sorted(signature.inputs))
+            problem = f"it must have exactly the signature's inputs: {names}."
+            raise _in_instance(number, min(unknown, default="")[:100], problem)
     return {name: [instance[name] for instance in instances] for name in signature.inputs}
 
 
+def _in_instance(number: int, key: str | None, problem: str) -> BadRequest:
+    """In the server's words, which callers match."""
+    place = f"{number} key: {key}" if key else number
+    return BadRequest(
+        f"Failed to process element: {place} of 'instances' list. Error: Invalid argument: "
+        + problem
+    )
+
+
 def _on_examples(request: dict[str, Any], signature: Signature, run: Run, method: str) -> Arrays:
-    found = signature.definition.method_name
-    if found != f"tensorflow/serving/{method}" or len(signature.inputs) != 1:
-        raise BadRequest(
-            f"Expected the signature's method_name to be tensorflow/serving/{method}. Was: {found}"
-        )
+    if list(signature.inputs) != ["inputs"]:  # The server does not look at its method_name.
+        raise BadRequest(f"To {method}, a signature must have one input, named inputs.")
     examples, context = request.get("examples"), request.get("context", {})
     if type(examples) is not list or not examples or not all(map(_is_object, [*examples, context])):
         raise BadRequest("'examples' must be a list of objects, and 'context' an object.")
     serialized = [_example({**context, **example}) for example in examples]
-    return run({next(iter(signature.inputs)): np.array(serialized, object)})
+    return run({"inputs": np.array(serialized, object)})
 
 
 def _example(features: dict[str, Any]) -> bytes:

@@ -56,7 +56,11 @@ class Serving:
             request, signatures[key], partial(self._run, signatures[key])
         )
         ((label, value),) = reply.items()
-        return f'{{\n    "{label}": {json.dumps(value)}\n}}'.encode()
+        written = json.dumps(value, ensure_ascii=False)
+        if label == "predictions":  # The server closes this list on a line of its own.
+            written = f"{written[:-1]}\n    ]"
+        # A string that is not UTF-8 goes out as the bytes that it is, as from the server.
+        return f'{{\n    "{label}": {written}\n}}'.encode(errors="surrogateescape")
 
     def answer(self, verb: str, path: str, body: bytes) -> tuple[int, bytes]:
         """The status and body of the reply to any HTTP request."""
@@ -125,8 +129,11 @@ def _run(calls: list[_Call]) -> list[Arrays]:
 def _load(folder: Path, name: str) -> SavedModel:
     try:
         return SavedModel(folder)
+    except LoadError:
+        raise
     except Exception as error:
         raise LoadError(
-            f"TensorFlow {saved_model.tf.__version__} cannot load the model {name}. It may be "
-            f"damaged, or need `image` and `libraries: image`. {summary(error)}"
+            f"TensorFlow {saved_model.tf.__version__} cannot load the model {name}. If its files "
+            "are whole, pin the tensorflow that saved it under `requirements`. "
+            f"{summary(error)}"
         ) from None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import math
 from itertools import chain
 from typing import Any
 
@@ -14,6 +15,16 @@ from ...errors import BadRequest, RequestError
 _FLOATS = {"float32": "float", "float64": "double"}
 _WHOLE = ("int8", "int16", "int32", "int64", "uint8", "uint32", "uint64")
 _MOST_AXES = 32
+_JSON_TYPES = {str: "String", dict: "Object", list: "Array", int: "Number", float: "Number"}
+
+
+class WrongType(BadRequest):
+    def __init__(self, value: Any, expected: str, row: int) -> None:
+        kind = _JSON_TYPES.get(type(value)) or json.dumps(value).title()
+        super().__init__(
+            f"JSON Value: {_shown(value)} Type: {kind} is not of expected type: {expected}"
+        )
+        self.row = row
 
 
 def is_bytes(value: Any) -> bool:
@@ -22,26 +33,29 @@ def is_bytes(value: Any) -> bool:
 
 def as_bytes(value: Any) -> bytes:
     try:
-        return base64.b64decode(value["b64"], validate=True) if is_bytes(value) else value.encode()
-    except (ValueError, TypeError):
+        if not is_bytes(value):
+            return value.encode()
+        # The server skips white space, such as MIME's line breaks, and needs no padding.
+        digits = "".join(value["b64"].split())
+        return base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
+    except (ValueError, AttributeError):
         raise BadRequest(f"JSON Value: {_shown(value)} is neither valid text nor base64.") from None
 
 
 def read(value: Any, name: str, dtype: str) -> np.ndarray:
     shape, values = _flattened(value, name)
     if dtype == "string":
-        _require(values, (str, dict), name, dtype)
-        _require([each for each in values if not is_bytes(each)], (str,), name, dtype)
+        _require(["" if is_bytes(each) else each for each in values], (str,), shape, dtype)
         return np.array(list(map(as_bytes, values)), object).reshape(shape)
     if dtype in _FLOATS:
-        _require(values, (float, int), name, _FLOATS[dtype])
+        _require(values, (float, int), shape, _FLOATS[dtype])
     elif dtype in _WHOLE:
-        _require(values, (int,), name, dtype)
+        _require(values, (int,), shape, dtype)
         limits = np.iinfo(dtype)
         if values and not limits.min <= min(values) <= max(values) <= limits.max:
             raise BadRequest(f"A value of the input {name} is out of the range of {dtype}.")
     elif dtype == "bool":
-        _require(values, (bool,), name, dtype)
+        _require(values, (bool,), shape, dtype)
     else:
         raise RequestError(f"The input {name} is {dtype}, which JSON cannot be turned into.", 501)
     try:
@@ -56,7 +70,9 @@ def write(array: np.ndarray, name: str = "") -> Any:
     if array.dtype.kind in "OS":
         wraps = name.endswith("_bytes")
         values = [
-            {"b64": base64.b64encode(each).decode()} if wraps else each.decode(errors="replace")
+            {"b64": base64.b64encode(each).decode()}
+            if wraps
+            else each.decode(errors="surrogateescape")
             for each in array.ravel()
         ]
         return np.array(values, object).reshape(array.shape).tolist()
@@ -86,12 +102,10 @@ def _flattened(value: Any, name: str) -> tuple[list[int], list[Any]]:
     return shape, level
 
 
-def _require(values: list[Any], types: tuple[type, ...], name: str, expected: str) -> None:
+def _require(values: list[Any], types: tuple[type, ...], shape: list[int], expected: str) -> None:
     if set(map(type, values)) - set(types):
-        wrong = next(each for each in values if type(each) not in types)
-        raise BadRequest(
-            f"JSON Value: {_shown(wrong)} of the input {name} is not of expected type: {expected}"
-        )
+        index = next(index for index, each in enumerate(values) if type(each) not in types)
+        raise WrongType(values[index], expected, index // math.prod(shape[1:]))
 
 
 def _shown(value: Any) -> str:

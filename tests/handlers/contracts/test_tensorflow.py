@@ -1,17 +1,21 @@
 import base64
 import json
+import re
 import shutil
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from rehost.cli.check import findings
 from rehost.configs import LoadError
 from rehost.handlers import RequestError
 from rehost.handlers.contracts.tensorflow import converter
-from support import CSV, JSON, cortex, tar, write
+from support import CSV, JSON, REPOSITORY, cortex, tar, write
 from support.local import planned, request
 
 LINES = "application/jsonlines"
+DOUBLE = {"SAGEMAKER_TFS_DEFAULT_MODEL_NAME": "double"}
+INPUTS = REPOSITORY / "tests/inputs"
 
 
 def asking(text):
@@ -61,9 +65,9 @@ def saved(tmp_path_factory):
 
 @pytest.fixture
 def scripted(load, saved, tmp_path):
-    def scripted(files, **args):
+    def scripted(files, env=None):
         shutil.copytree(saved, tmp_path, dirs_exist_ok=True)
-        return load(write(tmp_path, files), **args)
+        return load(write(tmp_path, files), env=DOUBLE | (env or {}))
 
     return scripted
 
@@ -96,19 +100,16 @@ def test_any_text_is_a_request_or_a_clear_error(text, kind):
 
 
 def test_rows_columns_versions_and_models(load, saved):
-    model = load(saved)
+    model = load(saved, env=DOUBLE)
     assert model.description["savedModels"] == {"double": [1, 10], "mixed": [1], "old": [1]}
     assert model({"instances": [0.5]}).json == {"predictions": [10.0]}
-    assert model({"instances": [{"x": 0.05}]}, headers=asking("a=b,tfs-model-version=1")).text.split() == [
-        "{", '"predictions":', "[0.1]", "}"
-    ]  # fmt: skip
+    assert model({"instances": [{"x": 0.05}]}, headers=asking("a=b,tfs-model-version=1")).text == (
+        '{\n    "predictions": [0.1\n    ]\n}'
+    )  # fmt: skip
     assert model({"inputs": {"x": [1], "extra": 0}}).json == {"outputs": [20.0]}
     lines = model("1\n2", CSV, LINES)
-    assert (lines.json, lines.content_type, "\n" in lines.text) == (
-        {"predictions": [20, 40]},
-        LINES,
-        False,
-    )
+    assert (lines.json, lines.content_type) == ({"predictions": [20, 40]}, LINES)
+    assert lines.text == '{    "predictions": [20.0, 40.0    ]}'
     mixed = asking("tfs-model-name=mixed")
     assert model('{"a": [1, 2], "n": 2}\n{"a": [3, 4], "n": 1}', LINES, headers=mixed).json == {
         "predictions": [{"n": 2, "sum": 6}, {"n": 1, "sum": 7}]
@@ -132,13 +133,17 @@ def test_classify_and_regress(load, saved):
 
 
 def test_bad_requests_get_tensorflow_servings_errors(load, saved):
-    model, mixed = load(saved), "tfs-model-name=mixed"
+    model, mixed = load(saved, env=DOUBLE), "tfs-model-name=mixed"
     for body, kind, attributes, status, text in [
         ("{", JSON, "", 400, "JSON Parse error"),
         ("1", "image/png", "", 415, "Unsupported Media Type: image/png"),
         ({"examples": []}, JSON, "", 400, "Missing 'inputs' or 'instances' key"),
         ({"instances": []}, JSON, "", 400, "at least one"),
         ({"instances": ["1"]}, JSON, "", 400, "not of expected type: float"),
+        ({"instances": [[1], ["]["]]}, JSON, "", 400, "element: 1 of 'instances' list. Error: "),
+        ({"instances": [{"x": True}]}, JSON, "", 400, "0 key: x of 'instances' list"),
+        ({"junk": 1}, JSON, "", 400, "Failed to process element: 0 key: junk of 'instances'"),
+        ({"inputs": ["a"]}, JSON, "", 400, '"a" Type: String is not of expected type: float'),
         ({"instances": [None]}, JSON, "", 400, "not of expected type: float"),
         ({"instances": [[1], [1, 2]]}, JSON, "", 400, "differ in length"),
         ({"instances": [1], "signature_name": "no"}, JSON, "", 400, "serving_default"),
@@ -157,7 +162,7 @@ def test_bad_requests_get_tensorflow_servings_errors(load, saved):
 
 def test_batching_is_the_endpoints_choice(load, saved):
     assert not load(saved).handler.batched
-    model = load(saved, env={"SAGEMAKER_TFS_ENABLE_BATCHING": "true"})
+    model = load(saved, env=DOUBLE | {"SAGEMAKER_TFS_ENABLE_BATCHING": "true"})
     older = asking("tfs-model-version=1")
     answers = model.together(
         [
@@ -251,6 +256,17 @@ def test_an_archives_lone_folders_name_its_model(load, saved, tmp_path, top, nam
             },
             "gRPC",
         ),
+        (
+            {
+                "1/saved_model.pb": "",
+                "code/inference.py": "import grpc\ndef handler(d, c): c.channel.unary_unary('m')",
+            },
+            "gRPC",
+        ),
+        (
+            {"1/saved_model.pb": "", "code/inference.py": "def handler(d, c): 'localhost:8501'"},
+            "port 8501.*rest_uri",
+        ),
         ({"a/m/1/saved_model.pb": "", "b/m/1/saved_model.pb": ""}, "both hold a model named m"),
     ],
 )
@@ -259,5 +275,135 @@ def test_what_cannot_be_served_says_why(load, tmp_path, files, reason):
         load(write(tmp_path, files))
 
 
-def test_a_guessed_default_model_is_shown(saved):
-    assert "double answers by default" in planned(saved).plan.warnings[0]
+def test_a_request_is_refused_where_its_model_would_be_a_guess(load, saved):
+    model = load(saved)
+    refused = model("1", CSV)
+    assert (refused.status, "Set SAGEMAKER_TFS_DEFAULT_MODEL_NAME" in refused.text) == (400, True)
+    assert model("1", CSV, headers=asking("tfs-model-name=double")).json == {"predictions": [20]}
+
+
+def test_strings_keep_their_bytes(load, saved):
+    model, data = load(saved, env={"SAGEMAKER_TFS_DEFAULT_MODEL_NAME": "mixed"}), b"\xff\xfe" * 50
+
+    def echoed(value):
+        return model({"signature_name": "strings", "instances": [value]})
+
+    whole = base64.b64encode(data).decode()
+    for spelling in (base64.encodebytes(data).decode(), whole.rstrip("="), f" {whole}\r\n"):
+        body = echoed({"b64": spelling}).body
+        assert (data in body, whole.encode() in body) == (True, True)
+    assert "é".encode() in echoed("é").body
+    assert [echoed({"b64": bad}).status for bad in ("a", "a*bc", 1)] == [400] * 3
+
+
+def test_a_keras_2_export_with_an_optimizer_is_served(load):
+    sample = json.loads((INPUTS / "keras2_savedmodel.expected.json").read_text())
+    answer = load(INPUTS / "keras2_savedmodel")(sample["rows"]).json["predictions"]
+    assert answer == [pytest.approx(row, 1e-6) for row in sample["expected"]]
+
+
+@pytest.mark.parametrize("init_key", ["legacy_init_op", "saved_model_main_op", None])
+def test_an_old_graph_runs_whatever_its_signatures_say(load, tmp_path, init_key):
+    """Its variable is restored, and its table is filled from an asset."""
+    import tensorflow as tf
+    from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
+
+    def signature(given, wanted, dtype):
+        return SignatureDef(
+            inputs={"x": TensorInfo(name=given, dtype=dtype.as_datatype_enum)},
+            outputs={"y": TensorInfo(name=wanted, dtype=dtype.as_datatype_enum)},
+        )
+
+    v1, words = tf.compat.v1, write(tmp_path, {"words.txt": "no\nyes\n"}) / "words.txt"
+    with tf.Graph().as_default(), v1.Session() as session:
+        x, word = v1.placeholder(tf.float32, [None, 1], "x"), v1.placeholder(tf.string, name="word")
+        tf.add(x / 2, v1.Variable(3.0, use_resource=False), "y")
+        table = v1.lookup.StaticHashTable(
+            tf.lookup.TextFileInitializer(str(words), tf.string, -2, tf.int64, -1), -1
+        )
+        tf.identity(table.lookup(word), "index")
+        session.run(v1.global_variables_initializer())
+        signatures = {
+            "serving_default": signature("x:0", "y:0", tf.float32),
+            "mistyped": signature("word", "index", tf.float32),
+            "broken": signature("gone:0", "y:0", tf.float32),
+        }
+        builder = v1.saved_model.Builder(str(tmp_path / "model/1"))
+        assets, init = v1.get_collection(v1.GraphKeys.ASSET_FILEPATHS), v1.tables_initializer()
+        if init_key:
+            v1.add_to_collection(init_key, init)
+        builder.add_meta_graph_and_variables(
+            session, ["serve"], signatures, assets, main_op=None if init_key else init
+        )
+        builder.save()
+    words.unlink()
+    model = load(tmp_path / "model")
+    assert model({"instances": [1, 2]}).json == {"predictions": [3.5, 4]}
+    assert model({"instances": [[1, 2]]}).json == {"predictions": [[3.5, 4]]}
+    mistyped = {"signature_name": "mistyped", "instances": ["yes", "maybe"]}
+    assert model(mistyped).json == {"predictions": [1, -1]}
+    assert "gone:0" in model({"signature_name": "broken", "instances": [1]}).text
+
+
+def test_a_model_without_its_variables_does_not_load(load, saved, tmp_path):
+    shutil.copytree(saved / "a/double/1", tmp_path / "1", ignore=shutil.ignore_patterns("var*"))
+    with pytest.raises(LoadError, match="cannot load the model.*variables"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("op", "package"),
+    [
+        ("CaseFoldUTF8", "tensorflow-text"),
+        ("TFText>RoundRobinTrim", "tensorflow-text"),
+        ("SimpleMLInferenceOpWithHandle", "tensorflow-decision-forests"),
+    ],
+)
+def test_the_servers_built_in_operations_bring_their_package(tmp_path, op, package):
+    from rehost.handlers.runtimes.saved_model import SavedModel, saved_model_pb2
+
+    saved = saved_model_pb2.SavedModel()
+    graph = saved.meta_graphs.add().graph_def
+    graph.node.add(name=op, op="Identity", input=[op])
+    write(tmp_path, {"named/1/saved_model.pb": saved.SerializeToString()})
+    assert package not in planned(tmp_path / "named").plan.recipe.packages
+    graph.library.function.add().node_def.add(name="a", op=op)
+    write(tmp_path, {"used/1/saved_model.pb": saved.SerializeToString()})
+    assert package in planned(tmp_path / "used").plan.recipe.packages
+    with pytest.raises(LoadError, match=f"operations of {package}.*`requirements`"):
+        SavedModel(tmp_path / "used/1")
+
+
+def test_an_assigned_gpu_that_tensorflow_cannot_use_fails_the_load(load, saved):
+    with pytest.raises(LoadError, match=r"A GPU is assigned.*tensorflow\[and-cuda\]"):
+        load(saved, on_gpu=True)
+
+
+def test_an_archives_own_script_comes_before_the_universal_one(load, saved, s3, tmp_path):
+    code = (
+        "import requests\ndef handler(d, c): return '%s ' + requests.post(c.rest_uri, d).text, ''"
+    )
+    s3.put_object(Bucket="models", Key="code/inference.py", Body=code % "universal")
+    s3.put_object(Bucket="models", Key="code/requirements.txt", Body="numpy")
+    env = {
+        "SAGEMAKER_MULTI_MODEL": "true",
+        "SAGEMAKER_MULTI_MODEL_UNIVERSAL_BUCKET": "models",
+        "SAGEMAKER_MULTI_MODEL_UNIVERSAL_PREFIX": "code/",
+    }
+    shutil.copytree(saved / "a/double/1", tmp_path / "1")
+    for files, who in (({}, "universal"), ({"code/inference.py": code % "own"}, "own")):
+        model = load(write(tmp_path, files), env=env)
+        # The archive has been chosen, so the container passed over a model's name.
+        words = model({"instances": [1]}, headers=asking("tfs-model-name=other")).text.split()
+        assert (words[0], words[3]) == (who, "[2.0")
+        assert planned(tmp_path, env=env).plan.recipe.requirements_file == "script/requirements.txt"
+
+
+def test_hooks_under_a_tensorflow_image_get_a_way_out_that_works(load):
+    source = INPUTS / "tf_image_with_hooks"
+    args = {"source": str(source), "image": "tensorflow-inference:2.19-cpu", "libraries": "server"}
+    (checked,) = findings.examine_named([("test", args)])
+    (problem,) = checked.problems
+    name, value = re.search(r"remove `image`.* set (\w+)=(\S+) in `env`", problem).groups()
+    sample = json.loads((INPUTS / "tf_image_with_hooks.expected.json").read_text())
+    assert load(source, env={name: value})(sample["rows"]).json == pytest.approx(sample["expected"])
