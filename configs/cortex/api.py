@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from .releases import Dialect
+
 SINGLE_MODEL = "_cortex_default"
 
 # A predictor class; the later Handler class; `init` and `predict`; `pre_` and `post_inference`.
@@ -19,32 +21,6 @@ class ModelSource:
 
 
 @dataclass(frozen=True)
-class Dialect:
-    """The ways in which releases answer differently."""
-
-    always_json: bool  # every payload is parsed as JSON
-    text_payloads: bool  # text/plain arrives as str
-    raw_replies: bool  # a str or bytes result is sent as it is
-    flask_errors: bool
-    payload_word: str
-    info_key: str
-    reloads: bool
-
-    @classmethod
-    def of(cls, minor: int) -> Dialect:
-        info_key = "model_signature" if minor <= 17 else "model_signatures"
-        return cls(
-            always_json=minor <= 16,
-            text_payloads=minor >= 25,
-            raw_replies=minor >= 16,
-            flask_errors=minor <= 13,
-            payload_word="sample" if minor <= 11 else "payload",
-            info_key=info_key if minor <= 21 else "model_metadata",
-            reloads=minor >= 22,
-        )
-
-
-@dataclass(frozen=True)
 class Api:
     name: str
     endpoint: str
@@ -52,14 +28,15 @@ class Api:
     is_async: bool
     runtime: Literal["python", "onnx", "tensorflow"]
     style: Style
-    release: str
-    release_is_guess: bool
+    release: str  # such as "0.20", or "0.19 to 0.33"
     dialect: Dialect
     code: str | None
     config: dict[str, Any]
     python_path: str
     log_level: str
     requirements: str
+    conda_file: str
+    shell_file: str
     models: tuple[ModelSource, ...]
     models_dir: ModelSource | None
     cache_size: int | None

@@ -10,7 +10,7 @@ _REPLICA_KEYS = ("min_replicas", "max_replicas", "init_replicas")
 _DEFAULT_CPU = 0.2
 
 
-def sets_replicas(section: Section) -> bool:
+def _sets_replicas(section: Section) -> bool:
     return any(key in section for key in _REPLICA_KEYS)
 
 
@@ -22,11 +22,11 @@ def settings(
     cpus, memory, gpus = (compute.quantity(key) for key in ("cpu", "mem", "gpu"))
     replicas: Any = 1
     if (
-        sets_replicas(compute)
-        or sets_replicas(autoscaling)
+        _sets_replicas(compute)
+        or _sets_replicas(autoscaling)
         or "target_replica_concurrency" in autoscaling
     ):
-        counts = compute if sets_replicas(compute) else autoscaling
+        counts = compute if _sets_replicas(compute) else autoscaling
         replicas = _autoscaling(counts, autoscaling, processes * threads)
         # Without a reservation, nothing would stop a hundred replicas from landing on one node.
         cpus = cpus or (_DEFAULT_CPU if replicas["max"] > replicas["min"] else None)

@@ -10,8 +10,8 @@ import yaml
 
 from .. import yamls
 from ..errors import ConfigError, IsEndpoint, suggest
-from . import capacity
-from .api import SINGLE_MODEL, Api, Dialect, ModelSource, Style
+from . import capacity, releases
+from .api import SINGLE_MODEL, Api, ModelSource, Style
 from .section import Section
 
 _SERVED_KINDS = (None, "api", "RealtimeAPI", "SyncAPI", "BatchAPI", "AsyncAPI")
@@ -109,14 +109,13 @@ def _api(entry: Section, name: str, prefix: str, release: str | None) -> Api:
         )
 
     compute, autoscaling = entry.section("compute"), entry.section("autoscaling")
-    is_guess = release is None and style == "predictor" and kind is None
-    if release is None and style == "predictor":
-        if kind == "api" or capacity.sets_replicas(compute):
-            release = "0.13"
-        else:
-            release = "0.15" if kind is None and "tracker" in entry else "0.25"
-    release = release or ("0.35" if style == "handler" else "0.11")
-    dialect = Dialect.of(int(release.split(".")[1]))
+    models, models_dir, cache_size, disk_cache_size = _models(code)
+    if runtime != "python" and not (models or models_dir):
+        raise code.error("models", f"is required for the {runtime} type")
+    first = last = int(release.split(".")[1]) if release else 35 if style == "handler" else 11
+    if not release and style == "predictor":
+        first, last = _releases(entry, name, bool(models or models_dir) and kind != "BatchAPI")
+    dialect = releases.Dialect.of(first, last)
     config = code.get("config", dict) or code.get("metadata", dict) or {}
     threads = code.count("threads_per_process") or autoscaling.count("threads_per_worker")
     if threads is None and dialect.flask_errors:
@@ -128,8 +127,7 @@ def _api(entry: Section, name: str, prefix: str, release: str | None) -> Api:
         or 1
     )
     settings = capacity.settings(compute, autoscaling, processes, threads or 1)
-    # Projects' pins are years old, and the images had more installed than they list.
-    settings.update(requirements="skip", env=code.get("env", dict) or {})
+    settings["env"] = code.get("env", dict) or {}
     if kind == "AsyncAPI":
         settings["timeout_s"] = _ASYNC_TIMEOUT_S
     if limit := code.count("max_concurrency"):
@@ -139,9 +137,7 @@ def _api(entry: Section, name: str, prefix: str, release: str | None) -> Api:
             raise code.error("server_side_batching", "is not for ONNX, a BatchAPI or an AsyncAPI")
         settings["batch"] = capacity.batch(code.section("server_side_batching"))
 
-    models, models_dir, cache_size, disk_cache_size = _models(code)
-    if runtime != "python" and not (models or models_dir):
-        raise code.error("models", f"is required for the {runtime} type")
+    dependencies = code.section("dependencies")
     return Api(
         name=name,
         endpoint=_route(entry, name, prefix),
@@ -149,14 +145,15 @@ def _api(entry: Section, name: str, prefix: str, release: str | None) -> Api:
         is_async=kind == "AsyncAPI",
         runtime=cast(Any, runtime),
         style=style,
-        release=release,
-        release_is_guess=is_guess,
+        release=f"0.{first}" if first == last else f"0.{first} to 0.{last}",
         dialect=dialect,
         code=path,
         config=config,
         python_path=code.get("python_path", str) or ".",
         log_level=code.get("log_level", str) or "info",
-        requirements=code.section("dependencies").get("pip", str) or "requirements.txt",
+        requirements=dependencies.get("pip", str) or "requirements.txt",
+        conda_file=dependencies.get("conda", str) or "conda-packages.txt",
+        shell_file=dependencies.get("shell", str) or "dependencies.sh",
         models=models,
         models_dir=models_dir,
         cache_size=cache_size,
@@ -166,6 +163,20 @@ def _api(entry: Section, name: str, prefix: str, release: str | None) -> Api:
         tracker=_tracker(entry),
         settings=settings,
         ignored=tuple(entry.unread()),  # Last, when every known key has been read.
+    )
+
+
+def _releases(entry: Section, name: str, has_live_models: bool) -> tuple[int, int]:
+    first, last = releases.fitting(entry.values)
+    if first > last:
+        problem = f"mixes keys that ended with Cortex 0.{last} and keys that came with 0.{first}"
+    elif difference := releases.difference(first, last, has_live_models):
+        problem = f"fits Cortex 0.{first} to 0.{last}, which answer differently: {difference}"
+    else:
+        return first, last
+    raise ConfigError(
+        f"The API {name} {problem}. Set `cortex.release` to the one that it ran on, which "
+        f'`cortex version` prints, such as "0.{last}".'
     )
 
 

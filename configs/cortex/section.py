@@ -36,6 +36,10 @@ class Section:
     def __contains__(self, key: str) -> bool:
         return key in self._values
 
+    @property
+    def values(self) -> dict[str, Any]:
+        return self._values
+
     def holds(self, key: str, kind: type) -> bool:
         return isinstance(self._values.get(key), kind)
 

@@ -59,7 +59,7 @@ def test_the_yaml_becomes_our_settings(tmp_path):
         4,
         100,
         {"A": "1"},
-        "skip",
+        "auto",
     )
     assert api.endpoint == "/v1/classify"
     assert set(api.ignored) == {
@@ -77,6 +77,40 @@ def test_the_flask_era(tmp_path):
     )
     assert (api.endpoint, api.threads, api.dialect.flask_errors) == ("/shop/api", 7, True)
     assert read(tmp_path, predictor(kind=None) | {"compute": {"min_replicas": 2}}).threads == 4
+
+
+@pytest.mark.parametrize(
+    ("entry", "fits"),
+    [
+        (predictor(), "0.19 to 0.33"),
+        (predictor(kind="api"), "0.12"),
+        (predictor(kind="AsyncAPI"), "0.31 to 0.33"),
+        (predictor(log_level="info"), "0.26 to 0.33"),
+        (predictor(model_path="m"), "0.22 to 0.24"),
+        (predictor(type="onnx", models=[{"name": "a", "model_path": "m"}]), "0.19 to 0.21"),
+        (predictor(type="onnx", model_path="m", kind="BatchAPI"), "0.19 to 0.24"),
+        (predictor(kind=None) | {"monitoring": {"model_type": "regression"}}, "0.17 to 0.18"),
+        (predictor(kind=None, image="i") | {"tracker": {"model_type": "regression"}}, "0.16"),
+    ],
+)
+def test_the_keys_tell_the_release(tmp_path, entry, fits):
+    assert read(tmp_path, entry).release == fits
+
+
+@pytest.mark.parametrize(
+    ("entry", "why"),
+    [
+        (predictor(kind=None), "0.13 to 0.18.*with quotes.*parsed as JSON"),
+        (predictor(kind=None) | {"tracker": {"model_type": "regression"}}, "0.13 to 0.16"),
+        (predictor(kind=None, image="i"), "0.16 to 0.18.*parsed as JSON"),
+        (predictor(type="onnx", model_path="m"), "0.19 to 0.24.*new version"),
+        (predictor() | {"tracker": {"model_type": "regression"}}, "mixes keys"),
+    ],
+)
+def test_a_yaml_that_fits_releases_which_answer_differently_needs_one_named(tmp_path, entry, why):
+    with pytest.raises(ConfigError, match=f"{why}.*Set `cortex.release`"):
+        read(tmp_path, entry)
+    assert cortex.read(tmp_path / "cortex.yaml", None, "0.16.1").release == "0.16"
 
 
 def test_nucleus(tmp_path):
@@ -125,7 +159,7 @@ def test_values_have_the_types_that_cortexs_parser_gave_them(tmp_path):
     text = "- name: a\n  predictor: {type: python, path: p.py, env: {V: 1.10, N: 012345},\n"
     text += "    config: {low: 1e-3, quoted: '1e-3', day: 2020-01-02, time: 1:30, env: {n: 1}}}"
     (tmp_path / "c.yaml").write_text(text)
-    api = cortex.read(tmp_path / "c.yaml", None, None)
+    api = cortex.read(tmp_path / "c.yaml", None, "0.18")
     assert api.config == {
         "low": 0.001,
         "quoted": "1e-3",

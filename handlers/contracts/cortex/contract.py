@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from ...planning.plan import Recipe
 from ...worker import usercode
 from .project import api_of, yaml_file, yaml_files
 
-_NOT_RUN = ("dependencies.sh", "conda-packages.txt")
+# A command that gets system packages in any version, which decides no answer.
+_APT = re.compile(r"set -\w+|(sudo )?apt(-get)? ([\w\s.+-]|\\\n)+|rm -rf /var/lib/apt/lists/\*")
 _RUNTIMES = {"onnx": "onnxruntime", "tensorflow": "tensorflow"}
 
 
@@ -20,7 +22,9 @@ class CortexContract(Contract):
     name = "cortex"
     overrides_image = True
     conventions = Conventions(
-        markers=("cortex.yaml",), project_files=(".yaml", ".yml"), ignore_files=(".cortexignore",)
+        markers=("cortex.yaml", "cortex.YAML"),
+        project_files=(".yaml", ".yml"),
+        ignore_files=(".cortexignore",),
     )
 
     def detect(self, archive: Archive) -> str | None:
@@ -40,31 +44,33 @@ class CortexContract(Contract):
     def recipe(self, archive: Archive) -> Recipe:
         if archive.script:
             raise LoadError("A Cortex project's YAML names its code. Remove `script`.")
-        api, left_out = api_of(archive), _left_out(archive)
+        api = api_of(archive)
         script, runtime = _script(archive, api), _RUNTIMES.get(api.runtime)
         shown = outline.of(script)
         hooks = {"init", "predict", "pre_inference", "post_inference"} & shown.functions
         hooks |= {name for name in shown.classes if name.endswith(("Predictor", "Handler"))}
-        requirements = archive.root / api.requirements
+        requirements = _given(archive, api.requirements)
         packages = ["pyyaml", "starlette", "python-multipart"]
+        if api.dialect.json_tricks:
+            packages.append("json-tricks")
         if api.has_models or api.is_batch:
             packages.append("boto3")
         return Recipe(
             loader="cortex.handler",
             fixed_paths={"/mnt/project": f"{MODEL}/."},
             script=archive.portable(script),
-            left_out=left_out,
+            left_out=_left_out(archive),
             keeps_tmp_content=False,  # Constructors download to /tmp/model and its like.
-            settings=api.settings | {"env": api.settings["env"] | _dotenv(archive, left_out)},
+            settings=api.settings | {"env": api.settings["env"] | _dotenv(archive)},
             runs_jobs=api.is_batch,
-            requirements_file=archive.portable(requirements) if requirements.is_file() else None,
+            requirements_file=archive.portable(requirements),
             packages=[*packages, runtime] if runtime else packages,
             runtime=(runtime, usercode.extra(api.runtime)) if runtime else (),
             name=api.name,
             route_prefix=api.endpoint,
             is_asynchronous=api.is_async,
             hooks=sorted(hooks),
-            warnings=_warnings(archive, api),
+            warnings=[*_system_packages(archive, api), *_unread(api)],
         )
 
 
@@ -83,24 +89,47 @@ def _left_out(archive: Archive) -> list[str]:
     return [*path.read_text("utf-8-sig").splitlines(), f"!/{yaml_file(archive).name}"]
 
 
-def _dotenv(archive: Archive, left_out: list[str]) -> dict[str, str]:
-    path = archive.root / ".env"
-    if not path.is_file() or GitIgnoreSpec.from_lines(left_out).match_file(path.name):
-        return {}
-    values = dotenv_values(path, encoding="utf-8-sig")
+def _given(archive: Archive, name: str) -> Path | None:
+    """The project's file, unless .cortexignore kept it from the container."""
+    is_left_out = GitIgnoreSpec.from_lines(_left_out(archive)).match_file(name)
+    return archive.root / name if (archive.root / name).is_file() and not is_left_out else None
+
+
+def _code_of(path: Path | None) -> str:
+    """A file's text without its comments."""
+    text = path.read_text("utf-8-sig", errors="replace") if path else ""
+    return re.sub(r"(?m)(^|[ \t])#.*", "", text).strip()
+
+
+def _dotenv(archive: Archive) -> dict[str, str]:
+    path = _given(archive, ".env")
+    if found := re.search(r"(?m)(\w+)=[^'\n]*(\$[\w(]|`)", _code_of(path)):
+        raise LoadError(
+            f"In .env, {found[1]} needs a shell to expand it, and rehost runs none. Write its "
+            "value out, in single quotes if it holds a $, or name a variable as ${NAME}."
+        )
+    values = dotenv_values(path, encoding="utf-8-sig") if path else {}
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _warnings(archive: Archive, api: cortex.Api) -> list[str]:
-    found = [f"{name} is not run." for name in _NOT_RUN if (archive.root / name).is_file()]
-    if api.release_is_guess:
-        found.append(
-            f"Replies are those of Cortex {api.release}, a guess: the YAML fits several releases, "
-            'and those before 0.16 wrote a text as JSON. Set `cortex.release`, such as "0.15".'
+def _system_packages(archive: Archive, api: cortex.Api) -> list[str]:
+    """Refuses the files that could choose a library's version, and warns of a plain apt script."""
+    if archive.options.requirements != "auto":
+        return []
+    script = _code_of(_given(archive, api.shell_file))
+    commands = filter(None, map(str.strip, re.split(r"&&|;|(?<!\\)\n", script)))
+    has_conda = _code_of(_given(archive, api.conda_file))
+    if has_conda or not all(_APT.fullmatch(each.lstrip("\\\n\t ")) for each in commands):
+        raise LoadError(
+            f"rehost does not run {api.conda_file if has_conda else api.shell_file}, on which the "
+            f"answers may depend. List its Python packages and those of {api.requirements}, with "
+            "their pins, under `requirements`, and install the rest on the nodes."
         )
-    if api.ignored:
-        found.append(f"These keys have no meaning here: {', '.join(api.ignored)}.")
-    return found
+    return [f"The nodes need the system packages of {api.shell_file}."] if script else []
+
+
+def _unread(api: cortex.Api) -> list[str]:
+    return [f"These keys have no meaning here: {', '.join(api.ignored)}."] if api.ignored else []
 
 
 CONTRACT = CortexContract()

@@ -13,7 +13,7 @@ from starlette.datastructures import Headers, QueryParams
 
 from ....configs.cortex import Dialect
 from ...codecs import forms, media, text
-from ...errors import BadRequest
+from ...errors import BadRequest, UnsupportedContentType
 from ...interface import Request, Response
 
 CORS = ("access-control-allow-origin", "*")
@@ -44,6 +44,11 @@ def _payload(request: Request, dialect: Dialect) -> Any:
             raise MalformedJson(error.message) from None
     if forms.is_form(kind):
         return forms.read(request)
+    if kind.startswith("text/plain") and dialect.text_payloads is None:
+        raise UnsupportedContentType(
+            "Cortex passed text/plain as bytes before 0.25 and as str since, and the YAML fits "
+            'both. Set `cortex.release` in the model\'s args, such as "0.25".'
+        )
     if kind.startswith("text/plain") and dialect.text_payloads:
         return text.decode(request.body, request.content_type)
     return request.body
@@ -56,6 +61,11 @@ def reply(result: Any, dialect: Dialect) -> Response:
         return Response(result, media.OCTET_STREAM, headers=[CORS])
     if isinstance(result, str) and dialect.raw_replies:
         return Response(result.encode(), "text/plain; charset=utf-8", headers=[CORS])
+    if dialect.json_tricks:
+        import json_tricks  # Only these releases' workers have it.
+
+        written: Any = json_tricks.dumps(result, primitives=True, allow_nan=True)
+        return Response(written.encode(), media.JSON, headers=[CORS])
     return Response(text.write_json(result).encode(), media.JSON, headers=[CORS])
 
 

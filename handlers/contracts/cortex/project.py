@@ -21,12 +21,12 @@ def yaml_files(archive: Archive) -> list[Path]:
         path for path in archive.with_suffix(".yaml", ".yml") if path.stat().st_size < 1 << 20
     ]
     found = [path for path in candidates if cortex.api_names(path, _is_surely_cortex(path))]
-    return [path for path in found if path.name in _USUAL_NAMES][:1] or found
+    return [path for path in found if path.name.lower() in _USUAL_NAMES][:1] or found
 
 
 def _is_surely_cortex(path: Path) -> bool:
     """So that a mistake in it is reported, and the file is not passed over."""
-    return path.name in _USUAL_NAMES and bool(
+    return path.name.lower() in _USUAL_NAMES and bool(
         re.search(rb"predictor:|handler:|kind:", path.read_bytes())
     )
 

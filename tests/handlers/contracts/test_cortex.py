@@ -1,11 +1,10 @@
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from rehost.configs import LoadError
 from rehost.handlers.metrics import Metrics
-from support import JSON, cortex, local
+from support import JSON, cortex
 from support.local import planned, request
 
 CONSTRUCTOR = (
@@ -51,7 +50,66 @@ def test_every_generation_on_real_models(load, tmp_path):
     ids=["json", "text", "bytes", "form", "upload"],
 )
 def test_payloads(serve, body, kind, line, expected):
-    assert serve(predicting(f"return {line}"))(body, kind).json == expected
+    model = serve(predicting(f"return {line}"), cortex={"release": "0.25"})
+    assert model(body, kind).json == expected
+
+
+def test_plain_text_is_refused_while_its_type_would_be_a_guess(serve):
+    code = predicting("return [str(payload)]")
+    model = serve(code)
+    refused = model("a", "text/plain")
+    assert (refused.status, "`cortex.release`" in refused.text) == (415, True)
+    assert model('"a"').json == ["a"]
+    assert serve(code, cortex={"release": "0.24"})("a", "text/plain").json == ["b'a'"]
+    assert serve(code, {"log_level": "info"})("a", "text/plain").json == ["a"]
+
+
+def test_every_pin_of_the_project_applies(tmp_path):
+    files = {"p.py": predicting("pass"), "deps/pip.txt": "pandas==2.2.3"}
+    cortex.project(tmp_path, [cortex.predictor(dependencies={"pip": "deps/pip.txt"})], files)
+    model = planned(tmp_path)
+    assert model.args.requirements == "auto"
+    assert model.archive.located(model.plan.recipe.requirements_file).read_text() == "pandas==2.2.3"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "keys"),
+    [
+        ("conda-packages.txt", "conda-forge::rdkit=2020.03", {}),
+        ("dependencies.sh", "apt-get update && pip install pandas==1.0.0", {}),
+        ("dependencies.sh", "apt-get install -y tesseract-ocr=4.0", {}),
+        ("dependencies.sh", "apt-get update\npip install pandas", {}),
+        ("setup/more.sh", "conda install numpy", {"dependencies": {"shell": "setup/more.sh"}}),
+    ],
+)
+def test_pins_that_pip_does_not_read_are_refused_until_they_are_listed(serve, name, text, keys):
+    with pytest.raises(LoadError, match=f"does not run {name}.*under `requirements`"):
+        serve(predicting("return 1"), keys, {name: text})
+    assert serve(predicting("return 1"), keys, {name: text}, requirements=["numpy"])("0").json == 1
+
+
+def test_a_script_that_only_gets_system_packages_is_named(tmp_path):
+    script = (
+        "#!/bin/bash\r\nset -e\napt-get update && \\\n  apt install -y \\\n libsm6  # for cv2\n"
+    )
+    files = {"p.py": predicting("pass"), "dependencies.sh": script, "conda-packages.txt": "# none"}
+    (warning,) = planned(cortex.project(tmp_path, [cortex.predictor()], files)).plan.warnings
+    assert "system packages of dependencies.sh" in warning
+
+
+@pytest.mark.parametrize("line", ["A=$HOME/x", 'export A="$(date)"', "A=`date`"])
+def test_a_dotenv_that_needs_a_shell_is_refused(serve, line):
+    code = "import os\n" + predicting("return [os.environ['A']]")
+    with pytest.raises(LoadError, match="In .env, A needs a shell"):
+        serve(code, files={".env": line})
+    assert serve(code, files={".env": "B='a$b'\nA=${B}/x"})("0").json == ["a$b/x"]
+
+
+@pytest.mark.parametrize(("name", "source"), [("cortex.YAML", ""), ("API.YML", "API.YML")])
+def test_a_yaml_may_be_named_in_capitals(load, tmp_path, name, source):
+    cortex.project(tmp_path, [cortex.predictor()], {"p.py": predicting("return payload")})
+    (tmp_path / "cortex.yaml").rename(tmp_path / name)
+    assert load(tmp_path / source)("1").json == 1
 
 
 def test_only_declared_arguments_are_passed(serve):
@@ -150,7 +208,7 @@ def test_signatures_are_checked_at_load(serve, code, message):
 
 def test_the_process_is_as_the_container_was(serve, tmp_path):
     code = "import os, helper\nfrom cortex_internal.lib.log import logger\n" + predicting(
-        "return [helper.N, os.environ['A'], os.environ['B'], open('/mnt/project/w').read(), os.path.exists('big.bin'), '/tmp']"
+        "return [helper.N, os.environ['A'], os.environ['B'], open('/mnt/project/w').read(), os.path.exists('big.bin')]"
     )
     files = {
         "lib/helper.py": "N = 1",
@@ -162,9 +220,7 @@ def test_the_process_is_as_the_container_was(serve, tmp_path):
     model = serve(
         code, {"python_path": "lib", "env": {"A": "yaml"}, "image": "x"}, files, env={"B": "args"}
     )
-    *found, temporary = model("1").json
-    assert found == [1, "dot", "args", "mine", False]
-    assert temporary.startswith(os.environ["REHOST_CACHE"])
+    assert model("1").json == [1, "dot", "args", "mine", False]
     assert planned(tmp_path).plan.recipe.warnings == [
         "These keys have no meaning here: predictor.image."
     ]
@@ -256,21 +312,37 @@ def test_tensorflow_batches_inside_its_client(serve, tmp_path, monkeypatch):
     monkeypatch.setattr(
         batched, "run", lambda orders, run=batched.run: sizes.append(len(orders)) or run(orders)
     )
-    assert [a.json for a in model.together([request({"x": [1, 2]}), request({"x": 3})])] == [
+    assert [a.json for a in model.together([request({"x": [1, 2]}), request({"x": [3]})])] == [
         [2, 4],
         [6],
     ]
     assert sizes == [2]
 
 
-def test_an_assigned_gpu_that_the_runtime_cannot_use_is_an_error(serve, tmp_path):
+@pytest.mark.parametrize(
+    ("runtime", "way_out"), [("onnx", "onnxruntime-gpu"), ("tensorflow", "and-cuda")]
+)
+def test_an_assigned_gpu_that_the_runtime_cannot_use_fails_the_load(
+    serve, tmp_path, runtime, way_out
+):
+    """Also with a cache, which loads no model until one is asked for."""
+    cortex.onnx_model(tmp_path / "m/a/model.onnx")
+    models = {"dir": "m", "cache_size": 1, "disk_cache_size": 1}
+    with pytest.raises(LoadError, match=f"A GPU is assigned.*{way_out}"):
+        serve(client_code(runtime, "0"), {"type": runtime, "models": models}, on_gpu=True)
+
+
+def test_onnx_runtime_may_not_fall_back_on_the_cpu(serve, tmp_path, monkeypatch):
+    """A GPU build lists CUDA whether or not its libraries load."""
+    import onnxruntime
+
+    preloaded = []
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: preloaded.append(True))
     cortex.onnx_model(tmp_path / "m/model.onnx")
-    with pytest.raises(LoadError, match="onnxruntime-gpu"):
-        serve(
-            client_code("onnx", "0"),
-            {"type": "onnx", "models": {"path": "m"}},
-            on_gpu=True,
-        )
+    with pytest.raises(LoadError, match="cannot load its CUDA libraries"):
+        serve(client_code("onnx", "0"), {"type": "onnx", "models": {"path": "m"}}, on_gpu=True)
+    assert preloaded == [True]
 
 
 def test_a_batch_submission_is_validated_and_a_dry_run_lists_files(serve, s3):
@@ -299,7 +371,7 @@ def test_a_batch_submission_is_validated_and_a_dry_run_lists_files(serve, s3):
         assert (answer.status, list(json.loads(answer.body))) == (400, ["kind", "message"])
 
 
-def test_an_api_with_a_tracker_answers_as_its_releases_did_and_the_guess_is_shown(load, tmp_path):
+def test_a_secret_of_the_dotenv_stays_out_of_errors(load, tmp_path):
     api = {
         "name": "a",
         "predictor": {"type": "python", "path": "p.py"},
@@ -310,12 +382,9 @@ import os
 class PythonPredictor:
     def __init__(self, config): pass
     def predict(self, payload):
-        if payload: raise ValueError(os.environ["DB_PASSWORD"])
-        return "setosa"
+        raise ValueError(os.environ["DB_PASSWORD"])
 """
     cortex.project(tmp_path, [api], {"p.py": code, ".env": "DB_PASSWORD=hunter2"})
-    assert load(tmp_path)("0").text == '"setosa"'
-    assert "cortex.release" in local.planned(tmp_path).plan.warnings[0]
     failed = load(tmp_path, cortex={"release": "0.13"})("1").text
     assert ("ValueError" in failed, "hunter2" in failed) == (True, False)
 

@@ -1,0 +1,101 @@
+"""Which releases a YAML can have been written for, and how they answer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+# The first and last minor release that accepted each key of an API with a predictor class.
+_KEYS = {
+    "compute.init_replicas": (12, 13),
+    "compute.max_replicas": (12, 13),
+    "compute.min_replicas": (12, 13),
+    "compute.target_cpu_utilization": (12, 13),
+    "compute.max_surge": (13, 13),
+    "compute.max_unavailable": (13, 13),
+    "tracker": (12, 16),
+    "endpoint": (12, 17),
+    "predictor.model": (12, 17),
+    "autoscaling": (14, 33),
+    "update_strategy": (14, 33),
+    "autoscaling.threads_per_worker": (14, 17),
+    "autoscaling.workers_per_replica": (14, 17),
+    "local_port": (16, 17),
+    "predictor.image": (16, 33),
+    "predictor.tensorflow_serving_image": (16, 33),
+    "monitoring": (17, 25),
+    "networking": (18, 33),
+    "networking.api_gateway": (18, 25),
+    "networking.local_port": (18, 25),
+    "predictor.model_path": (18, 24),
+    "predictor.models.[]": (18, 21),
+    "predictor.processes_per_replica": (18, 33),
+    "predictor.threads_per_process": (18, 33),
+    "predictor.models.dir": (22, 33),
+    "predictor.models.paths": (22, 33),
+    "predictor.models.path": (25, 33),
+    "predictor.multi_model_reloading": (25, 33),
+    "predictor.log_level": (26, 33),
+    "predictor.shm_size": (26, 33),
+    "predictor.dependencies": (30, 33),
+}
+_PYTHON_KEYS = {"predictor.model_path": (22, 24), "predictor.server_side_batching": (25, 33)}
+_KINDS = {"api": (12, 12), None: (13, 18), "AsyncAPI": (31, 33)}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """The ways in which releases answer differently."""
+
+    always_json: bool  # every payload is parsed as JSON
+    text_payloads: bool | None  # text/plain arrives as str; None if the YAML does not tell
+    raw_replies: bool  # a str or bytes result is sent as it is
+    json_tricks: bool  # that library writes what `json` cannot
+    flask_errors: bool
+    payload_word: str
+    info_key: str
+    reloads: bool
+
+    @classmethod
+    def of(cls, first: int, last: int) -> Dialect:
+        info_key = "model_signature" if last <= 17 else "model_signatures"
+        return cls(
+            always_json=last <= 16,
+            text_payloads=None if first < 25 <= last else last >= 25,
+            raw_replies=last >= 16,
+            json_tricks=last <= 14,
+            flask_errors=last <= 13,
+            payload_word="sample" if last <= 11 else "payload",
+            info_key=info_key if last <= 21 else "model_metadata",
+            reloads=last >= 22,
+        )
+
+
+def fitting(api: dict[str, Any]) -> tuple[int, int]:
+    """The first and last minor release that accept it. With keys of several, the first is later."""
+    known = {**_KEYS, **(_PYTHON_KEYS if api["predictor"]["type"] == "python" else {})}
+    spans = [_KINDS.get(api.get("kind"), (19, 33)), *filter(None, map(known.get, _paths(api)))]
+    return max(first for first, _ in spans), min(last for _, last in spans)
+
+
+def difference(first: int, last: int, has_live_models: bool) -> str | None:
+    """How these releases differ for every caller. A text/plain payload concerns only some."""
+    changes = {
+        14: "a failed prediction gave 406",
+        15: "dates and pandas values were written by json-tricks",
+        16: "a returned text was written as JSON, with quotes",
+        17: "every payload was parsed as JSON",
+        **({22: "a model's new version was not taken up"} if has_live_models else {}),
+    }
+    found = [f"before 0.{minor} {what}" for minor, what in changes.items() if first < minor <= last]
+    return "; ".join(found) or None
+
+
+def _paths(values: Any, prefix: str = "") -> Iterator[str]:
+    if isinstance(values, list):
+        yield f"{prefix}[]"
+    elif isinstance(values, dict) and prefix.count(".") < 3:
+        for key, value in values.items():
+            yield f"{prefix}{key}"
+            yield from _paths(value, f"{prefix}{key}.")
