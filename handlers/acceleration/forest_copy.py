@@ -1,14 +1,14 @@
 """A forest's trees joined into one, which is used only while no other code can have changed them.
 
 Comparing the copy with the trees would cost more than it saves. But code reaches a tree through
-its estimator's `tree_`, or holds on to it, and both can be seen.
+its estimator's `tree_` or `__dict__`, or holds on to one of them, and all of that can be seen.
 """
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain, repeat
 from operator import attrgetter, itemgetter, methodcaller
 from typing import Any
 
@@ -23,33 +23,29 @@ _WORTHWHILE_CALLS = 1000
 _MAX_BYTES = 1 << 26
 # Beyond this many input values, repeating them for each tree costs more than a call for each.
 _MAX_INPUT = 2048
+_WAYS_TO_A_TREE = frozenset({"tree_", "__dict__", "__getstate__", "__reduce__", "__reduce_ex__"})
+
+_last_read = object()  # a token, which a read of any forest's tree replaces
 
 
-class _WatchedTree:
-    """Stands on an estimator's class as `tree_`. The value stays in each estimator's own dict."""
+def _noting_reads(estimator: Any, name: str) -> Any:
+    """Stands on an estimator's class as `__getattribute__`."""
+    global _last_read
+    if name in _WAYS_TO_A_TREE:
+        _last_read = object()
+    return object.__getattribute__(estimator, name)
 
-    last_read = object()  # a token, which a read of any forest's tree replaces
 
-    def __get__(self, estimator: Any, cls: Any = None) -> Any:
-        tree = vars(estimator).get("tree_", self) if estimator is not None else self
-        if tree is self:
-            raise AttributeError(f"{cls.__name__!r} object has no attribute 'tree_'")
-        _WatchedTree.last_read = object()
-        return tree
-
-    def __set__(self, estimator: Any, tree: Any) -> None:
-        vars(estimator)["tree_"] = tree
-
-    def __delete__(self, estimator: Any) -> None:
-        self.__get__(estimator, type(estimator))
-        del vars(estimator)["tree_"]
+def dicts_of(estimators: Sequence[Any]) -> Iterator[dict[str, Any]]:
+    """As `vars` gives them, without counting as a read."""
+    return map(object.__getattribute__, estimators, repeat("__dict__"))
 
 
 class Leaves:
     """The values of the leaves that rows reach, by tree and row. The estimators share a class."""
 
     def __init__(self) -> None:
-        self._quiet_calls, self._quiet_since = 0, _WatchedTree.last_read
+        self._quiet_calls, self._quiet_since = 0, _last_read
         self._quiet_calls_needed = _QUIET_CALLS
         self._joined: _Joined | None = None
 
@@ -61,15 +57,15 @@ class Leaves:
         return np.array(list(map(methodcaller("predict", X), _trees_of(estimators))))
 
     def _current(self, estimators: Sequence[Any], width: int) -> _Joined | None:
-        joined, last_read = self._joined, _WatchedTree.last_read
+        joined, last_read = self._joined, _last_read
         if joined and joined.is_copy_of(estimators, width):
             return joined
         if joined:
             was_wasted = joined.calls < _WORTHWHILE_CALLS
             self._quiet_calls_needed = 2 * self._quiet_calls_needed if was_wasted else _QUIET_CALLS
         self._joined = joined = None  # It holds the trees.
-        if "tree_" not in vars(kind := type(estimators[0])):
-            kind.tree_ = _WatchedTree()
+        if (kind := type(estimators[0])).__getattribute__ is not _noting_reads:
+            kind.__getattribute__ = _noting_reads
         self._quiet_calls = self._quiet_calls + 1 if self._quiet_since is last_read else 0
         self._quiet_since = last_read
         if self._quiet_calls >= self._quiet_calls_needed:
@@ -99,7 +95,7 @@ class _Joined:
         self._tree.__setstate__({**first, "node_count": size, "nodes": nodes, "values": values})
 
     def is_copy_of(self, estimators: Sequence[Any], width: int) -> bool:
-        is_untouched = self._last_read is _WatchedTree.last_read
+        is_untouched = self._last_read is _last_read
         return is_untouched and width == self._width and list(_trees_of(estimators)) == self._trees
 
     def predict(self, X: np.ndarray) -> np.ndarray:
@@ -109,12 +105,12 @@ class _Joined:
 
 
 def _trees_of(estimators: Sequence[Any]) -> Iterator[Any]:
-    return map(itemgetter("tree_"), map(vars, estimators))
+    return map(itemgetter("tree_"), dicts_of(estimators))
 
 
 def _can_join(estimators: Sequence[Any]) -> bool:
-    # Its estimator and this call hold each. So would a view of its arrays, which can be written.
-    if max(map(sys.getrefcount, _trees_of(estimators))) > 2:
+    # A count above 2 means that user code holds a tree, a view of its arrays, or the dict with it.
+    if max(map(sys.getrefcount, chain(_trees_of(estimators), dicts_of(estimators)))) > 2:
         return False
     trees = list(_trees_of(estimators))
     if {type(tree).__module__ for tree in trees} != {"sklearn.tree._tree"}:

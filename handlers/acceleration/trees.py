@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import summary
 from . import joining, overriding
-from .forest_copy import Leaves
+from .forest_copy import Leaves, dicts_of
 from .trust import Trust
 
 _FORESTS = {
@@ -34,17 +35,24 @@ def install(model: Any, on_off: Callable[[str], None]) -> bool:
     kind = type(model).__name__
     if not type(model).__module__.startswith("sklearn.ensemble."):
         return False
-    if kind in _FORESTS and hasattr(model, "estimators_"):
-        name, fast = _FORESTS[kind], _Forest(model, _FORESTS[kind])
-    elif kind in _BOOSTED and hasattr(model, "_predictors"):
-        name, fast = "_raw_predict", _Boosted(model)
-    else:
+    if kind not in (*_FORESTS, *_BOOSTED):
         return False
-    stock, trust = overriding.stock_method(model, name), Trust(on_off)
+    name, trust = _FORESTS.get(kind, "_raw_predict"), Trust(on_off)
+    try:
+        fast = _Forest(model, name) if kind in _FORESTS else _Boosted(model)
+        stock = overriding.stock_method(model, name)
+    except AttributeError:  # It is not fitted, or this scikit-learn has other private names.
+        return False
 
     def predict(*values: Any, **named: Any) -> Any:
         is_plain = len(values) == 1 and not (named or trust.is_off)
-        found = fast(values[0]) if is_plain else None
+        try:
+            found = fast(values[0]) if is_plain else None
+        except Exception as error:
+            # If the input is at fault, this raises too. Otherwise a private attribute has changed.
+            expected = stock(*values)
+            trust.turn_off(f"it does not fit this scikit-learn ({summary(error)})")
+            return expected
         if found is None:
             return stock(*values, **named)
         if trust.wants_check():
@@ -160,7 +168,7 @@ def _are_stock(trees: Sequence[Any], kind: type, name: str, method: Any) -> bool
         set(map(type, trees)) == {kind}
         and kind.__module__.startswith("sklearn.")
         and getattr(kind, name) is method
-        and not any(map(contains, map(vars, trees), repeat(name)))
+        and not any(map(contains, dicts_of(trees), repeat(name)))
     )
 
 

@@ -4,7 +4,7 @@ import pickle
 import numpy as np
 import pytest
 from rehost.handlers import acceleration
-from rehost.handlers.acceleration import forest_copy, trust
+from rehost.handlers.acceleration import forest_copy, trees, trust
 from sklearn import ensemble, exceptions, tree
 from support.compare_ensembles import LABELS, OPTIONS, ROWS, X
 
@@ -41,6 +41,10 @@ CHANGES = {
     "threshold": lambda f: f.estimators_[3].tree_.threshold.fill(0),
     "value": lambda f: f[8].tree_.value.fill(1),
     "through a copy": lambda f: copy.copy(f[0]).tree_.threshold.fill(0),
+    "through vars": lambda f: vars(f[3])["tree_"].threshold.fill(0),
+    "through __dict__": lambda f: f[8].__dict__["tree_"].value.fill(1),
+    "through __getstate__": lambda f: f[8].__getstate__()["tree_"].value.fill(1),
+    "assigned": lambda f: setattr(f[0], "tree_", copy.deepcopy(f[1].tree_)),
     "state": lambda f: f[0].tree_.__setstate__(f[1].tree_.__getstate__()),
     "swap": lambda f: vars(f[0]).update(vars(f[1])),
     "order": lambda f: f.estimators_.insert(0, f[4]),
@@ -70,6 +74,43 @@ def test_what_a_script_holds_on_to_stays_live(joined_calls, part):
     for each in held:
         getattr(each, "value", each).fill(1)
     assert fast.predict_proba(ROWS).tobytes() == stock.predict_proba(ROWS).tobytes() != before
+
+
+def test_a_dict_that_a_script_holds_on_to_stays_live(joined_calls):
+    fast, stock = pair()
+    held = [vars(each[0]) for each in (fast, stock)]
+    before = settle(fast)
+    for each in held:
+        each["tree_"].value.fill(1)
+    assert fast.predict_proba(ROWS).tobytes() == stock.predict_proba(ROWS).tobytes() != before
+
+
+def test_a_renamed_private_attribute_leaves_the_stock_path(monkeypatch):
+    """As if the next release had another name for `_baseline_prediction`."""
+    kind = ensemble.HistGradientBoostingClassifier
+    model = kind(max_iter=3).fit(X, LABELS[1])
+    expected, stock_method = model.predict_proba(ROWS), kind._raw_predict
+    vars(model)["_start"] = vars(model).pop("_baseline_prediction")
+
+    def renamed(self, rows):
+        old = object.__new__(kind)
+        vars(old).update(vars(self), _baseline_prediction=self._start)
+        return stock_method(old, rows)
+
+    monkeypatch.setattr(kind, "_raw_predict", renamed)
+    reasons = []
+    assert trees.install(model, reasons.append)
+    for _ in range(2):
+        assert model.predict_proba(ROWS).tobytes() == expected.tobytes()
+    assert len(reasons) == 1 and "_baseline_prediction" in reasons[0]
+
+
+def test_a_bad_input_leaves_the_fast_path_on(joined_calls):
+    fast, _ = pair()
+    with pytest.raises(ValueError, match="features"):
+        fast.predict(ROWS[:, :1])
+    settle(fast)
+    assert joined_calls
 
 
 def test_a_script_that_keeps_reading_its_trees_pays_for_no_copy(joined_calls):
