@@ -27,6 +27,8 @@ from .layout import is_litter
 
 log = logging.getLogger("rehost")
 
+# It is part of each version's name. Under format 1, a model could write to the cache's files.
+_FORMAT = 2
 _UNREACHABLE = (
     aws_errors.ConnectionError,
     aws_errors.HTTPClientError,
@@ -164,7 +166,9 @@ def fetch(address: str, env: Mapping[str, str], max_bytes: int) -> Path:
                 packed = (folder / lone).rename(Path(aside, "archive"))
                 archives.unpack(packed, folder, max_bytes, address)
 
-    folder = cache.cached(address, repr([(o.key, o.etag, o.size) for o in objects]), fill)
+    folder = cache.cached(
+        address, repr([_FORMAT, *((o.key, o.etag, o.size) for o in objects)]), fill
+    )
     return folder / lone if single and lone and (folder / lone).is_file() else folder
 
 

@@ -9,6 +9,8 @@ from ...sources import archives, places
 from ...sources.errors import Missing
 from . import planner, registry
 
+_MAX_KEY_BYTES = 1024  # S3's limit
+
 
 def first(args: ModelArgs) -> str | None:
     """The name of one of its archives. Raises `LoadError` if the source is no collection."""
@@ -24,21 +26,23 @@ def first(args: ModelArgs) -> str | None:
 
 
 def name_of(target: str) -> str | None:
-    """The archive that a header names, or None if that leads out of the collection."""
+    """The archive that a header names, or None if the collection cannot hold such a name."""
     with suppress(UnicodeError):
         target = target.encode("latin-1").decode()
     name = target.lstrip("/")
-    return name if places.stays_inside(name) else None
+    is_possible = len(name.encode()) <= _MAX_KEY_BYTES and "\0" not in name
+    return name if is_possible and places.stays_inside(name) else None
 
 
 def member(args: ModelArgs, name: str) -> ModelArgs:
     """The settings of one archive. Raises `Missing`."""
     place = _place(args)
     address = place.address(name)
-    leads_out = "://" not in address and not Path(address).resolve().is_relative_to(
-        Path(args.source).resolve()
+    is_absent = "://" not in address and not (
+        os.path.exists(address)  # False too for a name that is too long for the file system.
+        and Path(address).resolve().is_relative_to(Path(args.source).resolve())
     )
-    if leads_out or not place.find(name):
+    if is_absent or not place.find(name):
         raise Missing(f"{args.source} holds no archive {name[:200]!r}.")
     defaults = {"workers": 1, "env": dict(registry.conventions().multi_model_variables)}
     return args.with_defaults(defaults).model_copy(update={"source": address, "multi_model": None})

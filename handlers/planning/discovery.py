@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from ...configs import LoadError, ModelArgs
 from ...sources import archives, layout
-from . import fetching, planner, registry
+from . import families, fetching, planner, registry
 from .archive import Archive, Options
 
 _DOCUMENTS = (".md", ".txt", ".json", ".jsonl", ".csv", ".log")
@@ -69,9 +69,9 @@ def _as_archive(folder: Path) -> Archive:
 
 
 def _is_model(folder: Path) -> bool:
-    if _is_detected(folder):
-        return True
     archive = _as_archive(folder)
+    if families.is_at_top(archive) or _is_detected(folder):
+        return True
     # A weak sign may lie further down, and so belong to one of several models there.
     below = [path for path in _visible(folder) if path.is_dir() and not path.is_symlink()]
     if registry.advice(archive):

@@ -20,8 +20,8 @@ def archive(args: ModelArgs, version: str | None = None) -> tuple[Archive, str]:
     content = [marker.partition("/")[0] for marker in conventions.markers]
     of_source, _, of_script = (version or "").partition("+")
     source = _get(args, args.source, of_source, is_script=False)
-    if source.is_file() and source.suffix not in conventions.project_files:
-        raise _single_file(args.source)
+    if source.is_file() and source.suffix.lower() not in conventions.project_files:
+        source = source.parent  # One S3 object, which the old server put alone in its folder.
     found, script = sources.version(source), None
     if args.script:
         script = _get(args, args.script, of_script, is_script=True)
@@ -43,14 +43,17 @@ def _get(args: ModelArgs, address: str, version: str, is_script: bool) -> Path:
     conventions, env = registry.conventions(), args.variables()
     name, file_name = address if "://" in address else os.path.abspath(address), Path(address).name
     if version and (kept := sources.fetch_version(name, version, env, conventions.hub_scripts)):
-        is_one_file = file_name.endswith(".py" if is_script else conventions.project_files)
+        is_one_file = file_name.lower().endswith(".py" if is_script else conventions.project_files)
         return kept / file_name if is_one_file and (kept / file_name).is_file() else kept
     found = sources.fetch(address, env, int(args.max_unpacked_gb * 1e9), conventions.hub_scripts)
     if found == Path(name) and found.is_dir():
         found = sources.keep(name, found, _not_ignored(found))
     elif found == Path(name):
-        if not is_script and found.suffix not in conventions.project_files:
-            raise _single_file(address)
+        if not is_script and found.suffix.lower() not in conventions.project_files:
+            raise LoadError(
+                f"{address} is a single file. `source` takes the folder that holds the model, or a "
+                ".tar.gz, .zip or .mar archive of it."
+            )
         is_wanted = partial(_is_code_of, found) if is_script else _not_ignored(found.parent)
         found = sources.keep(name, found.parent, is_wanted) / found.name
     if version and sources.version(found) != version:
@@ -76,15 +79,10 @@ def _not_ignored(folder: Path) -> Callable[[Path], bool]:
     )
 
     def is_wanted(path: Path) -> bool:
-        if path in files or (path.parent == folder and path.suffix in conventions.project_files):
+        if path in files or (
+            path.parent == folder and path.suffix.lower() in conventions.project_files
+        ):
             return True
         return not ignored.match_file(f"{path.relative_to(folder)}{'/' if path.is_dir() else ''}")
 
     return is_wanted
-
-
-def _single_file(address: str) -> LoadError:
-    return LoadError(
-        f"{address} is a single file. `source` takes the folder that holds the model, or a "
-        ".tar.gz, .zip or .mar archive of it."
-    )

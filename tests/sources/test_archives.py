@@ -62,6 +62,24 @@ def test_nothing_is_written_through_a_link(tmp_path):
     assert not (tmp_path / "planted").exists()
 
 
+@pytest.mark.parametrize("target", ["w/a", "../outside", "/etc/passwd"])
+def test_a_zips_links_stay_inside(tmp_path, target):
+    entry = zipfile.ZipInfo("b")
+    entry.external_attr = 0o120777 << 16
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as zipped:
+        zipped.writestr(entry, target)
+        zipped.writestr("w/a", "1")
+    if target == "w/a":
+        assert (fetch(tmp_path / "a.zip") / "b").read_text() == "1"
+    else:
+        with pytest.raises(SourceError, match="outside the archive"):
+            fetch(tmp_path / "a.zip")
+
+
+def test_an_archive_without_an_ending_is_known_by_its_content(tmp_path):
+    assert listing(fetch(tar(tmp_path / "download", {"v": "1"}))) == ["v"]
+
+
 def test_links_inside_work(tmp_path):
     files = {"w/a": "1", "b": link("w/a"), "c": link("w/a", tarfile.LNKTYPE)}
     folder = fetch(tar(tmp_path / "a.tar.gz", files))

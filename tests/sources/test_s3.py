@@ -3,14 +3,16 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import joblib
 import pytest
 from moto.server import ThreadedMotoServer
 from rehost import sources
 from rehost.configs import ModelArgs
 from rehost.handlers.planning import planner
-from rehost.sources import Outage, SourceError, fetching
+from rehost.sources import Outage, SourceError, cache, fetching
 from rehost.sources.s3 import Bucket
-from support import free_port, tar
+from sklearn.linear_model import LinearRegression
+from support import free_port, tar, write
 
 
 def fetch(address, env=None):
@@ -29,6 +31,31 @@ def test_an_archive_is_fetched_again_only_when_it_changes(s3, tmp_path):
     upload(s3, tmp_path, "a b/model.tar.gz", {"v": "2"})
     assert (fetch(address) / "v").read_text() == "2"
     assert (fetch("s3://models/a b/") / "v").read_text() == "2"
+
+
+def test_what_a_model_wrote_to_an_older_cache_is_not_served(s3, tmp_path):
+    address = upload(s3, tmp_path, "older/model.tar.gz", {"v": "1"})
+    head = s3.head_object(Bucket="models", Key="older/model.tar.gz")
+    version = repr([("older/model.tar.gz", head["ETag"], head["ContentLength"])])
+    older = write(cache.place(address, version), {"v": "written by a model"})
+    assert (fetch(address) / "v").read_text() == "1"
+    assert not older.exists()
+
+
+@pytest.mark.parametrize("compress", [0, "gzip"])
+@pytest.mark.parametrize("name", ["model.joblib", ""], ids=["object", "prefix"])
+def test_a_lone_file_is_the_models_folder(s3, load, tmp_path, compress, name):
+    joblib.dump(LinearRegression().fit([[0], [1]], [1, 3]), tmp_path / "saved", compress)
+    s3.upload_file(str(tmp_path / "saved"), "models", f"lone-{compress}/model.joblib")
+    code = "import joblib\ndef model_fn(folder): return joblib.load(folder + '/model.joblib')"
+    script = write(tmp_path / "code", {"inference.py": code}) / "inference.py"
+    model = load(f"s3://models/lone-{compress}/{name}", script=str(script))
+    assert model([[2]]).json == [pytest.approx(5)]
+
+
+def test_a_lone_checkpoint_is_not_unpacked(s3):
+    s3.put_object(Bucket="models", Key="checkpoint/best.pth.tar", Body=b"PK")
+    assert (fetch("s3://models/checkpoint/") / "best.pth.tar").read_bytes() == b"PK"
 
 
 def test_a_prefix_excludes_keys_that_only_start_alike(s3):
