@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection
-from contextlib import suppress
 from pathlib import Path
 
 from . import layout
@@ -30,7 +29,7 @@ class Workspace:
         for path in paths:
             copy = target / path.relative_to(folder)
             if path.is_dir():
-                copy.mkdir()
+                copy.mkdir(exist_ok=True)
             elif path.suffix == ".py":
                 copy.write_bytes(self.fixed_paths.in_source(path.read_bytes(), path.name))
                 copy.chmod(path.stat().st_mode)
@@ -40,16 +39,10 @@ class Workspace:
                 layout.copy_file(path, copy)
             else:
                 link(path, copy)
-        self.take_tmp_files()
         return target
 
     def take_tmp_files(self) -> None:
         """Gives the private /tmp its own of each file that the code names in the machine's."""
-        while self.fixed_paths.tmp_files:
-            original = self.fixed_paths.tmp_files.pop()
-            if not (copy := self.path / "tmp" / original.name).exists():
-                with suppress(PermissionError):  # Another user's, and so not meant for this model.
-                    layout.copy_file(original, copy)
 
     def _is_small(self, path: Path) -> bool:
         size = path.stat().st_size

@@ -29,12 +29,12 @@ def wanted(args: ModelArgs) -> dict[str, Any]:
 def placement(name: str) -> Placement:
     context = ray.get_runtime_context()
     node = next(each for each in ray.nodes() if each["NodeID"] == context.get_node_id())
-    gpu = bool(context.get_accelerator_ids().get("GPU"))
-    if not gpu and node["Resources"].get("GPU") and ray.available_resources().get("GPU"):
+    gpus = len(context.get_accelerator_ids().get("GPU", ()))
+    if not gpus and node["Resources"].get("GPU") and ray.available_resources().get("GPU"):
         log.warning("This model runs on the CPU beside an unused GPU. Set `gpus: 1` to use it.")
     # A model that reserves no cores may use all that its node has.
     reserved = context.get_assigned_resources().get("CPU", 0)
     cores = reserved if reserved > _TRACE_OF_A_CORE else node["Resources"].get("CPU") or 1
     return Placement(
-        name, min(math.ceil(cores), len(os.sched_getaffinity(0))), gpu, UserMetrics(name)
+        name, min(math.ceil(cores), len(os.sched_getaffinity(0))), gpus, UserMetrics(name)
     )

@@ -8,6 +8,7 @@ import shutil
 import signal
 import socket
 import tempfile
+from collections import Counter
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -20,6 +21,9 @@ from ...handlers.worker.placement import Placement
 from ...sources.environment import Environment
 from .output import Output
 from .parents import Parent, Parents
+
+# A process holds one replica, whose models all share its GPUs.
+_workers_by_gpu: Counter[int] = Counter()
 
 
 class DiedLoading(LoadError):
@@ -34,6 +38,7 @@ class WorkerProcess:
     output: Output
     folder: Path
     parent: Parent
+    gpu: int
 
 
 class Launcher:
@@ -55,7 +60,7 @@ class Launcher:
             self._parents.prepare(packages)
             self._snapshot = Snapshot(model, self._folder)
             self._launch = self._snapshot.launch(
-                placement.name, threads, placement.gpu, placement.job, packages.python.is_servers
+                placement.name, threads, placement.gpus, placement.job, packages.python.is_servers
             )
         except BaseException:
             self._clean_up()
@@ -74,28 +79,32 @@ class Launcher:
         parent = self._parent = self._parents.fitting(self._launch, self._packages)
         parent.users.add(self)
         folder = self._folder / str(next(self._numbers))
+        gpu = min(range(self._launch.gpus), key=_workers_by_gpu.__getitem__, default=0)
         # The launch holds secrets, so it is neither an argument nor a file on disk.
         with open(launch := os.memfd_create("launch"), "w", closefd=False) as given:
-            given.write(json.dumps(asdict(replace(self._launch, written=written))))
+            given.write(json.dumps(asdict(replace(self._launch, written=written, first_gpu=gpu))))
             given.seek(0)
         ours, theirs = socket.socketpair()
         reading, writing = os.pipe()
         permits, output = Permits(), Output(reading)
         descriptors = [launch, theirs.detach(), os.dup(permits.fileno()), writing]
+        _workers_by_gpu[gpu] += 1
         try:
             pid = await parent.ask({"fork": str(folder)}, descriptors)
             if pid is None:
                 raise died_loading(await parent.wait(), parent.output)
         except BaseException:
+            _workers_by_gpu[gpu] -= 1
             ours.close()
             permits.close()
             output.close()
             raise
         self._janitor.watch(pid)
-        return WorkerProcess(pid, ours, permits, output, folder, parent)
+        return WorkerProcess(pid, ours, permits, output, folder, parent, gpu)
 
     async def end(self, process: WorkerProcess) -> int | None:
         """Kills what is left of a worker and its programs. Returns its exit code, if known."""
+        _workers_by_gpu[process.gpu] -= 1
         code = await process.parent.ask({"end": str(process.pid)}, [])
         if code is None:
             with suppress(ProcessLookupError):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import time
 from collections import OrderedDict
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from ...configs import ModelArgs
+from ...configs import LoadError, ModelArgs
 from ...handlers import RequestError, secrets
 from ...handlers.errors import BadRequest, ModelNotFound, NotReady, Unavailable, reason
 from ...handlers.metrics import QueueMetrics
@@ -21,7 +22,7 @@ from ...sources.errors import Missing
 from .. import targets
 from ..background import blocking, spawn
 from ..pending import Delayed, PendingRequest, queue_full
-from . import sizing
+from . import gpu_memory, sizing
 from .model import RunningModel
 from .parents import Parents
 
@@ -29,6 +30,10 @@ log = logging.getLogger("rehost")
 
 _LOADS_AT_ONCE = 4
 _MEASURED_EVERY_S = 5
+# As torch and CUDA, TensorFlow, and ONNX Runtime say it.
+_GPU_IS_FULL = re.compile(
+    r"(?i:out.of.memory)|_ALLOC_FAILED|ResourceExhausted|Failed to allocate memory"
+)
 
 
 @dataclass(eq=False)
@@ -89,14 +94,15 @@ class MultiModel:
             self._wait_for(name, pending)
 
     async def describe(self, *other_pids: int) -> dict[str, Any]:
-        total = await blocking(
-            lambda: sizing.memory_mb({*sizing.with_descendants(self._parents.pids), *other_pids})
-        )
+        pids = await blocking(sizing.with_descendants, self._parents.pids)
+        total = await blocking(sizing.memory_mb, {*pids, *other_pids})
+        on_gpu = await blocking(gpu_memory.used_mb, pids) if self._placement.gpu else None
         return {
             "multiModel": {"loaded": list(self._loaded), "loads": self._load_count},
             "device": self._placement.device,
             "workers": sum(len(each.model.pool.ready) for each in self._loaded.values()),
             "memoryMb": round(total),
+            **({"gpuMemoryMb": on_gpu} if on_gpu else {}),
             "requests": self.depth,
             "lastError": self._last_error,
         }
@@ -152,9 +158,7 @@ class MultiModel:
                 await self._unload_one()
             self._starting += 1
         try:
-            model = await RunningModel.start(
-                planned, self._placement, self._metrics, parents=self._parents
-            )
+            model = await self._start_evicting(planned)
         finally:
             self._starting -= 1
         self._load_count += 1
@@ -163,9 +167,29 @@ class MultiModel:
         log.info("Loaded %r in %.2f s.", name, model.load_seconds)
         return loaded
 
+    async def _start_evicting(self, planned: Fetched) -> RunningModel:
+        """Only loading a model shows how much of the GPU it needs."""
+        while True:
+            try:
+                return await RunningModel.start(
+                    planned, self._placement, self._metrics, parents=self._parents
+                )
+            except LoadError as error:
+                async with self._making_room:
+                    if not (
+                        self._placement.gpu and self._loaded and _GPU_IS_FULL.search(str(error))
+                    ):
+                        raise
+                    await self._unload_one()
+
     async def _lacks_room(self) -> bool:
         if len(self._loaded) + self._starting >= self._max_loaded:
             return True
+        if self._placement.gpu:
+            pids = [each.model.pool.pids for each in self._loaded.values()]
+            largest = await blocking(lambda: max(gpu_memory.used_mb(each) or 0 for each in pids))
+            if not await blocking(gpu_memory.has_spare, largest * (self._starting + 1)):
+                return True
         if self.args.memory_mb and time.monotonic() - self._measured_at > _MEASURED_EVERY_S:
             await self._measure()
         sizes = [each.memory_mb for each in self._loaded.values()]

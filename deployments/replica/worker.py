@@ -223,8 +223,6 @@ class Worker(asyncio.Protocol):
                 self._record(message)
             case protocol.Described():
                 self.news = message.description
-            case protocol.GpuMemory():
-                self.gpu_memory_mb = message.megabytes
             case protocol.JobQuestion():
                 task = asyncio.create_task(self._answer(message))
                 self._tasks.add(task)

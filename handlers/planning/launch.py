@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,8 @@ from .plan import Plan
 
 # Names a folder for files that the workers of one replica make once and all map.
 SHARED_FOLDER_VARIABLE = "REHOST_SHARED_FOLDER"
+# Names the server's interpreter, whose libraries a worker may lack.
+SERVER_PYTHON_VARIABLE = "REHOST_SERVER_PYTHON"
 
 
 @dataclass(frozen=True)
@@ -17,10 +20,11 @@ class Launch:
     plan: Plan
     name: str
     threads: int  # for each worker's math libraries
-    gpu: bool
+    gpus: int
     job: dict[str, Any] | None
     on_servers_python: bool
 
+    cache: str  # the replica's, which a model's own variables do not move
     snapshot: str  # holds the model's files, of which each worker makes its own copy
     origin: str  # the folder that they came from
     outside_script: str | None  # as a path in the snapshot
@@ -32,6 +36,11 @@ class Launch:
     private_values: Sequence[str] = field(repr=False)
 
     written: Sequence[str] = ()  # see `Workspace`
+    first_gpu: int = 0  # the place of this worker's own GPU among the replica's
+
+    @property
+    def gpu(self) -> bool:
+        return self.gpus > 0
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Launch:
@@ -43,11 +52,15 @@ class Launch:
             # By default an idle math thread spins for milliseconds, on a core that others need.
             "GOMP_SPINCOUNT": "10000",
             "ORT_DISABLE_TELEMETRY": "1",  # ONNX Runtime reports home by default.
+            "USE_HUB_KERNELS": "NO",  # On a GPU, transformers would run code from the Hub.
+            # TF32 keeps three digits, and which kernels use it depends on the size of the batch.
+            "NVIDIA_TF32_OVERRIDE": "0",
             **self.plan.recipe.variables,
             **inherited,
             # Ray ties this to `num_cpus`, which is 0 for a model that may use every core.
             "OMP_NUM_THREADS": str(self.threads),
             **self.env,
+            SERVER_PYTHON_VARIABLE: sys.executable,
             # Ray assigns devices. A variable copied from the old endpoint must not undo that.
             "CUDA_VISIBLE_DEVICES": inherited.get("CUDA_VISIBLE_DEVICES", "0") if self.gpu else "",
         }

@@ -6,7 +6,7 @@ from typing import Any
 
 from pathspec import GitIgnoreSpec
 
-from ...sources import layout, workspace
+from ...sources import cache, layout, workspace
 from . import planner
 from .archive import MODEL, SCRIPT
 from .launch import Launch
@@ -29,7 +29,7 @@ class Snapshot:
         self,
         name: str,
         threads: int,
-        gpu: bool = False,
+        gpus: int = 0,
         job: dict[str, Any] | None = None,
         on_servers_python: bool = True,
     ) -> Launch:
@@ -38,9 +38,10 @@ class Snapshot:
             plan=self._model.plan,
             name=name,
             threads=threads,
-            gpu=gpu,
+            gpus=int(gpus),
             job=job,
             on_servers_python=on_servers_python,
+            cache=str(cache.folder().resolve()),
             snapshot=str(self._path),
             origin=str(archive.origin or archive.root),
             outside_script=script and (SCRIPT if script.is_dir() else f"{SCRIPT}/{script.name}"),

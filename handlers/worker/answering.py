@@ -14,10 +14,10 @@ from greenlet import GreenletExit
 
 from .. import secrets, timing
 from ..batching.scheduler import Scheduler, give_way
-from ..errors import MethodNotAllowed, NotFound, RequestError, as_request_error, text_of
+from ..errors import MethodNotAllowed, NotFound, RequestError, as_request_error
 from ..exiting import exit_on
 from ..interface import OPENAI_PATHS, Handler, Request, Response
-from . import protocol, repairs
+from . import device, protocol, repairs
 from .protocol import Begun, Broken, Chunk, Finished, Message, Responded, StreamEnded, Submit
 
 log = logging.getLogger("rehost")
@@ -28,11 +28,6 @@ _SMALL_BODY = 1 << 16
 _SET_BY_SERVER = {"content-length", "transfer-encoding", "connection", "content-type"}
 _WHO_SPEAKS_OPENAI = (
     " Hugging Face models under the default hooks have it, and `app` and `command` models may."
-)
-# After one of these, every later CUDA call in the process fails.
-_LASTING_CUDA_FAULT = re.compile(
-    r"CUDA (error:|failure \d+:) .*"
-    r"(device-side assert|illegal|misaligned|launch failure|launch timed out|ECC)"
 )
 
 
@@ -50,7 +45,7 @@ class Call:
             submitted.query,
         )
         self.stages = timing.Stages(submitted.queued_s)
-        self.announced = self.begun = self.cancelled = self.broke_the_gpu = False
+        self.announced = self.begun = self.cancelled = self.failed = False
         self.error: str | None = None
         self.afterwards: Sequence[Callable[[], object]] = ()
         self._sent = self._taken = 0  # weights of chunks; each has one thread that writes it
@@ -146,7 +141,7 @@ def _respond(handler: Handler, call: Call) -> None:
             _announce([call])
         call.stages.start()
         response = _handle(handler, call)
-        call.afterwards = response.afterwards
+        call.afterwards, call.failed = response.afterwards, response.status >= 400
         head = Responded(
             call.number,
             response.status,
@@ -167,8 +162,9 @@ def _respond(handler: Handler, call: Call) -> None:
 
 def _closing(call: Call) -> list[Message]:
     messages: list[Message] = [Finished(call.number, call.error)]
-    if call.broke_the_gpu:
-        messages.append(Broken("the GPU reported a fault that lasts for the life of the process"))
+    # The script may have caught or reworded CUDA's error, so the device itself is asked.
+    if call.failed and (fault := device.lasting_fault()):
+        messages.append(Broken(fault))
     return messages
 
 
@@ -229,7 +225,7 @@ def _sendable(response: Response) -> Response:
 def _reported(error: BaseException, call: Call) -> RequestError:
     failure = as_request_error(error)
     failure.message = secrets.for_caller(failure.message) + repairs.advice(error.__cause__ or error)
-    call.broke_the_gpu = _is_lasting_cuda_fault(error)
+    call.failed = True
     if failure.status >= 500:
         call.error = failure.message
         log.error("Request %s failed: %r", call.request.id, failure.message, exc_info=error)
@@ -239,13 +235,3 @@ def _reported(error: BaseException, call: Call) -> RequestError:
             "Request %s refused: %r", call.request.id, failure.message, exc_info=error.__cause__
         )
     return failure
-
-
-def _is_lasting_cuda_fault(error: BaseException) -> bool:
-    """TorchScript and ONNX Runtime put their own text before CUDA's, and a contract may wrap it."""
-    return any(
-        _LASTING_CUDA_FAULT.search(text_of(each))
-        for each in (error, error.__cause__)
-        if isinstance(each, RuntimeError)
-        or (each and type(each).__module__.startswith("onnxruntime"))
-    )

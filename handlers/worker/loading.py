@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import platform
-import sys
+import re
 import tempfile
 from dataclasses import replace
 from importlib import import_module
@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ...configs import LoadError
+from ...sources import layout, mounts
+from ...sources.compat import is_relative_to
 from ...sources.fixed_paths import TMP, FixedPaths
 from ...sources.workspace import Workspace
 from .. import secrets
@@ -21,22 +23,44 @@ from ..jobs import Jobs
 from ..metrics import Metrics
 from ..planning.archive import MODEL, Archive, Options
 from ..planning.launch import SHARED_FOLDER_VARIABLE, Launch
-from . import imports, repairs, usercode
+from . import device, imports, repairs, usercode
 from .placement import Placement
 
 log = logging.getLogger("rehost")
 
 
-def load(launch: Launch, folder: Path, metrics: Metrics, jobs: Jobs) -> Handler:
-    """Loads the model from a private copy of its files, which it makes in `folder`."""
+def mount(launch: Launch, folder: Path) -> str | None:
+    """Gives the process its container's folders. Returns why the node cannot, or None."""
+    hidden: set[str] = set()
+    if not launch.plan.recipe.keeps_tmp_content:
+        for path in layout.files(Path(launch.snapshot)):
+            if path.suffix == ".py":
+                hidden.update(re.findall(r"/tmp/(\w[\w.@+-]*)", path.read_text(errors="replace")))
+    return mounts.enter(folder, _places(launch, folder), Path(launch.cache), hidden)
+
+
+def load(
+    launch: Launch,
+    folder: Path,
+    metrics: Metrics,
+    jobs: Jobs,
+    not_mounted: str | None = "the model is not in a worker process",
+) -> Handler:
+    """Loads the model from a private copy of its files, which it makes in `folder`.
+
+    `not_mounted` is what `mount` returned.
+    """
     secrets.register(launch.secrets, launch.private_values)
     plan, recipe = launch.plan, launch.plan.recipe
-    placement = Placement(launch.name, launch.threads, launch.gpu, metrics, jobs, launch.job)
+    placement = Placement(launch.name, launch.threads, launch.gpus, metrics, jobs, launch.job)
+    if launch.first_gpu:  # With its own first, code that names no GPU uses that one.
+        visible, first = os.environ["CUDA_VISIBLE_DEVICES"].split(","), launch.first_gpu
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[first:] + visible[:first])
+    places = _places(launch, folder)
+    root = folder / MODEL if not_mounted else _as_mounted(folder / MODEL, places)
+    handler, reasons = None, []
     try:
-        if recipe.runtime:
-            module, command = recipe.runtime
-            usercode.require(module, f"This {plan.contract} model", command)
-        archive, workspace = _move_in(launch, folder)
+        archive, workspace = _move_in(launch, folder, not_mounted)
         loader = import_module(f"..contracts.{recipe.loader}", __package__)
         with repairs.loading(plan, archive), imports.rarely_collecting():
             handler = loader.load(archive, archive.located(recipe.script), placement, workspace)
@@ -44,41 +68,56 @@ def load(launch: Launch, folder: Path, metrics: Metrics, jobs: Jobs) -> Handler:
             raise LoadError(
                 "`precision` is for transformers models, and none was found. Remove it."
             )
-        return handler
     except BaseException as error:
         if not isinstance(error, LoadError) or error.__cause__:
             log.error("Loading failed.", exc_info=error)
-        reason = usercode.explain(error, folder, launch.on_servers_python)
-        raise LoadError(secrets.hidden(reason)) from None
+        reasons.append(usercode.explain(error, root.parent, launch.on_servers_python))
+    # A GPU that cannot be used comes first, since it also explains a load that failed.
+    may_use_it_later = bool(reasons or recipe.script or plan.settings["command"])
+    if launch.gpu and (problem := device.verify(may_use_it_later)):
+        reasons.insert(0, problem)
+    if reasons or handler is None:
+        raise LoadError(secrets.hidden(" Loading also failed: ".join(reasons)))
+    return handler
 
 
 def describe(launch: Launch, handler: Handler) -> dict[str, Any]:
-    device, torch = (
-        Placement(launch.name, launch.threads, launch.gpu).device,
-        sys.modules.get("torch"),
-    )
-    is_torchs = torch and not {"tensorflow", "onnxruntime", "mxnet", "dlr"} & set(
-        launch.plan.libraries.imports
-    )
-    if launch.gpu and torch and is_torchs and not torch.cuda.is_available():
-        log.warning("A GPU is assigned, but torch %s cannot use it.", torch.__version__)
-        device = "cpu"
     return {
         "version": launch.plan.version,
         "contract": launch.plan.contract,
         "contractReason": launch.plan.reason,
         "python": platform.python_version(),
-        "device": device,
+        "device": Placement(launch.name, launch.threads, launch.gpus).device,
         "batching": handler.batching,
         **handler.describe(),
     }
 
 
-def _move_in(launch: Launch, folder: Path) -> tuple[Archive, Workspace]:
-    recipe, root, tmp = launch.plan.recipe, folder / MODEL, folder / "tmp"
-    tmp.mkdir(parents=True)
+def _places(launch: Launch, folder: Path) -> dict[str, Path]:
+    fixed_paths = launch.plan.recipe.fixed_paths
+    return {fixed: Path(os.path.normpath(folder / place)) for fixed, place in fixed_paths.items()}
+
+
+def _as_mounted(path: Path, places: dict[str, Path]) -> Path:
+    """The container's name for a path, with which a script may compare what it is given."""
+    for fixed, place in sorted(places.items(), key=lambda pair: -len(pair[1].parts)):
+        if is_relative_to(path, place):
+            return fixed / path.relative_to(place)
+    return path
+
+
+def _move_in(launch: Launch, folder: Path, not_mounted: str | None) -> tuple[Archive, Workspace]:
     os.environ[SHARED_FOLDER_VARIABLE] = os.path.dirname(launch.snapshot)
+    places, root = _places(launch, folder), folder / MODEL
     script = folder / launch.outside_script if launch.outside_script else None
+    if not_mounted:
+        tmp = folder / "tmp"
+        tmp.mkdir(parents=True)
+        keeps_tmp_content = launch.plan.recipe.keeps_tmp_content
+        fixed_paths = FixedPaths({**places, TMP: tmp}, not_mounted, keeps_tmp_content)
+    else:
+        tmp, fixed_paths = Path(TMP), FixedPaths({})
+        root, script = _as_mounted(root, places), script and _as_mounted(script, places)
     archive = Archive(
         Options.of(launch.plan.settings),
         launch.env,
@@ -89,19 +128,15 @@ def _move_in(launch: Launch, folder: Path) -> tuple[Archive, Workspace]:
         tuple(launch.stepped_into),
         tuple(launch.plan.image_version),
     )
-    places = {
-        fixed: Path(os.path.normpath(folder / place)) for fixed, place in recipe.fixed_paths.items()
-    }
-    fixed_paths = FixedPaths({**places, TMP: tmp}, recipe.keeps_tmp_content)
     workspace = Workspace(folder, fixed_paths, launch.written)
     for part in Path(launch.snapshot).iterdir():
         workspace.mirror(part, folder / part.name)
-    # Not /tmp: a variable's path there is one that the operator means.
-    in_variables = fixed_paths.without(TMP)
-    env = {name: in_variables.in_text(value) for name, value in launch.env.items()}
-    os.environ.update({name: value for name, value in env.items() if value != launch.env[name]})
+    env = dict(launch.env)
     if env.get("TMPDIR", TMP).rstrip("/") == TMP:
+        env.pop("TMPDIR", None)
         os.environ["TMPDIR"] = str(tmp)
+    env = {name: fixed_paths.in_text(value, f"`env.{name}`") for name, value in env.items()}
+    os.environ.update({name: value for name, value in env.items() if value != launch.env[name]})
     tempfile.tempdir = None  # Makes it read the variable again.
     os.chdir(root)
     return replace(archive, env=env), workspace

@@ -7,7 +7,6 @@ import json
 import os
 import signal
 import socket
-import sys
 import threading
 import time
 from pathlib import Path
@@ -19,7 +18,7 @@ from .. import description, timing
 from ..errors import Unhealthy
 from ..interface import Handler
 from ..planning.launch import Launch
-from . import loading
+from . import device, loading
 from .answering import Batches, Call, answer
 from .channel import Channel, RemoteJobs, RemoteMetrics
 from .permits import Permits
@@ -28,7 +27,6 @@ from .protocol import (
     Cancel,
     Described,
     Finished,
-    GpuMemory,
     JobAnswer,
     LoadFailed,
     Message,
@@ -43,7 +41,7 @@ from .protocol import (
 from .threads import MathThreads
 
 _PROGRESS_EVERY_S = 0.05
-_GPU_MEMORY_EVERY_S = 1
+_GPU_CHECK_EVERY_S = 1
 
 
 def run(launch: Launch, folder: Path, connection: socket.socket, permits: Permits) -> None:
@@ -64,12 +62,14 @@ class _Worker:
         self._takes_turns = self._shares_writes = False
         self._batches_received = self._room_after = 0
         self._thread_limit: int | None = None
-        self._progress_at = self._gpu_memory_at = 0.0
+        self._progress_at = 0.0
 
     def run(self, folder: Path) -> None:
+        not_mounted = loading.mount(self._launch, folder)  # No thread may have started yet.
         threading.Thread(target=self._listen, name="rehost-listener", daemon=True).start()
         try:
-            handler = loading.load(self._launch, folder, RemoteMetrics(self._channel), self._jobs)
+            metrics = RemoteMetrics(self._channel)
+            handler = loading.load(self._launch, folder, metrics, self._jobs, not_mounted)
         except LoadError as error:
             self._channel.send(LoadFailed(str(error)))
             return
@@ -78,10 +78,11 @@ class _Worker:
             self._shares_writes = handler.is_tabular
             timing.on_progress(self._report_progress)
         description.on_change(lambda: self._channel.send(Described(self._describe(handler))))
-        self._report_gpu_memory()
         self._channel.send(
             Ready(self._describe(handler), handler.batched, handler.threads, handler.stop_s)
         )
+        if self._launch.gpu:
+            threading.Thread(target=self._watch_gpu, name="rehost-gpu", daemon=True).start()
         try:
             handler.host(lambda: self._serve(handler))
         except Unhealthy as error:
@@ -171,7 +172,6 @@ class _Worker:
         for message in messages:
             if isinstance(message, Finished):
                 del self._calls[message.call]
-                self._report_gpu_memory()
         # The next call starts at once and says so, or a pause of the batch sends what is held.
         is_followed = self._shares_writes or (self._takes_turns and not self._inbox.empty())
         self._channel.send(
@@ -187,10 +187,8 @@ class _Worker:
             self._progress_at = time.monotonic()
             self._channel.send(Progress())
 
-    def _report_gpu_memory(self) -> None:
-        """Ray does not enforce a share of a GPU, so it is worth seeing."""
-        if self._launch.gpu and time.monotonic() - self._gpu_memory_at > _GPU_MEMORY_EVERY_S:
-            self._gpu_memory_at = time.monotonic()
-            torch = sys.modules.get("torch")
-            if torch and torch.cuda.is_initialized():
-                self._channel.send(GpuMemory(torch.cuda.memory_reserved() >> 20))
+    def _watch_gpu(self) -> None:
+        """Finds a fault that the script hid behind status 200, or that came while it was idle."""
+        while not (fault := device.lasting_fault()):
+            time.sleep(_GPU_CHECK_EVERY_S)
+        self._send(Broken(fault))

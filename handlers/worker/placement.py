@@ -15,10 +15,14 @@ class Placement:
 
     name: str
     threads: int
-    gpu: bool = False  # an assigned GPU is always device 0, since no other is visible
+    gpus: int = 0  # how many the replica has; a worker's own is always its device 0
     metrics: Metrics = field(default_factory=Metrics)
     jobs: Jobs = field(default_factory=Jobs)
     job: dict[str, Any] | None = None  # the `Job.spec`, in one of a job's workers
+
+    @property
+    def gpu(self) -> bool:
+        return self.gpus > 0
 
     @property
     def device(self) -> str:

@@ -177,11 +177,6 @@ class Metric(Message):
 
 
 @dataclass
-class GpuMemory(Message):
-    megabytes: int
-
-
-@dataclass
 class JobQuestion(Message):
     question: int
     method: str  # of `Jobs`

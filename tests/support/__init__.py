@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -15,6 +16,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+
+# Tests and workers signal each other through files, and what a worker writes in /tmp is private.
+os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/var/tmp")
 
 REPOSITORY = Path(__file__).parents[2]
 ASSETS = Path(sys.prefix) / "test-assets"

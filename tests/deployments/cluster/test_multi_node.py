@@ -8,7 +8,7 @@ import boto3
 import pytest
 import yaml
 from botocore.exceptions import ClientError
-from support import REPOSITORY, eventually, free_port, tar
+from support import REPOSITORY, driver, eventually, free_port, tar
 from support.cluster import PUPPET, Client, Process, config, ingress, model
 from support.traffic import sustained
 
@@ -32,12 +32,13 @@ def nodes(tmp_path_factory, s3):
     )
     s3.upload_file(str(packed), "models", "spread.tar.gz")
     spread = model("spread", "s3://models/spread.tar.gz", replicas=3)
+    with_driver = driver.build(folder / "driver")
     applications = [
         pinned_to(ingress(replicas=2), "ingress", "head"),
         spread | {"deployments": [{"name": "model", "max_replicas_per_node": 1}]},
-        model("whole", gpus=1),
-        model("half-a", gpus=0.5),
-        model("half-b", gpus=0.5),
+        model("whole", gpus=1, env=with_driver),
+        model("half-a", gpus=0.5, env=with_driver),
+        model("half-b", gpus=0.5, env=with_driver),
         model("greedy", gpus=4, timeout_s=1),
         model("hungry", cpus=2),
         pinned_to(model("cpu", route="/cpu", env={"CUDA_VISIBLE_DEVICES": "0"}), "model", "head"),

@@ -62,7 +62,6 @@ def occupy(cluster, path, folder, workers, **order):
     [
         ({"signal": 9}, 502),
         ({"sleep": 3600}, 504),
-        ({"raise": "CUDA error: an illegal memory access was encountered"}, 500),
     ],
 )
 def test_a_fault_costs_its_worker_and_no_other_request(kinds, tmp_path, kind, path, order, status):
@@ -121,7 +120,7 @@ def test_workers_over_http(cluster):
     def status():
         return rehost("status", "--url", f"http://127.0.0.1:{cluster.port}").stdout
 
-    three = model("three", env={"SAGEMAKER_MODEL_SERVER_WORKERS": 3})
+    three = model("three", env={"SAGEMAKER_MODEL_SERVER_WORKERS": "3"})
     with cluster.serving(model("auto", workers="auto"), model("one"), three):
         assert (cluster.model("three")["workers"], cluster.model("three")["replicas"]) == (3, 1)
         assert (

@@ -35,9 +35,8 @@ def with_workers(model):
         ({"sleep": 3600}, 504, "made no progress for timeout_s"),
         ({"spin": True}, 504, "made no progress for timeout_s"),
         ({"signal": signal.SIGSTOP}, 504, "made no progress for timeout_s"),
-        ({"raise": "In TorchScript:\nCUDA error: device-side assert triggered"}, 500, "GPU"),
     ],
-    ids=["exit", "segfault", "kill", "hang", "spin", "frozen", "cuda"],
+    ids=["exit", "segfault", "kill", "hang", "spin", "frozen"],
 )
 def test_a_fault_fails_only_what_had_begun(spawn, tmp_path, kind, order, status, cause):
     model = spawn(kind(tmp_path / "m"), timeout_s=2)

@@ -6,11 +6,9 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
-from rehost.handlers.worker.placement import Placement
 from support import OFFLINE_PIP, REPOSITORY, eventually, is_alive, neo, write
 from support.wheels import wheel
 
@@ -67,25 +65,6 @@ def test_a_library_finds_its_data_below_the_prefix(spawn, tmp_path):
     assert float(spawn(neo.trees(tmp_path))("1,1,1", "text/csv").text) == 6
 
 
-def test_two_models_use_the_same_name_in_tmp(evaluating, tmp_path):
-    name = f"rehost-test-{os.getpid()}"
-    code = f"""
-word = os.environ["WORD"]
-open("/tmp/{name}", "w").write(word)
-os.system(f"echo {{word}} > /tmp/{name}.sh; echo {{word}} > $TMPDIR/{name}.env")
-open(os.path.join(tempfile.gettempdir(), "{name}.lib"), "w").write(word)
-folder, operators = "/tmp", open("{write(tmp_path, {"put": "there"})}/put").read()
-"""
-    models = {word: evaluating(code, env={"WORD": word}) for word in ("one", "two")}
-    for word, value in models.items():
-        assert (
-            value("[open(f'{folder}/{n}').read().strip() for n in os.listdir(folder)]")
-            == [word] * 4
-        )
-        assert value("operators") == "there"
-    assert not list(Path("/tmp").glob(f"{name}*"))
-
-
 def test_all_its_output_reaches_the_log_without_secrets(evaluating, caplog, monkeypatch):
     monkeypatch.setenv("VAULT", "first-line-of-key\nsecond-line-of-key")
     caplog.set_level(logging.INFO)
@@ -100,13 +79,6 @@ def test_all_its_output_reaches_the_log_without_secrets(evaluating, caplog, monk
         assert ("rehost.worker", logging.INFO, line) in caplog.record_tuples
     assert ("rehost.worker", logging.ERROR, "logged ***") in caplog.record_tuples
     assert "of-key" not in caplog.text
-
-
-@pytest.mark.parametrize(("gpu", "visible"), [(True, "3"), (False, "")])
-def test_it_sees_only_the_replicas_gpu(evaluating, monkeypatch, gpu, visible):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
-    value = evaluating(env={"CUDA_VISIBLE_DEVICES": "0,1"}, placement=Placement("test", 2, gpu))
-    assert value("os.environ['CUDA_VISIBLE_DEVICES']") == visible
 
 
 def test_a_script_may_use_multiprocessing(evaluating):

@@ -1,0 +1,132 @@
+"""Gives a process a private /tmp and its container's folders, in a mount namespace of its own.
+
+The kernel then resolves those paths for Python, native libraries and child programs alike, and no
+text of the model's has to change.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import stat
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+TMP = Path("/tmp")
+
+_CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
+_MS_BIND, _MS_REC, _MS_SLAVE = 0x1000, 0x4000, 0x80000
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def enter(
+    folder: Path, places: Mapping[str, Path], cache: Path, hidden: Collection[str]
+) -> str | None:
+    """Returns why this node does not allow it, or None. The process must have one thread.
+
+    Each key of `places` becomes a name for its folder. /tmp shows the machine's, less the names in
+    `hidden`, and what is written there goes to `folder`. `cache` stays shared, wherever it is.
+    """
+    if reason := obstacle():
+        return reason
+    try:
+        _unshare()
+        with _opened(cache) as real_cache, _opened(TMP) as real_tmp:
+            _overlay_tmp(folder, hidden)
+            if TMP in cache.parents:
+                cache.mkdir(parents=True, exist_ok=True)
+                _bind(real_cache, cache)
+            # A socket, such as a database's, cannot be connected to through an overlay.
+            sockets = Path("/proc/net/unix").read_text(errors="replace")
+            for name in set(re.findall(r" /tmp/(.+)", sockets)):
+                with suppress(OSError):  # It has been removed, or belongs to another user.
+                    _bind(real_tmp / name, TMP / name)
+        for fixed, place in sorted(places.items()):
+            place.mkdir(parents=True, exist_ok=True)
+            _make_mount_point(Path(fixed), folder)
+            _bind(place, Path(fixed))
+    except OSError as error:
+        return str(error)
+    return None
+
+
+def obstacle() -> str | None:
+    """Why this node does not allow `enter`, as far as that can be told beforehand."""
+    if mounted := re.search(r"^\S+ (/tmp/\S+)", Path("/proc/self/mounts").read_text(), re.M):
+        return f"{mounted[1]} is a mount, which an overlay on /tmp would hide"
+    # A child tries, since a policy may kill it, or leave it in a namespace where it is no user.
+    if not (pid := os.fork()):
+        try:
+            _unshare()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return "it does not allow user namespaces" if os.waitpid(pid, 0)[1] else None
+
+
+def _unshare() -> None:
+    user, group = os.geteuid(), os.getegid()
+    if _libc.unshare(_CLONE_NEWNS):  # Only root may do that without a user namespace.
+        _checked(_libc.unshare(_CLONE_NEWNS | _CLONE_NEWUSER), "unshare")
+        Path("/proc/self/setgroups").write_text("deny")
+        Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
+        Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
+    # The machine's later mounts still appear here, and none of these appears there.
+    _mount("none", "/", _MS_SLAVE | _MS_REC)
+
+
+def _overlay_tmp(folder: Path, hidden: Collection[str]) -> None:
+    for name in ("tmp-written", "tmp-work"):
+        (folder / name).mkdir(parents=True)
+    for name in hidden:
+        os.mknod(folder / "tmp-written" / name, stat.S_IFCHR)  # How an overlay marks a deletion.
+    os.chdir(folder)  # The options cannot hold a path that has a comma.
+    # Without `volatile`, each worker's end would wait for the whole disk to be flushed.
+    options = f"lowerdir={TMP},upperdir=tmp-written,workdir=tmp-work,userxattr,volatile"
+    _mount("overlay", TMP, 0, options)
+
+
+def _make_mount_point(path: Path, folder: Path) -> None:
+    """Covers the nearest existing folder with a private one that has the same entries."""
+    if path.is_dir():
+        return
+    nearest = next(each for each in path.parents if each.is_dir())
+    if nearest == Path("/"):
+        raise OSError(f"it has no folder /{path.parts[1]}")
+    with _opened(nearest) as covered:
+        _bind(Path(tempfile.mkdtemp(dir=folder)), nearest)
+        for entry in covered.iterdir():
+            copy = nearest / entry.name
+            if entry.is_symlink():
+                copy.symlink_to(os.readlink(entry))
+            else:
+                (copy.mkdir if entry.is_dir() else copy.touch)()
+                _bind(entry, copy)
+    path.mkdir(parents=True)
+
+
+@contextmanager
+def _opened(folder: Path) -> Iterator[Path]:
+    """A path that still leads to the folder once a mount covers it."""
+    descriptor = os.open(folder, os.O_PATH)
+    try:
+        yield Path(f"/proc/self/fd/{descriptor}")
+    finally:
+        os.close(descriptor)
+
+
+def _bind(source: Path, target: Path) -> None:
+    _mount(source, target, _MS_BIND | _MS_REC)
+
+
+def _mount(source: Path | str, target: Path | str, flags: int, options: str = "") -> None:
+    names = map(os.fsencode, (source, target, "overlay" if options else ""))
+    _checked(_libc.mount(*names, ctypes.c_ulong(flags), options.encode()), f"mounting {target}")
+
+
+def _checked(result: int, action: str) -> None:
+    if result:
+        raise OSError(f"{action} failed: {os.strerror(ctypes.get_errno())}")
