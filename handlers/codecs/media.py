@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
+from email.message import Message
 from functools import lru_cache
+
+import mimeparse
 
 from ..errors import NotAcceptable, UnsupportedContentType
 
@@ -25,8 +29,9 @@ def essence(header: str | None) -> str:
 
 @lru_cache(256)
 def charset(header: str | None) -> str | None:
-    found = re.search(r';\s*charset\s*=\s*"?([\w.:-]+)', header or "", re.IGNORECASE)
-    return found[1] if found else None
+    headers = Message()
+    headers["Content-Type"] = header or ""
+    return headers.get_content_charset()
 
 
 def is_media_type(value: object) -> bool:
@@ -47,13 +52,8 @@ def require(header: str | None, supported: Collection[str]) -> str:
 
 def choose(accept: str | None, supported: Sequence[str]) -> str:
     """The supported type that the caller likes best. Among wildcards the first supported wins."""
-    ranges = _ranges(accept or "*/*")
-    refused = {pattern for pattern, weight in ranges if weight == 0}
-    for pattern, weight in ranges:
-        for candidate in supported:
-            matches = pattern in (candidate, "*/*", f"{candidate.partition('/')[0]}/*")
-            if matches and weight > 0 and candidate not in refused:
-                return candidate
+    if chosen := _best(accept or "*/*", tuple(supported)):
+        return chosen
     raise NotAcceptable(
         f"Accept type {accept} is not supported by this framework. "
         f"Set Accept to one of: {', '.join(supported)}."
@@ -64,15 +64,14 @@ def label(accept: str, fallback: str) -> str:
     """A Content-Type for a body that user code wrote in answer to `accept`."""
     if not re.search(r"[,*]|;\s*q=", accept):
         return accept
-    return next((name for name, weight in _ranges(accept) if weight and "*" not in name), fallback)
+    named = (essence(entry) for entry in accept.split(","))
+    return _best(accept, tuple(kind for kind in named if kind and "*" not in kind)) or fallback
 
 
 @lru_cache(256)
-def _ranges(accept: str) -> list[tuple[str, float]]:
-    """The entries of an Accept header, best first; equal weights keep their order."""
-    ranges = []
-    for entry in re.sub(r'"[^"]*"', "", accept).split(","):
-        weight = re.search(r";\s*q\s*=\s*(\d*\.?\d+)", entry, re.IGNORECASE)
-        if name := essence(entry):
-            ranges.append(("*/*" if name == "*" else name, float(weight[1]) if weight else 1))
-    return sorted(ranges, key=lambda entry: (-entry[1], entry[0].count("*")))
+def _best(accept: str, offered: tuple[str, ...]) -> str | None:
+    accept = accept.lower()
+    # Among equals the toolkits took the first in the header, and mimeparse takes the last offered.
+    ordered = sorted(offered, key=accept.find)[::-1]
+    with suppress(mimeparse.MimeTypeParseException):
+        return mimeparse.best_match(ordered, accept) if offered else None

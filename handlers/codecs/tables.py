@@ -42,7 +42,9 @@ def rows(body: text.Body, content_type: str | None, others: str = ";\t") -> list
         table, failure = [], error
     else:
         failure = BadRequest("The CSV has no rows.")
-    if not (table and _are_numbers(table)):
+    # float() ignores a tab before a number, where it marks an empty first cell.
+    starts_with_tab = "," not in content and any(row[0].startswith("\t") for _, row in table)
+    if starts_with_tab or not (table and _are_numbers(table)):
         for delimiter in (each for each in others if each in content):
             with suppress(_Malformed):
                 other = _filled(split(content, delimiter))
@@ -98,6 +100,23 @@ def require_even(table: list[Row]) -> None:
             )
 
 
+def require_filled(table: Iterable[Row]) -> None:
+    """A row of empty cells is either padding or all missing, and each gives another reply."""
+    for line, cells in table:
+        if not any(map(str.strip, cells)):
+            raise BadRequest(
+                f"Line {line} of the CSV has only empty cells. Remove it, or write nan."
+            )
+
+
+def read_numbers(body: text.Body, content_type: str | None, others: str) -> list[list[float]]:
+    """Even rows of numbers, in which an empty cell is NaN."""
+    table = rows(body, content_type, others)
+    require_filled(table)
+    require_even(table)
+    return [numbers(row, missing=True) for row in table]
+
+
 def numbers(row: Row, *, missing: bool) -> list[float]:
     """A row's cells as numbers. With `missing`, an empty cell is NaN."""
     line, cells = row
@@ -110,7 +129,7 @@ def numbers(row: Row, *, missing: bool) -> list[float]:
         else:
             raise BadRequest(
                 f"Line {line}, column {column} of the CSV holds {cell[:40]!r}, which is not a "
-                "number. Send plain numbers only, with no header row."
+                "number. Send plain numbers only, with no header row and no separator at the end."
             )
     return values
 
@@ -133,12 +152,8 @@ def read_array(body: text.Body, content_type: str | None = None, *, numeric: boo
         with suppress(BadRequest):
             content = bare if _are_numbers(rows(bare, None)) else content
     table = rows(content, None)
+    require_filled(table)
     require_even(table)
-    for line, cells in table:
-        if not "".join(cells).strip():
-            raise BadRequest(
-                f"Line {line} of the CSV has only empty cells. Remove it, or write nan."
-            )
     cells = [row for _, row in table]
     if all(cell.lower() in ("true", "false") for row in cells for cell in row):
         return np.array([[cell.lower() == "true" for cell in row] for row in cells])

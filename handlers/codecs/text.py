@@ -8,28 +8,26 @@ from typing import Any, Union
 
 from ...sources.compat import removeprefix
 from ..errors import BadRequest
-from . import floats, limits, media
+from . import limits, media
 
 Body = Union[bytes, bytearray, str]
 
+_SEND_UTF_8 = (
+    "Send UTF-8 that is not compressed with gzip, or name the encoding in Content-Type, as in "
+    "`charset=utf-16` or `charset=windows-1252`."
+)
+
 
 def decode(body: Body, content_type: str | None = None) -> str:
-    """The body as text, in its declared charset, or else in UTF-8 or what its first bytes say."""
-    if isinstance(body, str):
-        return removeprefix(body, "\ufeff")
-    declared = media.charset(content_type)
-    encoding = declared if declared and declared.lower() != "utf-8" else json.detect_encoding(body)
+    """The body as text, in its declared charset or else UTF-8, without a byte-order mark."""
+    charset = media.charset(content_type) or "utf-8"
     try:
-        return removeprefix(body.decode(encoding), "\ufeff")
-    except LookupError:
-        raise BadRequest(f"The charset {encoding!r} is unknown. Send UTF-8.") from None
-    except UnicodeError as error:
-        if body.startswith(b"\x1f\x8b"):
-            raise BadRequest("The body is compressed with gzip. Send it uncompressed.") from None
-        raise BadRequest(
-            f"The body is not {encoding} text ({error}). Send UTF-8, or name the charset "
-            "in Content-Type."
-        ) from None
+        content = body if isinstance(body, str) else body.decode(charset)
+    except (LookupError, ValueError) as error:
+        raise BadRequest(f"The body is not {charset} text ({error}). {_SEND_UTF_8}") from None
+    if "\0" in content[:2]:  # Without a byte-order mark, UTF-16 can also be valid UTF-8.
+        raise BadRequest(f"The body holds zero bytes, as UTF-16 text does. {_SEND_UTF_8}")
+    return removeprefix(content, "\ufeff")
 
 
 def require_content(body: Body) -> None:
@@ -61,8 +59,7 @@ def plain(value: Any) -> Any:
 
 
 def write_json(value: Any, indent: int | None = None) -> str:
-    encoder = json.JSONEncoder(indent=indent, default=plain)
-    return floats.encode(value, encoder) if indent is None else encoder.encode(value)
+    return json.dumps(value, indent=indent, default=plain)
 
 
 def as_bytes(value: Any) -> bytes:

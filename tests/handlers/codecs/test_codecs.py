@@ -1,6 +1,5 @@
 import gzip
 import io
-import json
 import struct
 import zlib
 
@@ -10,8 +9,8 @@ import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as np_st
-from rehost.handlers.codecs import arrays, floats, images, media, text
-from rehost.handlers.errors import BadRequest
+from rehost.handlers.codecs import arrays, images, media, tables, text
+from rehost.handlers.errors import BadRequest, NotAcceptable
 from support import CSV, JSON, NPY, npy
 
 TABLES = np_st.arrays(
@@ -19,29 +18,9 @@ TABLES = np_st.arrays(
 )
 
 
-EDGES = st.sampled_from([0.0, -0.0, 1e-4, 9.999999999999999e-5, 1e-5, 1e15, 1e16, 5e-324, 1e308])
-ROWS = st.lists(st.floats(-2, 2, width=32) | st.floats(-1e17, 1e17) | EDGES, min_size=1).map(
-    lambda row: row * 64
-)
-ODD = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3)
-WITH_FLOATS = st.recursive(
-    ROWS | ROWS.map(np.array) | st.builds(lambda row, last: [*row, last], ROWS, ODD) | ODD,
-    lambda inner: st.lists(inner) | st.dictionaries(st.text(max_size=3) | st.integers(), inner),
-    max_leaves=3,
-)
-
-
-@given(WITH_FLOATS, st.sampled_from([{}, {"separators": (",", ":"), "ensure_ascii": False}]))
-def test_json_with_floats_is_written_as_python_writes_it(value, options):
-    encoder = json.JSONEncoder(default=text.plain, **options)
-    assert floats.encode(value, encoder) == encoder.encode(value)
-
-
-def test_floats_of_every_size_keep_their_digits():
-    chance = np.random.default_rng(0)
-    values = chance.normal(size=50_000) * 10.0 ** chance.integers(-7, 19, 50_000)
-    for row in (values, values.astype("float32"), values.round(), values.round() + 1e-5):
-        assert text.write_json({"row": row}) == json.dumps({"row": row.tolist()})
+def test_json_is_written_as_the_toolkits_wrote_it():
+    value = {"row": np.array([1e-5, np.nan, -np.inf]), "one": np.float32(0.5)}
+    assert text.write_json(value) == '{"row": [1e-05, NaN, -Infinity], "one": 0.5}'
 
 
 @given(TABLES, st.sampled_from(arrays.ENCODABLE))
@@ -73,11 +52,36 @@ def test_any_body_decodes_or_is_the_callers_fault(body, kind, numeric):
         b"1\t2.5\n3\t4",
         b'"1", 2.5\n"3","4"',
         b"sep=;\n1;2.5\n3;4",
-        "1,2.5\n3,4".encode("utf-16"),
     ],
 )
 def test_csv_as_people_save_it(body):
     assert arrays.decode(body, "Text/CSV; charset=utf-8").tolist() == [[1, 2.5], [3, 4]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_another_encoding_is_read_if_it_is_declared_and_else_is_named(encoding):
+    body = '["é"]'.encode(encoding)
+    assert text.read_json(body, f'{JSON}; Charset="{encoding}"') == ["é"]
+    for each in body, "1,2".encode("utf-16-le"), "1,2".encode("utf-16-be"):
+        with pytest.raises(BadRequest, match="charset=utf-16"):
+            text.decode(each, CSV)
+
+
+@given(
+    st.lists(st.lists(st.none() | st.integers(0, 9), min_size=3, max_size=3), min_size=1),
+    st.sampled_from(",;\t"),
+    st.sampled_from(["\n", "\r\n", "\r", "\n\n"]),
+)
+def test_an_empty_cell_never_shifts_a_column(table, separator, ending):
+    lines = (separator.join("" if cell is None else str(cell) for cell in row) for row in table)
+    body = "\ufeff" + "".join(line + ending for line in lines)
+    if [None] * 3 in table:
+        with pytest.raises(BadRequest, match="empty"):
+            tables.read_numbers(body, CSV, ";\t ")
+    else:
+        np.testing.assert_array_equal(
+            tables.read_numbers(body, CSV, ";\t "), np.array(table, float)
+        )
 
 
 @pytest.mark.parametrize(
@@ -142,10 +146,32 @@ def test_an_image_header_claiming_gigabytes_is_refused():
         ("*/*, text/csv", CSV),
         ("text/*", CSV),
         ("application/json;q=0, */*", CSV),
+        ("text/html, image/gif, *; q=.2, */*; q=.2", JSON),
+        ("text/csv; charset=utf-8,", CSV),
     ],
 )
 def test_accept_lists_and_weights(accept, chosen):
     assert media.choose(accept, arrays.ENCODABLE) == chosen
+
+
+@pytest.mark.parametrize("accept", ["csv", "a/b/c", ",", "text/html", "*/*;q=0"])
+def test_an_accept_that_nothing_meets_is_named(accept):
+    with pytest.raises(NotAcceptable, match="Set Accept to one of"):
+        media.choose(accept, arrays.ENCODABLE)
+
+
+@pytest.mark.parametrize(
+    ("accept", "label"),
+    [
+        ("text/csv; charset=utf-8", "text/csv; charset=utf-8"),
+        ("text/plain;q=0.5, text/csv, image/png", CSV),
+        ("text/csv;q=0, */*", JSON),
+        ("text/*", JSON),
+        ("csv, json", JSON),
+    ],
+)
+def test_a_scripts_reply_is_labelled_with_one_type(accept, label):
+    assert media.label(accept, JSON) == label
 
 
 def test_a_gzip_body_is_named():
