@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from ...worker import imports
 
+PACKAGE = "sagemaker_xgboost_container"
+TRAINING_MODULES = ("callback", "checkpointing", "data_utils", "distributed", "training")
+
 
 def prepare_imports() -> None:
-    imports.stand_in("sagemaker_xgboost_container", f"{__package__}.toolkit")
+    imports.stand_in(PACKAGE, f"{__package__}.toolkit")

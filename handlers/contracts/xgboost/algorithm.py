@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +10,14 @@ import numpy as np
 from ....configs import LoadError
 from ....sources.workspace import Workspace
 from ... import timing
-from ...codecs import media
 from ...errors import BadRequest, RequestError, UnsupportedContentType
 from ...interface import Handler, Request, Response
 from ...planning.archive import Archive
 from ...worker.placement import Placement
 from ..container.variables import is_multi_model
-from . import boosters, files, recordio, release, rows
-from .replies import RECORDIO, Replies
+from . import boosters, files, formats, recordio, release, rows
+from .replies import Replies
 
-_FORMATS = {
-    media.CSV: "csv",
-    "text/libsvm": "libsvm",
-    "text/x-libsvm": "libsvm",
-    RECORDIO: "recordio-protobuf",
-}
 _VOTING = ("binary:hinge", "multi:softmax")
 
 
@@ -42,6 +33,7 @@ class Algorithm(Handler):
     def __init__(self, archive: Archive) -> None:
         self._image, self._paths = release.of(archive), files.served(archive)
         self._models = list(map(boosters.load, self._paths))
+        self._shifts = release.shifts_libsvm(archive)
         first = self._first = self._models[0]
         for model in self._models:
             model.stop_at_best_round(self._image)
@@ -59,7 +51,7 @@ class Algorithm(Handler):
         if not request.body:
             return Response(status=204, content_type="text/html; charset=utf-8")
         timing.stage("decode")
-        form = _format(request.content_type)
+        form = formats.of(request.content_type)
         try:
             given = self._decode(request, form)
         except BadRequest as error:
@@ -69,6 +61,7 @@ class Algorithm(Handler):
             ) from None
         timing.stage("model")
         try:
+            given = self._shifted(given) if form == "libsvm" else given
             predictions = self._predict(self._counted(given, form))
         except BadRequest as error:
             raise BadRequest(f"Unable to evaluate payload provided: {error.message}") from None
@@ -94,8 +87,16 @@ class Algorithm(Handler):
         if form == "csv":
             return rows.from_csv(request.body, request.content_type)
         if form == "libsvm":
-            return rows.from_libsvm(request.body, self._image >= release.SHIFTS_LIBSVM)
+            return rows.from_libsvm(request.body, request.content_type)
         return recordio.read(request.body)
+
+    def _shifted(self, given: Any) -> Any:
+        if self._shifts is None and given.indices.min() > 0:
+            raise BadRequest(
+                "The request has no index 0, so image 3.2-0 counts its indices from 1, and earlier "
+                f"images from 0. {release.SET_IMAGE}"
+            )
+        return rows.counted_from_one(given) if self._shifts else given
 
     def _counted(self, given: Any, form: str) -> Any:
         """The container compared the number of features only for a pickled model."""
@@ -112,7 +113,7 @@ class Algorithm(Handler):
             return given
         raise BadRequest(
             f"Feature size of {form} inference data {columns} {problem} feature size of trained "
-            f"model {features}."
+            f"model {features}. Send no label column and no separator at the end of a line."
         )
 
     def _run(self, given: Any) -> np.ndarray:
@@ -125,17 +126,3 @@ class Algorithm(Handler):
         labels = np.sort(each, axis=0)
         counts = (labels[:, None] == labels[None]).sum(axis=1)
         return np.take_along_axis(labels, counts.argmax(axis=0)[None], axis=0)[0]
-
-
-@lru_cache(256)
-def _format(content_type: str | None) -> str:
-    kind = media.essence(content_type) or "libsvm"
-    if re.search(r";\s*label_size\s*=(?!\s*1\s*(;|$))", content_type or "", re.IGNORECASE):
-        raise UnsupportedContentType("label_size in Content-Type must be 1, or be left out.")
-    if kind in _FORMATS.values():
-        return kind
-    if kind not in _FORMATS:
-        raise UnsupportedContentType(
-            f"{kind} is not an accepted ContentType: {', '.join(_FORMATS)}."
-        )
-    return _FORMATS[kind]

@@ -47,15 +47,17 @@ class Model:
             self.objective = header.objective
 
     def stop_at_best_round(self, image: release.Version) -> None:
-        """Images before 3.0 leave out the rounds that early stopping found no better."""
-        if image >= release.USES_ALL_ROUNDS:
-            return
-        if image < release.RESTORES_BEST_ROUND and not self.is_pickled:
+        """The container left out later rounds if the loaded Booster had `best_ntree_limit`."""
+        if self.is_pickled:
+            limit = getattr(self.booster, "best_ntree_limit", 0)
+        elif release.RESTORES_BEST_ROUND <= image < release.FORGETS_BEST_ROUND:
+            limit = int(self.booster.attr("best_ntree_limit") or 0)
+        else:
             return
         if LIBRARY < (2,):
             warnings.filterwarnings("ignore", "ntree_limit is deprecated")
-            self._options = {"ntree_limit": getattr(self.booster, "best_ntree_limit", 0) or 0}
-        elif best := self.booster.attr("best_iteration"):
+            self._options = {"ntree_limit": limit or 0}
+        elif limit and (best := self.booster.attr("best_iteration")):
             self._options = {"iteration_range": (0, int(best) + 1)}
 
     def predict(self, matrix: Any) -> np.ndarray:
@@ -86,7 +88,7 @@ class Batched:
         if columns > self._features:
             raise BadRequest(
                 f"A row has {columns} features, and the model has {self._features}. Send no label "
-                "column, and count indices from 0."
+                "column and no separator at the end of a line, and count indices from 0."
             )
         given = rows.widened(given, self._features)
         return self._call(given, key=type(given), rows=count)
@@ -108,12 +110,8 @@ def load(path: Path) -> Model:
     saved_by = found.versions.get("xgboost", "")
     require_readable(path.name, saved_by)
     try:
-        if not found.is_pickle:
-            booster = _from_bytes(path.read_bytes())
-        elif saved_by == "0.90" and LIBRARY >= (1,):
-            booster = _from_oldest_pickle(path)
-        else:
-            booster = pickle.loads(path.read_bytes())
+        content = path.read_bytes()
+        booster = pickle.loads(content, encoding="latin1") if found.is_pickle else _read(content)
         booster.set_param("nthread", 1)
         model = Model(booster)
     except Exception as error:
@@ -138,7 +136,7 @@ def require_readable(name: str, saved_by: str) -> None:
         )
 
 
-def _from_bytes(content: bytes) -> Any:
+def _read(content: bytes) -> Any:
     """Not from the file, since xgboost would take the format from its name."""
     booster = xgb.Booster()
     if LIBRARY >= (1, 2):
@@ -148,22 +146,4 @@ def _from_bytes(content: bytes) -> Any:
     with tempfile.NamedTemporaryFile(suffix=suffix) as file:  # These read only files well.
         Path(file.name).write_bytes(content)
         booster.load_model(file.name)
-    return booster
-
-
-def _from_oldest_pickle(path: Path) -> Any:
-    """Later releases cannot unpickle it, but can read the model inside."""
-
-    class State:
-        pass
-
-    class Reader(pickle.Unpickler):
-        def find_class(self, module: str, name: str, /) -> Any:
-            return State if module.startswith("xgboost") else super().find_class(module, name)
-
-    with path.open("rb") as file:
-        state = vars(Reader(file, encoding="latin1").load())
-    booster = _from_bytes(state["handle"])
-    if LIBRARY < (2,):
-        booster.best_ntree_limit = state.get("best_ntree_limit", 0)
     return booster

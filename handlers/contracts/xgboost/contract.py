@@ -1,16 +1,16 @@
 import re
 from dataclasses import replace
 
-from ....configs import LoadError
+from ....configs import ConfigError, LoadError
 from ...planning import outline
 from ...planning.archive import Archive
 from ...planning.contract import Contract
 from ...planning.plan import Recipe
-from ..container import entry, variables
+from ..container import entry, offered, signatures, variables
 from ..container.contract import container_recipe, script_recipe
-from . import files, release
+from . import PACKAGE, TRAINING_MODULES, files, release
 
-_PACKAGES = ["xgboost", "scipy"]
+_PACKAGES = ["xgboost", "scipy", "protobuf"]
 
 
 class XgboostContract(Contract):
@@ -22,8 +22,8 @@ class XgboostContract(Contract):
             found = saved or files.by_name(archive)
             return f"{found[0].name} is an XGBoost model" if found else None
         shown, text = outline.of(script), script.read_text(errors="replace")
-        if "sagemaker_xgboost_container" in shown.imports:
-            return f"{script.name} imports sagemaker_xgboost_container"
+        if PACKAGE in shown.imports:
+            return f"{script.name} imports {PACKAGE}"
         has_booster = saved or ("xgboost" in shown.imports and "Booster" in text)
         if not has_booster or re.search(r"XGB[A-Z]|inplace_predict", text):
             return None
@@ -34,31 +34,55 @@ class XgboostContract(Contract):
             return f"{script.name} leaves a Booster's input to the default hooks"
         return None
 
+    def fallback(self, archive: Archive) -> str | None:
+        found = [] if entry.peek(archive) else files.wrappers(archive)
+        return f"{found[0].name} holds an XGBoost model" if found else None
+
     def recipe(self, archive: Archive) -> Recipe:
-        # The image takes an empty value for algorithm mode.
-        script = None if archive.env.get("SAGEMAKER_PROGRAM") == "" else entry.find(archive)
+        script = entry.find(archive) if _runs_a_script(archive) else None
         if script:
-            recipe, warnings = script_recipe(archive, "xgboost.scripts"), []
+            lacking = offered.problems(script, PACKAGE, ("constants", "encoder", *TRAINING_MODULES))
+            recipe = script_recipe(archive, "xgboost.scripts")
+            recipe = replace(recipe, problems=[*lacking, *signatures.problems(script)])
             if not outline.may_define(script, "model_fn"):
                 raise LoadError(
                     f"{script.name} must define model_fn. To serve the model without it, as the "
                     'built-in algorithm, set SAGEMAKER_PROGRAM to "" in `env`.'
                 )
-            if not (archive.script or archive.env.get("SAGEMAKER_PROGRAM")):
-                warnings.append(
-                    f"{script.name} is used. If the endpoint had no SAGEMAKER_PROGRAM, it ignored "
-                    'the script and replied differently: set that to "" in `env`.'
-                )
         else:
-            recipe, warnings = (
-                container_recipe(archive, "xgboost.algorithm", None),
-                _doubts(archive),
-            )
-            recipe = replace(recipe, requirements_file=None, preload=["xgboost"])
+            recipe = _algorithm_recipe(archive)
         settings = dict(recipe.settings)
         if limit := variables.whole_number(archive.env, "MAX_CONTENT_LENGTH"):
             settings["max_body_mb"] = limit / 1e6
-        return replace(recipe, packages=_PACKAGES, settings=settings, warnings=warnings)
+        return replace(recipe, packages=_PACKAGES, settings=settings)
+
+
+def _runs_a_script(archive: Archive) -> bool:
+    """The container ran one only if SAGEMAKER_PROGRAM named it."""
+    if "SAGEMAKER_PROGRAM" in archive.env:
+        return bool(archive.env["SAGEMAKER_PROGRAM"])
+    is_named = archive.script and "SAGEMAKER_SUBMIT_DIRECTORY" not in archive.env
+    return bool(is_named or not archive.image_version)
+
+
+def _algorithm_recipe(archive: Archive) -> Recipe:
+    variables.refuse_for_scripts(archive.env)
+    if archive.env.get("SM_MODEL_DIR", entry.MODEL_DIR).rstrip("/") != entry.MODEL_DIR:
+        raise ConfigError("args.env.SM_MODEL_DIR is not supported. Point `source` at that folder.")
+    unused = []
+    if script := entry.peek(archive):
+        unused.append(
+            f"{script.name} is not used, as in the container. To use it, set SAGEMAKER_PROGRAM to "
+            f"{script.name} in `env`."
+        )
+    try:
+        if not archive.image_version:
+            release.require_agreement(archive)
+        warnings = [*unused, *_doubts(archive)]
+    except LoadError as error:
+        raise LoadError(" ".join([*unused, str(error)])) from None
+    recipe = container_recipe(archive, "xgboost.algorithm", None)
+    return replace(recipe, requirements_file=None, preload=["xgboost"], warnings=warnings)
 
 
 def _doubts(archive: Archive) -> list[str]:
@@ -70,8 +94,8 @@ def _doubts(archive: Archive) -> list[str]:
     image = release.of(archive)
     if not archive.image_version:
         found.append(
-            f"Replies are those of the image {release.name(image)}, a guess from the model's file. "
-            "They differ between images, so set `image` to the endpoint's."
+            f"Replies are laid out as by the image {release.name(image)}, a guess from the model's "
+            "file. For another layout, set `image`."
         )
     if image < release.SELECTS_OUTPUT and archive.env.get(release.OUTPUT_VARIABLE):
         found.append(f"{release.OUTPUT_VARIABLE} has no effect, as in the image.")

@@ -9,6 +9,7 @@ from ....sources import layout
 from ...planning import marks
 from ...planning.archive import Archive
 
+ENSEMBLE_VARIABLE = "SAGEMAKER_INFERENCE_ENSEMBLE"
 _FIRST_WITH_ENSEMBLES = (1, 2, 2)
 
 
@@ -20,6 +21,12 @@ def boosters(archive: Archive) -> list[Path]:
     return [path for path in at_top(archive) if marks.read(path).is_booster]
 
 
+def wrappers(archive: Archive) -> list[Path]:
+    """Pickles of objects that hold a Booster, if the archive has no Booster itself."""
+    pickles = [path for path in at_top(archive) if "xgboost" in marks.read(path).modules]
+    return [] if boosters(archive) else pickles
+
+
 def by_name(archive: Archive) -> list[Path]:
     """Those named as built-in training names its models."""
     return [path for path in at_top(archive) if path.name.startswith("xgboost-model")]
@@ -28,12 +35,12 @@ def by_name(archive: Archive) -> list[Path]:
 def served(archive: Archive) -> list[Path]:
     found = boosters(archive)
     # Without a damaged member, an ensemble would give other answers.
-    for path in by_name(archive) or ([] if found else at_top(archive)[:1]):
+    for path in by_name(archive) or ([] if found else wrappers(archive) or at_top(archive)):
         if path not in found:
             raise LoadError(_why_not(path))
     if not found:
         raise LoadError("The archive has no file at its top level, where an XGBoost model belongs.")
-    is_on = archive.env.get("SAGEMAKER_INFERENCE_ENSEMBLE", "true") == "true"
+    is_on = archive.env.get(ENSEMBLE_VARIABLE, "true") == "true"
     is_too_old = archive.image_version and archive.image_version < _FIRST_WITH_ENSEMBLES
     return found if is_on and not is_too_old else found[:1]
 
@@ -41,8 +48,11 @@ def served(archive: Archive) -> list[Path]:
 def _why_not(path: Path) -> str:
     if "xgboost" in marks.read(path).modules:
         return (
-            f"{path.name} is a pickled object around a Booster, such as an XGBClassifier. Without "
-            "a script only a Booster is served: save it with save_model, or add a model_fn."
+            f"{path.name} is a pickled object around a Booster, such as an XGBClassifier, which "
+            "needs a script. Set `contract: sklearn`, and add code/inference.py with the lines "
+            "`import joblib` and `def model_fn(model_dir): return "
+            f'joblib.load(model_dir + "/{path.name}")`. Or, for the built-in algorithm, replace '
+            'the file by what `get_booster().save_model("xgboost-model")` writes.'
         )
     return (
         f"{path.name} is not an XGBoost model in any format: JSON, UBJSON, binary or a pickled "

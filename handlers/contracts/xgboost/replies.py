@@ -16,10 +16,11 @@ from ...interface import Response
 from ..container.variables import is_multi_model
 from . import recordio, release
 from .boosters import Model
+from .formats import RECORDIO
 
 log = logging.getLogger("rehost")
 
-JSON_LINES, RECORDIO = "application/jsonlines", "application/x-recordio-protobuf"
+JSON_LINES = "application/jsonlines"
 _CSV_REPLY = "text/csv; charset=utf-8"
 _REGRESSIONS = (
     "reg:absoluteerror", "reg:gamma", "reg:linear", "reg:logistic", "reg:squarederror",
@@ -39,7 +40,8 @@ class Replies:
         self._model, self._is_batch = model, bool(env.get("SAGEMAKER_BATCH"))
         self._is_multi_model = is_multi_model(env)
         self._keys: list[str] = []
-        if env.get(release.OUTPUT_VARIABLE) and image >= release.SELECTS_OUTPUT:
+        selects = image >= release.SELECTS_OUTPUT and not self._is_multi_model
+        if selects and env.get(release.OUTPUT_VARIABLE):
             self._keys = env[release.OUTPUT_VARIABLE].replace(" ", "").lower().split(",")
             self._check_keys()
         self._reads_accept = image >= release.READS_ACCEPT or bool(self._keys)
@@ -51,6 +53,8 @@ class Replies:
     def choose(self, accept: str | None) -> str:
         if not self._reads_accept:
             return media.CSV
+        if self._is_multi_model and (accept or "").lower() in ("csv", "json"):
+            return media.CSV if str(accept).lower() == "csv" else media.JSON
         is_open = media.essence(accept) in ("", "*/*")
         return media.choose(self._default if is_open else accept, self._offered)
 
@@ -60,8 +64,8 @@ class Replies:
         return Response(content, _CSV_REPLY if kind == media.CSV else kind)
 
     def _body(self, values: list[Any], kind: str) -> str | bytes:
-        if self._is_multi_model:
-            return json.dumps(values) if kind == media.JSON else ",".join(map(str, values))
+        if self._is_multi_model and kind == media.JSON:
+            return json.dumps(values)
         if self._keys:
             selected = list(map(self._selected, values))
             if kind != media.CSV:
@@ -70,7 +74,7 @@ class Replies:
             return table if self._is_batch else table[:-1]
         if self._is_batch:
             return _lines(values)
-        if not self._reads_accept:
+        if self._is_multi_model or not self._reads_accept:
             return ",".join(map(str, values))
         if kind == media.CSV:
             is_table = values and isinstance(values[0], list)

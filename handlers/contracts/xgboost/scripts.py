@@ -19,7 +19,8 @@ from ..container.handler import ScriptHandler
 from ..container.hooks import Hook
 from ..container.process import enter_container
 from ..sklearn.defaults import FlaskResponse, SklearnDefaults, encode
-from . import boosters, release, toolkit
+from . import boosters, release
+from .decoding import decoder
 
 
 def load(
@@ -28,7 +29,7 @@ def load(
     enter_container(archive, script, placement)
     for path in layout.files(archive.root):
         boosters.require_readable(path.name, marks.read(path).versions.get("xgboost", ""))
-    toolkit.encoder.image = release.of(archive)
+    decoder.shifts, decoder.least_columns = release.shifts_libsvm(archive), 0
     defaults = XgboostDefaults(archive, placement)
     return ScriptHandler(script and usercode.import_file(script), defaults, archive, placement)
 
@@ -38,8 +39,8 @@ class XgboostDefaults(SklearnDefaults):
 
     def input_fn(self, body: text.Body, content_type: str | None) -> Any:
         if self._batched:
-            return toolkit.encoder.rows(body, content_type)
-        return toolkit.encoder.decode(body, content_type)
+            return decoder.rows(body, content_type)
+        return decoder.decode(body, content_type)
 
     def predict_fn(self, data: Any, model: Any) -> Any:
         if self._batched:
@@ -56,6 +57,12 @@ class XgboostDefaults(SklearnDefaults):
                 f"model_fn returned a {type(model).__name__}, which has no `predict` for the "
                 "default predict_fn to call. Define predict_fn."
             )
+        has_defaults = not {"input_fn", "predict_fn", "transform_fn"} & own.keys()
+        if has_defaults and hasattr(model, "get_booster"):
+            raise LoadError(
+                f"model_fn returned an {type(model).__name__}, which cannot take the DMatrix of "
+                "the default input_fn. Return its `get_booster()`, or set `contract: sklearn`."
+            )
         held = (
             model.values()
             if isinstance(model, dict)
@@ -65,11 +72,8 @@ class XgboostDefaults(SklearnDefaults):
         )
         found = [boosters.Model(each) for each in held if isinstance(each, boosters.xgb.Booster)]
         if found and boosters.LIBRARY >= (3, 1):
-            toolkit.encoder.least_columns = min(each.features for each in found)
-        if (
-            type(model) is boosters.xgb.Booster
-            and not {"input_fn", "predict_fn", "transform_fn"} & own.keys()
-        ):
+            decoder.least_columns = min(each.features for each in found)
+        if has_defaults and type(model) is boosters.xgb.Booster:
             (known,) = found
             max_rows = self.archive.options.batch.max_size
             self._batched = boosters.Batched(

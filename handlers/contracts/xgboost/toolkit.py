@@ -3,52 +3,12 @@
 from __future__ import annotations
 
 import json
+from functools import partial
 from typing import Any
 
-from ...codecs import media, text
-from ..sagemaker.toolkit import UnsupportedFormatError
-from . import boosters, recordio, release, rows
-
-_LIBSVM, _OLD_LIBSVM = "text/libsvm", "text/x-libsvm"
-_RECORDIO = "application/x-recordio-protobuf"
-
-
-class Encoder:
-    image: release.Version = release.USES_ALL_ROUNDS
-    least_columns = 0  # narrower rows are widened with missing values
-
-    def decode(self, obj: text.Body, content_type: str | None) -> Any:
-        return self._matrix(*self._read(obj, content_type))
-
-    def rows(self, body: text.Body, content_type: str | None) -> Any:
-        return self._read(body, content_type)[0]
-
-    def csv_to_dmatrix(self, string_like: text.Body, dtype: Any = None) -> Any:
-        values, _ = self._read(string_like, media.CSV)
-        return self._matrix(values if dtype is None else values.astype(dtype), None)
-
-    def libsvm_to_dmatrix(self, string_like: text.Body) -> Any:
-        return self.decode(string_like, _LIBSVM)
-
-    def recordio_protobuf_to_dmatrix(self, string_like: bytes) -> Any:
-        return self.decode(string_like, _RECORDIO)
-
-    def _read(self, body: Any, content_type: str | None) -> tuple[Any, list[float] | None]:
-        """The rows, and their labels."""
-        kind = media.essence(content_type)
-        if kind not in (media.CSV, _LIBSVM, _OLD_LIBSVM, _RECORDIO):
-            raise UnsupportedFormatError(str(content_type))
-        text.require_content(body)
-        if kind == media.CSV:
-            return rows.from_csv(body, content_type, strips=False), None
-        if kind == _RECORDIO:
-            return recordio.read(body), None
-        if self.image < release.SHIFTS_LIBSVM:
-            return rows.from_libsvm_file(body)
-        return rows.zero_filled(rows.from_libsvm(body, shifts=True)), None
-
-    def _matrix(self, values: Any, labels: list[float] | None) -> Any:
-        return boosters.matrix_of(rows.widened(values, self.least_columns), label=labels)
+from ..container.partial import modules, refuse
+from . import PACKAGE, TRAINING_MODULES, formats
+from .decoding import decoder
 
 
 def json_to_jsonlines(json_data: Any) -> bytes:
@@ -58,25 +18,34 @@ def json_to_jsonlines(json_data: Any) -> bytes:
     return "".join(f"{json.dumps(each)}\n" for each in next(iter(content.values()))).encode()
 
 
-def _only_for_training(*_: Any, **__: Any) -> Any:
-    raise NotImplementedError("rehost serves models, and has no part of the training container.")
+def _for_training(name: str) -> Any:
+    """Scripts that also train import such names, and do not call them when they serve."""
+    if name.startswith("__") or name.isupper():
+        refuse(PACKAGE, name)
+    return partial(_refuse_training, name)
 
 
-encoder = Encoder()
+def _refuse_training(name: str, /, *_: Any, **__: Any) -> Any:
+    raise NotImplementedError(f"rehost does not support {name}, which is for training.")
+
+
 _DECODERS = ("decode", "csv_to_dmatrix", "libsvm_to_dmatrix", "recordio_protobuf_to_dmatrix")
 _CONTENT = {
     "encoder": {
-        **{name: getattr(encoder, name) for name in _DECODERS},
+        **{name: getattr(decoder, name) for name in _DECODERS},
         "json_to_jsonlines": json_to_jsonlines,
     },
     "constants.xgb_content_types": {
-        "LIBSVM": _LIBSVM,
-        "X_LIBSVM": _OLD_LIBSVM,
-        "X_RECORDIO_PROTOBUF": _RECORDIO,
+        "LIBSVM": formats.LIBSVM,
+        "X_LIBSVM": formats.X_LIBSVM,
+        "X_PARQUET": "application/x-parquet",
+        "X_RECORDIO_PROTOBUF": formats.RECORDIO,
     },
-    # Scripts that also train import these.
-    "checkpointing": {},
-    "data_utils": {"get_dmatrix": _only_for_training},
-    "distributed": dict.fromkeys(("rabit_run", "wait_hostname_resolution"), _only_for_training),
 }
-MODULES = {f"sagemaker_xgboost_container.{name}": each for name, each in _CONTENT.items()}
+MODULES = modules(PACKAGE, _CONTENT)
+for _name in TRAINING_MODULES:
+    MODULES[f"{PACKAGE}.{_name}"] = {"__getattr__": _for_training}
+MODULES[f"{PACKAGE}.data_utils"].update(
+    {name.upper().replace("-", "_"): name for name in (*formats.NAMES.values(), "parquet")},
+    get_content_type=formats.of,
+)

@@ -14,12 +14,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rehost.configs import LoadError
 from rehost.handlers import RequestError
-from rehost.handlers.contracts.xgboost import boosters, recordio, rows
+from rehost.handlers.contracts.xgboost import boosters, recordio, release, rows
 from support import ASSETS, CSV, JSON, REPOSITORY, close_to, releases, write
 from support.local import planned, request
 
 GOLDEN = REPOSITORY / "tests/golden/xgboost"
 CASES = list(map(json.loads, (GOLDEN / "cases.jsonl").read_text().splitlines()))
+INPUTS = REPOSITORY / "tests/inputs"
 BINARY = GOLDEN / "models/binary-json"
 LIBSVM, RECORDIO = "text/libsvm", "application/x-recordio-protobuf"
 TWO_ROWS, SCORES = "0.5,-1.2,0.3,2.0\n-1.5,0.8,-0.4,-0.7", [0.8448485, 0.1515621]
@@ -112,11 +113,25 @@ def test_batched_requests_get_their_own_answers_and_a_bad_one_fails_alone(serve)
         "\ufeff" + TWO_ROWS.replace("\n", "\n\n"),
         TWO_ROWS.replace(",", ";").replace(".", ","),
         re.sub(r"[-.\d]+", r'"\g<0>"', TWO_ROWS),
-        TWO_ROWS.encode("utf-16"),
+        TWO_ROWS.replace("\n", "\r"),
     ],
 )
 def test_csv_as_people_save_it(serve, body):
     assert numbers(serve()(body, "Text/CSV; charset=utf-8")) == close_to(SCORES, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (TWO_ROWS.encode("utf-16"), "charset=utf-16"),
+        (TWO_ROWS + "\n,,,", "Line 3 of the CSV has only empty cells"),
+        ("1\n\n2", "Line 2 of the CSV has only empty cells"),
+        (TWO_ROWS.replace("\n", ",\n") + ",", "separator at the end"),
+    ],
+)
+def test_csv_that_is_ambiguous_names_the_cause(serve, body, cause):
+    answer = serve()(body, CSV)
+    assert (answer.status in (400, 415), cause in answer.text) == (True, True), answer.text
 
 
 def test_absent_features_are_missing_and_not_zero(serve):
@@ -126,7 +141,11 @@ def test_absent_features_are_missing_and_not_zero(serve):
     )
     assert abs(missing - zero) > 0.01
     model = serve()
-    for body, kind in ((",0.8,,", CSV), ("nan,0.8", CSV), ("1:0.8", LIBSVM), ("0 1:0.8", None)):
+    for body in (",0.8,,", "nan,0.8", "\t0.8\t\t", "\t0.8\t\t\t\r\n", "\t0.8", ";0,8;;"):
+        assert numbers(model(body, CSV)) == close_to([missing], 1e-6)
+    for body in ("\t0.8\t\t\n\t0.8\t\t\n", ",0.8\r,0.8"):
+        assert numbers(model(body, CSV)) == close_to([missing] * 2, 1e-6)
+    for body, kind in (("1:0.8", LIBSVM), ("0 1:0.8", None)):
         assert numbers(model(body, kind)) == close_to([missing], 1e-6)
     assert numbers(model("0:0 1:0.8 2:0 3:0", LIBSVM)) == close_to([zero], 1e-6)
     assert numbers(serve(image="3.2-0")("2:0.8", LIBSVM)) == close_to([missing], 1e-6)
@@ -138,6 +157,99 @@ def test_early_stopping_counts_only_in_the_images_that_heeded_it(serve):
     every_round = booster.predict(xgboost.DMatrix(rows.from_csv(TWO_ROWS, CSV))).tolist()
     assert numbers(serve(early, "3.0-5")(TWO_ROWS, CSV)) == close_to(every_round, 1e-6)
     assert numbers(serve(early)(TWO_ROWS, CSV)) != close_to(every_round, 1e-3)
+
+
+def test_the_best_round_counts_only_where_the_container_could_see_it(serve, tmp_path):
+    booster = trained("reg:squarederror", lambda x: x[:, 0])
+    matrix = xgboost.DMatrix(rows.from_csv(TWO_ROWS, CSV))
+    best, whole = (booster.predict(matrix, iteration_range=(0, n)).tolist() for n in (2, 4))
+    booster.set_attr(best_iteration="1")  # From 2.0 xgboost writes no best_ntree_limit.
+    saved = write(tmp_path / "json", {"xgboost-model": bytes(booster.save_raw("json"))})
+    assert numbers(serve(saved, "1.7-1")(TWO_ROWS, CSV)) == close_to(whole, 1e-6)
+    booster.best_ntree_limit = 2  # A pickle of 1.x keeps this, in any image.
+    pickled = write(tmp_path / "pickle", {"xgboost-model": pickle.dumps(booster)})
+    assert numbers(serve(pickled, "3.2-0")(TWO_ROWS, CSV)) == close_to(best, 1e-6)
+
+
+def test_without_an_image_libsvm_is_answered_only_where_the_images_agree(load, serve):
+    model = load(BINARY, libraries="server")
+    answer = model("1:0.9 2:0.1", LIBSVM)
+    assert (answer.status, "`image`" in answer.text) == (400, True)
+    assert model("0:0.9 1:0.1", LIBSVM).text == model("0.9,0.1", CSV).text
+    assert serve(image="3.2-0")("1:0.9 2:0.1", LIBSVM).text == model("0.9,0.1", CSV).text
+    assert serve(image="3.0-5")("1:0.9 2:0.1", LIBSVM).text == model(",0.9,0.1", CSV).text
+    for name in "binary-legacy-1.7", "binary-pickle-1.2":  # Image 3.2-0 cannot read these.
+        assert release.shifts_libsvm(planned(GOLDEN / "models" / name).archive) is False
+
+
+def test_without_an_image_a_scripts_libsvm_is_answered_only_where_they_agree(load):
+    model = load(GOLDEN / "models/script", libraries="server")
+    assert model("1 0:0.5 1:-1.2 2:0.3 3:2.0", LIBSVM).json == close_to(SCORES[:1])
+    for body in "1 1:0.5 2:-1.2", "1 0:0.5 2:0.3", "0:0.5 1:-1.2", "0:1 0:0.5 1:-1.2":
+        answer = model(body, LIBSVM)
+        assert (answer.status, "`image`" in answer.text) == (400, True), body
+
+
+SAVES_WITH_1_7 = """
+import numpy as np, os, pickle, xgboost as xgb
+data = np.random.default_rng(0).normal(size=(90, 4))
+settings = {"objective": "multi:softprob", "num_class": 3, "nthread": 1}
+booster = xgb.train(settings, xgb.DMatrix(data, np.arange(90) % 3), 4)
+for folder, best in ("whole", 3), ("early", 2):
+    booster.set_attr(best_iteration=str(best), best_ntree_limit=str(best + 1), best_score="0.5")
+    for form in "deprecated", "json", "ubj", "pickle":
+        os.makedirs(f"{folder}-{form}")
+        with open(f"{folder}-{form}/xgboost-model", "wb") as file:
+            file.write(pickle.dumps(booster) if form == "pickle" else booster.save_raw(form))
+"""
+
+
+def test_without_an_image_settings_on_which_the_images_disagree_are_refused(tmp_path):
+    python = releases.folder_of("sagemaker-xgboost:1.7-1") / "bin/python"
+    subprocess.run([python, "-I", "-c", SAVES_WITH_1_7], cwd=tmp_path, check=True)
+    for form in "deprecated", "json", "ubj":
+        planned(tmp_path / f"whole-{form}")
+        planned(tmp_path / f"early-{form}", image="sagemaker-xgboost:1.7-1")
+        with pytest.raises(LoadError, match="stopped early.*`image`"):
+            planned(tmp_path / f"early-{form}")
+    planned(tmp_path / "early-pickle")
+
+    for form in "deprecated", "json":
+        shutil.copy(tmp_path / f"whole-{form}/xgboost-model", tmp_path / f"whole-{form}/another")
+    planned(tmp_path / "whole-json")  # Only images with ensembles can read it.
+    planned(tmp_path / "whole-deprecated", env={"SAGEMAKER_INFERENCE_ENSEMBLE": "true"})
+    with pytest.raises(LoadError, match="several models.*`image`"):
+        planned(tmp_path / "whole-deprecated")
+
+    with pytest.raises(LoadError, match="SAGEMAKER_INFERENCE_OUTPUT.*`image`"):
+        planned(INPUTS / "xgb_protocol0", env={"SAGEMAKER_INFERENCE_OUTPUT": "predicted_label"})
+
+
+def test_a_pickle_of_protocol_0_is_served(spawn):
+    case = json.loads((INPUTS / "xgb_protocol0.expected.json").read_text())
+    body = "\n".join(",".join(map(str, row)) for row in case["rows"])
+    model = spawn(INPUTS / "xgb_protocol0", env=releases.PIP)
+    assert numbers(model(body, CSV)) == close_to(case["expected"], 1e-6)
+
+
+def test_both_ways_out_for_a_pickled_classifier_work(load, tmp_path):
+    source = INPUTS / "xgb_wrapper_pickle"
+    with pytest.raises(LoadError, match="contract: sklearn.*get_booster") as raised:
+        planned(source)
+    classifier = pickle.loads((source / "model.pkl").read_bytes())
+    data = np.random.default_rng(0).random((8, classifier.n_features_in_)).round(2)
+    body = "\n".join(",".join(map(str, row)) for row in data)
+
+    script = "\n".join(re.findall(r"`((?:import|def) .*?)`", str(raised.value)))
+    folder = write(shutil.copytree(source, tmp_path / "a"), {"code/inference.py": script})
+    model = load(folder, contract="sklearn", libraries="server")
+    assert model(body, CSV).json == classifier.predict(data).tolist()
+    with pytest.raises(LoadError, match="cannot take the DMatrix"):
+        load(folder, contract="xgboost", libraries="server")
+
+    classifier.get_booster().save_model(write(tmp_path / "b", {}) / "xgboost-model")
+    found = numbers(load(tmp_path / "b", libraries="server")(body, CSV))
+    assert found == close_to(classifier.predict_proba(data)[:, 1].tolist(), 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -157,7 +269,7 @@ def test_predicting_in_place_gives_the_same_bits(parameters):
     labels = data[:, 0] > data[:, 1]
     data[data > 1] = np.nan
     booster = xgboost.train(parameters, xgboost.DMatrix(data, labels), 8)
-    booster.set_attr(best_iteration="4")
+    booster.set_attr(best_iteration="4", best_ntree_limit="5")
     whole, stopped = boosters.Model(booster), boosters.Model(booster)
     stopped.stop_at_best_round((1, 7))
     for model in whole, stopped:
@@ -241,7 +353,7 @@ def test_any_bytes_are_records_or_a_clear_error(content, is_framed):
 def test_any_text_is_rows_or_a_clear_error(text):
     for read in (
         lambda: rows.from_csv(text, CSV),
-        lambda: rows.from_libsvm(text, True),
+        lambda: rows.counted_from_one(rows.from_libsvm(text)),
         lambda: rows.from_libsvm_file(text)[0],
     ):
         try:
@@ -264,20 +376,22 @@ def test_files_that_cannot_be_served_say_why(serve, load, tmp_path):
     with pytest.raises(LoadError, match="cannot read xgboost-model. It was saved by 1.7"):
         serve(GOLDEN / "models/binary-legacy-1.7")
     stray = write(tmp_path / "stray", {"xgboost-model": whole, "README.md": "hello"})
-    assert "not README.md" in planned(stray).plan.warnings[0]
-    assert numbers(load(stray)(TWO_ROWS, CSV)) == close_to(SCORES)
+    assert "not README.md" in " ".join(planned(stray).plan.warnings)
+    assert numbers(load(stray, libraries="server")(TWO_ROWS, CSV)) == close_to(SCORES)
 
 
 def test_a_file_that_an_older_release_would_misread_is_refused(spawn, tmp_path):
     trained("reg:squarederror", lambda x: x[:, 0] + 50).save_model(tmp_path / "m.json")
-    for files in ({}, {"code/inference.py": LOADS_BOOSTER}):
+    write(tmp_path, {"inference.py": LOADS_BOOSTER})
+    for program in ("", "inference.py"):
+        env = releases.PIP | {"SAGEMAKER_PROGRAM": program}
         with pytest.raises(
             LoadError, match="saved by xgboost 3.2.0, and 1.7.4 would predict wrongly"
         ):
-            spawn(write(tmp_path, files), image="sagemaker-xgboost:1.7-1", env=releases.PIP)
+            spawn(tmp_path, image="sagemaker-xgboost:1.7-1", env=env)
 
 
-def test_a_script_with_the_containers_imports(load, tmp_path):
+def test_a_script_with_the_containers_imports(serve, tmp_path):
     code = """
 import sagemaker_xgboost_container.encoder as xgb_encoders
 from sagemaker_containers import entry_point
@@ -288,8 +402,9 @@ def input_fn(body, kind):
 def predict_fn(matrix, model): return model.predict(matrix)
 """
     shutil.copy(BINARY / "xgboost-model.json", tmp_path / "m.json")
-    model = load(write(tmp_path, {"code/inference.py": LOADS_BOOSTER + code}))
-    assert model.description["contract"] == "xgboost"
+    folder = write(tmp_path, {"code/inference.py": LOADS_BOOSTER + code})
+    assert planned(folder).plan.contract == "xgboost"
+    model = serve(folder, SAGEMAKER_PROGRAM="inference.py")
     assert model(TWO_ROWS + "\n", CSV).json == close_to(SCORES)
     # The first item is the label, and narrow rows are widened.
     assert model("0:0.5 1:0.8", LIBSVM).json == model(",0.8,,", CSV).json
@@ -318,8 +433,20 @@ def test_another_librarys_booster_is_not_taken_for_xgboosts(tmp_path):
     assert planned(write(tmp_path, {"inference.py": code})).plan.contract == "sagemaker"
 
 
-def test_an_empty_program_means_the_built_in_algorithm(serve):
-    assert serve(GOLDEN / "models/script")(TWO_ROWS, CSV).json == close_to(SCORES)
-    assert (
-        serve(GOLDEN / "models/script", SAGEMAKER_PROGRAM="")(TWO_ROWS, CSV).text.count("\n") == 2
-    )
+def test_an_image_runs_a_script_only_if_it_is_named(load, serve, tmp_path):
+    folder = GOLDEN / "models/script"
+    image = {"image": "sagemaker-xgboost:1.7-1", "libraries": "server"}
+    for model in (
+        serve(folder),
+        serve(folder, SAGEMAKER_SUBMIT_DIRECTORY=str(folder / "code")),
+        load(folder, libraries="server", env={"SAGEMAKER_PROGRAM": ""}),
+    ):
+        assert model(TWO_ROWS, CSV).text.count("\n") == 2
+    for model in (
+        serve(folder, SAGEMAKER_PROGRAM="inference.py"),
+        load(folder, script=str(folder / "code"), **image),
+        load(folder, libraries="server"),
+    ):
+        assert model(TWO_ROWS, CSV).json == close_to(SCORES)
+    with pytest.raises(LoadError, match="set SAGEMAKER_PROGRAM to inference.py"):
+        planned(write(tmp_path, {"code/inference.py": LOADS_BOOSTER, "m.txt": ""}), **image)
