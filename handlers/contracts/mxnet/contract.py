@@ -4,8 +4,9 @@ from ...planning import outline
 from ...planning.archive import Archive
 from ...planning.contract import Contract
 from ...planning.plan import Recipe
-from ..container import entry
+from ..container import entry, offered, signatures
 from ..container.contract import script_recipe
+from . import PACKAGE
 from .checkpoint import require_checkpoint
 
 
@@ -22,11 +23,14 @@ class MxnetContract(Contract):
         return f"the archive holds {files[0].name}" if files else None
 
     def recipe(self, archive: Archive) -> Recipe:
-        if entry.find(archive) is None:
+        script = entry.find(archive)
+        if not (script and outline.may_define(script, "model_fn")):
             require_checkpoint(archive)
+        lacking = offered.problems(script, PACKAGE, ["utils"])
         pools = ("CPU_WORKER", "CPU_PRIORITY", "KVSTORE_REDUCTION")
         return replace(
             script_recipe(archive, "mxnet.handler"),
+            problems=[*lacking, *signatures.problems(script)],
             variables={f"MXNET_{pool}_NTHREADS": "1" for pool in pools},
             packages=["mxnet==1.9.1"],
             # Its wheel asks for numpy 1, which an ordinary install would force on every model.

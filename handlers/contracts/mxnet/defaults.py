@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import inspect
-import json
-import logging
 import math
 import re
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import mxnet
@@ -22,9 +19,7 @@ from ..container.defaults import Defaults
 from ..container.hooks import Hook
 from ..container.variables import whole_number
 from . import rowwise
-from .checkpoint import require_checkpoint
-
-log = logging.getLogger("rehost")
+from .checkpoint import read_shapes, require_checkpoint
 
 mx: Any = mxnet
 
@@ -42,25 +37,12 @@ class MxnetDefaults(Defaults):
         require_checkpoint(self.archive)
         if not (size := whole_number(self.archive.env, _BATCH_SIZE, 1)):
             raise ConfigError(f"args.env.{_BATCH_SIZE} must be at least 1.")
-        try:
-            declared = json.loads(Path(model_dir, "model-shapes.json").read_bytes())
-            shapes = [(each["name"], (size, *each["shape"][1:])) for each in declared]
-        except (ValueError, LookupError, TypeError):
-            raise LoadError(
-                'model-shapes.json must be a list of {"name": ..., "shape": [...]}.'
-            ) from None
+        shapes = read_shapes(f"{model_dir}/model-shapes.json", size)
         symbol, weights, states = mx.model.load_checkpoint(f"{model_dir}/model", 0)
-        names = [name for name, _ in shapes]
-        unset = [
-            n
-            for n in symbol.list_arguments()
-            if n not in (*weights, *names) and not n.endswith("label")
-        ]
-        if unset:
-            log.warning("The checkpoint has no values for %s, so answers may be nonsense.", unset)
+        names, stored = [name for name, _ in shapes], {**weights, **states}
         module = mx.mod.Module(symbol, data_names=names, label_names=None, context=mx.cpu())
-        module.bind(shapes, for_training=False)
-        module.set_params(weights, states, allow_missing=True)
+        module.bind([(name, tuple(shape)) for name, shape in shapes], for_training=False)
+        module.set_params(stored, stored, allow_missing=True, allow_extra=True)  # Labels have none.
         self._is_on_cpu = True
         return module
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import json
-from pathlib import Path
 from typing import Any
 
 import mxnet
+
+from ..container.partial import modules
+from . import PACKAGE
+from .checkpoint import read_shapes
 
 mx: Any = mxnet
 
@@ -18,16 +20,13 @@ def get_default_context() -> Any:
 def read_data_shapes(
     path: str, preferred_batch_size: int | None = 1
 ) -> tuple[list[str], list[Any]]:
-    shapes = [
-        (each["name"], [preferred_batch_size or each["shape"][0], *each["shape"][1:]])
-        for each in json.loads(Path(path).read_bytes())
-    ]
+    shapes = read_shapes(path, preferred_batch_size)
     return [name for name, _ in shapes], shapes
 
 
-MODULES = {
-    "sagemaker_mxnet_serving_container.utils": {
-        "get_default_context": get_default_context,
-        "read_data_shapes": read_data_shapes,
-    }
-}
+def parse_accept(accept: str) -> list[str]:
+    return accept.replace(" ", "").split(",")
+
+
+_UTILS = {each.__name__: each for each in (get_default_context, read_data_shapes, parse_accept)}
+MODULES = modules(PACKAGE, {"utils": _UTILS})

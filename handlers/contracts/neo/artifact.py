@@ -23,6 +23,7 @@ class Artifact:
     kind: Literal["graph", "vm", "trees"]
     device: str | None  # what it was compiled for, if it says
     tensors: dict[str, tuple[str, list[int]]] = field(default_factory=dict)  # name: dtype, shape
+    is_sparse: bool = False  # whether trees were compiled to take 0 for a missing value
 
 
 def libraries(archive: Archive) -> list[Path]:
@@ -40,7 +41,8 @@ def inspect(archive: Archive) -> Artifact:
         return Artifact("vm", device)
     graphs = [path for path in archive.with_suffix(".json") if path.name not in _NOT_GRAPHS]
     if not archive.with_suffix(".params") and not any("arg_nodes" in _json(g) for g in graphs):
-        return Artifact("trees", device)
+        is_sparse = any(_json(meta).get("Model", {}).get("SparseInput") == "1" for meta in metas)
+        return Artifact("trees", device, is_sparse=is_sparse)
     _exactly_one(archive.with_suffix(".params"), ".params")
     return Artifact("graph", device, _graph_inputs(_exactly_one(graphs, "graph .json")))
 

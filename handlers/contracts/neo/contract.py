@@ -46,6 +46,8 @@ class NeoContract(Contract):
             )
         if artifact.inspect(archive).kind != "trees" and not script:
             artifact.image_shape(archive)
+        if missing := [hook for hook in HOOKS if script and not outline.may_define(script, hook)]:
+            raise LoadError(f"The script must define {' and '.join(missing)}.")
         recipe = container_recipe(archive, "neo.handlers", script)
         return replace(
             recipe,

@@ -13,7 +13,7 @@ from ....configs import LoadError
 from ....sources.workspace import Workspace
 from ... import timing
 from ...batching.scheduler import BatchedCall
-from ...codecs import limits, media, tables, text
+from ...codecs import libsvm, limits, media, tables, text
 from ...errors import BadRequest, RequestError, UnsupportedContentType
 from ...interface import Handler, Request, Response
 from ...planning.archive import Archive
@@ -114,6 +114,11 @@ class ImageClassifier(_NeoHandler):
 
     def __init__(self, model: CompiledModel, shape: tuple[int, int, int]) -> None:
         super().__init__(model)
+        if len(model.input_names) != 1:
+            raise LoadError(
+                f"An image classifier has one input, and this model has {model.input_names}. "
+                "Restore the weights that its .params file lacks, or give it a script."
+            )
         self._shape = shape
 
     def _answer(self, request: Request) -> Response:
@@ -140,11 +145,10 @@ class Trees(_NeoHandler):
 
     def _answer(self, request: Request) -> Response:
         if media.require(request.content_type, (media.CSV, *_LIBSVM)) == media.CSV:
-            table = tables.rows(request.body, request.content_type, ";\t ")
-            tables.require_even(table)
-            rows = np.array([tables.numbers(row, missing=True) for row in table], np.float32)
+            table = tables.read_numbers(request.body, request.content_type, ";\t ")
+            rows = np.array(table, np.float32)
         else:
-            rows = _read_libsvm(text.decode(request.body, request.content_type))
+            rows = _read_libsvm(request)
         timing.stage("model")
         scores = self._batched(rows, key=rows.shape[1], rows=len(rows))
         timing.stage("encode")
@@ -157,23 +161,13 @@ class Trees(_NeoHandler):
         return np.split(scores, np.cumsum([len(each) for each in requests])[:-1])
 
 
-def _read_libsvm(body: str) -> np.ndarray:
-    text.require_content(body)
-    limits.require_table(body, " \t:")
-    rows: list[dict[int, float]] = []
-    for number, line in enumerate(body.strip().splitlines(), 1):
-        rows.append({})
-        # A token without a colon is the label.
-        for token in (token for token in line.split() if ":" in token):
-            index, _, value = token.partition(":")
-            if not (
-                index.isascii() and index.isdigit() and len(index) < 10 and tables.is_number(value)
-            ):
-                raise BadRequest(f"Line {number} holds {token[:40]!r}, which is not index:value.")
-            rows[-1][int(index)] = rows[-1].get(int(index), 0) + float(value)
-    width = max((index for row in rows for index in row), default=0) + 1
-    limits.require(4 * width * len(rows), limits.MAX_BYTES, "bytes")
-    dense = np.full((len(rows), width), np.nan, np.float32)
-    for target, row in zip(dense, rows):
-        target[list(row)] = list(row.values())
+def _read_libsvm(request: Request) -> np.ndarray:
+    lines = libsvm.lines(request.body, request.content_type)
+    rows, columns, values = libsvm.entries(lines)
+    libsvm.require_pairs(columns)
+    shape = len(lines), max(columns) + 1
+    limits.require(4 * shape[0] * shape[1], limits.MAX_BYTES, "bytes")
+    dense = np.full(shape, np.nan, np.float32)
+    dense[rows, columns] = 0
+    np.add.at(dense, (rows, columns), values)  # The container added a repeated index's values.
     return dense

@@ -18,6 +18,10 @@ from ...planning.archive import Archive
 from ...worker.placement import Placement
 from . import artifact
 
+# DLR 1.6 to 1.8 take every 0 for a missing value. Trees ask `value < threshold`, and so send this
+# the same way as 0. A smaller, subnormal number would be 0 to a processor in flush-to-zero mode.
+_NEARLY_ZERO = np.finfo(np.float32).tiny
+
 
 class CompiledModel:
     """Not thread-safe: a model has one set of input buffers. Handlers call it on one thread."""
@@ -37,7 +41,7 @@ class CompiledModel:
         os.environ.setdefault("TVM_NUM_THREADS", str(placement.threads))
         self._model = _load(str(archive.root), self.device)
         self.input_names: list[str] = list(self._model.get_input_names())
-        self._tensors = found.tensors
+        self._tensors, self._is_sparse = found.tensors, found.is_sparse
         self._repair(self._model._impl)
 
     def run(self, inputs: Any) -> list[np.ndarray]:
@@ -45,10 +49,8 @@ class CompiledModel:
         for name, array in named.items():
             if name in self._tensors:
                 _check_tensor(name, array, *self._tensors[name])
-            elif self.kind == "trees" and (array.ndim != 2 or not array.size):
-                raise BadRequest(
-                    f"A tree model takes rows of features, not the shape {list(array.shape)}."
-                )
+            elif self.kind == "trees":
+                named[name] = self._tree_rows(array)
         try:
             return self._model._impl.run(named)
         except Exception as error:
@@ -58,6 +60,16 @@ class CompiledModel:
                     f"The model cannot take this input: {_first_line(str(error))}"
                 ) from None
             raise
+
+    def _tree_rows(self, array: np.ndarray) -> np.ndarray:
+        if array.ndim != 2 or not array.size or array.dtype.kind not in "biuf":
+            raise BadRequest(
+                f"A tree model takes rows of numbers, not {array.dtype.name} of the shape "
+                f"{list(array.shape)}."
+            )
+        rows = array.astype(np.float32)
+        rows[rows == 0] = np.nan if self._is_sparse else _NEARLY_ZERO
+        return rows
 
     def _named(self, inputs: Any) -> dict[str, np.ndarray]:
         """Exactly the model's inputs: DLR reuses the last value of a missing one, and lets a

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from rehost.configs import LoadError
 from support import CSV, JSON, NPY, REPOSITORY, close_to, from_npy, parsed, write
-from support.local import request
+from support.local import planned, request
 from support.mx import linear, mx
 
 SIZE = "SAGEMAKER_DEFAULT_MODEL_FIRST_DIMENSION_SIZE"
@@ -40,7 +40,7 @@ def test_the_toolkits_recorded_answers(load, tmp_path, name):
                 )
             },
         )
-    model = load(tmp_path, env={SIZE: 4} if variant == "batch4" else {})
+    model = load(tmp_path, env={SIZE: "4"} if variant == "batch4" else {})
     cases = [
         c
         for c in map(json.loads, (RECORDED / "mxnet.jsonl").read_text().splitlines())
@@ -71,7 +71,7 @@ def test_the_toolkits_recorded_answers(load, tmp_path, name):
     "code", ["", "def predict_fn(iterator, model): return model.predict(iterator)"]
 )
 def test_any_number_of_rows_gives_that_many_predictions(load, tmp_path, size, code):
-    model = load(write(linear(tmp_path), {"code/inference.py": code}), env={SIZE: size})
+    model = load(write(linear(tmp_path), {"code/inference.py": code}), env={SIZE: str(size)})
     for count in (1, 2, 3, 4, 5, 6, 8, 9, 70):
         assert model([[n, 1] for n in range(count)]).json == [[n + 2] for n in range(count)]
 
@@ -79,7 +79,7 @@ def test_any_number_of_rows_gives_that_many_predictions(load, tmp_path, size, co
 def test_the_bound_size_follows_the_variable(load, tmp_path):
     code = "def transform_fn(model, body, kind, accept): return list(model.data_shapes[0].shape)"
     folder = write(linear(tmp_path), {"code/inference.py": code})
-    assert (load(folder)("1").json, load(folder, env={SIZE: 4})("1").json) == ([1, 2], [4, 2])
+    assert (load(folder)("1").json, load(folder, env={SIZE: "4"})("1").json) == ([1, 2], [4, 2])
     with pytest.raises(LoadError, match=SIZE):
         load(folder, env={SIZE: "four"})
 
@@ -138,6 +138,51 @@ def test_gluon_defaults(load, tmp_path):
         model([[1, 2, 3]]).status,
     ] == [415, 406, 400]
     assert model([[1, 2]], accept="text/html, application/json;q=0.9").json == [[5]]
+
+
+def without(folder, *names):
+    stored = mx.nd.load(str(folder / "model-0000.params"))
+    kept = {key: value for key, value in stored.items() if key.partition(":")[2] not in names}
+    mx.nd.save(str(folder / "model-0000.params"), kept)
+    return folder
+
+
+@pytest.mark.parametrize("code", [None, "def output_fn(prediction, accept): return '1'"])
+@pytest.mark.parametrize(
+    ("top", "removed", "lacking"),
+    [
+        (lambda output: output, ["fc_weight"], "fc_weight"),
+        (lambda output: output, ["fc_weight", "fc_bias"], "fc_weight, fc_bias"),
+        (lambda output: mx.sym.BatchNorm(output, name="bn"), [], "bn_gamma.*bn_moving_var"),
+        (lambda output: output * mx.sym.var("scale_label"), [], "scale_label"),
+    ],
+)
+def test_planning_refuses_a_checkpoint_without_a_needed_weight(
+    tmp_path, code, top, removed, lacking
+):
+    folder = write(without(linear(tmp_path, top), *removed), {"inference.py": code} if code else {})
+    with pytest.raises(LoadError, match=f"need {lacking}, which model-0000.params lacks"):
+        planned(folder)
+
+
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [
+        (mx.sym.LinearRegressionOutput, 5),
+        (mx.sym.MAERegressionOutput, 5),
+        (mx.sym.LogisticRegressionOutput, 0.9933071),
+        (mx.sym.SoftmaxOutput, 1),
+        (mx.sym.SVMOutput, 5),
+    ],
+)
+def test_a_label_by_any_name_is_no_weight(load, tmp_path, loss, expected):
+    folder = linear(tmp_path, lambda output: loss(output, label=mx.sym.var("target")))
+    assert load(folder)([[1, 2]]).json == close_to([[expected]])
+
+
+def test_a_gpu_that_this_build_cannot_use_fails_the_load(load, tmp_path):
+    with pytest.raises(LoadError, match="gpus: 0"):
+        load(linear(tmp_path), on_gpu=True)
 
 
 def test_load_errors(load, tmp_path):

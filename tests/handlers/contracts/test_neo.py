@@ -95,6 +95,10 @@ def test_the_image_classifier_resizes_to_height_and_width(load, tmp_path):
         ("\ufeff1;2;3\r\n\r\n", CSV, [14]),
         ("1 2  3", CSV, [14]),
         ("1,,nan", CSV, [501]),
+        ("0,1,1\n1,-0.0,1e-60", CSV, [5, 1]),
+        ("\t1\t1", CSV, [105]),
+        ("\t1", CSV, [402]),
+        ("0:0 1:1 2:1", "text/libsvm", [5]),
         ("1\n2", CSV, [501, 502]),
         ("0 0:1 2:1 2:2\n1\n", "text/libsvm", [210, 600]),
     ],
@@ -102,6 +106,20 @@ def test_the_image_classifier_resizes_to_height_and_width(load, tmp_path):
 def test_trees(load, tmp_path, body, kind, scores):
     answer = load(neo.trees(tmp_path))(body, kind)
     assert (answer.text, answer.content_type) == (",".join(f"{s:.18e}" for s in scores) + "\n", CSV)
+
+
+def test_a_scripts_zeros_are_values_unless_the_model_was_compiled_as_sparse(load, tmp_path):
+    folder = write(neo.trees(tmp_path), {"code/s.py": SCRIPT})
+    assert load(folder)([[0, 1, 1]]).json == {"ndarray": [[5]]}
+    write(folder, {"compiled.meta": json.dumps({"Model": {"SparseInput": "1"}})})
+    assert load(folder)([[0, 1, 1]]).json == {"ndarray": [[105]]}
+
+
+def test_a_classifier_without_its_weights_fails_to_load(load, tmp_path):
+    inputs = {"data": ("float32", (1, 1, 2, 2)), "weight": ("float32", (3, 4))}
+    neo.graph(tmp_path, "dense_softmax", inputs, {}, [(1, 3)])
+    with pytest.raises(LoadError, match="weight.*lacks"):
+        load(write(tmp_path, {"model-shapes.json": '[{"name": "data", "shape": [1, 1, 2, 2]}]'}))
 
 
 def test_tree_requests_are_joined_and_a_bad_one_fails_alone(load, tmp_path, monkeypatch):
