@@ -87,6 +87,9 @@ def _checks_and_writes(command: Callable[..., None]) -> Callable[..., None]:
 @click.argument("names", metavar="[ENDPOINT]...", nargs=-1)
 @click.option("--region", help="[default: as for the AWS command line]")
 @click.option("--profile", help="A profile of the AWS command line.")
+@click.option(
+    "--libraries", type=click.Choice(["server"]), help="Use the server's, and not each image's."
+)
 @_checks_and_writes
 def import_(**options: Any) -> None:
     """Turn a SageMaker account's endpoints into a Serve config, and check each.

@@ -1,7 +1,8 @@
 """Reads a SageMaker account. It calls only operations that list and describe."""
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -10,28 +11,36 @@ from botocore import xform_name
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-Described = dict[str, Any]
+from ...configs.sagemaker import Described, Unreadable
 
 # The control plane allows a few calls a second. This mode slows down when it is throttled.
 _PATIENT = Config(retries={"mode": "adaptive", "max_attempts": 10}, connect_timeout=10)
 
 
-class Unreadable(Exception):
-    pass
-
-
 class Account:
     def __init__(self, region: str | None, profile: str | None) -> None:
         with _explained("The account"):
+            # The AWS command line reads AWS_REGION, and boto3 does not.
+            region = region or os.environ.get("AWS_REGION") or None
             session = boto3.Session(region_name=region, profile_name=profile)
+            self._s3: Any = session.client("s3", config=_PATIENT)
             self._sagemaker: Any = session.client("sagemaker", config=_PATIENT)
             self._scaling: Any = session.client("application-autoscaling", config=_PATIENT)
         self.region: str = self._sagemaker.meta.region_name
-        self.describe = cache(self._describe)
+        self._described = cache(self._describe)
 
     def endpoint_names(self) -> list[str]:
         listed = _listed(self._sagemaker, "list_endpoints", "Endpoints")
         return sorted(each["EndpointName"] for each in listed)
+
+    def describe(self, kind: str, name: str) -> Described:
+        return self._described(kind, name)
+
+    def etag(self, address: str) -> str | None:
+        bucket, _, key = address.removeprefix("s3://").partition("/")
+        with suppress(BotoCoreError, ClientError):  # The check of the model reports why.
+            return self._s3.head_object(Bucket=bucket, Key=key)["ETag"]
+        return None
 
     def components(self, endpoint: str) -> list[Described]:
         listed = _listed(
@@ -42,19 +51,13 @@ class Account:
         )
         return [self.describe("InferenceComponent", c["InferenceComponentName"]) for c in listed]
 
-    def scaling_bounds(self) -> dict[str, tuple[int, int]]:
-        """By resource, such as endpoint/NAME/variant/NAME or inference-component/NAME."""
-        listed = _listed(
+    def scalable_targets(self) -> list[Described]:
+        return _listed(
             self._scaling,
             "describe_scalable_targets",
             "ScalableTargets",
             ServiceNamespace="sagemaker",
         )
-        return {
-            each["ResourceId"]: (each["MinCapacity"], each["MaxCapacity"])
-            for each in listed
-            if each["ScalableDimension"].endswith(("InstanceCount", "CopyCount"))
-        }
 
     def _describe(self, kind: str, name: str) -> Described:
         call = getattr(self._sagemaker, xform_name(f"Describe{kind}"))

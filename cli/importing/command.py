@@ -7,17 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from ...configs import IngressArgs, LoadError, ModelArgs
+from ...configs.imported import Estate, Imported
 from .. import output
 from ..check import findings, serve_config, trial
 from ..check.finding import Finding
 from . import sagemaker, torchserve, variables
-from .imported import Estate, Imported
 
 
 def run(
     names: Sequence[str],
     region: str | None,
     profile: str | None,
+    libraries: str | None,
     load: bool,
     write: Path | None,
     force: bool,
@@ -28,6 +29,8 @@ def run(
     estate = torchserve.read(names) if is_store else sagemaker.read(names, region, profile)
     if profile:  # The archives are read as the account was.
         os.environ["AWS_PROFILE"] = profile
+    for args in (args for entry in estate.entries for args in entry.models.values() if libraries):
+        args["libraries"] = libraries
     hidden = variables.hide(estate.entries)
     unset = hidden.keys() - os.environ.keys()
     os.environ.update(hidden)  # For the check, in this process alone.

@@ -10,16 +10,34 @@ from typing import Any
 import javaproperties
 
 from ...configs import LoadError, ModelArgs
-from ...handlers.codecs import text
-from ...handlers.errors import RequestError, reason
+from ...configs.imported import Estate, Imported
+from ...handlers.errors import reason
 from ...handlers.planning import planner
 from .. import output
 from ..check import naming
-from .imported import Estate, Imported
 
 _FILE = "config.properties"
 _USUAL_PORT, _USUAL_TIMEOUT_S, _USUAL_DELAY_MS = 8080, 120, 100
 _ENVELOPES = {"kfserving": "kserve"}
+_ARCHIVES = (".mar", ".model", ".tar.gz")
+
+# These keys change no answer. A key that is neither among them nor translated is refused.
+_NO_BEARING = re.compile(
+    r"""(management|metrics)_address|(\w+_)?metrics?(_\w+)?|(\w+_)?grpc_\w+|cors_allowed_\w+
+    |keystore(_pass|_type)?|(certificate|private_key)_file|allowed_urls|use_env_allowed_urls
+    |disable_token_authorization|token_expiration_min|blacklist_env_vars|max_response_size
+    |(default_startup|unregister_model)_timeout|number_of_netty_threads|netty_client_threads
+    |use_native_io|io_ratio|prefer_direct_buffer|vmargs|debug|async_logging|cpp_log_config
+    |cpu_launcher_(enable|args)|initial_(worker|distribution)_port|model_server_home|python|version
+    |tsConfigFile|NUM_WORKERS|snapshot_store|workflow_store|ts_open_inference_protocol
+    |limit_max_image_pixels|install_py_dep_per_model""",
+    re.VERBOSE,
+)
+_VERSION_KEYS = {
+    *("defaultVersion", "marName", "minWorkers", "batchSize", "maxBatchDelay", "responseTimeout"),
+    *("name", "version", "maxWorkers", "startupTimeout"),  # The last two change no answer.
+}
+_USUAL = {("runtimeType", "python"), ("runtimeType", "python3"), ("parallelLevel", "1")}
 
 
 def is_meant(names: Sequence[str]) -> bool:
@@ -40,19 +58,47 @@ def read(names: Sequence[str]) -> Estate:
     store = store or next((each for each in beside if any(each.glob("*.mar"))), None)
     if store is None:
         raise output.Unable(f"The model store of {file} is not here. Give its folder too.")
-    shared, configured = _shared(settings), _configured(settings)
+    shared, listed = _shared(settings), settings.take("load_models")
+    configured, snapshot = settings.data("models"), settings.data("model_snapshot")
+    if snapshot:  # TorchServe then loads these models alone, under these names.
+        versions = _versions(snapshot.get("models", {}))
+        versions.sort(key=lambda each: not each.get("defaultVersion"))
+        wanted = [
+            (each["name"], str(store.absolute() / each.get("marName", ""))) for each in versions
+        ]
+    else:
+        versions = _versions(configured)
+        wanted = _wanted(store.absolute(), listed, versions)
     entries: dict[str, Imported] = {}
-    wanted = _wanted(store.absolute(), settings.take("load_models"), configured)
-    for given_name, source in wanted:
-        _add(entries, given_name, source, shared, configured)
+    for name, source in wanted:
+        _add(entries, name, source, shared, versions, bool(snapshot))
     if not entries:
-        raise output.Unable(f"{store} holds no .mar file.")
+        raise output.Unable(
+            f"{file} names no model." if snapshot else f"{store} holds no .mar file."
+        )
+    if snapshot or _means_all(listed):
+        defaults = {each["name"] for each in versions if each.get("defaultVersion")}
+        for entry in (e for e in entries.values() if len(e.models) > 1 and e.name not in defaults):
+            entry.unsupported.append(
+                "Nothing says which version is its default. List them in load_models, that first."
+            )
     port = re.search(r":(\d+)$", address := settings.take("inference_address"))
     estate = Estate(list(entries.values()), port=int(port[1]) if port else _USUAL_PORT)
     if address.startswith("https"):
         estate.notes.append("rehost serves plain HTTP. Put TLS in front of it.")
     if settings.take("enable_model_api").lower() == "true":
         estate.ingress = {"allow_sources": [str(store.absolute())], "default_args": shared}
+    unknown = [
+        k
+        for k, v in settings.items()
+        if v.strip() not in ("", "false") and not _NO_BEARING.fullmatch(k)
+    ]
+    unknown += snapshot.keys() - {"name", "modelCount", "created", "models"}
+    if unknown:
+        raise output.Unable(
+            f"{file}: rehost does not support {', '.join(sorted(unknown))}, which may change the "
+            "answers. If no model depends on a key, remove it."
+        )
     if settings:
         estate.notes.append(f"Not carried from {file}: {', '.join(sorted(settings))}.")
     return estate
@@ -64,12 +110,14 @@ class _Properties(dict[str, str]):
     def __init__(self, file: Path | None) -> None:
         self._file = file
         try:
-            super().__init__(javaproperties.loads(text.decode(file.read_bytes())) if file else {})
-        except (OSError, ValueError, RequestError) as error:
-            raise output.Unable(f"{file} cannot be read: {error}") from None
+            super().__init__(javaproperties.loads(file.read_text("utf-8-sig")) if file else {})
+        except (OSError, ValueError) as error:
+            raise output.Unable(f"{file} cannot be read as UTF-8 properties: {error}") from None
 
     def take(self, key: str) -> str:
-        return self.pop(key, "").strip()
+        if variable := re.search(r"\$\$[^$]+\$\$", value := self.pop(key, "").strip()):
+            raise output.Unable(f"{self._file}: write the value of {variable[0]} in {key}.")
+        return value
 
     def number(self, key: str) -> int:
         if not re.fullmatch("[0-9]*", value := self.take(key)):
@@ -104,17 +152,14 @@ def _shared(settings: _Properties) -> dict[str, Any]:
         "max_queue": settings.number("job_queue_size"),
         "max_body_mb": math.ceil(settings.number("max_request_size") / 2**20),
         "envelope": _ENVELOPES.get(envelope, envelope),
-        "raw_body": settings.take("decode_input_request").lower() == "false",
+        "raw_body": settings.take("decode_input_request") not in ("", "true"),
         "gpus": min(settings.number("number_of_gpu"), 1),
     }
-    # A model's own requirements are always installed.
-    settings.take("install_py_dep_per_model")
     return {key: value for key, value in found.items() if value}
 
 
-def _configured(settings: _Properties) -> list[dict[str, Any]]:
+def _versions(by_name: dict[str, Any]) -> list[dict[str, Any]]:
     """The settings of each version, with its name and version among them."""
-    by_name = settings.data("models") | settings.data("model_snapshot").get("models", {})
     try:
         return [
             {**own, "name": name, "version": version}
@@ -125,17 +170,19 @@ def _configured(settings: _Properties) -> list[dict[str, Any]]:
         raise output.Unable('`models` must be as in {"NAME": {"1.0": {"marName": ...}}}.') from None
 
 
-def _wanted(store: Path, listed: str, configured: list[dict[str, Any]]) -> list[tuple[str, str]]:
+def _means_all(listed: str) -> bool:
+    return listed.lower() in ("", "all", "standalone")
+
+
+def _wanted(store: Path, listed: str, versions: list[dict[str, Any]]) -> list[tuple[str, str]]:
     """Each archive, with the name that it is given, if any. The default versions come first."""
-    pairs = [each.strip().rpartition("=")[::2] for each in listed.split(",") if each.strip()]
-    if listed in ("", "all", "standalone"):
-        names = {each.get("marName"): each["name"] for each in configured}
-        found = [
-            p for p in sorted(store.iterdir()) if p.suffix == ".mar" or (p / "MAR-INF").is_dir()
+    if _means_all(listed):
+        defaults = {each.get("marName") for each in versions if each.get("defaultVersion")}
+        found = sorted(store.glob("[!.]*"), key=lambda path: (path.name not in defaults, path))
+        return [
+            ("", str(p)) for p in found if p.name.endswith(_ARCHIVES) or (p / "MAR-INF").is_dir()
         ]
-        pairs = [(names.get(p.name, ""), p.name) for p in found if not p.name.startswith(".")]
-    defaults = {each.get("marName") for each in configured if each.get("defaultVersion")}
-    pairs.sort(key=lambda pair: pair[1] not in defaults)
+    pairs = [each.strip().rpartition("=")[::2] for each in listed.split(",") if each.strip()]
     return [(name, url if "://" in url else str(store / url)) for name, url in pairs]
 
 
@@ -144,7 +191,8 @@ def _add(
     name: str,
     source: str,
     shared: dict[str, Any],
-    configured: list[dict[str, Any]],
+    versions: list[dict[str, Any]],
+    is_snapshot: bool,
 ) -> None:
     try:
         recipe = planner.plan(ModelArgs(source=source)).plan.recipe
@@ -154,17 +202,22 @@ def _add(
         return
     own_name, version = recipe.registered_as or ("", "")
     name, version = name or own_name or Path(source).stem, version or "1.0"
-    own = next((e for e in configured if (e["name"], e["version"]) == (name, version)), {})
-    # As in TorchServe, the archive's own config beats the server's.
-    args = {key: value for key, value in shared.items() if not recipe.settings.get(key)}
-    stated = {"workers": own.get("minWorkers"), "timeout_s": own.get("responseTimeout")}
-    if (size := own.get("batchSize", 1)) > 1:
-        stated["batch"] = {
-            "max_size": size,
-            "max_wait_ms": own.get("maxBatchDelay", _USUAL_DELAY_MS),
-        }
-    args |= {key: value for key, value in stated.items() if value and not recipe.settings.get(key)}
+    key, value = ("marName", Path(source).name) if is_snapshot else ("version", version)
+    own = next((e for e in versions if (e["name"], e.get(key)) == (name, value)), {})
     entry = entries.setdefault(name, Imported(name))
+    for key, value in own.items():
+        if value and key not in _VERSION_KEYS and (key, str(value).lower()) not in _USUAL:
+            entry.unsupported.append(f"rehost does not support its {key}, {value}.")
+    stated = {"workers": own.get("minWorkers"), "timeout_s": own.get("responseTimeout")}
+    if (size := own.get("batchSize", 1)) not in (0, 1) or (
+        is_snapshot and recipe.settings.get("batch")
+    ):
+        wait_ms = own.get("maxBatchDelay", _USUAL_DELAY_MS)
+        stated["batch"] = {"max_size": size, "max_wait_ms": wait_ms}
+    stated = {key: value for key, value in stated.items() if value}
+    # As in TorchServe, the archive's own config beats the server's, and a snapshot beats both.
+    args = {key: value for key, value in (shared | stated).items() if not recipe.settings.get(key)}
+    args |= stated if is_snapshot else {}
     (application,) = naming.distinct([f"{name}.{version}" if entry.models else name])
     if application in entry.models:
         entry.needs.append(f"{source} is version {version} once more, and is left out.")

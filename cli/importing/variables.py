@@ -4,8 +4,8 @@ import itertools
 import re
 from collections.abc import Sequence
 
+from ...configs.imported import Imported
 from ...handlers import secrets
-from .imported import Imported
 
 _NAME = re.compile(
     r"PASS(WORD|WD|PHRASE)|SECRET|CREDENTIAL|(API|ACCESS|PRIVATE|LICENSE)_?KEY|CONNECTION_?STRING"

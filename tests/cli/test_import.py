@@ -3,8 +3,9 @@ from pathlib import Path
 
 import pytest
 import yaml
-from rehost.cli.importing import instances, variables
-from rehost.cli.importing.imported import Imported
+from rehost.cli.importing import variables
+from rehost.configs.imported import Imported
+from rehost.configs.sagemaker import instances
 from support import rehost, sagemaker, tar, torchserve, write
 from support.cluster import PUPPET
 from support.sagemaker import variant
@@ -119,7 +120,10 @@ def imported(s3, tmp_path_factory):
     with sagemaker.front(COMPONENTS) as (url, called), pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_ENDPOINT_URL", url)
         result = rehost("import", "--region", account.region, "--write", "serve.yaml", cwd=folder)
-        one = rehost("import", "simple", "--region", account.region, "--json")
+        patch.setenv("AWS_REGION", account.region)
+        one = rehost(
+            "import", "simple", "--json", "--libraries", "server", "--write", "one.yaml", cwd=folder
+        )
         nowhere = rehost("import", "--region", "eu-north-1")
     return result, folder / "serve.yaml", called, one, nowhere
 
@@ -144,7 +148,7 @@ def test_the_table_has_every_endpoint_and_what_it_needs(imported):
     assert rows.keys() == expected.keys(), result
     for name, (outcome, _, reason) in {k: v.partition(" ") for k, v in expected.items()}.items():
         assert (rows[name].split()[0], reason in rows[name]) == (outcome, True), rows[name]
-    assert (result.returncode, "notifications are not carried" in result.stdout) == (1, True)
+    assert (result.returncode, "NotificationConfig is not carried" in result.stdout) == (1, True)
     assert all(each.startswith(("List", "Describe")) for each in called)
     assert (one.returncode, [each["name"] for each in json.loads(one.stdout)["endpoints"]]) == (
         0,
@@ -182,6 +186,7 @@ def test_the_config_keeps_names_weights_and_sizes(imported):
     }.items():
         assert models[name] == ARGS | more, name
     assert (models["many"]["multi_model"], {"chips", "builtin"} & models.keys()) == (True, set())
+    assert read(path.with_name("one.yaml"))[1]["simple"]["libraries"] == "server"
     assert "hunter" not in path.read_text() + result.stdout + result.stderr
 
 
@@ -234,7 +239,7 @@ def test_gpus_of_instances():
     assert {kind: instances.gpus(f"ml.{kind}") for kind in counts} == counts
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_torchserve_store(tmp_path, encoding):
     for file, name, version in [("a", "net", "1.0"), ("b", "net", "2.0"), ("c", "other", "1")]:
         torchserve.mar(

@@ -1,0 +1,356 @@
+"""Turns a SageMaker endpoint into models, and into the endpoints that route to them.
+
+A part of an endpoint is named after it, with a dot, which no name of SageMaker's has.
+"""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+from urllib.parse import unquote
+
+from ..endpoint import DEFAULT_VARIANT
+from ..imported import Imported
+from ..model import ModelArgs
+from . import fields, instances
+
+Described = dict[str, Any]
+Bounds = Mapping[str, tuple[int, int]]
+Route = dict[str, Any]  # an endpoint's `model`, `variants`, `pipeline` or `targets`
+
+_ASYNC_LIMITS = {"timeout_s": 3600, "max_body_mb": 1024}
+_SERVERLESS_REQUESTS_A_REPLICA = 16
+_LOAD_LIMITS = "ModelDataDownloadTimeoutInSeconds", "ContainerStartupHealthCheckTimeoutInSeconds"
+_PACKED = (".tar.gz", ".tgz", ".tar", ".tar.bz2", ".tar.xz", ".zip", ".mar")
+
+
+class Unreadable(Exception):
+    pass
+
+
+class Resources(Protocol):
+    """Each of these may raise `Unreadable`."""
+
+    def describe(self, kind: str, name: str) -> Described: ...
+
+    def components(self, endpoint: str) -> list[Described]: ...
+
+    def etag(self, address: str) -> str | None: ...
+
+
+def bounds(scalable_targets: Sequence[Described]) -> Bounds:
+    """By resource, such as endpoint/NAME/variant/NAME or inference-component/NAME."""
+    return {
+        each["ResourceId"]: (each["MinCapacity"], each["MaxCapacity"])
+        for each in scalable_targets
+        if each["ScalableDimension"].endswith(("InstanceCount", "CopyCount"))
+    }
+
+
+def translate(resources: Resources, bounds: Bounds, endpoint: str) -> Imported:
+    made = _Translation(resources, bounds, endpoint).whole()
+    for said in (made.needs, made.unsupported, made.notes):
+        said[:] = dict.fromkeys(said)
+    return made
+
+
+class _Translation:
+    def __init__(self, resources: Resources, bounds: Bounds, name: str) -> None:
+        self._resources, self._bounds, self._made = resources, bounds, Imported(name)
+        self._endpoint = self._describe("Endpoint", name)
+        try:
+            self._config = self._describe("EndpointConfig", self._endpoint["EndpointConfigName"])
+        except Unreadable as error:
+            raise Unreadable(
+                f"{error} Only that names the endpoint's models, so write this one by hand."
+            ) from None
+        keys = "ProductionVariants", "ShadowProductionVariants"
+        self._live = {v["VariantName"]: v for key in keys for v in self._endpoint.get(key) or []}
+
+    def whole(self) -> Imported:
+        made, variants = self._made, self._config["ProductionVariants"]
+        if (status := self._endpoint["EndpointStatus"]) != "InService":
+            made.notes.append(f"On SageMaker it is {status}.")
+        if not all(self._pooled(each).get("ModelName") for each in variants):
+            route = self._components(variants)
+        elif len(variants) == 1:
+            route = self._as_variant(variants[0], self._variant(variants[0], made.name))
+        else:
+            route = {"variants": {each["VariantName"]: self._weighted(each) for each in variants}}
+        route |= self._shadow(variants) | self._capture() | self._asynchronous()
+        if route != {"model": made.name}:
+            made.endpoints[made.name] = route
+        return made
+
+    def _describe(self, kind: str, name: str) -> Described:
+        return self._vetted(kind, self._resources.describe(kind, name))
+
+    def _vetted(self, kind: str, shape: Described) -> Described:
+        for field in fields.untranslated(kind, shape):
+            if remedy := fields.NOT_CARRIED.get(field):
+                self._made.notes.append(f"Its {field} is not carried. {remedy}")
+            else:
+                why = fields.WHY_REFUSED.get(field, "It may change the answers.")
+                self._made.unsupported.append(
+                    f"rehost does not support its {kind}'s {field}. {why}"
+                )
+        return shape
+
+    def _pooled(self, variant: Described) -> Described:
+        """The variant as it runs on the first of its instance pools that has instances."""
+        live = self._live.get(variant["VariantName"], {}).get("InstancePools") or []
+        running = {each["InstanceType"] for each in live if each.get("CurrentInstanceCount")}
+        pools = sorted(variant.get("InstancePools") or [], key=lambda each: each["Priority"])
+        pools = [each for each in pools if each["InstanceType"] in running] or pools[:1] or [{}]
+        models = [each.get("ModelNameOverride") or variant.get("ModelName") for each in pools]
+        if len(set(models)) > 1:
+            self._made.needs.append(
+                f"Its InstancePools run different models: {', '.join(map(str, models))}. Only the "
+                "first is written. Add the others as variants if they answer differently."
+            )
+        kind = pools[0].get("InstanceType") or variant.get("InstanceType", "")
+        if instances.has_other_chips(kind):
+            self._made.unsupported.append(f"It runs on {kind}, whose chips rehost cannot use.")
+        return variant | {"ModelName": models[0], "InstanceType": kind}
+
+    def _as_variant(self, variant: Described, route: Route) -> Route:
+        """Callers may name even a lone variant, and captures are filed under it."""
+        if (name := variant["VariantName"]) == DEFAULT_VARIANT:
+            return route
+        return {"variants": {name: {"model": self._named(route, f"{self._made.name}.{name}")}}}
+
+    def _weighted(self, variant: Described) -> dict[str, Any]:
+        name = f"{self._made.name}.{variant['VariantName']}"
+        weight = self._weight(variant)
+        return {"model": self._named(self._variant(variant, name), name), "weight": weight}
+
+    def _weight(self, variant: Described) -> float:
+        live = self._live.get(variant["VariantName"], {})
+        return live.get("CurrentWeight", variant.get("InitialVariantWeight", 1))
+
+    def _named(self, route: Route, name: str) -> str:
+        if "model" in route:
+            return route["model"]
+        self._made.endpoints[name] = route
+        return name
+
+    def _variant(self, variant: Described, name: str) -> Route:
+        variant, label = self._pooled(variant), variant["VariantName"]
+        count = self._live.get(label, {}).get("CurrentInstanceCount")
+        replicas = _replicas(
+            count or variant.get("InitialInstanceCount") or 1,
+            self._bounds.get(f"endpoint/{self._made.name}/variant/{label}"),
+        )
+        if serverless := variant.get("ServerlessConfig"):
+            most = math.ceil(serverless["MaxConcurrency"] / _SERVERLESS_REQUESTS_A_REPLICA)
+            replicas = {"min": 1 if serverless.get("ProvisionedConcurrency") else 0, "max": most}
+        shared = {"replicas": replicas, "gpus": instances.gpus(variant["InstanceType"])}
+        return self._model(variant["ModelName"], name, shared | _load_limit(variant), {})
+
+    def _components(self, variants: Sequence[Described]) -> Route:
+        targets, kind = {}, self._pooled(variants[0])["InstanceType"]
+        for component in self._resources.components(self._made.name):
+            label, wanted = component["InferenceComponentName"], _specification(component, kind)
+            if wanted.get("BaseInferenceComponentName"):
+                self._made.needs.append(
+                    f"The component {label} is an adapter, and is left out. Merge it into its base."
+                )
+                continue
+            chosen = {"Specification": wanted, "Specifications": None}
+            self._vetted("InferenceComponent", component | chosen)
+            resources = wanted.get("ComputeResourceRequirements", {})
+            shared = {
+                "replicas": _replicas(
+                    component.get("RuntimeConfig", {}).get("DesiredCopyCount", 1),
+                    self._bounds.get(f"inference-component/{label}"),
+                ),
+                "gpus": resources.get("NumberOfAcceleratorDevicesRequired"),
+                "cpus": resources.get("NumberOfCpuCoresRequired"),
+                "memory_mb": resources.get("MinMemoryRequiredInMb"),
+                **_load_limit(wanted.get("StartupParameters", {})),
+            }
+            name = f"{self._made.name}.{label}"[:120]
+            given = wanted.get("Container", {})
+            own = {
+                "ModelDataUrl": given.get("ArtifactUrl"),
+                "Environment": given.get("Environment"),
+            }
+            if model := wanted.get("ModelName"):
+                targets[label] = self._named(self._model(model, name, shared, own), name)
+            else:
+                image = given.get("DeployedImage", {}).get("SpecifiedImage")
+                targets[label] = self._container(own | {"Image": image}, name, shared)
+        if not targets:
+            raise Unreadable("It has no model, and no inference component that can be moved.")
+        route = {"targets": targets}
+        return self._as_variant(variants[0], route) if len(variants) == 1 else route
+
+    def _model(self, model_name: str, name: str, shared: dict[str, Any], over: Described) -> Route:
+        model = self._describe("Model", model_name)
+        given = model.get("Containers") or [model["PrimaryContainer"]]
+        containers = [self._merged(found, over) for each in given for found in self._unpacked(each)]
+        is_direct = model.get("InferenceExecutionConfig", {}).get("Mode") == "Direct"
+        # The containers of an instance shared its GPUs.
+        on_gpu = [each for each in containers if "-cpu" not in (each.get("Image") or "")]
+        share = (shared["gpus"] or 0) / max(len(on_gpu), 1)
+        share = math.floor(share) if share >= 1 else math.floor(share * 100) / 100
+        names = {}
+        for number, container in enumerate(containers, 1):
+            label = container.get("ContainerHostname") or str(number)
+            own = name if len(containers) == 1 and not is_direct else f"{name}.{label}"
+            gpus = share if container in on_gpu else 0
+            names[label] = self._container(container, own, shared | {"gpus": gpus})
+        if is_direct:
+            return {"targets": names}
+        stages = list(names.values())
+        return {"pipeline": stages} if len(stages) > 1 else {"model": stages[0]}
+
+    def _unpacked(self, container: Described) -> list[Described]:
+        if not (package := container.get("ModelPackageName")):
+            return [container]
+        described = self._resources.describe("ModelPackage", package)
+        found = described.get("InferenceSpecification")
+        if wanted := container.get("InferenceSpecificationName"):
+            others = described.get("AdditionalInferenceSpecifications") or []
+            found = next((each for each in others if each["Name"] == wanted), None)
+        if not found:
+            raise Unreadable(
+                f"{package} has no InferenceSpecification {wanted or ''}".strip() + "."
+            )
+        chosen = {"InferenceSpecification": found, "AdditionalInferenceSpecifications": None}
+        self._vetted("ModelPackage", described | chosen)
+        if len(found["Containers"]) > 1:
+            container = container | {"ContainerHostname": None}
+        return [self._merged(each, container) for each in found["Containers"]]
+
+    def _merged(self, container: Described, over: Described) -> Described:
+        """A container, with what the model or the component that uses it adds."""
+        if len(sources := {_source(container), _source(over)} - {""}) > 1:
+            self._made.unsupported.append(f"It names two models: {' and '.join(sorted(sources))}.")
+        env = (container.get("Environment") or {}) | (over.get("Environment") or {})
+        return (
+            container | {key: value for key, value in over.items() if value} | {"Environment": env}
+        )
+
+    def _files(self, container: Described) -> str:
+        source, data = _source(container), _data(container)
+        if data.get("CompressionType") == "None" and source.lower().endswith(_PACKED):
+            self._made.unsupported.append(
+                f"Its CompressionType is None, and rehost would unpack {source}."
+            )
+        pinned = (data.get("ETag") or container.get("ModelDataETag") or "").strip('"')
+        if pinned and (self._resources.etag(source) or pinned).strip('"') != pinned:
+            self._made.unsupported.append(
+                f"{source} has been replaced: it no longer has the model's ETag, {pinned}."
+            )
+        return source
+
+    def _container(self, container: Described, name: str, shared: dict[str, Any]) -> str:
+        made = self._made
+        name = f"{name}.model" if name == "ingress" else name  # which is an application's already
+        env = dict(container.get("Environment") or {})
+        source = self._files(container)
+        if not source and (repository := env.pop("HF_MODEL_ID", "")):
+            revision = env.pop("HF_MODEL_REVISION", "")
+            source = f"hf://{repository}@{revision}".rstrip("@")
+            source = repository if repository.startswith("s3://") else source
+        if not source:
+            source = f"./{name}"
+            made.needs.append(f"Its image holds the model. Copy those files to {source}.")
+        args = {"source": source, "image": container.get("Image"), "env": env, **shared}
+        args["multi_model"] = container.get("Mode") == "MultiModel"
+        if (container.get("MultiModelConfig") or {}).get("ModelCacheSetting") == "Disabled":
+            made.needs.append(
+                "Its ModelCacheSetting is not carried: archives stay loaded while there is room. "
+                "Give a changed archive a new name."
+            )
+        if self._config.get("AsyncInferenceConfig"):
+            args |= _ASYNC_LIMITS
+        if (args["gpus"] or 0) > 1:
+            made.notes.append(
+                f"A replica of {name} gets {args['gpus']:g} GPUs, as an instance had. Unless the "
+                "model spreads over them, give it `gpus: 1` and more replicas."
+            )
+        args["replicas"] = args["replicas"] != 1 and args["replicas"]
+        made.models[name] = {key: value for key, value in args.items() if value}
+        return name
+
+    def _shadow(self, variants: Sequence[Described]) -> Route:
+        for shadow in self._config.get("ShadowProductionVariants") or []:
+            found = self._weighted(shadow)
+            share = found["weight"] / (sum(map(self._weight, variants)) or 1)
+            return {"shadow": {"model": found["model"], "percent": min(round(100 * share, 2), 100)}}
+        return {}
+
+    def _capture(self) -> Route:
+        given = self._config.get("DataCaptureConfig") or {}
+        if not given or not given.get("EnableCapture", True):
+            return {}
+        modes = "".join(each["CaptureMode"] for each in given["CaptureOptions"])
+        capture = {
+            "destination": _as_s3(given["DestinationS3Uri"]),
+            "percent": given["InitialSamplingPercentage"],
+            **{mode.lower(): False for mode in ("Input", "Output") if mode not in modes},
+        }
+        if kinds := given.get("CaptureContentTypeHeader"):
+            capture["csv_types"] = kinds.get("CsvContentTypes", [])
+            capture["json_types"] = kinds.get("JsonContentTypes", [])
+        return {"capture": capture}
+
+    def _asynchronous(self) -> Route:
+        if not (given := self._config.get("AsyncInferenceConfig")):
+            return {}
+        results = given["OutputConfig"]
+        found = {
+            "output": _as_s3(results.get("S3OutputPath", "")),
+            "failure": _as_s3(results.get("S3FailurePath", "")),
+            "max_concurrency": given.get("ClientConfig", {}).get(
+                "MaxConcurrentInvocationsPerInstance"
+            ),
+        }
+        if not found["output"]:
+            found["output"] = "./async-results"
+            self._made.needs.append("It has no S3OutputPath. Set `async.output`.")
+        return {"async": {key: value for key, value in found.items() if value}}
+
+
+def _specification(component: Described, kind: str) -> Described:
+    """Of one for each instance type, one that has copies, and the variant's own type first."""
+    placed = component.get("RuntimeConfig", {}).get("PlacementStatus") or []
+    running = {each["InstanceType"] for each in placed if each.get("CurrentCopyCount")}
+    return max(
+        component.get("Specifications") or [component["Specification"]],
+        key=lambda each: (each.get("InstanceType") in running, each.get("InstanceType") == kind),
+    )
+
+
+def _load_limit(settings: Described) -> dict[str, int]:
+    seconds = sum(settings.get(key, 0) for key in _LOAD_LIMITS)
+    is_longer = seconds > ModelArgs.model_fields["load_timeout_s"].default
+    return {"load_timeout_s": seconds} if is_longer else {}
+
+
+def _data(container: Described) -> Described:
+    return (container.get("ModelDataSource") or {}).get("S3DataSource") or {}
+
+
+def _source(container: Described) -> str:
+    data = _data(container)
+    address = _as_s3(container.get("ModelDataUrl") or data.get("S3Uri") or "")
+    return f"{address.rstrip('/')}/" if data.get("S3DataType") == "S3Prefix" else address
+
+
+def _replicas(count: int, bounds: tuple[int, int] | None) -> int | dict[str, int]:
+    if not bounds or bounds[1] < 1:
+        return count or {"min": 0, "max": 1}
+    least, most = bounds
+    initial = {"initial": count} if max(least, 1) < count <= most else {}
+    return least if least == most else {"min": least, "max": most, **initial}
+
+
+def _as_s3(address: str) -> str:
+    """SageMaker also takes the HTTPS address of an object."""
+    host = r"s3[.-]?[\w.-]*amazonaws\.com(?:\.cn)?"
+    if found := re.fullmatch(rf"https://(?:{host}/([^/]+)|([^/]+)\.{host})/(.*)", address):
+        return f"s3://{found[1] or found[2]}/{unquote(found[3])}"
+    return address
