@@ -37,6 +37,7 @@ class Api:
     requirements: str
     conda_file: str
     shell_file: str
+    image: str | None
     models: tuple[ModelSource, ...]
     models_dir: ModelSource | None
     cache_size: int | None

@@ -154,6 +154,7 @@ def _api(entry: Section, name: str, prefix: str, release: str | None) -> Api:
         requirements=dependencies.get("pip", str) or "requirements.txt",
         conda_file=dependencies.get("conda", str) or "conda-packages.txt",
         shell_file=dependencies.get("shell", str) or "dependencies.sh",
+        image=code.get("image", str),
         models=models,
         models_dir=models_dir,
         cache_size=cache_size,

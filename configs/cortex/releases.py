@@ -6,40 +6,26 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-# The first and last minor release that accepted each key of an API with a predictor class.
-_KEYS = {
-    "compute.init_replicas": (12, 13),
-    "compute.max_replicas": (12, 13),
-    "compute.min_replicas": (12, 13),
-    "compute.target_cpu_utilization": (12, 13),
-    "compute.max_surge": (13, 13),
-    "compute.max_unavailable": (13, 13),
-    "tracker": (12, 16),
-    "endpoint": (12, 17),
-    "predictor.model": (12, 17),
-    "autoscaling": (14, 33),
-    "update_strategy": (14, 33),
-    "autoscaling.threads_per_worker": (14, 17),
-    "autoscaling.workers_per_replica": (14, 17),
-    "local_port": (16, 17),
-    "predictor.image": (16, 33),
-    "predictor.tensorflow_serving_image": (16, 33),
-    "monitoring": (17, 25),
-    "networking": (18, 33),
-    "networking.api_gateway": (18, 25),
-    "networking.local_port": (18, 25),
-    "predictor.model_path": (18, 24),
-    "predictor.models.[]": (18, 21),
-    "predictor.processes_per_replica": (18, 33),
-    "predictor.threads_per_process": (18, 33),
-    "predictor.models.dir": (22, 33),
-    "predictor.models.paths": (22, 33),
-    "predictor.models.path": (25, 33),
-    "predictor.multi_model_reloading": (25, 33),
-    "predictor.log_level": (26, 33),
-    "predictor.shm_size": (26, 33),
-    "predictor.dependencies": (30, 33),
+# The keys of an API with a predictor class, by the first and last minor release that took them.
+_SPANS = {
+    (12, 13): ("compute.init_replicas", "compute.max_replicas", "compute.min_replicas"),
+    (12, 16): ("tracker",),
+    (12, 17): ("endpoint", "predictor.model"),
+    (14, 17): ("autoscaling.threads_per_worker", "autoscaling.workers_per_replica"),
+    (14, 33): ("autoscaling", "update_strategy"),
+    (16, 17): ("local_port",),
+    (16, 33): ("predictor.image", "predictor.tensorflow_serving_image"),
+    (17, 25): ("monitoring",),
+    (18, 21): ("predictor.models.[]",),
+    (18, 24): ("predictor.model_path",),
+    (18, 25): ("networking.api_gateway", "networking.local_port"),
+    (18, 33): ("networking", "predictor.processes_per_replica", "predictor.threads_per_process"),
+    (22, 33): ("predictor.models.dir", "predictor.models.paths"),
+    (25, 33): ("predictor.models.path", "predictor.multi_model_reloading"),
+    (26, 33): ("predictor.log_level", "predictor.shm_size"),
+    (30, 33): ("predictor.dependencies",),
 }
+_KEYS = {key: span for span, keys in _SPANS.items() for key in keys}
 _PYTHON_KEYS = {"predictor.model_path": (22, 24), "predictor.server_side_batching": (25, 33)}
 _KINDS = {"api": (12, 12), None: (13, 18), "AsyncAPI": (31, 33)}
 

@@ -63,7 +63,6 @@ def test_the_yaml_becomes_our_settings(tmp_path):
     )
     assert api.endpoint == "/v1/classify"
     assert set(api.ignored) == {
-        "predictor.image",
         "autoscaling.upscale_tolerance",
         "networking.api_gateway",
     }

@@ -56,6 +56,7 @@ class Client(ABC):
             archive.options.cortex.poll_s,
         )
         self._stopped = threading.Event()
+        self._last_latest: dict[str, int] = {}  # by model, the version that last answered for it
         self._mirror()
         if api.dialect.reloads and not api.is_batch:
             threading.Thread(
@@ -94,16 +95,20 @@ class Client(ABC):
         self._stopped.set()
 
     def _get(self, name: str | None, number: VersionName) -> Any:
-        """The version asked for. If it is broken: its earlier state, or for latest an older one."""
-        failure = None
-        for version in self._candidates(name, number):
+        """The version asked for. If an update is broken, what answered before it stays."""
+        reason, (wanted, *older) = "", self._candidates(name, number)
+        before = [each for each in older if each.number == self._last_latest.get(each.name)]
+        for version in (wanted, *before):
             for state in (version, *self._cache.earlier_states(version)):
                 try:
-                    return self._cache.get(state)
+                    model = self._cache.get(state)
                 except BrokenVersion as error:
-                    failure = failure or error
-        assert failure is not None
-        raise failure
+                    reason = reason or error.message
+                    continue
+                if number in (None, "latest"):
+                    self._last_latest[version.name] = version.number
+                return model
+        raise BrokenVersion(reason)
 
     def _candidates(self, name: str | None, number: VersionName) -> list[Version]:
         models = self._versions.current

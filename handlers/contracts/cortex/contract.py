@@ -10,12 +10,11 @@ from ...planning import outline
 from ...planning.archive import MODEL, Archive
 from ...planning.contract import Contract, Conventions
 from ...planning.plan import Recipe
-from ...worker import usercode
 from .project import api_of, yaml_file, yaml_files
 
 # A command that gets system packages in any version, which decides no answer.
 _APT = re.compile(r"set -\w+|(sudo )?apt(-get)? ([\w\s.+-]|\\\n)+|rm -rf /var/lib/apt/lists/\*")
-_RUNTIMES = {"onnx": "onnxruntime", "tensorflow": "tensorflow"}
+_RUNTIMES = {"python": [], "onnx": ["onnxruntime"], "tensorflow": ["tensorflow"]}
 
 
 class CortexContract(Contract):
@@ -45,16 +44,15 @@ class CortexContract(Contract):
         if archive.script:
             raise LoadError("A Cortex project's YAML names its code. Remove `script`.")
         api = api_of(archive)
-        script, runtime = _script(archive, api), _RUNTIMES.get(api.runtime)
+        script = _script(archive, api)
         shown = outline.of(script)
         hooks = {"init", "predict", "pre_inference", "post_inference"} & shown.functions
         hooks |= {name for name in shown.classes if name.endswith(("Predictor", "Handler"))}
         requirements = _given(archive, api.requirements)
-        packages = ["pyyaml", "starlette", "python-multipart"]
+        # Every Cortex image had these, so projects seldom list them.
+        packages = ["boto3", "pyyaml", "requests", "starlette", "python-multipart"]
         if api.dialect.json_tricks:
             packages.append("json-tricks")
-        if api.has_models or api.is_batch:
-            packages.append("boto3")
         return Recipe(
             loader="cortex.handler",
             fixed_paths={"/mnt/project": f"{MODEL}/."},
@@ -64,8 +62,7 @@ class CortexContract(Contract):
             settings=api.settings | {"env": api.settings["env"] | _dotenv(archive)},
             runs_jobs=api.is_batch,
             requirements_file=archive.portable(requirements),
-            packages=[*packages, runtime] if runtime else packages,
-            runtime=(runtime, usercode.extra(api.runtime)) if runtime else (),
+            packages=packages + _RUNTIMES[api.runtime],
             name=api.name,
             route_prefix=api.endpoint,
             is_asynchronous=api.is_async,
@@ -113,17 +110,21 @@ def _dotenv(archive: Archive) -> dict[str, str]:
 
 
 def _system_packages(archive: Archive, api: cortex.Api) -> list[str]:
-    """Refuses the files that could choose a library's version, and warns of a plain apt script."""
+    """Refuses what else could choose a library's version, and warns of a plain apt script."""
     if archive.options.requirements != "auto":
         return []
     script = _code_of(_given(archive, api.shell_file))
     commands = filter(None, map(str.strip, re.split(r"&&|;|(?<!\\)\n", script)))
-    has_conda = _code_of(_given(archive, api.conda_file))
-    if has_conda or not all(_APT.fullmatch(each.lstrip("\\\n\t ")) for each in commands):
+    unused = {
+        api.shell_file: not all(_APT.fullmatch(each.lstrip("\\\n\t ")) for each in commands),
+        api.conda_file: _code_of(_given(archive, api.conda_file)),
+        f"the image {api.image}": api.image and "cortexlabs/" not in api.image,
+    }
+    if name := next(filter(unused.get, unused), None):
         raise LoadError(
-            f"rehost does not run {api.conda_file if has_conda else api.shell_file}, on which the "
-            f"answers may depend. List its Python packages and those of {api.requirements}, with "
-            "their pins, under `requirements`, and install the rest on the nodes."
+            f"rehost does not run {name}, on which the answers may depend. List its Python "
+            f"packages and those of {api.requirements}, with their pins, under `requirements`, "
+            "and install the rest on the nodes."
         )
     return [f"The nodes need the system packages of {api.shell_file}."] if script else []
 

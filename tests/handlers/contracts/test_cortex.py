@@ -79,6 +79,7 @@ def test_every_pin_of_the_project_applies(tmp_path):
         ("dependencies.sh", "apt-get update && pip install pandas==1.0.0", {}),
         ("dependencies.sh", "apt-get install -y tesseract-ocr=4.0", {}),
         ("dependencies.sh", "apt-get update\npip install pandas", {}),
+        ("the image mine", "", {"image": "mine"}),
         ("setup/more.sh", "conda install numpy", {"dependencies": {"shell": "setup/more.sh"}}),
     ],
 )
@@ -218,11 +219,14 @@ def test_the_process_is_as_the_container_was(serve, tmp_path):
         ".cortexignore": "*.bin",
     }
     model = serve(
-        code, {"python_path": "lib", "env": {"A": "yaml"}, "image": "x"}, files, env={"B": "args"}
+        code,
+        {"python_path": "lib", "env": {"A": "yaml"}, "shm_size": "1Gi"},
+        files,
+        env={"B": "args"},
     )
     assert model("1").json == [1, "dot", "args", "mine", False]
     assert planned(tmp_path).plan.recipe.warnings == [
-        "These keys have no meaning here: predictor.image."
+        "These keys have no meaning here: predictor.shm_size."
     ]
 
 

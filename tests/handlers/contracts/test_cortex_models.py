@@ -111,6 +111,14 @@ def test_new_changed_broken_and_removed_versions_fail_no_request(serve, tmp_path
     assert not sizes or model([]).json["most"] == [1, 2]
 
 
+def test_an_older_version_does_not_stand_in_for_a_broken_one_at_the_start(serve, tmp_path):
+    store = write(tmp_path / "store", {"1/v": "10", "2/v": "broken"})
+    model = serve({"path": str(store)})
+    assert model([None, "1"]).json == 10
+    latest = model([None])
+    assert (latest.status, "version 2 cannot be loaded" in latest.text) == (500, True)
+
+
 def test_two_hundred_models_through_a_cache_of_ten(serve, tmp_path):
     store = write(tmp_path / "store", {f"m{n}/v": str(n) for n in range(200)})
     model = serve(
