@@ -39,7 +39,6 @@ class Response:
     headers: list[tuple[str, str]] = field(default_factory=list)
     # Sent after `body`, each as it is made. A handler gives an iterator; the server has them async.
     chunks: Iterator[bytes] | AsyncIterator[bytes] | None = None
-    refusal: str | None = None  # not read by rehost; kept for programs that pass it
     afterwards: Sequence[Callable[[], object]] = ()  # run once the reply is on its way
 
     @classmethod
@@ -61,15 +60,6 @@ class Handler(ABC):
     threads = 1  # above 1, `handle` is called from that many threads at once
     batching = "not batched: requests run one at a time"
     stop_s = 2.0  # how long `close` may take
-
-    @property
-    def joins_requests(self) -> bool:
-        """Another name for `batched`, which programs may use."""
-        return self.batched
-
-    @joins_requests.setter
-    def joins_requests(self, value: bool) -> None:
-        self.batched = value
 
     @abstractmethod
     def handle(self, request: Request) -> Response:

@@ -10,8 +10,6 @@ from ..container import own
 from ..container.contract import own_container_recipe
 from . import words
 
-_PORT = f"${words.PORT_VARIABLE}"
-
 
 class CommandContract(Contract):
     name = "command"
@@ -21,21 +19,6 @@ class CommandContract(Contract):
         return "`command` is set" if archive.options.command else None
 
     def advice(self, archive: Archive) -> str | None:
-        root = archive.root
-        if any(root.glob("*/config.pbtxt")) or (root / "config.pbtxt").is_file():
-            return (
-                "This is a Triton model repository. Install Triton on the nodes, and set `command: "
-                "[tritonserver, --model-repository=/opt/ml/model, --allow-sagemaker=true, "
-                f"--sagemaker-port={_PORT}, --allow-http=false, --allow-grpc=false, "
-                "--allow-metrics=false]`."
-            )
-        if any((folder / "serving.properties").is_file() for folder in own.code_folders(archive)):
-            return (
-                "serving.properties is for DJL Serving. Install that on the nodes, and set "
-                f"`command: [env, SERVING_INFERENCE_ADDRESS=http://127.0.0.1:{_PORT}, "
-                f"SERVING_MANAGEMENT_ADDRESS=http://127.0.0.1:{_PORT}, djl-serving, -m, "
-                "/opt/ml/model]`."
-            )
         for folder in own.code_folders(archive):
             if words.is_script(folder / "serve"):
                 return (

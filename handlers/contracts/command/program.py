@@ -16,7 +16,7 @@ import psutil
 
 from ....configs import LoadError
 from ....sources import layout
-from ....sources.fixed_paths import TMP, FixedPaths
+from ....sources.fixed_paths import FixedPaths
 from ...planning.archive import Archive
 from . import words
 
@@ -30,9 +30,9 @@ class Program:
         folder, files = words.own_files(archive)
         for path in {*files.values(), *filter(words.is_script, layout.files(folder))}:
             _make_runnable(path, fixed_paths)
-        given, paths = list(archive.options.command or ()), fixed_paths.without(TMP)
+        given = list(archive.options.command or ())
         port = re.compile(rf"\${words.PORT_VARIABLE}\b|\${{{words.PORT_VARIABLE}}}")
-        command = [port.sub(str(self.port), paths.in_text(word)) for word in given]
+        command = [port.sub(str(self.port), fixed_paths.in_text(word)) for word in given]
         if 0 in files:
             command[0] = str(files[0])
         self.name = Path(given[0]).name

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Dict
 
 from ...interface import Request, Response
 from ...planning.archive import Archive
 from ...worker.placement import Placement
 from .metrics import MetricsStore
+from .partial import Partial
 
 
 class _AnyCase(Dict[str, str]):
@@ -28,34 +30,60 @@ class _AnyCase(Dict[str, str]):
         return super().get(key, super().get(key.lower(), default))
 
 
-@dataclass
-class Exchange:
+class Exchange(Partial):
     """One request and its reply so far. User code knows it as a request processor."""
 
-    request: Request
-    response: Response = field(default_factory=Response)
-    phrase: str = ""
-    part_types: dict[str, Any] = field(default_factory=dict)  # The servers list these as headers.
-    sent_ahead: list[bytes] = field(default_factory=list)
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.sent_ahead: list[bytes] = []
+        self._status: int | None = 200
+        self._phrase: str | None = None
+        self._reply_headers: dict[str, Any] = {}
+
+    @cached_property
+    def _request_headers(self) -> dict[str, Any]:
+        return _AnyCase(self.request.headers)
+
+    def response(self) -> Response:
+        """The status and headers that user code has set so far."""
+        response = Response(status=int(self._status or 200))
+        for name, value in self._reply_headers.items():
+            if name.lower() == "content-type":
+                response.content_type = value
+            else:
+                response.headers.append((name, str(value)))
+        return response
 
     def get_request_properties(self) -> dict[str, Any]:
-        return _AnyCase({**self.part_types, **self.request.headers})
+        return self._request_headers
 
     def get_request_property(self, key: str) -> Any:
-        return self.request.headers.get(key.lower(), self.part_types.get(key))
+        return self._request_headers.get(key)
 
-    def report_status(self, code: int, reason_phrase: str = "") -> None:
-        self.response.status, self.phrase = int(code), reason_phrase
+    def report_status(self, code: int | None, reason_phrase: str | None = None) -> None:
+        self._status, self._phrase = code, reason_phrase
+
+    def get_response_status_code(self) -> int | None:
+        return self._status
+
+    def get_response_status_phrase(self) -> str | None:
+        return self._phrase
 
     def add_response_property(self, key: str, value: Any) -> None:
-        if key.lower() == "content-type":
-            self.response.content_type = value
-            return
-        kept = [pair for pair in self.response.headers if pair[0].lower() != key.lower()]
-        self.response.headers = [*kept, (key, str(value))]
+        self._reply_headers[key] = value
+
+    def get_response_headers(self) -> dict[str, Any]:
+        return self._reply_headers
+
+    def get_response_header(self, key: str) -> Any:
+        return self._reply_headers.get(key)
 
 
-class Context:
+def _sequence_header(part: str) -> str:
+    return os.getenv(f"TS_REQUEST_SEQUENCE_{part.upper()}", f"ts_request_sequence_{part}")
+
+
+class Context(Partial):
     """One object serves the model's whole life, since a script may keep it."""
 
     def __init__(
@@ -68,15 +96,20 @@ class Context:
         self.model_name = placement.name
         self.manifest = manifest or {"model": {"modelName": placement.name}}
         self.model_yaml_config: dict[str, Any] = {}
-        self.metrics = MetricsStore(placement.metrics)
+        self.metrics = MetricsStore(placement.metrics, placement.name)
+        limits_pixels = os.getenv("TS_LIMIT_MAX_IMAGE_PIXELS", "true").lower() == "true"
         self.system_properties = {
             "model_dir": str(archive.root),
             "gpu_id": 0 if placement.gpu else None,
             "batch_size": batch_size,
             "server_name": "MMS",
             "server_version": "1.1.11",
-            "limit_max_image_pixels": True,
+            "limit_max_image_pixels": limits_pixels,
         }
+        self.stopping_criteria = None  # Only continuous batching acts on it, and that is refused.
+        self.header_key_sequence_id = _sequence_header("id")
+        self.header_key_sequence_start = _sequence_header("start")
+        self.header_key_sequence_end = _sequence_header("end")
         self._own: ContextVar[Sequence[Exchange]] = ContextVar("exchanges")
         self.latest: Sequence[Exchange] = ()
 
@@ -100,6 +133,9 @@ class Context:
     def get_request_id(self, idx: int = 0) -> str | None:
         return self.request_ids.get(idx)
 
+    def get_sequence_id(self, idx: int) -> str | None:
+        return self.get_request_header(idx, self.header_key_sequence_id)
+
     def get_request_header(self, idx: int, key: str) -> str | None:
         return self.request_processor[idx].get_request_property(key)
 
@@ -110,21 +146,22 @@ class Context:
         self.request_processor[idx].add_response_property(key, value)
 
     def get_response_headers(self, idx: int) -> dict[str, str]:
-        return dict(self.request_processor[idx].response.headers)
+        return self.request_processor[idx].get_response_headers()
 
     def set_response_content_type(self, idx: int, value: str) -> None:
         self.set_response_header(idx, "content-type", value)
 
     def get_response_content_type(self, idx: int) -> str | None:
-        return self.request_processor[idx].response.content_type
+        return self.get_response_headers(idx).get("content-type")
 
     def set_response_status(self, code: int = 200, phrase: str = "", idx: int = 0) -> None:
-        self.request_processor[idx].report_status(code, phrase)
+        if self.request_processor:  # There is none while the model loads.
+            self.request_processor[idx].report_status(code, phrase)
 
     def set_all_response_status(self, code: int = 200, phrase: str = "") -> None:
         for exchange in self.request_processor:
             exchange.report_status(code, phrase)
 
-    def get_response_status(self, idx: int) -> tuple[int, str]:
+    def get_response_status(self, idx: int) -> tuple[int | None, str | None]:
         exchange = self.request_processor[idx]
-        return exchange.response.status, exchange.phrase
+        return exchange.get_response_status_code(), exchange.get_response_status_phrase()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ....configs import LoadError
@@ -13,6 +14,7 @@ from ...errors import RequestError
 from ...interface import Request, Response
 from ...planning.archive import Archive
 from ...worker.placement import Placement
+from . import guess
 from .hooks import Hook
 
 
@@ -20,11 +22,14 @@ class Defaults:
     # Set by `adopt` when the default `predict_fn` batches the calls of concurrent requests.
     batching: str | None = None
     counts_parameters = False  # whether a hook's one further parameter is the context by any name
+    unpacks_tuples = True  # whether any tuple that has a text second is (body, content_type)
+    own: Collection[str] = ()  # the names of the script's hooks
 
     def __init__(self, archive: Archive, placement: Placement) -> None:
         self.archive = archive
         self.placement = placement
         self.model_dir = archive.root
+        self.is_guess = guess.is_guess(archive)
         self.accept = archive.env.get("SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT") or media.JSON
 
     def model_fn(self, model_dir: str) -> Any:
@@ -33,7 +38,17 @@ class Defaults:
         )
 
     def input_fn(self, body: text.Body, content_type: str | None) -> Any:
-        return arrays.decode(body, content_type)
+        return self.decode(body, content_type)
+
+    def decode(self, body: text.Body, content_type: str | None, float32: bool = False) -> Any:
+        """An array. With `float32`, JSON and CSV must hold numbers, and get that type."""
+        array = arrays.decode(body, content_type, numeric=float32)
+        if media.essence(content_type) not in (media.JSON, media.CSV):
+            return array
+        # The default predict_fn ties a model to one container, and a script's own does not.
+        if self.is_guess and "predict_fn" in self.own:
+            guess.refuse_rounding(array)
+        return array.astype("float32") if float32 else array
 
     def predict_fn(self, data: Any, model: Any) -> Any:
         raise NotImplementedError
@@ -73,6 +88,18 @@ class Defaults:
         if request.content_type in (media.JSON, media.CSV):
             return text.decode(request.body), request.content_type
         return bytearray(request.body), request.content_type
+
+    def around(self, request: Request) -> AbstractContextManager[Any]:
+        """What the original server had in place while a request's hooks ran."""
+        return nullcontext()
+
+    def unpacked(self, result: Any, accept: str) -> tuple[Any, str | None]:
+        """A hook's result as its body, and the content type if it states one."""
+        if isinstance(result, tuple) and len(result) > 1 and isinstance(result[1], str):
+            is_pair = len(result) == 2 and (result[1] == accept or media.is_media_type(result[1]))
+            if is_pair or self.unpacks_tuples:
+                return result[0], media.label(result[1], self.accept)
+        return result, None
 
     def finish(self, result: Any, accept: str, response: Response) -> None:
         """Writes a hook's result that states no type of its own into the response."""

@@ -16,7 +16,7 @@ from ...interface import Handler, Request, Response
 from ...planning.archive import Archive
 from ...worker.placement import Placement
 from . import entry, hooks
-from .context import Context
+from .context import Context, Exchange
 from .defaults import Defaults
 
 
@@ -28,6 +28,7 @@ class ScriptHandler(Handler):
         self._context = Context(archive, placement)
         found = {name: getattr(module, name) for name in entry.HOOKS if getattr(module, name, None)}
         entry.check_combination(found, f"{module.__name__}.py" if module else "")
+        defaults.own = set(found)
         own = self._own = {
             name: hooks.bind(
                 name, defaults.hook_arguments(name, hook), self._context, defaults.counts_parameters
@@ -59,7 +60,8 @@ class ScriptHandler(Handler):
         opted_in = archive.options.batch.merge or "predict_batch_fn" in own
         self._guards_output = "output_fn" in own and not opted_in
         stated = getattr(module, "execution_parameters_fn", None)
-        self._facts = {"executionParameters": defaults.as_data(stated())} if stated else {}
+        with defaults.around(Request(method="GET", path="/execution-parameters")):
+            self._facts = {"executionParameters": defaults.as_data(stated())} if stated else {}
 
     def handle(self, request: Request) -> Response:
         (exchange,) = self._context.begin([request])
@@ -68,8 +70,9 @@ class ScriptHandler(Handler):
             accept = self._defaults.accept
         timing.stage("decode")
         try:
-            result = self._transform(*self._defaults.hook_input(request), accept)
-            return self._reply(result, accept, exchange.response)
+            with self._defaults.around(request):
+                result = self._transform(*self._defaults.hook_input(request), accept)
+                return self._reply(result, accept, exchange)
         except Exception as error:
             if stated := hooks.stated(error):
                 raise stated from error
@@ -112,18 +115,17 @@ class ScriptHandler(Handler):
                 raise
             raise BadRequest(f"The body is not valid JSON: {error}.") from error
 
-    def _reply(self, result: Any, accept: str, response: Response) -> Response:
-        content_type = None
-        if isinstance(result, tuple) and len(result) == 2 and media.is_media_type(result[1]):
-            result, content_type = result
-        if isinstance(result, Iterator):
-            # The first chunk is made here, so that an early failure still gets its status.
-            response.chunks = map(text.as_bytes, chain(list(islice(result, 1)), result))
-            response.content_type = media.label(accept, self._defaults.accept)
-        else:
+    def _reply(self, result: Any, accept: str, exchange: Exchange) -> Response:
+        result, content_type = self._defaults.unpacked(result, accept)
+        # The first chunk is made here, so that an early failure still gets its status.
+        first = list(islice(result, 1)) if isinstance(result, Iterator) else None
+        response = exchange.response()
+        if first is None:
             self._defaults.finish(result, accept, response)
-        if content_type:
-            response.content_type = media.label(content_type, self._defaults.accept)
+        else:
+            response.chunks = map(text.as_bytes, chain(first, result))
+            response.content_type = media.label(accept, self._defaults.accept)
+        response.content_type = content_type or response.content_type
         return response
 
     def _choose_batching(self, merge: bool) -> tuple[bool, str]:

@@ -7,24 +7,13 @@ import inspect
 import re
 from typing import Any, Callable
 
-from ....configs import LoadError
 from ...batching.scheduler import DEFAULT_MAX_ROWS, BatchedCall
 from ...errors import BadRequest, RequestError, summary, text_of
 from ...planning.archive import BatchOptions
+from . import signatures
 from .context import Context, Exchange
 
 Hook = Callable[..., Any]
-
-ARGUMENTS = {
-    "pre_model_fn": ("model_dir",),
-    "model_fn": ("model_dir",),
-    "model_warmup_fn": ("model_dir", "model"),
-    "input_fn": ("body", "content_type"),
-    "predict_fn": ("data", "model"),
-    "predict_batch_fn": ("items", "model"),
-    "output_fn": ("prediction", "accept"),
-    "transform_fn": ("model", "body", "content_type", "accept"),
-}
 
 # When decoding raises one of these, no other request would have fared better.
 _NOT_THE_CALLERS = (
@@ -38,24 +27,16 @@ _MODELS_FAULT = re.compile(
 
 def bind(name: str, hook: Any, context: object, by_any_name: bool = False) -> Hook:
     """`hook` as a function of the contract's arguments alone, with the context filled in."""
-    arguments = ARGUMENTS[name]
     if not callable(hook) or inspect.iscoroutinefunction(hook):
-        raise LoadError(f"The script's {name} must be a plain function.")
+        raise signatures.not_plain(name)
     try:
         signature = inspect.signature(hook)
     except ValueError:  # A built-in has no signature, and takes no context.
         return hook
-    keyword = _context_keyword(signature, len(arguments), by_any_name)
-    if keyword and _accepts(signature, arguments, {keyword: context}):
-        return lambda *values: hook(*values, **{keyword: context})
-    if _accepts(signature, arguments, {}):
-        return hook
-    if _accepts(signature, (*arguments, context), {}):
-        return lambda *values: hook(*values, context)
-    raise LoadError(
-        f"The script's {name}{signature} cannot be called. It must take "
-        f"({', '.join(arguments)}), and may add `context`."
-    )
+    place = signatures.context_place(name, signature, by_any_name)
+    if isinstance(place, str):
+        return lambda *values: hook(*values, **{place: context})
+    return (lambda *values: hook(*values, context)) if place else hook
 
 
 def as_decoder(name: str, hook: Hook, passing: tuple[type, ...] = _NOT_THE_CALLERS) -> Hook:
@@ -97,22 +78,3 @@ def stated(error: Exception) -> RequestError | None:
             str(getattr(error, "message", error)), getattr(error, "error_code", 500)
         )
     return None
-
-
-def _context_keyword(signature: inspect.Signature, skipped: int, by_any_name: bool) -> str | None:
-    """An extra parameter that defaults to None is the context if its name says so."""
-    for parameter in list(signature.parameters.values())[skipped:]:
-        named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-        says_so = parameter.name.lower().rpartition("_")[2] in ("context", "ctx")
-        says_so = says_so or (by_any_name and len(signature.parameters) == skipped + 1)
-        if named and says_so and parameter.default in (None, parameter.empty):
-            return parameter.name
-    return None
-
-
-def _accepts(signature: inspect.Signature, values: tuple[Any, ...], named: dict[str, Any]) -> bool:
-    try:
-        signature.bind(*values, **named)
-    except TypeError:
-        return False
-    return True

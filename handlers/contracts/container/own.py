@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import json
+import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -60,6 +62,32 @@ def passed_on(headers: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
 def headers_of(request: Request) -> list[tuple[str, str]]:
     own = [("host", "localhost"), ("content-length", str(len(request.body)))]
     return [*own, *passed_on(request.headers.items())]
+
+
+def environ_of(request: Request) -> dict[str, Any]:
+    """The request as WSGI presents it."""
+    found: dict[str, Any] = {
+        "REQUEST_METHOD": request.method,
+        "SCRIPT_NAME": "",
+        "PATH_INFO": path_of(request),
+        "QUERY_STRING": request.query,
+        "SERVER_NAME": "localhost",
+        "SERVER_PORT": "8080",
+        "SERVER_PROTOCOL": "HTTP/1.1",
+        "REMOTE_ADDR": "127.0.0.1",
+        "wsgi.version": (1, 0),
+        "wsgi.url_scheme": "http",
+        "wsgi.input": io.BytesIO(request.body),
+        "wsgi.errors": sys.stderr,
+        "wsgi.multithread": False,
+        "wsgi.multiprocess": True,
+        "wsgi.run_once": False,
+    }
+    for name, value in headers_of(request):
+        if "_" not in name:  # As nginx does, since it could pass for the name with a hyphen.
+            key = name.upper().replace("-", "_")
+            found[key if key in ("CONTENT_TYPE", "CONTENT_LENGTH") else f"HTTP_{key}"] = value
+    return found
 
 
 def response_of(status: int, headers: Iterable[tuple[str, str]]) -> Response:

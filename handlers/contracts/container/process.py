@@ -17,7 +17,7 @@ def enter_container(archive: Archive, script: Path | None, placement: Placement)
     usual = {
         "SM_MODEL_DIR": archive.root,
         "SM_NUM_CPUS": placement.threads,
-        "SM_NUM_GPUS": int(placement.gpu),
+        "SM_NUM_GPUS": placement.gpus,
         "SM_CURRENT_HOST": "algo-1",
         "SAGEMAKER_PROGRAM": script.name if script else "inference.py",
         "SAGEMAKER_SUBMIT_DIRECTORY": script.parent if script else code,
@@ -26,3 +26,6 @@ def enter_container(archive: Archive, script: Path | None, placement: Placement)
     if level := whole_number(archive.env, "SAGEMAKER_CONTAINER_LOG_LEVEL"):
         logging.getLogger().setLevel(level)
     usercode.lead_import_path(script.parent if script else code, code, archive.root)
+    if script:  # The servers exported it too, so a process that the script starts finds its code.
+        paths = [str(script.parent), os.environ.get("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

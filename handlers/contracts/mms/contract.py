@@ -8,9 +8,9 @@ from ...planning import outline
 from ...planning.archive import Archive
 from ...planning.contract import Contract, Conventions
 from ...planning.plan import Recipe
-from ..container import entry
+from ..container import entry, variables
 from ..container.contract import FORM_PACKAGES, container_recipe
-from . import manifest
+from . import faults, manifest
 
 _SERVER_PACKAGES = {"ts": "torchserve", "mms": "multi-model-server"}
 _TOOLKITS_OWN = re.compile(r"(.*/)?sagemaker_\w*(inference|container|toolkit)[./]")
@@ -44,19 +44,23 @@ class MmsContract(Contract):
         return f"{found[0].name} has a handle(data, context)" if found else None
 
     def recipe(self, archive: Archive) -> Recipe:
+        variables.refuse_for_servers(archive.env)
         point = manifest.entry_point(archive)
         recipe = container_recipe(archive, "mms.handler", point.file)
         described = manifest.read(archive)["model"]
         if name := described.get("requirementsFile"):
-            file = archive.portable(archive.root / Path(name).name)
-            recipe = replace(recipe, requirements_file=file)
+            if not (file := archive.root / Path(name).name).is_file():
+                raise LoadError(f"The manifest's requirementsFile {name} is missing. Add it.")
+            recipe = replace(recipe, requirements_file=archive.portable(file))
         imported = {*outline.of(point.file).imports, point.module.partition(".")[0]}
         servers = [package for module, package in _SERVER_PACKAGES.items() if module in imported]
-        if archive.options.envelope:
+        own, endpoints = _settings(archive), recipe.settings
+        if archive.options.envelope or "envelope" in own:
             servers = list({*servers, "torchserve"})
         if not point.file:
             servers += _BUILT_IN_NEEDS.get(point.module.rpartition(".")[2], [])
-        own, endpoints = _settings(archive), recipe.settings
+        if any(_TOOLKITS_OWN.match(f"{name}.") for name in imported):
+            own.setdefault("raw_body", True)  # The toolkits turn the server's decoding off.
         batch = own.get("batch", {}) | endpoints.get("batch", {})
         return replace(
             recipe,
@@ -64,6 +68,7 @@ class MmsContract(Contract):
             hooks=[f"{point.module}:{point.function or 'handle'}"],
             settings={**own, **endpoints, "batch": batch},
             packages=["pyyaml", *FORM_PACKAGES, *servers],
+            problems=faults.of(archive, point),
         )
 
 
@@ -78,9 +83,15 @@ def _settings(archive: Archive) -> dict[str, Any]:
     found = {
         "batch": {key: value for key, value in batch.items() if value is not None},
         "timeout_s": config.get("responseTimeout"),
+        "load_timeout_s": config.get("startupTimeout"),
         "workers": config.get("minWorkers"),
+        "envelope": archive.env.get("TS_SERVICE_ENVELOPE", "").replace("kfserving", "kserve"),
     }
-    return {key: value for key, value in found.items() if value}
+    found = {key: value for key, value in found.items() if value}
+    for name in ("TS_DECODE_INPUT_REQUEST", "MMS_DECODE_INPUT_REQUEST"):
+        if name in archive.env:
+            found["raw_body"] = archive.env[name] != "true"
+    return found
 
 
 CONTRACT = MmsContract()

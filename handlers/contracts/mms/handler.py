@@ -2,16 +2,17 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from urllib.parse import parse_qsl
 
-from ....configs import LoadError
 from ....sources.workspace import Workspace
 from ... import acceleration, timing
 from ...batching.scheduler import BatchedCall
-from ...codecs import media, text
+from ...codecs import media
 from ...errors import BadRequest, RequestError
 from ...interface import Handler, Request, Response
 from ...planning.archive import Archive
@@ -61,6 +62,8 @@ class ServiceHandler(Handler):
             module = usercode.import_file(point.file)
         else:
             module = importlib.import_module(point.module)
+        if torchserve := sys.modules.get("ts"):
+            self._context.system_properties["server_version"] = torchserve.__version__
         self._service, owner = _start(module, point.function, self._context)
         if envelope:
             wrappers = importlib.import_module(f"ts.torch_handler.request_envelope.{envelope}")
@@ -69,7 +72,9 @@ class ServiceHandler(Handler):
         self._batched = BatchedCall(self._run, size)
 
     def handle(self, request: Request) -> Response:
-        if self.batched:
+        # BaseHandler explains or describes for a whole batch if its first request asks for that.
+        is_special = "True" in (request.headers.get("explain"), request.headers.get("describe"))
+        if self.batched and not is_special:
             timing.stage("decode")
             request_data.parts(request)  # A malformed form must not cost a batch.
             timing.stage("model")
@@ -84,9 +89,15 @@ class ServiceHandler(Handler):
         }
 
     def _data(self, exchange: Exchange) -> dict[str, Any]:
-        found = {}
-        for name, (content, content_type) in request_data.parts(exchange.request).items():
-            exchange.part_types[name] = {"content-type": content_type or ""}
+        request, found = exchange.request, {}
+        # Both servers pass each parameter of the query on as they do a field of a form.
+        query = parse_qsl(request.query, keep_blank_values=True)
+        parts: dict[str, Any] = {name: (value.encode(), None) for name, value in query}
+        if request.body or request.headers.get("describe") != "True":
+            parts.update(request_data.parts(request))
+        for name, (content, content_type) in parts.items():
+            listed = {"content-type": (content_type or "").partition(";")[0]}
+            exchange.get_request_properties().setdefault(name, listed)
             try:
                 found[name] = request_data.decoded(content, content_type, bool(self._raw))
             except BadRequest:  # TorchServe leaves such a body to the handler.
@@ -109,14 +120,17 @@ class ServiceHandler(Handler):
                 f"handle() must return a list with one item a request ({len(requests)}), "
                 f"not {found}."
             )
-        for exchange, result in zip(exchanges, results):
-            exchange.response.body = text.as_bytes(result)
-            if not isinstance(result, (str, bytes, bytearray)):
-                exchange.response.content_type = exchange.response.content_type or media.JSON
-            if exchange.sent_ahead:  # In a batch they cannot leave before the others are done.
-                exchange.response.chunks = iter([*exchange.sent_ahead, exchange.response.body])
-                exchange.response.body = b""
-        return [exchange.response for exchange in exchanges]
+        return list(map(_response, exchanges, results))
+
+
+def _response(exchange: Exchange, result: Any) -> Response:
+    response = exchange.response()
+    response.body = request_data.encoded(result)
+    if not (isinstance(result, (str, bytes, bytearray)) or request_data.is_tensor(result)):
+        response.content_type = response.content_type or media.JSON
+    if exchange.sent_ahead:  # In a batch they cannot leave before the others are done.
+        response.body, response.chunks = b"", iter([*exchange.sent_ahead, response.body])
+    return response
 
 
 def _start(
@@ -128,10 +142,7 @@ def _start(
         return service, None
     classes = _own_classes(module)
     if function or len(classes) != 1:
-        raise LoadError(
-            f"{module.__name__} must define the function {function or 'handle'}(data, context), or "
-            f"exactly one class with a handle method; it has {len(classes)}."
-        )
+        raise manifest.no_service(module.__name__, function, len(classes))
     instance: Any = classes[0]()
     if hasattr(instance, "initialize"):
         instance.initialize(context)

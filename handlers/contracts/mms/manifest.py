@@ -84,6 +84,15 @@ def entry_point(archive: Archive) -> EntryPoint:
     return EntryPoint(found[0].stem, found[0])
 
 
+def no_service(module: str, function: str | None, classes: int) -> LoadError:
+    if function:
+        return LoadError(f"{module} must define the function {function}(data, context).")
+    return LoadError(
+        f"{module} must define the function handle(data, context), or exactly one class with a "
+        f"handle method; it has {classes}."
+    )
+
+
 def _named(name: str, archive: Archive) -> EntryPoint:
     module, _, function = name.partition(":")
     module = removesuffix(Path(module).name, ".py")

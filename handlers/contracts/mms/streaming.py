@@ -9,9 +9,9 @@ from typing import Any
 
 from greenlet import getcurrent, greenlet
 
-from ...codecs import text
 from ...interface import Response
 from ..container.context import Context
+from ..container.request_data import encoded
 
 
 class _Handling(greenlet):
@@ -31,7 +31,7 @@ def run(handle: Callable[[], Response], context: Context) -> Response:
             result = handling.switch()
         yield result.body
 
-    return replace(context.latest[0].response, chunks=chunks(first))
+    return replace(context.latest[0].response(), chunks=chunks(first))
 
 
 def send(
@@ -40,6 +40,6 @@ def send(
     current = getcurrent()
     for index, item in zip(req_id_map, ret):
         if isinstance(current, _Handling) and current.parent is not None:
-            current.parent.switch(text.as_bytes(item))
+            current.parent.switch(encoded(item))
         else:
-            context.request_processor[index].sent_ahead.append(text.as_bytes(item))
+            context.request_processor[index].sent_ahead.append(encoded(item))

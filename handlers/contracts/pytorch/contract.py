@@ -1,13 +1,12 @@
 from dataclasses import replace
-from pathlib import Path
 
 from ....configs import LoadError
 from ...planning import outline
 from ...planning.archive import Archive
 from ...planning.contract import Contract
 from ...planning.plan import Recipe
-from ..container import entry
-from ..container.contract import script_recipe
+from ..container import entry, variables
+from ..sagemaker.contract import family_recipe
 from .files import saved_model
 
 
@@ -23,20 +22,15 @@ class PyTorchContract(Contract):
         return f"the archive holds {weights[0].name}" if weights else None
 
     def recipe(self, archive: Archive) -> Recipe:
+        reason = "asks for Elastic Inference, which AWS has retired. Remove it."
+        variables.refuse(archive.env, {"SAGEMAKER_INFERENCE_ACCELERATOR_PRESENT": reason})
         script, problems = entry.find(archive), []
         try:
             if not (script and outline.may_define(script, "model_fn")):
                 saved_model(archive.root)
         except LoadError as error:
             problems.append(str(error))
-        has_config = b"transformers_version" in b"".join(
-            map(Path.read_bytes, archive.with_suffix("config.json"))
-        )
-        rival = (
-            "huggingface" if has_config or "transformers" in outline.of(script).imports else None
-        )
-        recipe = script_recipe(archive, "pytorch.defaults")
-        return replace(recipe, packages=["torch"], rival=rival, problems=problems)
+        return replace(family_recipe(archive, "pytorch.defaults", problems), packages=["torch"])
 
 
 CONTRACT = PyTorchContract()

@@ -5,17 +5,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from ....configs import LoadError
 from ....sources.workspace import Workspace
-from ...codecs import arrays, media, text
+from ...codecs import arrays, text
 from ...errors import BadRequest, summary
-from ...interface import Handler
+from ...interface import Handler, Response
+from ...planning import outline
 from ...planning.archive import Archive
 from ...worker import usercode
 from ...worker.placement import Placement
+from ..container import entry, guess, request_data
 from ..container.defaults import Defaults
 from ..container.handler import ScriptHandler
 from ..container.hooks import Hook
@@ -41,7 +42,7 @@ class PyTorchDefaults(Defaults):
         return load_torchscript(model_dir, self.placement.device)
 
     def input_fn(self, body: text.Body, content_type: str | None) -> Any:
-        return decode(body, content_type, self.placement.device)
+        return as_tensor(self.decode(body, content_type, float32=True), self.placement.device)
 
     def predict_fn(self, data: Any, model: Any) -> Any:
         return self._predict(data)
@@ -49,36 +50,31 @@ class PyTorchDefaults(Defaults):
     def output_fn(self, prediction: Any, accept: str) -> Any:
         return super().output_fn(untensored(prediction), accept)
 
+    def finish(self, result: Any, accept: str, response: Response) -> None:
+        super().finish(request_data.encoded(result), accept, response)
+
     def adopt(self, model: Any, own: Mapping[str, Hook]) -> None:
         if {"predict_fn", "transform_fn"} & own.keys():
             return
         if not callable(model):
             raise LoadError(
                 f"model_fn returned a {type(model).__name__}, which the default predict_fn "
-                "cannot call. Define predict_fn."
+                "cannot call. Define predict_fn, or if it has `predict` set `contract` to sklearn."
             )
+        if self.is_guess and {"joblib", "sklearn"} & outline.of(entry.peek(self.archive)).imports:
+            guess.refuse_two_ways_to_predict(model)
         if isinstance(model, torch.nn.Module):
             model.to(self.placement.device).eval()
         self._predict = self.stacked(lambda data: predict(data, model, self.placement.device))
 
 
 def load_torchscript(model_dir: str, device: str) -> Any:
-    path = saved_model(Path(model_dir))
-    try:
-        return torch.jit.load(path, map_location=device)
-    except RuntimeError as error:
-        raise LoadError(
-            f"{path.name} is not a TorchScript model. Save it with torch.jit.save, or add a "
-            "script whose model_fn builds the model."
-        ) from error
+    return torch.jit.load(str(saved_model(Path(model_dir))), map_location=device)
 
 
-def decode(body: text.Body, content_type: str | None, device: str) -> torch.Tensor:
-    array = arrays.dense(arrays.decode(body, content_type, numeric=True))
-    if media.essence(content_type) in (media.JSON, media.CSV):
-        array = array.astype(np.float32)
+def as_tensor(array: Any, device: str) -> torch.Tensor:
     try:
-        return torch.from_numpy(array).to(device)
+        return torch.from_numpy(arrays.dense(array)).to(device)
     except (TypeError, ValueError) as error:
         raise BadRequest(f"The array cannot become a tensor: {error}") from None
 

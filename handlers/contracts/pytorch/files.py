@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 from ....configs import LoadError
@@ -16,4 +18,17 @@ def saved_model(folder: Path) -> Path:
             "Without a model_fn the archive needs model.pt, or exactly one .pt or .pth file; "
             f"it has {', '.join(path.name for path in files) or 'none'}."
         )
+    if not is_torchscript(files[0]):
+        raise LoadError(
+            f"{files[0].name} is not a TorchScript model, the only kind that the default model_fn "
+            "loads. Give as `script` a file whose model_fn(model_dir) builds the model and loads "
+            "these weights, or save the model with torch.jit.save."
+        )
     return files[0]
+
+
+def is_torchscript(path: Path) -> bool:
+    """torch.save writes a zip too, but torch.jit.load needs this member."""
+    with suppress(zipfile.BadZipFile, IsADirectoryError), zipfile.ZipFile(path) as saved:
+        return any(name.endswith("/constants.pkl") for name in saved.namelist())
+    return False

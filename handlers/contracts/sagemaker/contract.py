@@ -3,7 +3,7 @@ from dataclasses import replace
 from ...planning.archive import Archive
 from ...planning.contract import Contract
 from ...planning.plan import Recipe
-from ..container import entry
+from ..container import entry, guess, signatures
 from ..container.contract import CONVENTIONS, script_recipe
 
 
@@ -18,7 +18,16 @@ class GenericContract(Contract):
     def recipe(self, archive: Archive) -> Recipe:
         predicts = ["predict_fn", "transform_fn", "predict_batch_fn"]
         problems = entry.lacking(archive, "generic", ["model_fn"], predicts)
-        return replace(script_recipe(archive, "sagemaker.handler"), problems=problems)
+        return family_recipe(archive, "sagemaker.handler", problems)
+
+
+def family_recipe(archive: Archive, loader: str, problems: list[str]) -> Recipe:
+    """For the three families whose default input_fn gives an array or a tensor."""
+    recipe = script_recipe(archive, loader)
+    script = archive.located(recipe.script)
+    if guess.is_guess(archive):
+        guess.refuse_array_or_tensor(script)
+    return replace(recipe, problems=[*recipe.problems, *problems, *signatures.problems(script)])
 
 
 CONTRACT = GenericContract()

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import http
 import importlib
+import logging
 import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from ....configs import LoadError
 from ...codecs import arrays, media, text
 from ...errors import RequestError, UnsupportedContentType
 from ..container import entry, hooks
 from ..container.context import Context
+from ..container.partial import Partial, modules
 
 CONTENT_TYPES = {
     "JSON": media.JSON,
@@ -26,6 +30,10 @@ CONTENT_TYPES = {
     "ANY": "*/*",
     "UTF8_TYPES": [media.JSON, media.CSV],
 }
+_CONTENT_TYPE = re.compile("content-?type", re.IGNORECASE)
+_PRIVATE_STEPS = {
+    "_default_transform_fn", "_run_handler_function", "_validate_user_module_and_set_functions"
+}  # fmt: skip
 
 
 class UnsupportedFormatError(UnsupportedContentType):
@@ -63,8 +71,15 @@ class DefaultInferenceHandler:
         return arrays.encode(prediction, chosen), chosen
 
 
-class Transformer:
+class Transformer(Partial):
     """Runs hooks for a `handle(data, context)` service that a container's author wrote."""
+
+    def __init_subclass__(cls) -> None:
+        for name in _PRIVATE_STEPS & vars(cls).keys():
+            raise LoadError(
+                f"{cls.__name__} overrides Transformer.{name}, which rehost would never call. "
+                "Put that code in the script's hooks."
+            )
 
     def __init__(self, default_inference_handler: Any = None) -> None:
         self._defaults = default_inference_handler or DefaultInferenceHandler()
@@ -82,6 +97,7 @@ class Transformer:
                 self._defaults, f"default_{hook}", None
             ):
                 self._hooks[hook] = hooks.bind(hook, function, context)
+        entry.check_combination(vars(script) if script else (), f"{name}.py")
         model_dir = model_dir or os.getcwd()
         if before := self._hooks.get("pre_model_fn"):
             before(model_dir)
@@ -91,24 +107,22 @@ class Transformer:
 
     def transform(self, data: Sequence[dict[str, Any]], context: Context) -> list[Any]:
         self.validate_and_initialize(context.system_properties["model_dir"], context)
-        return [self._transform_one(index, context) for index in range(len(data))]
+        return [self._transform_one(each, index, context) for index, each in enumerate(data or [])]
 
-    def _transform_one(self, index: int, context: Context) -> Any:
+    def _transform_one(self, item: dict[str, Any], index: int, context: Context) -> Any:
         request = context.request_processor[index].request
         accept = request.headers.get("accept", "")
         accept = Environment().default_accept if accept in ("", "*/*") else accept
-        kind = request.content_type
-        body = (
-            text.decode(request.body)
-            if kind in (media.JSON, media.CSV)
-            else bytearray(request.body)
-        )
+        # The service may have replaced the body. A form has none, and is passed on whole.
+        body, kind = item.get("body", bytearray(request.body)), request.content_type
+        if kind in (media.JSON, media.CSV):
+            body = text.decode(body if isinstance(body, (bytes, bytearray, str)) else request.body)
         if transform := self._hooks.get("transform_fn"):
             result = transform(self._model, body, kind, accept)
         else:
             data = hooks.as_decoder("input_fn", self._hooks["input_fn"])(body, kind)
             result = self._hooks["output_fn"](self._hooks["predict_fn"](data, self._model), accept)
-        result, accept = result if isinstance(result, tuple) else (result, accept)
+        result, accept = result[:2] if isinstance(result, tuple) else (result, accept)
         context.set_response_content_type(index, media.label(accept, media.JSON))
         return result
 
@@ -124,12 +138,12 @@ class DefaultHandlerService:
         return self._service.transform(data, context)
 
 
-def _parse_accept(accept: str) -> list[str]:
-    return accept.replace(" ", "").split(",")
+def json_to_numpy(string_like: text.Body, dtype: Any = None) -> np.ndarray:
+    return np.asarray(arrays.from_json(string_like), dtype)
 
 
 def _content_type_header(request_property: Mapping[str, str]) -> str | None:
-    names = (name for name in request_property if re.fullmatch("content-?type", name.lower()))
+    names = (name for name in request_property if _CONTENT_TYPE.match(name))
     return next((request_property[name] for name in names), None)
 
 
@@ -143,7 +157,7 @@ def _write_file(path: str, data: Any, mode: str = "w") -> None:
         file.write(data)
 
 
-class Environment:
+class Environment(Partial):
     def __init__(self) -> None:
         self.module_name = Path(os.environ.get("SAGEMAKER_PROGRAM", "inference.py")).stem
         self.default_accept = os.environ.get("SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT", media.JSON)
@@ -151,36 +165,52 @@ class Environment:
         self.model_server_workers = os.environ.get("SAGEMAKER_MODEL_SERVER_WORKERS")
 
 
-def _by_name(*classes: type) -> dict[str, type]:
+def by_name(*classes: type) -> dict[str, type]:
     return {cls.__name__: cls for cls in classes}
 
 
-_MODEL_DIR = os.environ.get("SM_MODEL_DIR", os.getcwd())
+MODEL_DIR = os.environ.get("SM_MODEL_DIR", os.getcwd())
 _CONTENT = {
     "content_types": CONTENT_TYPES,
     "decoder": {
-        "decode": arrays.decode,
-        "_json_to_numpy": arrays.from_json,
-        "_csv_to_numpy": partial(arrays.decode, content_type=media.CSV),
+        "decode": lambda obj, content_type: arrays.decode(obj, content_type),
+        "_json_to_numpy": json_to_numpy,
+        "_csv_to_numpy": lambda body, dtype=None: np.asarray(arrays.decode(body, media.CSV), dtype),
         "_npy_to_numpy": arrays.from_npy,
+        "_npz_to_sparse": arrays.from_npz,
     },
-    "encoder": {"encode": arrays.encode, "SUPPORTED_CONTENT_TYPES": set(arrays.ENCODABLE)},
-    "errors": _by_name(
+    "encoder": {
+        "encode": lambda array_like, content_type: arrays.encode(array_like, content_type),
+        "SUPPORTED_CONTENT_TYPES": set(arrays.ENCODABLE),
+        "_array_to_json": text.write_json,
+        "_array_to_csv": lambda array_like: arrays.encode(array_like, media.CSV),
+        "_array_to_npy": arrays.to_npy,
+    },
+    "errors": by_name(
         UnsupportedFormatError, BaseInferenceToolkitError, GenericInferenceToolkitError
     ),
     "utils": {
-        "parse_accept": _parse_accept,
+        "parse_accept": lambda accept: accept.replace(" ", "").split(","),
+        "remove_crlf": lambda illegal_string: re.sub("[\r\n]", " ", illegal_string),
         "retrieve_content_type_header": _content_type_header,
         "read_file": _read_file,
         "write_file": _write_file,
     },
     "environment": {
         "Environment": Environment,
-        "model_dir": _MODEL_DIR,
-        "code_dir": os.path.join(_MODEL_DIR, "code"),
+        "base_dir": os.path.dirname(MODEL_DIR),
+        "model_dir": MODEL_DIR,
+        "code_dir": os.path.join(MODEL_DIR, "code"),
     },
-    "default_inference_handler": _by_name(DefaultInferenceHandler),
-    "transformer": _by_name(Transformer),
-    "default_handler_service": _by_name(DefaultHandlerService),
+    "logging": {
+        "get_logger": lambda: logging.getLogger("sagemaker-inference"),
+        "configure_logger": lambda: None,  # The worker has given every logger a handler.
+    },
+    "default_inference_handler": by_name(DefaultInferenceHandler),
+    "transformer": by_name(Transformer),
+    "default_handler_service": by_name(DefaultHandlerService),
+    # A file that can also start the server imports these, and does not use them as a handler.
+    "model_server": {},
+    "parameters": {},
 }
-MODULES = {f"sagemaker_inference.{name}": members for name, members in _CONTENT.items()}
+MODULES = modules("sagemaker_inference", _CONTENT)

@@ -6,4 +6,5 @@ from ...worker import imports
 
 
 def prepare_imports() -> None:
-    imports.stand_in("sagemaker_containers", f"{__package__}.toolkit")
+    for package in ("sagemaker_containers", "sagemaker_sklearn_container"):
+        imports.stand_in(package, f"{__package__}.toolkit")

@@ -5,7 +5,9 @@ from ...planning.archive import Archive
 from ...planning.contract import Contract
 from ...planning.plan import Recipe
 from ..container import entry
-from ..container.contract import script_recipe
+from ..sagemaker.contract import family_recipe
+
+_SIGNS = {"flask", "joblib", "sagemaker_containers", "sagemaker_sklearn_container", "sklearn"}
 
 
 class SklearnContract(Contract):
@@ -13,7 +15,7 @@ class SklearnContract(Contract):
 
     def detect(self, archive: Archive) -> str | None:
         script = entry.peek(archive)
-        signs = {"sklearn", "joblib", "sagemaker_containers"} & outline.of(script).imports
+        signs = _SIGNS & outline.of(script).imports
         if script and signs:
             return f"{script.name} imports {max(signs)}"
         if saved := archive.with_suffix(".joblib"):
@@ -26,8 +28,8 @@ class SklearnContract(Contract):
 
     def recipe(self, archive: Archive) -> Recipe:
         problems = entry.lacking(archive, "scikit-learn", ["model_fn"])
-        recipe = script_recipe(archive, "sklearn.defaults")
-        return replace(recipe, packages=["scikit-learn"], problems=problems)
+        recipe = family_recipe(archive, "sklearn.defaults", problems)
+        return replace(recipe, packages=["scikit-learn"])
 
 
 CONTRACT = SklearnContract()

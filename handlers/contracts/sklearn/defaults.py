@@ -1,6 +1,13 @@
 from __future__ import annotations
 
-from collections.abc import Mapping
+import ast
+import io
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +18,22 @@ from ....sources.workspace import Workspace
 from ...codecs import arrays, media, tables, text
 from ...errors import BadRequest
 from ...interface import Handler, Request, Response
+from ...planning import outline
 from ...planning.archive import Archive
 from ...worker import usercode
 from ...worker.placement import Placement
+from ..container import entry, guess
 from ..container.defaults import Defaults
 from ..container.handler import ScriptHandler
 from ..container.hooks import Hook
+from ..container.own import environ_of
+from ..container.partial import Partial
 from ..container.process import enter_container
 from ..container.variables import is_multi_model
+
+# A dict or tuple of models is one of the builtins.
+_TAKING_TABLES = ("builtins", "catboost", "imblearn", "lightgbm", "sklearn", "xgboost")
+_METHODS = ("decision_function", "predict", "predict_log_proba", "predict_proba", "transform")
 
 
 def load(
@@ -29,38 +44,66 @@ def load(
     return ScriptHandler(script and usercode.import_file(script), defaults, archive, placement)
 
 
-class FlaskResponse:
-    """What scripts know as `worker.Response`."""
+class FlaskResponse(Partial):
+    """What scripts know as `worker.Response`. It needs no Flask."""
+
+    # Setting any other of Flask's attributes must fail, as it would have no effect.
+    __slots__ = ("data", "headers", "mimetype", "status_code")
 
     def __init__(
         self,
         response: Any = None,
         accept: str | None = None,
-        status: int = 200,
+        status: int | str = 200,
         headers: Mapping[str, str] | None = None,
         mimetype: str | None = None,
-        content_type: str | None = None,
+        direct_passthrough: bool = False,
     ) -> None:
-        self.data = text.as_bytes(b"" if response is None else response)
-        self.status_code = int(status)
-        self.headers = dict(headers or {})
-        kind = mimetype or media.JSON
-        if kind.startswith("text/") and not media.charset(kind):
-            kind += "; charset=utf-8"
-        self.content_type = content_type or kind
+        if isinstance(response, (Iterator, io.IOBase)) or _are_pieces(response):
+            response = b"".join(map(text.as_bytes, response))
+        self.data = b"" if response is None else response
+        self.status_code = int(status.split()[0] if isinstance(status, str) else status)
+        self.headers, self.mimetype = dict(headers or {}), mimetype
+
+    @property
+    def content_type(self) -> str:
+        stated = [value for name, value in self.headers.items() if name.lower() == "content-type"]
+        kind = self.mimetype or next(iter(stated), media.JSON)
+        needs_charset = self.mimetype and kind.startswith("text/") and not media.charset(kind)
+        return f"{kind}; charset=utf-8" if needs_charset else kind
+
+    def get_data(self, as_text: bool = False) -> str | bytes:
+        body = text.as_bytes(self.data)
+        return body.decode() if as_text else body
+
+
+def _are_pieces(body: Any) -> bool:
+    """Flask sends a list of texts one after the other, and not as JSON."""
+    return isinstance(body, list) and {*map(type, body)} in ({str}, {bytes})
 
 
 class SklearnDefaults(Defaults):
+    _wants_rows = True
+
     @property
     def _multi_model(self) -> bool:
         """That mode ran on Multi Model Server, and the other on Flask."""
         return is_multi_model(self.archive.env)
 
+    @cached_property
+    def _flask(self) -> Any:
+        """An application, if the script may use Flask's `request` or `jsonify`."""
+        script = entry.peek(self.archive)
+        if "flask" in outline.imported_through(script) and find_spec("flask"):
+            return import_module("flask").Flask("script")
+        return None
+
+    def around(self, request: Request) -> AbstractContextManager[Any]:
+        return self._flask.request_context(environ_of(request)) if self._flask else nullcontext()
+
     def input_fn(self, body: text.Body, content_type: str | None) -> Any:
-        data = arrays.decode(body, content_type, numeric=True)
-        if media.essence(content_type) in (media.JSON, media.CSV):
-            data = data.astype(np.float32)
-        return data.reshape(1, -1) if data.ndim < 2 else data
+        data = self.decode(body, content_type, float32=True)
+        return data.reshape(1, -1) if data.ndim < 2 and self._wants_rows else data
 
     def predict_fn(self, data: Any, model: Any) -> Any:
         if getattr(model, "n_features_in_", None) == 1 and getattr(data, "shape", ())[:1] == (1,):
@@ -77,32 +120,59 @@ class SklearnDefaults(Defaults):
         return encode(prediction, chosen), chosen
 
     def adopt(self, model: Any, own: Mapping[str, Hook]) -> None:
+        # The container left a single row flat, except in multi-model mode. It becomes a table
+        # here only where an estimator would have refused it, so no answer of the container changes.
+        kind = type(model).__module__
+        needs_table = kind.partition(".")[0] in _TAKING_TABLES and kind != "sklearn.isotonic"
+        goes_there = "predict_fn" not in self.own or _hands_data_on(entry.peek(self.archive))
+        is_batched = self.archive.options.batch.merge or "predict_batch_fn" in own
+        self._wants_rows = self._multi_model or is_batched or (needs_table and goes_there)
         if {"predict_fn", "transform_fn"} & own.keys():
             return
         if not hasattr(model, "predict"):
             raise LoadError(
                 f"model_fn returned a {type(model).__name__}, which has no `predict` for the "
-                "default predict_fn to call. Define predict_fn."
+                "default predict_fn to call. Define predict_fn, or for a torch module set "
+                "`contract` to pytorch."
             )
+        if self.is_guess and "torch" in sys.modules:
+            guess.refuse_two_ways_to_predict(model)
         self._predict = self.stacked(model.predict)
 
     def hook_input(self, request: Request) -> tuple[text.Body, str | None]:
         if self._multi_model:
             return super().hook_input(request)
-        kind = request.content_type or media.JSON
+        kind = request.headers.get("contenttype") or request.content_type or media.JSON
         return text.decode(request.body) if kind in (media.JSON, media.CSV) else request.body, kind
 
+    def unpacked(self, result: Any, accept: str) -> tuple[Any, str | None]:
+        body, content_type = super().unpacked(result, accept)
+        is_joined = content_type and not self._multi_model and _are_pieces(body)
+        return FlaskResponse(body).data if is_joined else body, content_type
+
     def finish(self, result: Any, accept: str, response: Response) -> None:
-        if isinstance(result, FlaskResponse):
-            response.body, response.status = result.data, result.status_code
-            response.content_type = result.content_type
+        if hasattr(result, "status_code") and hasattr(result, "get_data"):
+            response.status, response.content_type = result.status_code, result.content_type
             response.headers += [(name, str(value)) for name, value in result.headers.items()]
+            if getattr(result, "is_streamed", False):
+                response.chunks = result.iter_encoded()
+            else:
+                response.body = result.get_data()
         elif self._multi_model:
             super().finish(result, accept, response)
         elif isinstance(result, (str, bytes, bytearray)):
             response.body, response.content_type = text.as_bytes(result), "text/html; charset=utf-8"
         else:
             response.body, response.content_type = text.write_json(result).encode(), media.JSON
+
+
+def _hands_data_on(script: Path | None) -> bool:
+    data, nodes = guess.predict_fn_of(script)
+    return any(
+        getattr(node.func, "attr", "") in _METHODS and getattr(node.args[0], "id", "") == data
+        for node in nodes
+        if isinstance(node, ast.Call) and node.args
+    )
 
 
 def encode(value: Any, content_type: str) -> str | bytes:

@@ -24,9 +24,9 @@ class Asgi(own.OwnServer):
     batching = f"not batched: up to {threads} requests run at once on the application's event loop"
     stop_s = 30
 
-    def __init__(self, app: Any) -> None:
-        self._app, self._loop = app, asyncio.new_event_loop()
-        asyncio.set_event_loop(self._loop)
+    def __init__(self, app: Any, loop: asyncio.AbstractEventLoop) -> None:
+        self._app, self._loop = app, loop
+        asyncio.set_event_loop(loop)  # An asyncio.run() during the import has unset it.
         self._state: dict[str, Any] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._orders: asyncio.Queue[Message] = asyncio.Queue()

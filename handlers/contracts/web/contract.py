@@ -1,4 +1,5 @@
 import ast
+import re
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -8,11 +9,12 @@ from ...planning import outline
 from ...planning.archive import Archive
 from ...planning.contract import Contract
 from ...planning.plan import Recipe
-from ..container import own
+from ..container import entry, own
 from ..container.contract import own_container_recipe
 from .module import locate
 
 _FRAMEWORKS = ("Flask", "FastAPI", "Starlette", "Quart")
+_STARTERS = ("wsgi.py", "serve", "Dockerfile")
 _MAX_FILES = 200
 
 
@@ -31,18 +33,22 @@ class WebContract(Contract):
             for pattern in ("*.py", "*/*.py")
             for file in sorted(top.glob(pattern))
         ]
+        found: dict[str, tuple[Path, str]] = {}
         for path in islice(dict.fromkeys(files), _MAX_FILES):
-            if (
-                path.is_file()
-                and b"/invocations" in path.read_bytes()
-                and (found := _application(path))
-            ):
-                top = max(
-                    (each for each in folders if path.is_relative_to(each)),
-                    key=lambda f: len(f.parts),
-                )
+            if path.is_file() and b"/invocations" in path.read_bytes():
+                top = max(filter(path.is_relative_to, folders), key=lambda each: len(each.parts))
                 module = ".".join(path.relative_to(top).with_suffix("").parts)
-                return f"{path.name} is a {found[0]} application. Set `app: {module}:{found[1]}`."
+                for framework, name in _applications(path):
+                    found[f"{module.removesuffix('.__init__')}:{name}"] = path, framework
+        likeliest = _started(list(found), folders) or [
+            app for app, (path, _) in found.items() if path == entry.peek(archive)
+        ]
+        choices = likeliest or list(found)
+        if len(choices) > 1:
+            keys = " or ".join(f"`app: {each}`" for each in choices)
+            return f"The code has several web applications. Set the one that was served: {keys}."
+        for app in choices:
+            return f"{found[app][0].name} is a {found[app][1]} application. Set `app: {app}`."
         return None
 
     def recipe(self, archive: Archive) -> Recipe:
@@ -51,24 +57,53 @@ class WebContract(Contract):
         code, script = locate(archive)
         recipe = replace(own_container_recipe(archive, "web.handler", code, script), hooks=[app])
         if script:
-            return recipe
+            return replace(recipe, problems=_problems(script, app))
         module = app.partition(":")[0]
         doubt = f"The model's files have no module {module}, so it must be an installed package."
         return replace(recipe, warnings=[f"{doubt} Code that is elsewhere goes in `script`."])
 
 
-def _application(path: Path) -> tuple[str, str] | None:
-    """Its framework, and its name or that of a function that makes it."""
+def _applications(path: Path) -> list[tuple[str, str]]:
+    """The framework and name of each that the file makes, or else of each factory for one."""
+    makers, made, factories = {name: name for name in _FRAMEWORKS}, {}, {}
     for statement in outline.parse_or_empty(path).body:
-        for node in ast.walk(statement):
-            called = ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else ""
-            if called in _FRAMEWORKS and isinstance(statement, ast.FunctionDef):
-                return called, f"{statement.name}()"
-            if called in _FRAMEWORKS and isinstance(statement, ast.Assign):
-                return called, ast.unparse(statement.targets[0])
-            if called in _FRAMEWORKS and isinstance(statement, ast.AnnAssign):
-                return called, ast.unparse(statement.target)
-    return None
+        called = [_called(node) for node in ast.walk(statement)]
+        if not (framework := next((makers[name] for name in called if name in makers), None)):
+            continue
+        if isinstance(statement, ast.FunctionDef):
+            makers[statement.name] = framework
+            if len(statement.args.args) == len(statement.args.defaults):
+                factories[f"{statement.name}()"] = framework
+        elif isinstance(statement, ast.Assign):
+            made[ast.unparse(statement.targets[0])] = framework
+        elif isinstance(statement, ast.AnnAssign):
+            made[ast.unparse(statement.target)] = framework
+    return [(framework, name) for name, framework in (made or factories).items()]
+
+
+def _started(apps: list[str], folders: list[Path]) -> list[str]:
+    """Those whose module the container's own start-up files name."""
+    files = [folder / name for folder in folders for name in _STARTERS]
+    said = "\n".join(file.read_text(errors="replace") for file in files if file.is_file())
+    modules = re.findall(r"(?:import|from) ([\w.]+)|([\w.]+):[a-z_]", said)
+    return [app for app in apps if any(app.partition(":")[0] in pair for pair in modules)]
+
+
+def _problems(script: Path, app: str) -> list[str]:
+    name = re.split(r"[:.(]", app[app.index(":") :])[1]
+    if not outline.may_define(script, name):
+        return [f"`app` names {name}, which {script.name} does not define."]
+    return [
+        f"{script.name} starts a server of its own on line {node.lineno}, so importing it never "
+        'ends. Move that line under `if __name__ == "__main__":`.'
+        for node in outline.parse_or_empty(script).body
+        if isinstance(node, ast.Expr)
+        and ast.unparse(node).startswith((f"{name}.run(", "uvicorn.run("))
+    ]
+
+
+def _called(node: ast.AST) -> str:
+    return ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else ""
 
 
 CONTRACT = WebContract()

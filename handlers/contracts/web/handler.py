@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 import os
+import sys
 import time
 from importlib import import_module
 from operator import attrgetter
@@ -33,9 +35,19 @@ def load(
     enter_container(archive, None, placement)
     usercode.lead_import_path(code)
     os.chdir(code)
-    app = _imported(str(archive.options.app))
+    asyncio.set_event_loop(loop := asyncio.new_event_loop())
+    address = str(archive.options.app)
+    try:
+        app = _imported(address, script)
+    except RuntimeError as error:
+        # gunicorn imports an application before its loop runs, which allows asyncio.run(). The
+        # uvicorn command imports it inside the loop, which allows asyncio.create_task().
+        if str(error) != "no running event loop":
+            raise
+        sys.modules.pop(address.partition(":")[0], None)
+        app = loop.run_until_complete(_imported_in_loop(address, script))
     is_async = any(map(inspect.iscoroutinefunction, (app, type(app).__call__)))
-    handler = Asgi(app) if is_async else Wsgi(app)
+    handler = Asgi(app, loop) if is_async else Wsgi(app)
     deadline = time.monotonic() + _PATIENCE_S
     while (response := handler.get("/ping")).status != 200:
         if response.status != 503 and time.monotonic() > deadline:
@@ -48,9 +60,15 @@ def load(
     return handler
 
 
-def _imported(address: str) -> Any:
+async def _imported_in_loop(address: str, script: Path | None) -> Any:
+    return _imported(address, script)
+
+
+def _imported(address: str, script: Path | None) -> Any:
     module_name, _, name = address.partition(":")
-    module = import_module(module_name)
+    # As a file, it also finds the classes that were pickled when it ran as __main__.
+    is_file = script and script.stem == module_name
+    module = usercode.import_file(script) if script and is_file else import_module(module_name)
     try:
         app = attrgetter(removesuffix(name, "()"))(module)
     except AttributeError:

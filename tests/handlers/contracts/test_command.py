@@ -17,8 +17,14 @@ def test_a_serve_script_as_windows_packed_it_gets_its_port_paths_and_gpu(
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
     script = (PROGRAM / "serve").read_bytes().replace(b"\n", b"\r\n")
     source = tar(tmp_path / "model.tar.gz", {"serve": script, "weights": ""})
-    command = ["serve", "--port=${SAGEMAKER_BIND_TO_PORT}", "/opt/ml/model/weights", "$HOME; x", 5]
-    models = [spawn(source, Placement("test", 2, gpu), command=command) for gpu in (True, False)]
+    command = [
+        "serve",
+        "--port=${SAGEMAKER_BIND_TO_PORT}",
+        "/opt/ml/model/weights",
+        "$HOME; x",
+        "5",
+    ]
+    models = [spawn(source, Placement("test", 2, gpu), command=command) for gpu in (1, 0)]
     one, other = (model({}).json for model in models)
     assert (one["gpus"], other["gpus"], sorted(one["files"])) == ("3", "", ["serve", "weights"])
     assert one["arguments"][0] != other["arguments"][0]
@@ -66,7 +72,7 @@ def test_a_stop_gives_the_program_and_its_children_time_to_finish(tmp_path):
         ({"command": ["absent-server"]}, "absent-server cannot be started"),
         ({"command": ["./other"]}, "not among the model's files"),
         (
-            {"command": ["./serve"], "env": {"PORT": 8080}},
+            {"command": ["./serve"], "env": {"PORT": "8080"}},
             "listens on 8080.*SAGEMAKER_BIND_TO_PORT",
         ),
         ({"command": ["sleep", "600"], "load_timeout_s": 1}, "load_timeout_s"),

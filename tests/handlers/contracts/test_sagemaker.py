@@ -50,7 +50,7 @@ def test_body_types(script, content_type, kind):
         ("bytearray(b'raw')", b"raw", CSV),
         ("{'a': 1}", b'{\n  "a": 1\n}', CSV),
         ("None", b"null", CSV),
-        ("'cat', 'dog'", b'[\n  "cat",\n  "dog"\n]', CSV),
+        ("'cat', 1", b'[\n  "cat",\n  1\n]', CSV),
     ],
 )
 def test_return_values(script, result, body, content_type):

@@ -7,10 +7,8 @@ import sys
 import types
 
 import pytest
-import torch
 from rehost.cli.check import findings
 from rehost.configs import LoadError
-from rehost.handlers.worker.placement import Placement
 from support import JSON, SENTIMENT, tiny, write
 from support.local import planned
 
@@ -69,7 +67,7 @@ def test_hugging_face_gives_the_context_under_any_name(load, tmp_path):
     assert model({}, headers={"x-mine": "yes"}).text == "yes!"
 
 
-def test_a_script_whose_model_takes_tensors_gets_pytorchs_defaults_and_a_warning(load, tmp_path):
+def test_a_script_whose_model_takes_tensors_gets_pytorchs_defaults(load, tmp_path):
     code = """
 import torch, transformers
 class Pooled(torch.nn.Module):
@@ -81,8 +79,7 @@ def model_fn(d):
 """
     write(tiny.encoder(tmp_path, "bert", "AutoModel"), {"code/inference.py": code})
     assert load(tmp_path)([[5, 6]]).json == [1, 32]
-    assert "pytorch is a guess" in planned(tmp_path).plan.warnings[0]
-    assert planned(tmp_path, image="pytorch-inference:2.1").plan.warnings == []
+    assert planned(tmp_path).plan.contract == "pytorch"
 
 
 @pytest.mark.parametrize("home", ["inference.py", "train.py"])
@@ -144,9 +141,3 @@ def test_check_tells_what_cannot_load(load, tmp_path, files, reason):
     assert re.search(reason, found.problems[0])
     with pytest.raises(LoadError):
         load(tmp_path)
-
-
-def test_a_gpu_that_torch_cannot_use_is_not_reported(spawn, tmp_path):
-    source = write(tmp_path, {"inference.py": f"import torch\n{HOOKS}"})
-    expected = "cuda:0" if torch.cuda.is_available() else "cpu"
-    assert spawn(source, Placement("test", 1, gpu=True)).description["device"] == expected

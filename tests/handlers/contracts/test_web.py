@@ -111,10 +111,43 @@ def test_an_application_that_cannot_serve_says_why(spawn, tmp_path, args, reason
             r"FastAPI application. Set `app: api.main:create\(\)`",
         ),
         ({"serve": "#!/bin/sh"}, r"`command: \[./serve\]`"),
-        ({"net/config.pbtxt": "", "net/1/model.onnx": ""}, "Triton.*`command: "),
-        ({"serving.properties": "engine=Python"}, "DJL.*`command: "),
+        ({"net/config.pbtxt": "", "net/1/model.onnx": ""}, "Triton.*`command`"),
+        ({"serving.properties": "engine=Python"}, "DJL.*`command`"),
     ],
 )
 def test_someones_own_container_is_recognised(tmp_path, files, advice):
     with pytest.raises(LoadError, match=advice):
         planned(write(tmp_path, files))
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "loop = asyncio.get_event_loop(); task = loop.create_task(work())",
+        "loop = asyncio.get_running_loop(); task = asyncio.create_task(work())",
+        "loop = asyncio.get_event_loop(); task = loop.create_task(work()); asyncio.run(work())",
+    ],
+)
+def test_the_loop_that_an_application_saw_on_import_serves_it(spawn, tmp_path, start):
+    code = f"""
+        import asyncio, fastapi
+        async def work(): return 7
+        {start}
+        app = fastapi.FastAPI()
+        app.get("/ping")(lambda: {{}})
+        @app.post("/invocations")
+        async def answer(): return [loop is asyncio.get_running_loop(), await task]
+    """
+    assert spawn(write(tmp_path, {"main.py": code}), app="main:app")("1").json == [True, 7]
+
+
+def test_an_application_finds_the_classes_that_it_pickled_as_main(spawn, tmp_path):
+    code = """
+        import pickle
+        class Words: pass
+        model = pickle.loads(b"c__main__\\nWords\\n.")
+        def app(environ, start_response):
+            start_response("200 OK", [])
+            return [model.__name__.encode()]
+    """
+    assert spawn(write(tmp_path, {"main.py": code}), app="main:app")("1").text == "Words"

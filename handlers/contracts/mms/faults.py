@@ -1,0 +1,48 @@
+"""Why a handler will not load, as far as the archive's files make that certain."""
+
+import ast
+import re
+
+from ...planning import outline
+from ...planning.archive import Archive
+from ..pytorch.files import is_torchscript
+from . import manifest
+
+_BASES = {"BaseHandler", "ImageClassifier", "ImageSegmenter", "ObjectDetector", "VisionHandler"}
+
+
+def of(archive: Archive, point: manifest.EntryPoint) -> list[str]:
+    if not point.file:
+        return _of_weights(archive) if point.module.startswith("ts.torch_handler.") else []
+    code, shown = point.file.read_text(errors="replace"), outline.of(point.file)
+    classes = [n for n in outline.parse_or_empty(point.file).body if isinstance(n, ast.ClassDef)]
+    if point.function or not re.search(r"\bclass\b", code):
+        if outline.may_define(point.file, point.function or "handle"):
+            return []
+        return [str(manifest.no_service(point.module, point.function, 0))]
+    if re.search(r"^\s*handle\s*=|def handle\((?!\s*self)|import\s+\*", code, re.M):
+        return []
+    serving = [n for n in classes if "handle" in [getattr(each, "name", "") for each in n.body]]
+    cannot_serve = not (outline.may_define(point.file, "handle") or any(n.bases for n in classes))
+    if "handle" not in shown.names and (len(serving) > 1 or cannot_serve):
+        return [str(manifest.no_service(point.module, None, len(serving)))]
+    bases = {ast.unparse(base) for node in classes for base in node.bases} - {"ABC"}
+    inherits = bases and bases <= _BASES and "ts" in shown.imports
+    return _of_weights(archive) if inherits and not re.search(r"initialize\b|_load_", code) else []
+
+
+def _of_weights(archive: Archive) -> list[str]:
+    """What BaseHandler's own `initialize` needs."""
+    model = manifest.read(archive)["model"]
+    for key in ("serializedFile", "modelFile"):
+        if model.get(key) and not (archive.root / model[key]).exists():
+            return [f"The manifest's {key} {model[key]} is not in the archive. Add that file."]
+    weights = model.get("serializedFile", "")
+    if model.get("modelFile") or weights.endswith((".onnx", ".so")):
+        return []
+    if weights.endswith(".pt") and is_torchscript(archive.root / weights):
+        return []
+    return [
+        f"BaseHandler cannot load {weights or 'a model without weights'}. In {manifest.PATH}, "
+        "`serializedFile` must be a TorchScript .pt file, or `modelFile` must define the model."
+    ]
