@@ -1,9 +1,13 @@
 """What Ray has parsed is looked up in the config file, which has it as typed."""
 
+import os
+import subprocess
+
 import pytest
 import yaml
 from rehost.configs import ConfigError, IngressArgs, ModelArgs
 from rehost.deployments import as_typed
+from support.cluster import ENVIRONMENT, Bare, config, model
 
 
 @pytest.fixture
@@ -66,3 +70,19 @@ def test_what_the_file_does_not_settle_is_refused(restored):
 
 def test_another_kind_of_application_is_left_alone(restored):
     assert restored("{model: 3}", builder="ours:app") == {"model": 3}
+
+
+@pytest.mark.ray
+def test_serve_deploy_of_another_file_asks_for_quotes(cluster, tmp_path):
+    bare = model("bare", env={"COUNTRY": Bare("NO"), "STORE": Bare("010")})
+    other = config(cluster.port, [*cluster.applications.values(), bare])
+    (tmp_path / "other.yaml").write_text(yaml.safe_dump(other))
+    command = ["serve", "deploy", "--address", cluster.dashboard, tmp_path / "other.yaml"]
+    subprocess.run(command, env=os.environ | ENVIRONMENT, check=True)
+    try:
+        cluster.until("bare", "failed")
+        error = cluster.model("bare")["lastError"]
+        assert "COUNTRY: write it in quotes" in error
+        assert "STORE: write it in quotes" in error
+    finally:
+        cluster.deploy()
