@@ -101,14 +101,16 @@ class Client(ABC):
         for version in (wanted, *before):
             for state in (version, *self._cache.earlier_states(version)):
                 try:
-                    model = self._cache.get(state)
+                    return self._use(state, is_latest=number in (None, "latest"))
                 except BrokenVersion as error:
                     reason = reason or error.message
-                    continue
-                if number in (None, "latest"):
-                    self._last_latest[version.name] = version.number
-                return model
         raise BrokenVersion(reason)
+
+    def _use(self, version: Version, is_latest: bool) -> Any:
+        model = self._cache.get(version)
+        if is_latest:
+            self._last_latest[version.name] = version.number
+        return model
 
     def _candidates(self, name: str | None, number: VersionName) -> list[Version]:
         models = self._versions.current

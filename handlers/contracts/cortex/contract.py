@@ -10,11 +10,12 @@ from ...planning import outline
 from ...planning.archive import MODEL, Archive
 from ...planning.contract import Contract, Conventions
 from ...planning.plan import Recipe
+from ...runtimes import TENSORFLOW_PACKAGES
 from .project import api_of, yaml_file, yaml_files
 
 # A command that gets system packages in any version, which decides no answer.
 _APT = re.compile(r"set -\w+|(sudo )?apt(-get)? ([\w\s.+-]|\\\n)+|rm -rf /var/lib/apt/lists/\*")
-_RUNTIMES = {"python": [], "onnx": ["onnxruntime"], "tensorflow": ["tensorflow"]}
+_RUNTIMES = {"python": [], "onnx": ["onnxruntime"], "tensorflow": TENSORFLOW_PACKAGES}
 
 
 class CortexContract(Contract):

@@ -9,7 +9,7 @@ from ...planning import outline
 from ...planning.archive import Archive
 from ...planning.contract import Contract, Conventions
 from ...planning.plan import Recipe
-from ...runtimes import custom_ops
+from ...runtimes import TENSORFLOW_PACKAGES, custom_ops
 from ..container import entry, variables
 from ..container.contract import container_recipe
 from . import bundles
@@ -64,7 +64,7 @@ class TensorFlowContract(Contract):
             hooks=[hook for hook in _HOOKS if hook in outline.of(script).names],
             settings={**recipe.settings, **_settings(archive)},
             worker_a_core=False,
-            packages=["tensorflow", "requests", *sorted(ops)],
+            packages=[*TENSORFLOW_PACKAGES, "requests", *sorted(ops)],
             warnings=[bundles.no_default(list(models))] if is_ambiguous else [],
         )
 
