@@ -34,16 +34,11 @@ class FixedPaths:
         starts_a_path = r"(?:(?<![\w./~*)\]}])|(?<=://))"
         self._pattern = re.compile(rf"{starts_a_path}({choices})(?![\w-]|\.\w)([\w./@+-]*)")
 
-    def without(self, fixed: str) -> FixedPaths:
-        return self
-
     def in_text(self, text: str, name: str = "The model") -> str:
         # In one pass, since a replacement may itself start with a fixed path.
         if not self._folders:
             return text
         return self._pattern.sub(lambda found: self._replacement(*found.groups(), name=name), text)
-
-    in_literal = in_text
 
     def in_source(self, source: bytes, name: str = "A script") -> bytes:
         """A Python file, changed only in its strings."""

@@ -41,9 +41,6 @@ class Workspace:
                 link(path, copy)
         return target
 
-    def take_tmp_files(self) -> None:
-        """Gives the private /tmp its own of each file that the code names in the machine's."""
-
     def _is_small(self, path: Path) -> bool:
         size = path.stat().st_size
         is_small = size <= MAX_COPIED_FILE and self._copied + size <= MAX_COPIED_TOTAL

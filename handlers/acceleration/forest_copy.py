@@ -64,7 +64,8 @@ class Leaves:
             was_wasted = joined.calls < _WORTHWHILE_CALLS
             self._quiet_calls_needed = 2 * self._quiet_calls_needed if was_wasted else _QUIET_CALLS
         self._joined = joined = None  # It holds the trees.
-        if (kind := type(estimators[0])).__getattribute__ is not _noting_reads:
+        kind: Any = type(estimators[0])
+        if kind.__getattribute__ is not _noting_reads:
             kind.__getattribute__ = _noting_reads
         self._quiet_calls = self._quiet_calls + 1 if self._quiet_since is last_read else 0
         self._quiet_since = last_read

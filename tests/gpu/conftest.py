@@ -24,4 +24,4 @@ def load(load):
 
 @pytest.fixture
 def spawn(spawn):
-    return lambda source, gpu=True, **args: spawn(source, Placement("test", 2, gpu), **args)
+    return lambda source, gpus=1, **args: spawn(source, Placement("test", 2, gpus), **args)
