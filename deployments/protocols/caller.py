@@ -17,6 +17,8 @@ from . import web
 
 # The HTTP server buffers all that it is handed, so a large reply is handed over in slices.
 _SLICE = 4 * BLOCK
+# HTTP forbids a body with these, and the server would cut the connection over a script's.
+_WITHOUT_BODY = (204, 205, 304)
 
 Result = TypeVar("Result")
 
@@ -44,8 +46,10 @@ class Caller:
 
     def reply(self, response: Response, request_id: str) -> responses.Response:
         headers = web.raw_headers(response, request_id)
-        if isinstance(response.chunks, AsyncIterator):
-            result: responses.Response = _Paced(response.chunks, response.status, self)
+        if response.status in _WITHOUT_BODY:
+            result = responses.Response(b"", response.status)
+        elif isinstance(response.chunks, AsyncIterator):
+            result = _Paced(response.chunks, response.status, self)
         elif len(response.body) > _SLICE:
             result = _Paced(_slices(response.body), response.status, self)
             headers.append((b"content-length", b"%d" % len(response.body)))

@@ -68,7 +68,7 @@ class RuntimeApi(Protocol):
         """InvokeEndpoint."""
         request.path = ""
         response = await self._router.invoke(await self._resolved(name, request), caller, request)
-        if response.status >= 400:
+        if response.status >= 300:  # A redirect holds no answer either.
             if isinstance(response.chunks, AsyncIterator):
                 async for chunk in response.chunks:
                     response.body += chunk

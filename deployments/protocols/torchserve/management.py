@@ -15,6 +15,7 @@ from ....handlers.codecs import text
 from ....handlers.errors import BadRequest, Conflict, Forbidden
 from ...background import spawn
 from ...cluster.state import State
+from ...senders import Relay, whole
 from .. import web
 from ..caller import Caller
 from ..models import Loader, Models
@@ -63,13 +64,19 @@ class TorchServeManagement(Protocol):
         self, caller: Caller, request: Request, name: str, version: str | None = None
     ) -> Response:
         """Describe a model, one of its versions or `all`, as TorchServe does."""
-        _Query(request, ())
+        is_customized = _Query(request, ("customized",)).flag("customized", False)
         states = versions.versions(name, await self._models.fresh()) if version == "all" else []
         states = states or [await versions.find(self._models, name, version)]
         reports = await self._models.describe(states, live=True)
-        return web.json_response(
-            [_described(name, *pair) for pair in zip(states, reports, strict=True)]
-        )
+        found = [_described(name, *pair) for pair in zip(states, reports, strict=True)]
+        # Any other contract would ignore the header, and answer with a prediction.
+        if is_customized and version != "all" and states[0].info.contract == "mms":
+            asked = Request(headers={**request.headers, "describe": "True"}, id=request.id)
+            reply = await self._models.invoke(states[0], Relay(b"", caller), asked)
+            if reply.status >= 400:
+                return reply
+            found[0] |= _customized((await whole(reply, states[0].info.max_body_mb)).body)
+        return web.json_response(found)
 
     async def _register(self, caller: Caller, request: Request) -> Response:
         """Load the archive at `url`, as TorchServe does."""
@@ -203,6 +210,17 @@ def _described(name: str, state: State, report: dict[str, Any]) -> dict[str, Any
             "pendingRequests": waiting,
         },
     }
+
+
+def _customized(body: bytes) -> dict[str, Any]:
+    """TorchServe leaves out a handler's None, and shows anything else that is no object as {}."""
+    if body in (b"", b"null"):
+        return {}
+    try:
+        stated = text.read_json(body)
+    except BadRequest:
+        stated = None
+    return {"customizedMetadata": stated if isinstance(stated, dict) else {}}
 
 
 def _status(message: str, status: int = 200) -> Response:
