@@ -33,8 +33,6 @@ class MxnetContract(Contract):
             problems=[*lacking, *signatures.problems(script)],
             variables={f"MXNET_{pool}_NTHREADS": "1" for pool in pools},
             packages=["mxnet==1.9.1"],
-            # Its wheel asks for numpy 1, which an ordinary install would force on every model.
-            runtime=("mxnet", "pip install --no-deps mxnet==1.9.1"),
         )
 
 

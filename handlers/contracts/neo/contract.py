@@ -6,7 +6,6 @@ from ...planning import outline
 from ...planning.archive import Archive
 from ...planning.contract import Contract
 from ...planning.plan import Recipe
-from ...worker import usercode
 from ..container import entry
 from ..container.contract import FORM_PACKAGES, container_recipe
 from . import artifact
@@ -54,7 +53,6 @@ class NeoContract(Contract):
             hooks=[hook for hook in HOOKS if hook in shown.names],
             replaced_packages=[*recipe.replaced_packages, "dlr"],
             packages=["dlr==1.6.0", "pillow", *FORM_PACKAGES],
-            runtime=("dlr", usercode.extra("neo")),
         )
 
 

@@ -21,6 +21,7 @@ from . import artifact
 # DLR 1.6 to 1.8 take every 0 for a missing value. Trees ask `value < threshold`, and so send this
 # the same way as 0. A smaller, subnormal number would be 0 to a processor in flush-to-zero mode.
 _NEARLY_ZERO = np.finfo(np.float32).tiny
+_TOO_WIDE = ". Send no label column and no separator at the end of a line."
 
 
 class CompiledModel:
@@ -56,8 +57,9 @@ class CompiledModel:
         except Exception as error:
             # A graph's inputs are checked above; other kinds tell theirs only by failing.
             if self.kind != "graph" and (isinstance(error, ValueError) or "ismatch" in str(error)):
+                advice = _TOO_WIDE if self.kind == "trees" else ""
                 raise BadRequest(
-                    f"The model cannot take this input: {_first_line(str(error))}"
+                    f"The model cannot take this input: {_first_line(str(error))}{advice}"
                 ) from None
             raise
 

@@ -62,7 +62,7 @@ def _runs_a_script(archive: Archive) -> bool:
     if "SAGEMAKER_PROGRAM" in archive.env:
         return bool(archive.env["SAGEMAKER_PROGRAM"])
     is_named = archive.script and "SAGEMAKER_SUBMIT_DIRECTORY" not in archive.env
-    return bool(is_named or not archive.image_version)
+    return bool(is_named or "sagemaker-xgboost" not in (archive.options.image or ""))
 
 
 def _algorithm_recipe(archive: Archive) -> Recipe:

@@ -133,6 +133,7 @@ def test_tree_requests_are_joined_and_a_bad_one_fails_alone(load, tmp_path, monk
     assert [answer.status for answer in answers] == [200, 400, 200, 400, 400]
     assert [parsed(answers[i].body, CSV) for i in (0, 2)] == [[[1, 2]], [[4, 5], [7, 8]]]
     assert calls == [3, 1]
+    assert "no separator at the end" in model("1,2,3,", CSV).text
 
 
 def test_a_bundled_runtime_wins(load, tmp_path):
