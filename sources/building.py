@@ -1,20 +1,25 @@
-"""Fills a virtual environment with one resolved set of packages, over a Python's own.
+"""Fills a virtual environment over a Python's own packages, in the two steps of a container.
+
+First comes what the image held. The requirements are then installed over that, and change only
+what they must.
 
 uv is shown the Python's packages as stubs, and so fetches only what must differ. Those that still
 fit are then linked in, and those that no longer do are left out.
 """
 
+import json
 import mmap
 import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from . import installed, requirements
+from . import cache, installed, requirements
 from .errors import SourceError
 from .installed import Installed
 from .installer import Installer
@@ -35,33 +40,45 @@ _ALL_HASHED = "--require-hashes"
 @dataclass(frozen=True)
 class Wanted:
     pythons: tuple[str | None, ...] = (None,)  # to try in turn, as `pythons.find` takes them
-    packages: tuple[str, ...] = ()
-    constraints: tuple[str, ...] = ()  # for any package that comes to be in the set
-    requirements: tuple[str, ...] = ()  # the lines of a requirements file
+    packages: tuple[str, ...] = ()  # what rehost needs, in both steps
+    constraints: tuple[str, ...] = ()  # in both steps
+    preinstalled: tuple[str, ...] = ()  # more packages for the first step
+    preinstalled_limits: tuple[str, ...] = ()  # constraints for the first step
+    requirements: tuple[str, ...] = ()  # the lines of a requirements file, for the second step
     left_out: tuple[str, ...] = ()  # not installed, whatever asks for them
-    imports: tuple[str, ...] = ()  # modules that must then import
+    torch_backend: str = "cpu"
+    indexes: tuple[str, ...] = ()  # Two indexes may have different packages of one name.
+
+    @property
+    def steps(self) -> list["Wanted"]:
+        """Each has only `packages`, `constraints`, `requirements` and `left_out` to install."""
+        first = replace(
+            self,
+            packages=(*self.packages, *self.preinstalled),
+            constraints=(*self.constraints, *self.preinstalled_limits),
+            requirements=(),
+            # Fetching a version that a pin would then replace only costs time.
+            left_out=(*self.left_out, *requirements.pins(self.requirements)),
+        )
+        # rehost's own packages have no hashes, so hashed requirements go alone.
+        second = replace(self, packages=()) if _ALL_HASHED in self.requirements else self
+        return [first, second] if self.requirements else [first]
 
 
 def build(folder: Path, base: Python, wanted: Wanted, installer: Installer) -> None:
-    installer.create(folder, base.executable)
-    python, lender = inside(folder, base), Installed(base)
-    site, scratch = Path(python.sites[0]), folder / "inputs"
-    lender.write_stubs(site)
-
-    def install(what: Wanted, *options: str) -> None:
-        *arguments, listing = _arguments(what, scratch)
-        installer.pip("install", "--python", python.executable, *options, *arguments, "-r", listing)
-
-    try:
-        if _ALL_HASHED in wanted.requirements:  # Alone first, since rehost's own have no hashes.
-            install(replace(wanted, packages=()), _ALL_HASHED)
-        install(wanted)
-        if _needs_numpy_1(Installed(python, python.sites), site):
-            with suppress(SourceError):  # The model may never import that package.
-                packages = (*wanted.packages, "numpy<2")
-                install(replace(wanted, packages=packages))
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    python, lender = _create(folder, base, installer), Installed(base)
+    site = Path(python.sites[0])
+    if len(wanted.pythons) > 1 and not base.is_servers:
+        # The first step may fetch gigabytes for a Python on which the second cannot succeed.
+        _run_uv(
+            "install", ["--python", python.executable, "--dry-run"], wanted.steps[-1], installer
+        )
+    for step in wanted.steps:
+        _run_uv("install", ["--python", python.executable], step, installer)
+    if _needs_numpy_1(Installed(python, python.sites), site):
+        with suppress(SourceError):  # The model may never import that package.
+            step = replace(wanted, packages=(*wanted.packages, "numpy<2"))
+            _run_uv("install", ["--python", python.executable], step, installer)
     installed.remove_stubs(site)
     own = Installed(python, python.sites)
     lender.lend(site, lender.replaced_by(own) | lender.broken_by(own))
@@ -72,20 +89,26 @@ def build(folder: Path, base: Python, wanted: Wanted, installer: Installer) -> N
     if "pip" not in lender and "pip" not in own:
         subprocess.run([python.executable, "-I", "-m", "ensurepip"], capture_output=True)
     link_data(base, folder)
-    for module in wanted.imports:
-        if error := _import_error(python, module):
-            raise SourceError(f"{module} installs, but cannot be imported: {error}")
 
 
-def resolves(version: str, wanted: Wanted, scratch: Path, installer: Installer) -> bool:
+def foresee(folder: Path, base: Python, wanted: Wanted, installer: Installer) -> set[str]:
+    """The names of the packages that `build` would fetch. Raises `SourceError` as it would."""
+    options = ["--python", _create(folder, base, installer).executable, "--dry-run"]
+    plans = [
+        _run_uv("install", [*options, "--output-format=json"], step, installer)
+        for step in wanted.steps
+    ]
+    return {each["name"] for plan in plans for each in json.loads(plan or "{}").get("changes", ())}
+
+
+def resolves(version: str, wanted: Wanted, installer: Installer) -> bool:
     """Whether a Python that this machine lacks is worth fetching."""
     options = ["--python", sys.executable, "--python-version", version]
     try:
-        installer.pip("compile", *options, *_arguments(wanted, scratch))
+        for step in wanted.steps:
+            _run_uv("compile", options, step, installer)
     except SourceError:
         return False
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
     return True
 
 
@@ -110,31 +133,40 @@ def link_data(base: Python, folder: Path) -> None:
             own.symlink_to(data)
 
 
-def _arguments(wanted: Wanted, scratch: Path) -> list[str]:
+def _create(folder: Path, base: Python, installer: Installer) -> Python:
+    installer.create(folder, base.executable)
+    python = inside(folder, base)
+    Installed(base).write_stubs(Path(python.sites[0]))
+    return python
+
+
+def _run_uv(command: str, options: list[str], step: Wanted, installer: Installer) -> str:
     """Through files, since uv expands ${TOKEN} there and `ps` does not show it."""
-    shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir()
-    lines = [line for line in wanted.requirements if line != _ALL_HASHED]
-    for number, path in enumerate(filter(Path.is_dir, requirements.local_paths(lines))):
-        # A project is built in its own folder, and the source must stay as it is.
-        copy = shutil.copytree(path, scratch / str(number) / path.name, symlinks=True)
-        lines = [line.replace(str(path), str(copy)) for line in lines]
-    files = {
-        "--constraints": wanted.constraints,
-        "--excludes": wanted.left_out,
-        "": [*wanted.packages, *lines],
-    }
-    arguments = [f"--only-binary={name}" for name in _ONLY_AS_WHEELS]
-    if any(line.startswith("--no-binary") for line in lines):
-        arguments = []
-    for line in lines:  # uv takes these only on its command line.
-        if line == "--pre" or line.startswith("--trusted-host"):
-            arguments += shlex.split(line)
-    for option, content in files.items():
-        path = scratch / f"{option.lstrip('-') or 'requirements'}.txt"
-        path.write_text("\n".join(content))
-        arguments += [option, str(path)] if option else [str(path)]
-    return arguments  # The file of requirements comes last.
+    with tempfile.TemporaryDirectory(dir=cache.folder("scratch")) as scratch:
+        lines = [line for line in step.requirements if line != _ALL_HASHED]
+        for number, path in enumerate(filter(Path.is_dir, requirements.local_paths(lines))):
+            # A project is built in its own folder, and the source must stay as it is.
+            copy = shutil.copytree(path, Path(scratch, str(number), path.name), symlinks=True)
+            lines = [
+                line if line[0] == "-" else line.replace(str(path), str(copy)) for line in lines
+            ]
+        arguments = [
+            *options,
+            *[_ALL_HASHED] * (not step.packages and _ALL_HASHED in step.requirements),
+        ]
+        if not any(line.startswith("--no-binary") for line in lines):
+            arguments += [f"--only-binary={name}" for name in _ONLY_AS_WHEELS]
+        for line in lines:  # uv takes these only on its command line.
+            if line == "--pre" or line.startswith("--trusted-host"):
+                arguments += shlex.split(line)
+        files = {"--constraints": step.constraints, "--excludes": step.left_out}
+        for option, content in {**files, "-r": [*step.packages, *lines]}.items():
+            path = Path(scratch, f"{option.lstrip('-')}.txt")
+            path.write_text("\n".join(content))
+            arguments += (
+                [str(path)] if (command, option) == ("compile", "-r") else [option, str(path)]
+            )
+        return installer.pip(command, arguments, lines, step.torch_backend)
 
 
 def _needs_numpy_1(packages: Installed, site: Path) -> bool:

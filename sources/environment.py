@@ -11,9 +11,11 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from . import building, cache, installed, layout, pythons, requirements
 from .building import Wanted
@@ -23,6 +25,8 @@ from .installer import Installer, without_credentials
 from .pythons import Python
 
 log = logging.getLogger("rehost")
+
+T = TypeVar("T")
 
 _RECORD = "environment.json"
 _MAY_SUIT_ANOTHER_PYTHON = re.compile(r"wheel|Python|Failed to build")
@@ -36,18 +40,19 @@ class Environment:
 
 def unmet(wanted: Wanted, python: Python) -> list[str]:
     """What `python` lacks. It may have all of it even so, which only the installer can tell."""
-    packages = Installed(python)
-    lines = [*wanted.packages, *requirements.packages(wanted.requirements)]
-    asked = [each for each in installed.parsed(lines) if name_of(each) not in wanted.left_out]
-    found = [line for line in lines if not any(installed.parsed([line]))]
-    found += [line for line in wanted.requirements if re.match("-[rc]|--req.*t |--con", line)]
-    if wanted.constraints or any(each.extras for each in asked):
-        asked = packages.closure(asked)
-    else:
-        asked = list(filter(packages.applies, asked))
-    names = set(map(name_of, asked))
-    asked += [each for each in installed.parsed(wanted.constraints) if name_of(each) in names]
-    found += [str(each) for each in asked if not packages.has(each)]
+    packages, found = Installed(python), []
+    for step in wanted.steps:
+        lines = [*step.packages, *requirements.packages(step.requirements)]
+        asked = [each for each in installed.parsed(lines) if name_of(each) not in step.left_out]
+        found += [line for line in lines if not any(installed.parsed([line]))]
+        found += [line for line in step.requirements if re.match("-[rc]|--req.*t |--con", line)]
+        if step.constraints or any(each.extras for each in asked):
+            asked = packages.closure(asked)
+        else:
+            asked = list(filter(packages.applies, asked))
+        names = set(map(name_of, asked)) - set(step.left_out)
+        asked += [each for each in installed.parsed(step.constraints) if name_of(each) in names]
+        found += [str(each) for each in asked if not packages.has(each)]
     return list(dict.fromkeys(map(without_credentials, found)))
 
 
@@ -69,6 +74,16 @@ def obtain(wanted: Wanted, installer: Installer) -> Environment:
     found = _read(folder)
     assert found
     return found
+
+
+def foresee(wanted: Wanted, installer: Installer) -> tuple[Python, set[str]]:
+    """The Python that `obtain` would take, and the packages that it would fetch, without them."""
+
+    def plan(base: Python) -> tuple[Python, set[str]]:
+        with tempfile.TemporaryDirectory(dir=cache.folder("scratch")) as folder:
+            return base, building.foresee(Path(folder), base, wanted, installer)
+
+    return _on_first_python(plan, wanted, installer)
 
 
 def private(folder: Path, below: Environment) -> Python:
@@ -127,28 +142,33 @@ def _read(folder: Path) -> Environment | None:
 
 
 def _build(folder: Path, wanted: Wanted, installer: Installer) -> None:
-    failures: dict[str, SourceError] = {}
-    for base in _bases(wanted, folder, installer):
+    def build(base: Python) -> None:
         log.info("Installing %s for Python %s.", ", ".join(unmet(wanted, base)), base.version)
+        shutil.rmtree(folder)
+        building.build(folder, base, wanted, installer)
+        record = {"base": base.executable, "is_servers": base.is_servers}
+        record["fingerprint"] = Installed(base).fingerprint
+        (folder / _RECORD).write_text(json.dumps(record))
+
+    _on_first_python(build, wanted, installer)
+
+
+def _on_first_python(work: Callable[[Python], T], wanted: Wanted, installer: Installer) -> T:
+    """Does the work on the first of the wanted Pythons that has the wheels."""
+    failures: dict[str, SourceError] = {}
+    for base in _bases(wanted, installer):
         try:
-            building.build(folder, base, wanted, installer)
+            return work(base)
         except SourceError as error:
             failures[base.minor] = error
             if isinstance(error, Outage) or not _MAY_SUIT_ANOTHER_PYTHON.search(str(error)):
                 raise
-            shutil.rmtree(folder)
-            folder.mkdir()
-        else:
-            record = {"base": base.executable, "is_servers": base.is_servers}
-            record["fingerprint"] = Installed(base).fingerprint
-            (folder / _RECORD).write_text(json.dumps(record))
-            return
     first, *others = failures
     also = f" It fails on Python {', '.join(others)} too." if others else ""
     raise SourceError(f"On Python {first}: {failures[first]}{also}")
 
 
-def _bases(wanted: Wanted, folder: Path, installer: Installer) -> Iterator[Python]:
+def _bases(wanted: Wanted, installer: Installer) -> Iterator[Python]:
     """Those that this machine has come first."""
     absent = []
     for version in wanted.pythons:
@@ -157,6 +177,6 @@ def _bases(wanted: Wanted, folder: Path, installer: Installer) -> Iterator[Pytho
         elif version:
             absent.append(version)
     for version in absent:
-        if len(wanted.pythons) == 1 or building.resolves(version, wanted, folder / "in", installer):
+        if len(wanted.pythons) == 1 or building.resolves(version, wanted, installer):
             yield pythons.fetch(version, installer)
             return

@@ -1,12 +1,16 @@
 """Gathers a requirements file for the installer, which alone judges what its lines mean."""
 
-import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+
 from .errors import SourceError
+from .installed import name_of, parsed
 
 _FILE_OPTION = re.compile(r"(-[rcf]|--requirement|--constraint|--find-links)[\s=]*(.+)")
 _LOCAL_FILE = re.compile(r"(?:[./]|\S+\.(?:whl|tar\.gz|zip)\b)")
@@ -22,9 +26,9 @@ def read(
     locate = partial(_located, folder=path.parent, fixed_paths=fixed_paths or {})
     if not path.is_file() or path.resolve() in _including:
         raise SourceError(f"The requirements file {path.name} is missing, or includes itself.")
-    raw = path.read_bytes()
-    # `pip freeze > requirements.txt` in PowerShell writes UTF-16.
-    text = raw.decode(json.detect_encoding(raw), errors="replace")
+    text = path.read_text("utf-8-sig", errors="replace")
+    if "\0" in text:  # `pip freeze > requirements.txt` in PowerShell writes this.
+        raise SourceError(f"{path.name} is saved as UTF-16. Save it as UTF-8.")
     for line in re.sub(r"\\\r?\n", " ", text).splitlines():
         # An editable install would run the files of the source, and not those of its snapshot.
         line = re.sub(r"(^|\s)#.*|^\s*(-e|--editable)[\s=]+", "", line).strip()
@@ -41,6 +45,45 @@ def read(
             yield "".join([locate(place), *rest])
         elif line:
             yield line
+
+
+def with_variables(
+    lines: list[str], env: Mapping[str, str], folder: Path, fixed_paths: Mapping[str, Path]
+) -> list[str]:
+    """The lines as pip would take them with a model's `env`."""
+
+    def places(variable: str) -> list[str]:
+        return [_located(each, folder, fixed_paths) for each in env.get(variable, "").split()]
+
+    if lines:  # pip passes over a folder of links that is missing.
+        links = [f"-f {place}" for place in places("PIP_FIND_LINKS") if os.path.exists(place)]
+        lines = [*lines, *links, *(f"-c {place}" for place in places("PIP_CONSTRAINT"))]
+    values = {**os.environ, **env}
+
+    def expanded(found: re.Match[str]) -> str:
+        return values.get(found[1], found[0])
+
+    # Two values then give two environments. An address may hold a secret, and is left to uv.
+    return [line if "://" in line else re.sub(r"\$\{(\w+)\}", expanded, line) for line in lines]
+
+
+def named(lines: Iterable[str]) -> set[str]:
+    return set(map(name_of, parsed(packages(lines))))
+
+
+def pins(lines: Iterable[str]) -> dict[str, str]:
+    """The packages that the lines hold to one release on any Python, with its version."""
+    found = {}
+    for line in packages(lines):
+        with suppress(InvalidWheelFilename):
+            name, version, *_ = parse_wheel_filename(line.rpartition("/")[2])
+            found[name] = str(version)
+        for each in parsed([line]):
+            if not each.marker and (
+                pin := re.fullmatch(r"===?(\d+\.\d[^,]*)", str(each.specifier))
+            ):
+                found[name_of(each)] = pin[1]
+    return found
 
 
 def packages(lines: Iterable[str]) -> list[str]:

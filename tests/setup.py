@@ -1,7 +1,9 @@
 """Downloads what the tests need, so that they can run without a network."""
 
+import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 ASSETS = Path(sys.prefix) / "test-assets"
@@ -24,7 +26,7 @@ WHEELS = ["transformers==4.51.3", "tokenizers==0.21.4", "huggingface_hub==0.36.0
 # For models on Python 3.8: what rehost installs for the contracts, and the SDK for that Python.
 OLD_WHEELS = [
     "boto3", "cloudpickle", "greenlet", "multi-model-server", "numpy", "onnxruntime",
-    "python-multipart", "pyyaml", "scikit-learn", "starlette", "threadpoolctl", "torchserve",
+    "python-mimeparse", "python-multipart", "pyyaml", "requests", "scikit-learn", "starlette", "threadpoolctl", "torchserve",
 ]  # fmt: skip
 TOOLKIT = "sagemaker-inference==1.10.1"
 OLD_SDK = ["sagemaker==2.243.2", "graphene"]  # The first imports the second without asking for it.
@@ -41,18 +43,49 @@ def old_python():
 
 
 def old_releases():
+    """Installs once, as rehost would, what the tests install again from uv's cache."""
+    from rehost.configs import ModelArgs
+    from rehost.handlers.planning import packages, planner
     from rehost.sources import pythons
-    from support import releases
+    from support import REPOSITORY, releases, write
 
-    wheels = releases.PIP["PIP_FIND_LINKS"]
-    fetch = ["pip", "download", "--quiet", "--only-binary=:all:", "--dest", wheels]
-    run(*fetch, *releases.OVER_THE_SERVER.split())
-    for image, (version, packages) in releases.IMAGES.items():
-        python, folder = pythons.find(version).executable, releases.folder_of(image)
-        needed = [*packages.split(), "greenlet", "threadpoolctl"]
-        subprocess.run([python, "-m", *fetch, *needed], check=True)
-        run("uv", "venv", "--quiet", "--clear", "--python", python, folder)
-        run("uv", "pip", "install", "-q", "-p", folder, "--no-index", "-f", wheels, *needed)
+    def prepare(source, **args):
+        print("Fetching the packages for", source.name, *args.values(), flush=True)
+        env = {"UV_CACHE_DIR": cache, **args.pop("env", {})}
+        given = ModelArgs.parse({"source": str(source), "env": env, **args})
+        packages.prepare(planner.plan(given))
+
+    cache = releases.PIP["UV_CACHE_DIR"]
+    script = {"inference.py": "import joblib\ndef model_fn(d): pass"}
+    with tempfile.TemporaryDirectory(dir=ASSETS) as scratch:
+        os.environ["REHOST_CACHE"] = f"{scratch}/cache"
+        for image, (version, needed) in releases.IMAGES.items():
+            python, folder = pythons.find(version).executable, releases.folder_of(image)
+            run("uv", "venv", "--quiet", "--clear", "--python", python, folder)
+            run("uv", "pip", "install", "-q", "-p", folder, "--cache-dir", cache, *needed.split())
+            models = Path(scratch, folder.name)
+            models.mkdir()
+            _, first, *_ = releases.save(image, models)
+            model = write(models / first, script if "scikit" in image else {})
+            prepare(model)
+            prepare(model, image=image)
+        scripted = write(Path(scratch, "script"), script)
+        for image in (releases.PYTORCH, releases.HUGGING_FACE):
+            prepare(scripted, image=image)
+        prepare(
+            scripted, image="sagemaker-xgboost:1.7-1", env={"SAGEMAKER_PROGRAM": "inference.py"}
+        )
+        project = {"setup.py": "import setuptools\nsetuptools.setup(name='a', py_modules=[])"}
+        prepare(write(scripted, project))  # Building it takes setuptools.
+        inputs = REPOSITORY / "tests/inputs"
+        for name in ("mixed_sklearn", "xgb214_classifier", "xgb_protocol0"):
+            prepare(inputs / name)
+        prepare(inputs / "sklearn020", requirements=["scikit-learn==0.22.2.post1"])
+        prepare(
+            inputs / "numpy2_under_image",
+            image="sagemaker-scikit-learn:1.2-1",
+            requirements=["numpy==1.26.4"],
+        )
 
 
 def run(*arguments):

@@ -1,5 +1,6 @@
 """The server's own plan for each model, and what would go wrong with it."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,10 +11,9 @@ from ...configs.endpoint import Endpoint
 from ...configs.errors import IsEndpoint, Unsupported, suggest
 from ...handlers.errors import reason
 from ...handlers.planning import collection, discovery, planner
-from ...handlers.planning.plan import Recipe
 from ...handlers.planning.planner import Fetched
-from ...handlers.worker import usercode
-from ...sources.fixed_paths import TMP
+from ...sources import mounts
+from ...sources.fixed_paths import REPLACE_TMP_VARIABLE, TMP
 from .. import output
 from . import naming, needs, scanning
 from .finding import Finding
@@ -151,11 +151,11 @@ def _examine(finding: Finding) -> None:
         "fixed_paths": [],
         "gpus": model.args.gpus_per_replica,
     }
-    python = needs.judge_packages(finding, model)
+    forecast = needs.judge_packages(finding, model)
     if model.script and model.script.suffix == ".py":
-        scanned = scanning.scan(model.archive, model.script, python)
-        needs.judge_imports(finding, model, scanned)
-        _judge_paths(finding, recipe, sorted(scanned.paths))
+        scanned = scanning.scan(model.archive, model.script, forecast.python)
+        needs.judge_imports(finding, model, scanned, forecast)
+        _judge_paths(finding, model, sorted(scanned.paths))
         if scanned.gpu and not model.args.gpus_per_replica:
             finding.facts["gpus"] = 1
             finding.warnings.append(
@@ -163,11 +163,6 @@ def _examine(finding: Finding) -> None:
                 "available."
             )
     finding.facts["workers"] = _workers(model, finding.facts["gpus"])
-    if (
-        recipe.runtime and python.is_servers and not finding.facts["unmet_pins"]
-    ):  # They may bring it.
-        module, command = recipe.runtime
-        usercode.require(module, f"This {plan.contract} model", command)
 
 
 def _shown_script(model: Fetched) -> str | None:
@@ -185,17 +180,21 @@ def _workers(model: Fetched, gpus: float) -> int | str:
     return "auto" if recipe.worker_a_core and not is_chosen else model.args.workers
 
 
-def _judge_paths(finding: Finding, recipe: Recipe, paths: list[str]) -> None:
+def _judge_paths(finding: Finding, model: Fetched, paths: list[str]) -> None:
     finding.facts["fixed_paths"] = paths
     for path in map(Path, paths):
-        if any(map(path.is_relative_to, recipe.fixed_paths)):
-            continue
-        if path.is_relative_to(TMP):
-            folder = Path(*path.parts[:3])
-            if recipe.keeps_tmp_content and len(path.parts) > 2 and folder.is_dir():
-                finding.warnings.append(f"{folder} exists on this machine, so all models share it.")
-        elif not path.exists():
+        if (
+            not any(map(path.is_relative_to, [TMP, *model.plan.recipe.fixed_paths]))
+            and not path.exists()
+        ):
             finding.warnings.append(
                 f"The code names {path}, which is not on this machine. If serving uses it, create "
                 "or mount it on every node."
             )
+    in_tmp = [path for path in paths if Path(path).is_relative_to(TMP)]
+    is_replaced = {**os.environ, **model.archive.env}.get(REPLACE_TMP_VARIABLE) == "1"
+    if in_tmp and not is_replaced and (obstacle := mounts.obstacle()):
+        finding.problems.append(
+            f"The code names {in_tmp[0]}, and this node cannot give a model its own /tmp: "
+            f"{obstacle}. If each such text is a path, set {REPLACE_TMP_VARIABLE}=1 in `env`."
+        )

@@ -15,7 +15,7 @@ MODEL_PATH, INGRESS_PATH = "rehost.deployments:model", "rehost.deployments:ingre
 def read(sources: Sequence[str], shared: Mapping[str, Any]) -> dict[str, Any] | None:
     """A Serve config, as opposed to a Cortex project's YAML."""
     for path in map(Path, sources):
-        if path.suffix not in (".yaml", ".yml") or not path.is_file():
+        if path.suffix.lower() not in (".yaml", ".yml") or not path.is_file():
             continue
         try:
             content = yaml.load(path.read_bytes(), yamls.Loader)

@@ -1,12 +1,18 @@
 """Which Python and packages a model will run on, as far as can be told without installing."""
 
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
-from ...handlers.planning import packages
-from ...handlers.planning.choices import Choice, choices, library_of
+from ...handlers.planning import images, packages, wanted
 from ...handlers.planning.names import package_for
 from ...handlers.planning.planner import Fetched
-from ...sources import environment, installed, pythons
+from ...handlers.planning.wanted import library_of
+from ...handlers.worker import usercode
+from ...sources import Outage, environment, installed, pythons, requirements
+from ...sources.building import Wanted
+from ...sources.installer import Installer
 from ...sources.pythons import Python
 from .finding import Finding
 from .scanning import Needs
@@ -14,94 +20,88 @@ from .scanning import Needs
 _WILL_INSTALL = "Loading will install"
 
 
-def judge_packages(finding: Finding, model: Fetched) -> Python:
-    """Returns the model's Python, or the one that its packages will be installed over."""
-    best, *others = choices(model)
-    found = environment.existing(best.wanted)
-    python = found.python if found else _likeliest_python(best)
-    unmet = [] if found else environment.unmet(best.wanted, python)
-    finding.facts |= {"python": python.version, "unmet_pins": unmet, "ignored_pins": []}
-    if found:
-        _note_libraries(finding, packages.Prepared(found, best).describe(model))
-        _judge_contracts_packages(finding, model, python)
-        return python
-    libraries = model.plan.libraries
-    named = {**libraries.inferred, **libraries.asked, **libraries.companions}
-    versions = {name: version for name, version in named.items() if _is_wanted(name, version, best)}
-    _note_libraries(finding, {"libraries": versions, "librariesReason": libraries.reason})
-    if best.wanted.pythons != (None,) and not model.args.python:
-        finding.facts["python"] = (
-            f"{libraries.python or python.minor}, or another that has their wheels,"
-        )
-    warning = f"{_WILL_INSTALL} {', '.join(unmet) or 'its packages'} for this model."
-    if best.has_inferred:
-        warning += " If that fails, it runs on the server's versions, whose answers may differ."
-    if pins := next((each.ignored_pins for each in others if each.ignored_pins), ()):
-        warning += f" If {', '.join(pins)} cannot be had, the server's version stands in."
-    if best.wanted.requirements:
-        warning += " To use what is installed instead, set `requirements: skip`."
-    finding.warnings.append(f"{warning} Only --load can tell whether it installs.")
-    return python
+@dataclass(frozen=True)
+class Forecast:
+    python: Python  # the model's, or the one that its packages will be installed over
+    coming: set[str] = field(default_factory=set)  # the packages that are yet to be installed
+    is_whole: bool = True  # or else others may come too
 
 
-def judge_imports(finding: Finding, model: Fetched, scanned: Needs) -> None:
-    coming, libraries = finding.facts["unmet_pins"], model.plan.libraries
-    names = {library_of(installed.name_of(each)) for each in installed.parsed(coming)}
+def judge_packages(finding: Finding, model: Fetched) -> Forecast:
+    """Raises `SourceError` if the installer finds that the packages cannot be had."""
+    asked, chosen = wanted.of(model), model.plan.libraries
+    if found := environment.existing(asked):
+        settle(finding, {"python": found.python.version, **packages.describe(model, found)})
+        _judge_contracts_packages(finding, model, found.python)
+        return Forecast(found.python)
+    with packages.explaining(model, asked):
+        forecast = _forecast(asked, tuple(model.archive.env.items()))
+    versions = {**(chosen.written_for if chosen.python else {}), **chosen.releases}
+    versions |= requirements.pins(asked.requirements)
+    shown = packages.SHOWN & set(map(library_of, forecast.coming))
+    finding.facts |= {
+        "python": model.args.python or chosen.python or forecast.python.version,
+        "unmet_pins": (unmet := environment.unmet(asked, forecast.python)),
+        "libraries": {name: version for name, version in versions.items() if name in shown},
+        "libraries_reason": packages.reason(model, asked),
+    }
+    what = "its image's packages" if chosen.python else ", ".join(unmet) or "its packages"
+    doubt = "" if forecast.is_whole else " Only --load can tell whether they can be had."
+    finding.warnings.append(f"{_WILL_INSTALL} {what} for this model.{doubt}")
+    return forecast
+
+
+def judge_imports(finding: Finding, model: Fetched, scanned: Needs, forecast: Forecast) -> None:
+    coming = set(map(library_of, forecast.coming))
     for module, certain in sorted(scanned.missing.items()):
-        package = package_for(module)
-        if package.lower() in names or module in [
-            *libraries.supplied,
-            *model.plan.recipe.runtime[:1],
-        ]:
+        package = package_for(module).lower()
+        if package in coming or not forecast.is_whole:
             continue
         finding.facts["missing_packages"].append(package)
-        fix = f"Add {package} to the model's `requirements`, or install it beside rehost."
-        # What is yet to be installed may bring the module under another name.
-        if certain and not coming:
+        fix = usercode.missing_advice(module, forecast.python.is_servers)
+        # A package that is yet to be installed may bring a module of another name.
+        if certain and (not coming or package in images.packages_of_any()):
             finding.problems.append(f"The code imports {module}, which is not installed. {fix}")
         else:
             finding.warnings.append(f"The code may import {module}, which is not installed. {fix}")
-    if "transformers" in names:
+    if "transformers" in coming or not forecast.is_whole:
         return
     for name, certain in sorted(scanned.removed.items()):
         (finding.problems if certain else finding.warnings).append(
             f"The code uses {name}, which the server's transformers does not have. Set `image` to "
-            "the endpoint's image and `libraries: image`."
+            "the endpoint's, without `libraries: server`."
         )
 
 
-def settle(finding: Finding, loaded: dict[str, Any]) -> None:
-    """Puts what a load has shown in place of what was expected."""
-    _note_libraries(finding, loaded)
-    finding.facts |= {"python": loaded["python"], "unmet_pins": []}
+def settle(finding: Finding, description: dict[str, Any]) -> None:
+    """Puts what an installed environment shows in place of what was expected."""
+    finding.facts |= {
+        "python": description["python"],
+        "unmet_pins": [],
+        "libraries": description["libraries"],
+        "libraries_reason": description["librariesReason"],
+    }
     kept = [each for each in finding.warnings if not each.startswith(_WILL_INSTALL)]
-    finding.warnings = list(dict.fromkeys([*kept, *loaded.get("warnings", [])]))
+    finding.warnings = list(dict.fromkeys([*kept, *description.get("warnings", [])]))
+
+
+@lru_cache
+def _forecast(asked: Wanted, env: tuple[tuple[str, str], ...]) -> Forecast:
+    # Reading a project's own requirements would run its setup.py.
+    projects = tuple(map(str, filter(Path.is_dir, requirements.local_paths(asked.requirements))))
+    lines = tuple(line for line in asked.requirements if not any(p in line for p in projects))
+    try:
+        found = environment.foresee(replace(asked, requirements=lines), Installer(dict(env)))
+    except Outage:
+        python = next(filter(None, map(pythons.find, asked.pythons)), None) or pythons.servers()
+        return Forecast(python, requirements.named(environment.unmet(asked, python)), False)
+    return Forecast(*found, is_whole=not projects)
 
 
 def _judge_contracts_packages(finding: Finding, model: Fetched, python: Python) -> None:
-    if model.plan.recipe.runtime:  # That has a message of its own.
-        return
     present = set(map(library_of, installed.Installed(python)))
-    for package in installed.parsed(model.plan.recipe.packages):
-        if installed.name_of(package) not in present:
-            finding.problems.append(
-                f"The model needs {package.name}, which is not installed. Add it to the model's "
-                "`requirements`, or install it beside rehost."
-            )
-
-
-def _note_libraries(finding: Finding, description: dict[str, Any]) -> None:
-    finding.facts |= {
-        "libraries": description["libraries"],
-        "libraries_reason": description["librariesReason"],
-        "ignored_pins": description.get("ignoredPins", []),
-    }
-
-
-def _likeliest_python(choice: Choice) -> Python:
-    return next(filter(None, map(pythons.find, choice.wanted.pythons)), None) or pythons.servers()
-
-
-def _is_wanted(library: str, version: str, choice: Choice) -> bool:
-    is_used = library in map(library_of, choice.wanted.packages)
-    return is_used and f"{library}=={version}" in choice.wanted.constraints
+    for name in sorted(requirements.named(model.plan.recipe.packages) - present):
+        finding.problems.append(
+            f"The model needs {name}, which the server lacks. Remove `libraries: server`, or "
+            "install it beside rehost."
+        )

@@ -3,17 +3,14 @@
 import asyncio
 import logging
 import time
-from functools import partial
 from typing import Any, Self
 
-from ...configs import LoadError
 from ...handlers import secrets
 from ...handlers.metrics import QueueMetrics
 from ...handlers.planning import packages, planner
-from ...handlers.planning.packages import Prepared
 from ...handlers.planning.planner import Fetched
 from ...handlers.worker.placement import Placement
-from . import sizing
+from . import gpu_memory, sizing
 from .launcher import Launcher
 from .parents import Parents
 from .pool import WorkerPool
@@ -50,55 +47,29 @@ class RunningModel:
         log.info("Contract %s, because %s.", plan.contract, plan.reason)
         for warning in plan.warnings:
             log.warning("%s", warning)
-        load = partial(cls._load, model, placement, metrics or QueueMetrics(), batcher, parents)
-        prepared = await asyncio.to_thread(packages.prepare, model)
-        try:
-            running = await load(prepared)
-        except LoadError as error:
-            if not prepared.moved_by_marks:
-                raise
-            # The marks are only a guess, and the script may need the server's versions.
-            try:
-                running = await load(await asyncio.to_thread(packages.prepare, model, error))
-            except LoadError:
-                raise error from None
-        for key, value in running.description.items():
-            if not (parents or key.startswith(("contract", "warnings"))):
-                log.info("%s: %s", key, value)
-        running.load_seconds = time.monotonic() - started
-        return running
-
-    @classmethod
-    async def _load(
-        cls,
-        model: Fetched,
-        placement: Placement,
-        metrics: QueueMetrics,
-        batcher: Batcher | None,
-        parents: Parents | None,
-        prepared: Prepared,
-    ) -> Self:
-        for warning in prepared.warnings:
-            log.warning("%s", warning)
+        environment = await asyncio.to_thread(packages.prepare, model)
         # Under `auto` each request says how many of the cores it may use.
         workers = model.args.workers
         threads = placement.threads if workers == "auto" else max(placement.threads // workers, 1)
         launcher = await asyncio.to_thread(
-            Launcher, model, placement, threads, prepared.environment, parents
+            Launcher, model, placement, threads, environment, parents
         )
-        running = cls(model, placement, launcher, metrics)
+        running = cls(model, placement, launcher, metrics or QueueMetrics())
         try:
             ready = await running.pool.start()
-        except BaseException as error:
+        except BaseException:
             await running.close()
-            if isinstance(error, LoadError) and prepared.warnings:
-                raise type(error)(" ".join([str(error), *prepared.warnings])) from None
             raise
         if ready.batched and batcher:
             running.queue.form_batches_with(batcher)
-        running.description = ready.description | await asyncio.to_thread(prepared.describe, model)
-        if warnings := [*model.plan.warnings, *prepared.warnings]:
-            running.description["warnings"] = list(map(secrets.for_caller, warnings))
+        libraries = await asyncio.to_thread(packages.describe, model, environment)
+        running.description = ready.description | libraries
+        for key, value in running.description.items():
+            if not (parents or key.startswith("contract")):
+                log.info("%s: %s", key, value)
+        if plan.warnings:
+            running.description["warnings"] = list(map(secrets.for_caller, plan.warnings))
+        running.load_seconds = time.monotonic() - started
         return running
 
     @property
@@ -145,8 +116,10 @@ class RunningModel:
             "loadSeconds": round(self.load_seconds, 1),
             "lastError": self.queue.last_error or pool.last_fault,
         }
-        if on_gpu := [w.gpu_memory_mb for w in workers if w.gpu_memory_mb is not None]:
-            found["gpuMemoryMb"] = sum(on_gpu)
+        if self._placement.gpu:
+            pids = sizing.with_descendants(roots)
+            if on_gpu := await asyncio.to_thread(gpu_memory.used_mb, pids):
+                found["gpuMemoryMb"] = on_gpu
         could_grow = not (pool.is_auto or self._placement.gpu)
         if could_grow and (advice := pool.demand.advice(time.monotonic())):
             found["advice"] = advice

@@ -56,7 +56,6 @@ class Worker(asyncio.Protocol):
         self.answered, self.started_at = 0, round(time.time())
         self.work_s = 0.0  # on all that it has answered
         self.idle_since = time.monotonic()
-        self.gpu_memory_mb: int | None = None
         self.batched, self.threads = False, 1
         self.ahead = SendAhead()
         self.is_leaving = False

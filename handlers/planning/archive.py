@@ -34,9 +34,12 @@ class Options:
     """The keys of `args` that contracts read, without pydantic."""
 
     source: str
+    contract: str | None
+    image: str | None
     api: str | None
     app: str | None
     command: Sequence[str] | None
+    libraries: str
     python: str | None
     requirements: str | Sequence[str]
     cpus: float | None

@@ -5,7 +5,6 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +18,13 @@ _DEVICE = re.compile(r"-(graviton|arm64|eia|cpu)$")
 class Image:
     name: str
     contract: str | None = None
-    version: Sequence[int] = ()  # of the row that stands for it
+    version: Sequence[int] = ()  # empty if rehost does not know what the image holds
     python: str | None = None
     libraries: Mapping[str, str] = field(default_factory=dict)  # a version may end in `.*`
-    bound: Sequence[str] = ()
-    has: Sequence[str] = ()
-    warning: str | None = None
+    has: Sequence[str] = ()  # its other packages, whose versions are open
+    is_lean: bool = False  # see images.toml
+    cuda: str | None = None
+    known_tags: Sequence[str] = ()
 
 
 def read(uri: str, contract_is_named: bool) -> Image:
@@ -34,46 +34,56 @@ def read(uri: str, contract_is_named: bool) -> Image:
     family = next((f for f in _table()["family"] if repository in f["repositories"]), None)
     if family is None:
         return _unknown(name, repository, contract_is_named)
-    contract, has = family["contract"], [*_table()["everywhere"], *family["has"]]
+    rows = {key: row for keys, row in family["rows"].items() for key in keys.split()}
     said = re.match(family["tag"], tag)
-    if not said:
-        warning = f"The image {name} shows no version, so the model's files decide. Give its tag."
-        return Image(name, contract, has=has, warning=warning)
-    version = numbers(said["version"])
-    key = min(family["rows"], key=lambda key: _distance(version, numbers(key)))
-    libraries = dict(family["rows"][key])
-    python, warning = libraries.pop("python"), None
-    if version[: len(numbers(key))] == numbers(key):
-        libraries |= {k: v for k, v in said.groupdict().items() if v and k != "version"}
-        if (minor := re.search(r"-py3(\d+)", tag)) and int(minor[1]) >= 8:
-            python = f"3.{minor[1]}"
-    else:
-        warning = f"The image {name} is unknown, so the nearest stands for it: {repository}:{key}."
+    version = numbers(said["version"]) if said else ()
+    keys = [key for key in rows if version[: len(numbers(key))] == numbers(key)]
+    if not (said and keys):
+        return Image(name, family["contract"], known_tags=list(rows))
+    key = max(keys, key=len)
+    libraries = dict(pin.split("==") for pin in rows[key].split())
+    libraries |= {k: v for k, v in said.groupdict().items() if v and k != "version"}
+    python = libraries.pop("python")
+    if (minor := re.search(r"-py3(\d+)", tag)) and int(minor[1]) >= 8:
+        python = f"3.{minor[1]}"
+    named_cuda = re.search(r"-(cu\d+)", tag)
     return Image(
-        name, contract, numbers(key), python, libraries, family.get("bound", ()), has, warning
+        name,
+        family["contract"],
+        numbers(key),
+        python,
+        libraries,
+        [*_table()["everywhere"], *family["has"]],
+        family.get("lean", False),
+        named_cuda[1] if named_cuda else _before(_table()["cuda"], libraries.get("torch", "99")),
     )
 
 
 def packages_of_any() -> set[str]:
-    return {*_table()["everywhere"], *(name for each in _table()["family"] for name in each["has"])}
+    families = _table()["family"]
+    rows = [row for family in families for row in family["rows"].values()]
+    lines = [*" ".join(rows).split(), *(name for family in families for name in family["has"])]
+    return {re.split("[<=]", line)[0] for line in [*lines, *_table()["everywhere"]]}
 
 
-def fits(library: str, version: str) -> list[str]:
-    """Limits on other packages that this release needs, and does not state."""
-    rows = _table()["fits"].get(library, {})
-    return next((row for before, row in rows.items() if numbers(version) < numbers(before)), [])
+def companions(library: str, version: str) -> list[str]:
+    """The packages that come with this release where there is no image, with their limits."""
+    return _before(_table()["companions"].get(library, {}), version) or []
 
 
 def numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)))
 
 
+def _before(rows: Mapping[str, Any], version: str) -> Any:
+    return next((row for end, row in rows.items() if numbers(version) < numbers(end)), None)
+
+
 def _unknown(name: str, repository: str, contract_is_named: bool) -> Image:
     if re.search(r"-neuronx?$", repository):
         raise Unsupported(f"args.image: {name} is for Inferentia, which rehost cannot run.")
     if contract_is_named:
-        warning = f"rehost does not know what {name} holds. List its packages in `requirements`."
-        return Image(name, has=sorted(packages_of_any()), warning=warning)
+        return Image(name)
     if repository in _table()["algorithms"]:
         raise Unsupported(f"args.image: {name} is a built-in algorithm, whose code is closed.")
     if reason := _table()["refused"].get(repository):
@@ -83,15 +93,6 @@ def _unknown(name: str, repository: str, contract_is_named: bool) -> Image:
         f"args.image: {name} is not an image that rehost knows. For a copy, name its original, one "
         f"of {known}. For your own container, set `app` or `command`. Otherwise remove `image`."
     )
-
-
-def _distance(version: Sequence[int], row: Sequence[int]) -> tuple[Any, ...]:
-    if version[: len(row)] == row:
-        return 0, -len(row)
-    # In an earlier major version the latest row is the nearest, and in a later one the first.
-    if version[0] != row[0]:
-        return 2, abs(version[0] - row[0]), [n if row[0] > version[0] else -n for n in row]
-    return 1, [abs(a - b) for a, b in zip_longest(version, row, fillvalue=0)]
 
 
 @cache

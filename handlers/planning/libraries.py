@@ -1,116 +1,163 @@
-"""Chooses a model's library versions, by its image or by the marks in its files."""
+"""Decides a model's libraries: its requirements, then its image, then its files, then the server's.
+
+Nothing stands in for a version that one of the first three names.
+"""
 
 import re
-import sys
-from collections.abc import Collection
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ...configs import ConfigError, ModelArgs
-from ...sources import layout
-from . import images, marks, outline
+from ...configs import ConfigError, LoadError, ModelArgs
+from ...sources import layout, requirements
+from . import images, marks
 from .archive import Archive
 from .images import Image
-from .names import package_for
 from .plan import Libraries, Recipe
 
-_COMPANIONS = ("numpy", "scipy", "pandas", "pillow", "pyarrow")
 _NOT_MODELS = (".h", ".jpeg", ".jpg", ".png", ".py", ".pyc", ".pyi", ".so", ".txt")
-_MAX_FILES = 5000
+_MAX_FILES = 5000  # A worker still notices a model of another release among the rest.
+_SKLEARN = "scikit-learn"
+_OLDEST_SKLEARN = "0.22.2.post1"  # 0.22 is the first with wheels for Python 3.8.
+_READS_NUMPY_2 = (1, 26, 1)
 
 
 def choose(
     args: ModelArgs, image: Image | None, archive: Archive, recipe: Recipe
 ) -> tuple[Libraries, list[str]]:
-    """The choice, and any doubts about it."""
-    script = archive.located(recipe.script)
+    """The choice, and what the operator should know of it. Raises `LoadError` if there is none."""
     files = [] if archive.from_hub else _candidates(archive.root)
-    read = {path: marks.read(path) for path in files[:_MAX_FILES]}
-    saved = {path: each for path, each in read.items() if each.versions or each.modules}
-    imports = outline.imported_through(script) | {
-        m for each in saved.values() for m in each.modules
-    }
-    imports -= {"rehost", *sys.stdlib_module_names, *_own_modules(archive, script)}
+    saved = {path: found for path in files if (found := marks.read(path)).is_model}
     pickled = sorted({name for each in saved.values() for name in each.submodules})
-    written_for = dict(image.libraries) if image else {}
     if args.libraries == "server":
-        reason = "`libraries` is server"
-        return Libraries(reason, sorted(imports), pickled=pickled, written_for=written_for), []
-    if args.libraries == "image" and not (image and image.libraries):
+        written_for = image.libraries if image else {}
+        return Libraries("`libraries` is server", pickled, written_for=written_for), []
+    if args.libraries == "image" and not (image and image.version):
         raise ConfigError(
             "args.libraries: `image` needs the key `image`, with a tag that rehost knows, such as "
             "pytorch-inference:1.13.1-cpu-py39."
         )
-    has = image.has if image else images.packages_of_any() if recipe.ran_in_an_image else ()
-    supplied = {module: package_for(module) for module in sorted(imports)}
-    held = written_for
-    if image and args.libraries == "auto":
-        kept = [*image.bound, *_COMPANIONS[:3]] if image.bound else []
-        held = {name: version for name, version in held.items() if name in kept}
-    inferred, reasons, warnings = _inferred(saved, held, archive)
-    if len(files) > _MAX_FILES and not (held or inferred):
-        warnings.append(
-            f"Only {_MAX_FILES} files were read for the release that saved them. Set `image`."
-        )
-    if image and held:
-        reasons.insert(0, f"they are those of {image.name}")
+    lines = requirement_lines(args, archive, recipe)
+    pins = requirements.pins(lines)
+    # A script that names its files tells which of them matter.
+    script = archive.located(recipe.script)
+    code = script.read_text(errors="replace") if script else ""
+    named = {path: each for path, each in saved.items() if path.name in code}
+    if image and image.version:
+        _require_wheels(image.libraries.get(_SKLEARN), f"The image {image.name} has", pins)
+        if "numpy" not in requirements.named(lines):
+            _require_readable_arrays(named, image)
+        return _of_image(image, recipe, pickled), _mismatches(named or saved, image, pins)
+    if image and (image.known_tags or (script and not lines and not args.python)):
+        raise _unknown(image)
+    releases, reasons = {}, []
+    for library in sorted({name for each in saved.values() for name in each.versions} - {*pins}):
+        path = _deciding_file(library, named, saved)
+        releases[library] = saved[path].versions[library]
+        reasons.append(f"{path.name} was saved by {library} {releases[library]}")
+        if library == _SKLEARN:
+            _require_wheels(releases[library], f"{path.name} was saved by", pins)
+    reason = "; ".join(reasons) or "no image or saved model names others than the server's"
+    return Libraries(reason, pickled, releases, checks_release=_SKLEARN not in pins), []
+
+
+def requirement_lines(args: ModelArgs, archive: Archive, recipe: Recipe) -> list[str]:
+    places = {fixed: archive.located(place) for fixed, place in recipe.fixed_paths.items()}
+    fixed_paths = {fixed: place for fixed, place in places.items() if place}
+    lines = list(args.requirements) if isinstance(args.requirements, list) else []
+    if args.requirements == "auto" and (path := archive.located(recipe.requirements_file)):
+        if archive.origin and path.is_relative_to(archive.root) and b"../" in path.read_bytes():
+            path = archive.origin / path.relative_to(archive.root)  # It names files outside.
+        lines += requirements.read(path, fixed_paths)
+    if args.requirements == "auto" and recipe.project:
+        lines.append(str(archive.located(recipe.project)))
+    return requirements.with_variables(lines, archive.env, archive.root, fixed_paths)
+
+
+def _of_image(image: Image, recipe: Recipe, pickled: Sequence[str]) -> Libraries:
+    needed = requirements.named(recipe.packages) & image.libraries.keys()
+    is_bare = image.is_lean and not recipe.script and recipe.loader.startswith(f"{image.contract}.")
+    if is_bare and not needed:
+        return Libraries(f"a model without a script takes nothing from {image.name}", pickled)
     return Libraries(
-        reason="; ".join(reasons) or "no image or saved model names others than the server's",
-        imports=sorted(imports),
-        supplied={module: package for module, package in supplied.items() if package in has},
-        asked={name: version for name, version in held.items() if name not in _COMPANIONS},
-        companions={name: version for name, version in held.items() if name in _COMPANIONS},
-        inferred=inferred,
-        on_demand=_on_demand([*held, *inferred], script),
-        pickled=pickled,
-        python=image.python if image and held else None,
-        written_for=written_for,
-    ), warnings
+        f"they are those of {image.name}",
+        pickled,
+        written_for=image.libraries,
+        python=image.python,
+        held=() if is_bare else [*image.libraries, *image.has],
+        cuda=image.cuda,
+    )
+
+
+def _unknown(image: Image) -> ConfigError:
+    if image.known_tags:
+        way_out = (
+            f"Name one of the versions {', '.join(image.known_tags)}; or replace `image` by "
+            f"`contract: {image.contract}`, and pin its packages in `requirements`"
+        )
+    else:
+        way_out = "List its packages in `requirements`"
+    return ConfigError(
+        f"args.image: rehost does not know what {image.name} holds. {way_out}; or set "
+        "`libraries: server` to use the server's, whose answers may differ."
+    )
 
 
 def _candidates(root: Path) -> list[Path]:
     """The files that may be saved models, the shallowest first."""
     found = [path for path in layout.files(root) if path.suffix not in _NOT_MODELS]
-    return sorted(found, key=lambda path: len(path.parts))
+    return sorted(found, key=lambda path: len(path.parts))[:_MAX_FILES]
 
 
-def _on_demand(libraries: Collection[str], script: Path | None) -> list[str]:
-    """What these import only once a script uses it, and their images had."""
-    if not (script and {"scikit-learn", "xgboost"} & set(libraries)):
-        return []
-    reads_arrow = re.search("parquet|feather", script.read_text(errors="replace"))
-    return ["pandas", "scikit-learn", *(["pyarrow"] if reads_arrow else [])]
+def _deciding_file(
+    library: str, named: Mapping[Path, marks.Marks], saved: Mapping[Path, marks.Marks]
+) -> Path:
+    def versions(files: Mapping[Path, marks.Marks]) -> dict[Path, str]:
+        return {p: each.versions[library] for p, each in files.items() if library in each.versions}
+
+    found = versions(named) or versions(saved)
+    if library != _SKLEARN:  # XGBoost reads what its earlier releases saved.
+        return max(found, key=lambda path: images.numbers(found[path]))
+    # This cannot give a wrong answer, since the worker refuses an estimator of another release.
+    largest = max(found, key=lambda path: path.stat().st_size)
+    if len({images.numbers(version)[:2] for version in versions(named).values()}) > 1:
+        savers = " and ".join(f"{path.name} by {version}" for path, version in found.items())
+        raise LoadError(
+            f"The script reads files that different releases of scikit-learn saved: {savers}. Set "
+            "`image` to the endpoint's, or pin the release that it ran in `requirements`, such as "
+            f"scikit-learn=={found[largest]}."
+        )
+    return largest
 
 
-def _inferred(
-    saved: dict[Path, marks.Marks], held: dict[str, str], archive: Archive
-) -> tuple[dict[str, str], list[str], list[str]]:
-    """The versions, why, and any doubts."""
-    inferred, reasons, warnings = {}, [], []
-    for library in sorted({name for each in saved.values() for name in each.versions}):
-        files = {
-            each.versions[library]: path.relative_to(archive.root)
-            for path, each in reversed(saved.items())
-            if library in each.versions
-        }
-        newest = max(files, key=images.numbers)  # Later releases read more files.
-        if library in held:
-            if images.numbers(newest)[:2] != images.numbers(held[library])[:2]:
-                warnings.append(
-                    f"{files[newest]} was saved by {library} {newest}, and the image has "
-                    f"{held[library]}, which is used. Remove `image` to use the file's own."
-                )
-            continue
-        inferred[library] = newest
-        reasons.append(f"{files[newest]} was saved by {library} {newest}")
-        if len({images.numbers(version)[:2] for version in files}) > 1:
-            warnings.append(
-                f"The files were saved by {library} {' and '.join(files)}, and {newest} is used. "
-                "Pin another in `requirements`."
+def _require_wheels(version: str | None, subject: str, pins: Mapping[str, str]) -> None:
+    if version and _SKLEARN not in pins and images.numbers(version) < (0, 22):
+        raise LoadError(
+            f"{subject} scikit-learn {version}, which has no wheel for Python 3.8 or later. To run "
+            f"on the nearest release that has, add scikit-learn=={_OLDEST_SKLEARN} to the model's "
+            "`requirements`, and compare its answers with `rehost replay`."
+        )
+
+
+def _require_readable_arrays(named: Mapping[Path, marks.Marks], image: Image) -> None:
+    version = image.libraries.get("numpy", "2")
+    for path, each in named.items():
+        is_from_2 = any(re.match(r"numpy\._core\b", name) for name in each.submodules)
+        if is_from_2 and images.numbers(version) < _READS_NUMPY_2:
+            raise LoadError(
+                f"{path.name} was saved by numpy 2, which the image's numpy {version} cannot read. "
+                "Add the endpoint's numpy to `requirements`, or remove `image`."
             )
-    return inferred, reasons, warnings
 
 
-def _own_modules(archive: Archive, script: Path | None) -> set[str]:
-    folders = {archive.root, *([script.parent] if script else [])}
-    paths = [path for folder in folders for path in layout.entries(folder)]
-    return {p.stem for p in paths if p.suffix == ".py" or (p / "__init__.py").is_file()}
+def _mismatches(
+    saved: Mapping[Path, marks.Marks], image: Image, pins: Mapping[str, str]
+) -> list[str]:
+    """The endpoint answered with the image's release too, but the operator may not know."""
+    return [
+        f"{path.name} was saved by {library} {version}, and the image has {held}, which is used."
+        for path, each in saved.items()
+        for library, version in each.versions.items()
+        if library not in pins
+        and (held := image.libraries.get(library))
+        and images.numbers(version)[:2] != images.numbers(held)[:2]
+    ][:3]

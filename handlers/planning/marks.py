@@ -16,7 +16,9 @@ from typing import Any, BinaryIO
 _BLOCK, _OVERLAP = 1 << 22, 512
 _MAX_BLOCKS = 512
 _BLOCKS_WITH_NAMES = 4  # Searching for modules is slow, and a pickle names its classes early.
-_PICKLE = re.compile(rb"\x80[\x02-\x05]")
+# Protocols 0 and 1 have no header, and begin an object with its class or its reconstructor.
+_PICKLE = re.compile(rb"\x80[\x02-\x05]|\(?[ci][\w.]+\n\w+\n[pq(]|\([dl]p\d\n|[}\]]q[\0\1]")
+_NPY = re.compile(rb"\x93NUMPY[^\n]*'\|O'[^\n]*\n")  # An array of objects is a pickle.
 _OLD_TORCH = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46"
 
 # A module before a class's name, in protocols 2 and 3, and in 4 and 5.
@@ -27,6 +29,7 @@ _MODULE = re.compile(
 _SKLEARN = re.compile(
     rb"_sklearn_version(?:\x94|q.|r....)?(?:\x95.{8})?(?:[\x8cU](.)|X(.)\0\0\0)", re.DOTALL
 )
+_SKLEARN_AS_TEXT = re.compile(rb"_sklearn_version'?\np\d+\n(?:V|S')([\w.+]+)")
 _XGBOOST_JSON = re.compile(rb'\s*\{\s*"(learner|Config)"|\{L\0{7}.(learner|Config)', re.DOTALL)
 _XGBOOST_VERSIONS = (
     re.compile(rb'"version":\s*\[\s*(\d+),\s*(\d+),\s*(\d+)\s*\]'),
@@ -44,6 +47,10 @@ class Marks:
     submodules: set[str] = field(default_factory=set)  # the same in full
     versions: dict[str, str] = field(default_factory=dict)  # by package; one may end in `.*`
     is_booster: bool = False  # XGBoost's own model, as opposed to an object that holds one
+
+    @property
+    def is_model(self) -> bool:
+        return bool(self.versions or self.modules)
 
 
 @dataclass(frozen=True)
@@ -75,8 +82,8 @@ def read(path: Path) -> Marks:
             file.seek(max(path.stat().st_size - _OVERLAP, 0))
             return Marks(versions=_xgboost_version(file.read()), is_booster=True)
         if not start.startswith(_OLD_TORCH):
-            file.seek(0)
-            return _of_pickle(_blocks(file, start))
+            offset = file.seek(header.end() if (header := _NPY.match(start)) else 0)
+            return _of_pickle(_blocks(file, start[offset:]))
     return Marks()
 
 
@@ -86,20 +93,13 @@ def _of_pickle(blocks: Iterator[bytes]) -> Marks:
         if number == 0:
             if not _PICKLE.match(block):
                 break
-            found.is_booster = bool(
-                re.search(rb"xgboost\.core.{1,3}Booster", block[:48], re.DOTALL)
-            )
+            found.is_booster = bool(re.search(rb"(?s)xgboost\.core.{1,3}Booster", block[:56]))
         last = last[-_OVERLAP:] + block
         if number < _BLOCKS_WITH_NAMES:
             found.submodules |= {(old or new).decode() for old, new in _MODULE.findall(last)}
             found.modules |= {name.partition(".")[0] for name in found.submodules}
-        if (key := _SKLEARN.search(last)) and key.end() + ord(key[1] or key[2]) <= len(last):
-            version = last[key.end() :][: ord(key[1] or key[2])].decode(errors="replace")
-            # A development build's nearest release.
-            if release := re.match(r"\d+\.\d+(\.\d+(\.post\d+)?)?", version):
-                exact = version if release[0] == version else f"{release[0]}.*"
-                found.versions.setdefault("scikit-learn", exact)
-                found.modules.add("sklearn")
+        if version := _sklearn_version(last):
+            found.versions.setdefault("scikit-learn", version)
         if "xgboost" in found.modules:
             found.versions.update(_xgboost_version(last))
     if "xgboost" in found.modules:
@@ -107,7 +107,18 @@ def _of_pickle(blocks: Iterator[bytes]) -> Marks:
     return found if last else Marks()
 
 
+def _sklearn_version(content: bytes) -> str | None:
+    if (key := _SKLEARN.search(content)) and key.end() + ord(key[1] or key[2]) <= len(content):
+        version = content[key.end() :][: ord(key[1] or key[2])].decode(errors="replace")
+    else:
+        version = key[1].decode() if (key := _SKLEARN_AS_TEXT.search(content)) else ""
+    # A development build is taken for its nearest release.
+    release = re.match(r"\d+\.\d+(\.\d+(\.post\d+)?)?", version)
+    return release and (version if release[0] == version else f"{release[0]}.*")
+
+
 def _xgboost_version(content: bytes) -> dict[str, str]:
+    content = content.replace(b"\\u0000", b"\0")  # As protocol 0 writes it.
     for pattern, number in zip(_XGBOOST_VERSIONS, (int, ord)):
         if found := pattern.search(content):
             return {"xgboost": ".".join(str(number(part)) for part in found.groups())}

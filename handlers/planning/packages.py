@@ -1,102 +1,67 @@
-"""Gets a planned model its Python and packages on this node, or the nearest that will do."""
+"""Gets a planned model its Python and packages on this node, or says why it cannot have them."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from ...configs import LoadError
 from ...sources import Outage, SourceError, environment, installed, pythons, requirements
 from ...sources.building import Wanted
 from ...sources.environment import Environment
 from ...sources.installed import Installed, name_of
 from ...sources.installer import Installer
-from .choices import Choice, choices, library_of
+from . import wanted
 from .planner import Fetched
 
-_SHOWN = {
+SHOWN = {
     "mxnet", "numpy", "pandas", "scikit-learn", "scipy", "tensorflow", "torch", "transformers",
     "xgboost",
 }  # fmt: skip
-_SHOWN_MODULES = {*_SHOWN, "sklearn"}
 
 
-@dataclass(frozen=True)
-class Prepared:
-    environment: Environment
-    choice: Choice
-    warnings: list[str] = field(default_factory=list)
-
-    @property
-    def moved_by_marks(self) -> bool:
-        return self.choice.has_inferred and self.environment.python != self.environment.base
-
-    def describe(self, model: Fetched) -> dict[str, Any]:
-        packages, wanted = Installed(self.environment.python), self.choice.wanted
-        pinned = list(installed.parsed(requirements.packages(wanted.requirements)))
-        named = [
-            *wanted.packages,
-            *packages.owners(_SHOWN_MODULES & {*model.plan.libraries.imports}),
-        ]
-        used = packages.closure([*installed.parsed(named), *pinned])
-        names = {name_of(each) for each in used if library_of(name_of(each)) in _SHOWN}
-        names = {*names, *map(name_of, pinned)} & packages.keys() - set(wanted.left_out)
-        reason = model.plan.libraries.reason
-        if pinned:
-            reason += "; the model's requirements come first"
-        if self.choice.given_up:
-            reason += f"; but it runs without {' and '.join(self.choice.given_up)}"
-        found: dict[str, Any] = {
-            "libraries": {library_of(name): packages[name].version for name in sorted(names)},
-            "librariesReason": reason,
-        }
-        if self.choice.ignored_pins:
-            found["ignoredPins"] = list(self.choice.ignored_pins)
-        return found
-
-
-def prepare(model: Fetched, failure_on_inferred: LoadError | None = None) -> Prepared:
+def prepare(model: Fetched) -> Environment:
     """Blocks while it installs. Raises `SourceError` with the way out."""
-    installer, failures = Installer(model.archive.env), []
-    options = [each for each in choices(model) if not (failure_on_inferred and each.has_inferred)]
-    for choice in options:
-        try:
-            found = environment.obtain(choice.wanted, installer)
-        except SourceError as error:
-            failures.append(error)
-            continue
-        if failure_on_inferred:
-            return Prepared(
-                found,
-                choice,
-                [_warning(choice, f"Loading with that failed: {failure_on_inferred}")],
+    asked = wanted.of(model)
+    with explaining(model, asked):
+        return environment.obtain(asked, Installer(model.archive.env))
+
+
+def describe(model: Fetched, found: Environment) -> dict[str, Any]:
+    packages, asked = Installed(found.python), wanted.of(model)
+    listed = requirements.packages(asked.requirements)
+    used = packages.closure(installed.parsed([*asked.packages, *asked.preinstalled, *listed]))
+    names = {name_of(each) for each in used if wanted.library_of(name_of(each)) in SHOWN}
+    names = (names | requirements.named(listed)) & packages.keys() - set(asked.left_out)
+    return {
+        "libraries": {wanted.library_of(name): packages[name].version for name in sorted(names)},
+        "librariesReason": reason(model, asked),
+    }
+
+
+def reason(model: Fetched, asked: Wanted) -> str:
+    first = "; the model's requirements come first" if asked.requirements else ""
+    return model.plan.libraries.reason + first
+
+
+@contextmanager
+def explaining(model: Fetched, asked: Wanted) -> Iterator[None]:
+    """Adds to the installer's error what is lacking, and the ways out."""
+    try:
+        yield
+    except SourceError as error:
+        chosen, is_outage = model.plan.libraries, isinstance(error, Outage)
+        ways = ["fill the cache with `rehost check --load` where it is in reach"] * is_outage
+        if "sklearn" in requirements.packages(asked.requirements):
+            ways.append("write scikit-learn for sklearn, its retired name, in `requirements`")
+        elif asked.requirements:
+            ways.append(
+                "list other packages under `requirements`, which replaces the archive's file, or "
+                "set `requirements: skip` to go without"
             )
-        if failures and choice.given_up:
-            return Prepared(found, choice, [_warning(choice, f"Installing failed: {failures[0]}")])
-        return Prepared(found, choice)
-    raise _explained(model, options[-1].wanted, failures)
-
-
-def _warning(choice: Choice, cause: str) -> str:
-    lacking = " and ".join(choice.given_up)
-    return f"The model runs without {lacking}, so its answers may differ. {cause}"
-
-
-def _explained(model: Fetched, wanted: Wanted, failures: list[SourceError]) -> SourceError:
-    home = pythons.find(model.args.python)
-    lacking = ", ".join(environment.unmet(wanted, home)) if home else "The model's packages"
-    is_outage = any(isinstance(each, Outage) for each in failures)
-    ways = ["fill the cache with `rehost check --load` where it is in reach"] if is_outage else []
-    if wanted.requirements:
-        ways.append(
-            "change the pin by listing packages under `requirements`, or set `requirements: skip` "
-            "to use the packages already installed"
-        )
-    if model.plan.libraries.asked:
-        ways.append(
-            "set `libraries: server` to use the server's versions, whose answers may differ"
-        )
-    if "sklearn" in requirements.packages(wanted.requirements):
-        ways = ["write scikit-learn for sklearn, its retired name, in a list under `requirements`"]
-    cause = ", as the package index is out of reach" if is_outage else ""
-    reason = failures[0] if is_outage else failures[-1]
-    advice = f" To go on, {'; or '.join(ways)}." if ways else ""
-    return SourceError(f"{lacking} cannot be installed{cause}. {reason}{advice}")
+        if chosen.python or chosen.releases:
+            ways.append("set `libraries: server` to use the server's, whose answers may differ")
+        lacking = environment.unmet(asked, pythons.find(model.args.python) or pythons.servers())
+        subject = ", ".join(lacking) if lacking and not chosen.python else "The model's packages"
+        cause = ", as the package index is out of reach" if is_outage else ""
+        why = f" They are needed as {chosen.reason}." if chosen.python or chosen.releases else ""
+        advice = f" To go on, {'; or '.join(ways)}." if ways else ""
+        raise type(error)(f"{subject} cannot be installed{cause}. {error}{why}{advice}") from None

@@ -25,8 +25,8 @@ class Recipe:
     states_parameters: bool = False  # whether its code may choose a batch transform's settings
     runs_jobs: bool = False  # its resources are then for each job's workers
 
-    ran_in_an_image: bool = False  # whose packages its code may import without listing them
     requirements_file: str | None = None
+    project: str | None = None  # a folder to install with the requirements, as `pip install .` does
     replaced_packages: Sequence[str] = ()  # left out of the requirements: rehost does their job
     packages: Sequence[str] = ()  # what the contract needs
     runtime: Sequence[str] = ()  # an optional module that it needs, and how to install that
@@ -48,15 +48,14 @@ class Libraries:
     """What a model's image and files say of its packages. A version may end in `.*`."""
 
     reason: str
-    imports: Sequence[str]  # the modules from outside that its code and pickles need
-    supplied: Mapping[str, str] = field(default_factory=dict)  # the image's packages, by module
-    asked: Mapping[str, str] = field(default_factory=dict)  # the image's, which it must have
-    companions: Mapping[str, str] = field(default_factory=dict)  # the image's, if they can be had
-    inferred: Mapping[str, str] = field(default_factory=dict)  # from the marks in its files
-    on_demand: Sequence[str] = ()  # that those libraries may import, if they can be had
     pickled: Sequence[str] = ()  # the modules that its pickles name, in full
-    python: str | None = None  # the image's
-    written_for: Mapping[str, str] = field(default_factory=dict)  # all of the image's, used or not
+    releases: Mapping[str, str] = field(default_factory=dict)  # that saved its files, to run on
+    checks_release: bool = False  # whether an estimator that another release saved is refused
+
+    written_for: Mapping[str, str] = field(default_factory=dict)  # the versions in its image
+    python: str | None = None  # the image's, if the model runs on the image's libraries
+    held: Sequence[str] = ()  # the image's packages to install, beside the contract's
+    cuda: str | None = None  # the image's build of torch for a GPU
 
 
 @dataclass(frozen=True)

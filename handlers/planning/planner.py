@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from ...configs import ConfigError, LoadError, ModelArgs
 from .. import secrets
-from . import fetching, images, libraries, outline, preload, registry
+from . import families, fetching, images, libraries, outline, preload, registry
 from .archive import Archive, Options
 from .contract import Contract
 from .images import Image
@@ -47,6 +47,10 @@ def plan(given: ModelArgs) -> Fetched:
         raise
     if advice and recipe.script and not recipe.hooks:
         raise LoadError(advice)
+    if advice and not (recipe.script or args.contract or image):
+        raise LoadError(
+            f"{advice} To serve the model's file alone, set `contract: {contract.name}`."
+        )
     args = args.with_defaults(recipe.settings)
     if args.envelope and not recipe.registered_as:
         raise ConfigError(f"args.envelope is for a TorchServe handler, not for {contract.name}.")
@@ -54,14 +58,6 @@ def plan(given: ModelArgs) -> Fetched:
         args = args.with_defaults({"workers": "auto"})
     _check_syntax(archive.located(recipe.script), args)
     chosen, doubts = libraries.choose(args, image, archive, recipe)
-    warnings = [image and image.warning, *recipe.warnings, *doubts]
-    if recipe.rival and not (args.contract or image):
-        warnings.append(
-            f"The contract {contract.name} is a guess. If the model ran under {recipe.rival}, "
-            "whose default hooks answer differently, set `image` or `contract`."
-        )
-    if advice and not recipe.script:
-        warnings.append(f"It is served as {contract.name}, whose replies may differ. {advice}")
     made = Plan(
         given=given.model_dump(exclude_unset=True),
         settings=args.model_dump(),
@@ -71,7 +67,7 @@ def plan(given: ModelArgs) -> Fetched:
         recipe=recipe,
         libraries=chosen,
         image_version=archive.image_version,
-        warnings=list(filter(None, warnings)),
+        warnings=[*recipe.warnings, *doubts],
         preload=preload.libraries(recipe, archive, chosen.pickled, args.workers),
     )
     return _fetched(made, args, archive)
@@ -119,6 +115,8 @@ def _contract(args: ModelArgs, archive: Archive) -> tuple[Contract, str, Image |
         found = found or registry.detected(archive, in_any_image=True)
         image = images.read(args.image, contract_is_named=bool(found))
         found = found or (registry.named(str(image.contract)), f"the image is {image.name}")
+    if not found:
+        families.refuse_unknown(archive)
     contract, reason = found or registry.detect(archive)
     return contract, reason, image
 

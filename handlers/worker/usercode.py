@@ -61,6 +61,14 @@ def extra(name: str) -> str:
     return f"pip install '.[{name}]' in rehost's checkout"
 
 
+def missing_advice(module: str, on_servers_python: bool) -> str:
+    beside = ", or install it beside rehost" if on_servers_python else ""
+    return (
+        f"Add the package {package_for(module)} to the model's `requirements`{beside}. If the "
+        "endpoint's image had it, setting `image` brings it too."
+    )
+
+
 def explain(error: BaseException, workspace: Path, on_servers_python: bool) -> str:
     """Why a load failed, with the last line of the user's code that was involved."""
     if isinstance(error, LoadError):
@@ -72,6 +80,5 @@ def explain(error: BaseException, workspace: Path, on_servers_python: bool) -> s
             message = f"{file}, line {frame.lineno}, in {frame.name}: {message}"
             break
     if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
-        message += f". Add the package {package_for(error.name)} to the model's `requirements`"
-        message += ", or install it beside rehost." if on_servers_python else "."
+        message += f". {missing_advice(error.name, on_servers_python)}"
     return message + repairs.advice(error)

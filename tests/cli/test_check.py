@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from ray.serve.schema import ServeDeploySchema
 from rehost.cli.check import naming
 from support import REPOSITORY, cluster, cortex, rehost, releases, tar, write
+from support.wheels import wheel
 
 ECHO = "def model_fn(d): pass\ndef transform_fn(m, body, c, a): return body\n"
 
@@ -53,7 +54,7 @@ def test_forty_archives_become_a_config_and_a_corrupt_one_is_left_out(tmp_path):
     assert "job-0" in (tmp_path / "serve.yaml").read_text()
 
 
-def test_what_each_model_needs(tmp_path):
+def test_what_each_model_needs(tmp_path, monkeypatch):
     files = {
         "absent/inference.py": f"import helper, sagemaker_inference\n{ECHO}",
         "absent/helper.py": "import bs4\ntry: import apex\nexcept ImportError: pass",
@@ -65,6 +66,7 @@ def test_what_each_model_needs(tmp_path):
         "misnamed/serve.py": ECHO,
         "both/inference.py": f"{ECHO}def predict_fn(d, m): pass",
     }
+    monkeypatch.setenv("UV_OFFLINE", "1")
     found = checked(write(tmp_path / "all", files), "--write", tmp_path / "serve.yaml")
     assert [name for name, each in found.items() if not each["ok"]] == [
         "absent",
@@ -74,7 +76,7 @@ def test_what_each_model_needs(tmp_path):
     assert found["absent"]["missing_packages"] == ["apex", "beautifulsoup4"]
     assert len(found["absent"]["problems"]) == 1
     assert found["pinned"]["unmet_pins"] == ["dial==1.0", "ray==1.13"]
-    assert "If ray==1.13 cannot be had" in found["pinned"]["warnings"][0]
+    assert "Only --load can tell whether they can be had" in found["pinned"]["warnings"][0]
     assert found["paths"]["fixed_paths"] == ["/mnt/efs/gone", "/opt/ml/model/w"]
     assert ["/mnt/efs/gone" in warning for warning in found["paths"]["warnings"]] == [True]
     assert (found["gpu"]["gpus"], found["either"]["gpus"]) == (1, 0)
@@ -142,18 +144,19 @@ def test_an_s3_prefix_with_a_script_and_variables_from_outside(tmp_path, s3, mon
 
 def test_a_load_fills_the_cache_for_a_node_with_no_index(tmp_path, monkeypatch):
     monkeypatch.setenv("REHOST_CACHE", str(tmp_path / "cache"))
+    for name, value in releases.PIP.items():
+        monkeypatch.setenv(name, value)
     releases.save("sagemaker-scikit-learn:1.0-1", tmp_path)
     code = "import joblib\ndef model_fn(d): return joblib.load(d + '/model.joblib')"
     write(tmp_path / "forest", {"inference.py": code})
     (before,) = checked(tmp_path / "forest").values()
     assert before["libraries"] == {"scikit-learn": "1.0.2"}
     assert "model.joblib was saved by scikit-learn 1.0.2" in before["libraries_reason"]
-    assert "whose answers may differ" in before["warnings"][0]
+    assert "Loading will install" in before["warnings"][0]
     config = cluster.config(8000, [cluster.ingress(), cluster.model("trees", "forest")])
     (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
-    monkeypatch.setenv("PIP_NO_INDEX", "1")
-    for wheels in (releases.PIP["PIP_FIND_LINKS"], ""):
-        monkeypatch.setenv("PIP_FIND_LINKS", wheels)
+    for cache in (releases.PIP["UV_CACHE_DIR"], tmp_path / "empty"):
+        monkeypatch.setenv("UV_CACHE_DIR", str(cache))
         after = checked("serve.yaml", "--load", cwd=tmp_path)["trees"]
         assert (after["python"][:4], after["libraries"]["scikit-learn"], after["warnings"]) == (
             "3.8.",
@@ -177,9 +180,9 @@ def test_each_kind_of_container_in_one_folder(tmp_path):
         "tf-a": "tensorflow", "tf-b": "tensorflow", "trees": "xgboost"
     }  # fmt: skip
     assert "`app: predictor:app`" in found["own"]["problems"][0]
-    assert [
-        "AdamW" in each and "`libraries: image`" in each for each in found["old"]["problems"]
-    ] == [True]
+    assert ["AdamW" in each and "Set `image`" in each for each in found["old"]["problems"]] == [
+        True
+    ]
     assert checked(tmp_path / "own", "--app", "predictor:app")["own"]["contract"] == "web"
 
 
@@ -248,3 +251,46 @@ def test_a_configs_variables_stay_as_typed(tmp_path):
     text = "applications:\n- import_path: rehost.deployments:model\n  args: {source: m, env: {V: 1.10, N: 012345}}"
     (tmp_path / "serve.yaml").write_text(text)
     assert checked("serve.yaml", "--load", cwd=tmp_path)["default"]["problems"] == []
+
+
+def test_requirements_are_resolved_without_installing_them(tmp_path, monkeypatch):
+    for name, requires in (("bundled", ["inner"]), ("inner", []), ("left", ["inner==2"])):
+        wheel(tmp_path / "wheels", name, "1.0", requires)
+    models = {
+        "fits": ("import bundled, inner", tmp_path / "wheels/bundled-1.0-py3-none-any.whl"),
+        "lacks": ("import inner, torchvision", "inner"),
+        "conflicts": ("", "left"),
+        "unknown": ("", "absent==1.0"),
+    }
+    for name, (imports, line) in models.items():
+        write(
+            tmp_path / "all" / name,
+            {"inference.py": f"{imports}\n{ECHO}", "requirements.txt": str(line)},
+        )
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path / "wheels"))
+    found = checked(tmp_path / "all")
+    assert (found["fits"]["ok"], found["fits"]["missing_packages"]) == (True, [])
+    assert "Add the package torchvision" in found["lacks"]["problems"][0]
+    assert "inner==2" in found["conflicts"]["problems"][0]
+    assert "absent==1.0 cannot be installed" in found["unknown"]["problems"][0]
+
+
+def test_a_load_without_a_gpu_says_what_it_could_not_try(tmp_path, monkeypatch):
+    files = {
+        "either/inference.py": ECHO,
+        "needs/inference.py": f"raise RuntimeError('Found no NVIDIA driver')\n{ECHO}",
+        "broken/inference.py": f"1 / 0\n{ECHO}",
+    }
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    found = checked(write(tmp_path, files), "--load", "--env", "USE_GPU=1")
+    assert all("has no GPU" in each["warnings"][0] for each in found.values())
+    assert {name: (each["ok"], bool(each["unchecked"])) for name, each in found.items()} == {
+        "either": (True, False), "needs": (True, True), "broken": (False, False)
+    }  # fmt: skip
+
+
+def test_a_folder_of_another_family_is_one_refused_model(tmp_path):
+    files = {"flow/MLmodel": "", "flow/data/model/saved_model.pb": "", "echo/inference.py": ECHO}
+    found = checked(write(tmp_path, files))
+    assert (list(found), "MLflow" in found["flow"]["problems"][0]) == (["echo", "flow"], True)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from rehost.sources import SourceError, requirements
-from support import OFFLINE_PIP, write
+from support import OFFLINE_PIP, indexes, write
 from support.installs import python_with
 from support.wheels import wheel
 
@@ -23,9 +23,11 @@ def test_files_are_read_as_people_save_them(tmp_path):
     text = (
         "# note\r\nnumpy>=1 \\\r\n --hash=sha256:00  # why\r\n\r\n-r more.txt\r\n./lib/own.whl\r\n"
     )
-    files = {"r.txt": text.encode("utf-16"), "more.txt": "\ufeffsix", "lib/own.whl": ""}
+    files = {"r.txt": text.encode("utf-8-sig"), "more.txt": "\ufeffsix", "lib/own.whl": ""}
     found = [line.split() for line in requirements.read(write(tmp_path, files) / "r.txt")]
     assert found == [["numpy>=1", "--hash=sha256:00"], ["six"], [str(tmp_path / "lib/own.whl")]]
+    with pytest.raises(SourceError, match="r.txt is saved as UTF-16"):
+        list(requirements.read(write(tmp_path, {"r.txt": text.encode("utf-16")}) / "r.txt"))
 
 
 def test_nothing_is_built_when_everything_is_installed():
@@ -101,3 +103,50 @@ def test_pips_own_file_of_settings_applies_and_its_password_is_not_shown(tmp_pat
     with pytest.raises(SourceError, match="127.0.0.1:9") as raised:
         python_with(["elsewhere"], env | {"PIP_CONFIG_FILE": str(tmp_path / "index.conf")})
     assert "hunter2" not in str(raised.value)
+
+
+@pytest.fixture
+def origin(spawn, tmp_path):
+    """Serves a model that answers with the version of `inhouse` that it was given."""
+    code = "import inhouse\ndef model_fn(d): pass\ndef transform_fn(m, b, c, a): return inhouse.VERSION"
+    for index, version in (("public", "9.0"), ("private", "1.0"), ("private", "2.0")):
+        wheel(tmp_path / index / "simple/inhouse", "inhouse", version)
+
+    def origin(text, files=None, **env):
+        source = write(
+            tmp_path / "m", {"inference.py": code, "requirements.txt": text, **(files or {})}
+        )
+        return spawn(source, env={"PIP_CONFIG_FILE": "/dev/null", **env})("1").text
+
+    return origin
+
+
+def test_a_requirement_comes_from_the_index_that_pip_would_use(origin, tmp_path, monkeypatch):
+    with (
+        indexes.serving(tmp_path / "public") as public,
+        indexes.serving(tmp_path / "private") as own,
+    ):
+        monkeypatch.setenv("PIP_INDEX_URL", public)
+        assert origin("inhouse") == "9.0"
+        assert origin("inhouse", PIP_INDEX_URL=own) == "2.0"
+        assert origin(f"--index-url {own}\ninhouse") == "2.0"
+        limits = {"limits.txt": "inhouse<2"}
+        assert (
+            origin(f"-i {own}\ninhouse", limits, PIP_CONSTRAINT="/opt/ml/model/limits.txt") == "1.0"
+        )
+        monkeypatch.setenv("PIP_CONSTRAINT", str(tmp_path / "m/limits.txt"))
+        assert origin(f"-i {own}\ninhouse>=1") == "1.0"
+        with pytest.raises(SourceError, match="PIP_UPGRADE is not supported"):
+            origin("inhouse>=0", PIP_UPGRADE="1")
+
+
+def test_codeartifact_is_the_index_where_the_endpoint_names_it(origin, tmp_path, monkeypatch):
+    arn = "arn:aws:codeartifact:us-east-1:123456789012:repository/team/wheels"
+    with indexes.serving(tmp_path / "private", token="hush") as own:
+        monkeypatch.setenv("AWS_ENDPOINT_URL_CODEARTIFACT", own.removesuffix("/simple"))
+        assert origin("inhouse", CA_REPOSITORY_ARN=arn) == "2.0"
+        with pytest.raises(SourceError, match="absent") as raised:
+            origin("absent", CA_REPOSITORY_ARN=arn)
+        assert "hush" not in str(raised.value)
+    with pytest.raises(SourceError, match="not the ARN"):
+        origin("inhouse", CA_REPOSITORY_ARN="wheels")

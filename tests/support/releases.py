@@ -5,7 +5,11 @@ import subprocess
 
 from . import ASSETS, REPOSITORY
 
-PIP = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(ASSETS / "wheels-old")}
+# `make setup` fills this cache of uv's, from which the tests install with no network.
+PIP = {"UV_OFFLINE": "1", "UV_CACHE_DIR": str(ASSETS / "uv")}
+# These two share the tests' one old torch.
+PYTORCH = "pytorch-inference:1.13.1-cpu-py39"
+HUGGING_FACE = "huggingface-pytorch-inference:1.13.1-transformers4.26.0-cpu-py39-ubuntu20.04"
 # By image: its Python, and its packages.
 IMAGES = {
     "sagemaker-scikit-learn:0.23-1": ("3.8", "scikit-learn==0.23.2 numpy==1.19.2 scipy==1.5.3 pandas==1.1.3"),
@@ -15,8 +19,6 @@ IMAGES = {
     "sagemaker-xgboost:1.2-1": ("3.8", "xgboost==1.2.0 numpy==1.21.6 scipy==1.5.3"),
     "sagemaker-xgboost:1.7-1": ("3.9", "xgboost==1.7.4 numpy==1.24.1 scipy==1.8.0"),
 }  # fmt: skip
-# What rehost installs over the server's own Python, where a model's files are its only guide.
-OVER_THE_SERVER = "scikit-learn==1.2.1 numpy==1.26.4 scipy==1.11.4 pandas==2.0.3"
 
 
 def folder_of(image):

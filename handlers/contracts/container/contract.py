@@ -35,8 +35,11 @@ _TOOLKITS = (
     "sagemaker-huggingface-inference-toolkit",
     "sagemaker-inference",
     "sagemaker-pytorch-inference",
+    "sagemaker-sklearn-container",
     "sagemaker-xgboost-container",
 )
+
+_INSTALL_THE_CODE = ("sklearn.", "xgboost.")  # Their containers ran `pip install .` beside it.
 
 
 def container_recipe(archive: Archive, loader: str, script: Path | None) -> Recipe:
@@ -49,7 +52,6 @@ def container_recipe(archive: Archive, loader: str, script: Path | None) -> Reci
         script=archive.portable(script),
         settings=variables.settings(archive.env),
         worker_a_core=not variables.is_multi_model(archive.env),
-        ran_in_an_image=True,
         requirements_file=archive.portable(_requirements_file(archive, script)),
         replaced_packages=_TOOLKITS,
     )
@@ -57,13 +59,17 @@ def container_recipe(archive: Archive, loader: str, script: Path | None) -> Reci
 
 def script_recipe(archive: Archive, loader: str) -> Recipe:
     """For a script with `model_fn` and the other hooks, or a model that needs none."""
+    variables.refuse_for_scripts(archive.env)
     script = entry.find(archive)
     shown = outline.of(script)
     if script:
         entry.check_combination(shown.functions, script.name)
     hooks = [hook for hook in entry.HOOKS if hook in shown.names]
     states = "execution_parameters_fn" in shown.names
-    return replace(container_recipe(archive, loader, script), hooks=hooks, states_parameters=states)
+    recipe = replace(container_recipe(archive, loader, script), hooks=hooks)
+    if script and loader.startswith(_INSTALL_THE_CODE) and (script.parent / "setup.py").is_file():
+        recipe = replace(recipe, project=archive.portable(script.parent))
+    return replace(recipe, states_parameters=states)
 
 
 def own_container_recipe(archive: Archive, loader: str, code: Path, script: Path | None) -> Recipe:

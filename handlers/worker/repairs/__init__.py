@@ -11,13 +11,14 @@ from types import ModuleType
 from ...planning.archive import Archive
 from ...planning.plan import Plan
 from .. import imports
-from . import for_torch, for_transformers
+from . import for_sklearn, for_torch, for_transformers
 
-_LIBRARIES = ("torch", "torchaudio", "torchvision", "transformers")
+_LIBRARIES = ("numpy", "pandas", "sklearn", "torch", "torchaudio", "torchvision", "transformers")
 _has_images_libraries = False
 
 
 def register() -> None:
+    imports.after_import("sklearn.base", for_sklearn.repair)
     imports.after_import("torch", for_torch.repair)
     imports.after_import("transformers.modeling_utils", for_transformers.repair_models)
     imports.after_import("transformers.tokenization_utils_base", for_transformers.repair_tokenizers)
@@ -26,7 +27,8 @@ def register() -> None:
 @contextmanager
 def loading(plan: Plan, archive: Archive) -> Iterator[None]:
     global _has_images_libraries
-    _has_images_libraries = plan.settings["libraries"] == "image"
+    _has_images_libraries = bool(plan.libraries.python)
+    for_sklearn.checks_release = plan.libraries.checks_release
     is_for_5 = plan.libraries.written_for.get("transformers", "").startswith("5.")
     for_transformers.follows_4 = not is_for_5
     for_transformers.loads_float32 = not (is_for_5 or archive.options.precision == "checkpoint")
@@ -43,7 +45,7 @@ def advice(error: BaseException) -> str:
         return ""
     return (
         f" If the code was written for an older {library} than {sys.modules[library].__version__}, "
-        "set `image` to the endpoint's image and `libraries: image`."
+        "set `image` to the endpoint's, without `libraries: server`."
     )
 
 

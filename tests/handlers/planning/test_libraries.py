@@ -1,5 +1,8 @@
+import io
+import json
 import pickle
 import re
+import zipfile
 
 import joblib
 import numpy as np
@@ -8,10 +11,9 @@ import sklearn
 from hypothesis import given
 from hypothesis import strategies as st
 from rehost.configs import LoadError
-from rehost.handlers.planning import images, marks
-from rehost.handlers.planning.choices import choices
+from rehost.handlers.planning import images, marks, wanted
 from sklearn.linear_model import LinearRegression
-from support import releases, write
+from support import REPOSITORY, close_to, indexes, releases, write
 from support.local import planned
 from support.wheels import wheel
 
@@ -19,6 +21,7 @@ SCRIPT = """
 import joblib
 def model_fn(d): return joblib.load(d + "/model.joblib")
 """
+BOOSTER = (REPOSITORY / "tests/inputs/xgb214_classifier/xgboost-model").read_bytes()
 NO_INDEX = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": ""}
 ACCOUNT = "123456789012.dkr.ecr.us-east-1.amazonaws.com/"
 
@@ -33,24 +36,22 @@ def marked_as(version, folder, script=SCRIPT):
 
 
 @pytest.mark.parametrize(
-    ("name", "contract", "python", "library", "nearest"),
+    ("name", "contract", "python", "library"),
     [
-        ("sagemaker-scikit-learn:1.2-1-cpu-py3", "sklearn", "3.9", "scikit-learn 1.2.1", None),
-        ("sagemaker-scikit-learn:1.2-1-1", "sklearn", "3.10", "scipy 1.9.3", None),
-        ("sagemaker-scikit-learn:1.4-2-py312", "sklearn", "3.12", "scikit-learn 1.4.2", None),
-        ("sagemaker-xgboost:1.5-1-arm64", "xgboost", "3.8", "xgboost 1.5.2", None),
-        ("sagemaker-xgboost:1.6-1", "xgboost", "3.8", "xgboost 1.5.2", "1.5-1"),
-        ("sagemaker-xgboost:4.0-0", "xgboost", "3.12", "xgboost 3.2.0", "3.2-0"),
-        ("pytorch-inference:2.1-cpu-py310", "pytorch", "3.10", "torch 2.1.*", None),
-        ("pytorch-inference-graviton:1.12.1-cpu-py38", "pytorch", "3.8", "torch 1.12.1", None),
-        ("huggingface-pytorch-inference:2.1.0-transformers4.37.0-gpu-py310-cu118", "huggingface", "3.10", "transformers 4.37.0", None),
-        ("tensorflow-inference:2.13-cpu@sha256:00", "tensorflow", "3.10", "tensorflow 2.13.*", None),
+        ("sagemaker-scikit-learn:1.2-1-cpu-py3", "sklearn", "3.9", "scikit-learn 1.2.1"),
+        ("sagemaker-scikit-learn:1.2-1-1", "sklearn", "3.10", "scipy 1.9.3"),
+        ("sagemaker-scikit-learn:1.4-2-py312", "sklearn", "3.12", "scikit-learn 1.4.2"),
+        ("sagemaker-xgboost:1.5-1-arm64", "xgboost", "3.8", "xgboost 1.5.2"),
+        ("pytorch-inference:2.1-cpu-py310", "pytorch", "3.10", "torch 2.1.0"),
+        ("pytorch-inference:1.10.0-cpu-py38", "pytorch", "3.8", "torch 1.10.0"),
+        ("pytorch-inference-graviton:1.12.1-cpu-py38", "pytorch", "3.8", "torch 1.12.1"),
+        ("huggingface-pytorch-inference:2.1.0-transformers4.37.0-gpu-py310-cu118", "huggingface", "3.10", "transformers 4.37.0"),
+        ("tensorflow-inference:2.20-cpu@sha256:00", "tensorflow", "3.12", "numpy 1.26.4"),
     ],
 )  # fmt: skip
-def test_what_an_image_says(name, contract, python, library, nearest):
+def test_what_an_image_says(name, contract, python, library):
     image, (package, version) = images.read(ACCOUNT + name, False), library.split()
     assert (image.contract, image.python, image.libraries[package]) == (contract, python, version)
-    assert image.warning.endswith(f":{nearest}.") if nearest else image.warning is None
 
 
 @pytest.mark.parametrize(
@@ -59,28 +60,56 @@ def test_what_an_image_says(name, contract, python, library, nearest):
         ({"image": "sagemaker-tritonserver:26.05-py3"}, "Triton.*`command`"),
         ({"image": "pytorch-inference-neuronx:2.1"}, "Inferentia"),
         ({"image": "team/own:latest"}, "not an image that rehost knows.*`app`"),
+        ({"image": "team/own:latest", "contract": "sklearn"}, "does not know.*`requirements`"),
+        ({"image": "sagemaker-scikit-learn:1.3-1"}, "does not know.*1.2-1.*`contract: sklearn`"),
+        ({"image": "sagemaker-scikit-learn@sha256:00"}, "does not know"),
+        ({"image": "pytorch-inference:1.1.0-cpu-py3"}, "does not know"),
+        ({"image": "sagemaker-scikit-learn:0.20.0-cpu-py3"}, "no wheel.*0.22.2.post1"),
         ({"libraries": "image"}, "needs the key `image`"),
     ],
 )
 def test_an_image_that_cannot_be_stood_in_for_is_refused(tmp_path, args, reason):
+    source = marked_as("1.2.1", tmp_path)
     with pytest.raises(LoadError, match=reason):
-        planned(marked_as("1.2.1", tmp_path), **args)
+        planned(source, **args)
+    if "does not know" in reason:
+        assert planned(source, **args, libraries="server").plan.libraries.releases == {}
 
 
 def test_an_image_chooses_the_contract_and_the_workers(tmp_path):
-    source, image = (
-        write(tmp_path, {"inference.py": "def model_fn(d): pass"}),
-        "pytorch-inference:2.1",
-    )
+    source = write(tmp_path, {"inference.py": "def model_fn(d): pass"})
+    image, env = "pytorch-inference:2.1", {"SAGEMAKER_MODEL_SERVER_WORKERS": "3"}
     found = planned(source, image=image)
-    assert (found.plan.contract, found.args.workers, found.plan.libraries.asked) == (
-        "pytorch",
-        "auto",
-        {},
-    )
-    assert planned(source, image=image, libraries="image").plan.libraries.asked["torch"] == "2.1.*"
+    assert (found.plan.contract, found.args.workers) == ("pytorch", "auto")
     assert planned(source, image=image, gpus=1).args.workers == 1
-    assert planned(source, image=image, env={"SAGEMAKER_MODEL_SERVER_WORKERS": 3}).args.workers == 3
+    assert planned(source, image=image, env=env).args.workers == 3
+
+
+@pytest.mark.parametrize(
+    ("args", "package", "backend"),
+    [
+        ({"image": "pytorch-inference:1.12.1-gpu-py38"}, "torch", "cpu"),
+        ({"image": "pytorch-inference:1.12.1-gpu-py38", "gpus": 1}, "torch", "cu113"),
+        ({"image": "pytorch-inference:1.12.1-gpu-py38-cu116", "gpus": 1}, "torch", "cu116"),
+        ({"contract": "tensorflow"}, "tensorflow-cpu", "cpu"),
+        ({"contract": "tensorflow", "gpus": 1}, "tensorflow[and-cuda]", "auto"),
+        ({"contract": "tensorflow", "gpus": 1, "libraries": "server"}, "tensorflow-cpu", "auto"),
+        ({"contract": "tensorflow", "requirements": ["tensorflow-text"]}, "tensorflow", "cpu"),
+    ],
+)
+def test_the_build_suits_the_device(tmp_path, args, package, backend):
+    source = REPOSITORY / "tests/inputs/keras2_savedmodel"
+    if "image" in args:
+        source = write(tmp_path, {"inference.py": "def model_fn(d): pass"})
+    asked = wanted.of(planned(source, **args))
+    assert (package in asked.packages, asked.torch_backend) == (True, backend)
+
+
+@pytest.mark.parametrize("protocol", range(6))
+def test_a_mark_is_found_in_every_protocol(tmp_path, protocol):
+    for value in (LinearRegression(), {"model": LinearRegression()}, [LinearRegression()]):
+        (tmp_path / "m").write_bytes(pickle.dumps(value, protocol))
+        assert marks.read(tmp_path / "m").versions == {"scikit-learn": sklearn.__version__}
 
 
 @pytest.mark.parametrize("compress", [0, 3, "gzip", "bz2", "xz", "lzma"])
@@ -110,63 +139,151 @@ def test_reading_marks_runs_nothing(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_inferred_libraries_that_cannot_be_had_give_a_warning_and_asked_ones_an_error(
-    spawn, tmp_path
-):
+@pytest.mark.parametrize("args", [{}, {"image": "sagemaker-scikit-learn:1.4-2"}])
+def test_a_release_that_cannot_be_had_fails_the_load(spawn, tmp_path, args):
     source = marked_as("1.1.3", tmp_path)
-    model = spawn(source, env=NO_INDEX)
-    assert model([[2]]).json == [pytest.approx(4)]
-    assert "without scikit-learn 1.1.3, which saved the model" in model.description["warnings"][0]
-    assert "warnings" not in spawn(source, env=NO_INDEX, libraries="server").description
-    with pytest.raises(
-        LoadError, match="scikit-learn==1.4.2.*cannot be installed.*`libraries: server`"
-    ):
-        spawn(source, env=NO_INDEX, image="sagemaker-scikit-learn:1.4-2")
+    with pytest.raises(LoadError, match="cannot be installed.*`libraries: server`"):
+        spawn(source, env=NO_INDEX, **args)
+    assert spawn(source, env=NO_INDEX, libraries="server", **args)([[2]]).json == close_to([4.0])
 
 
-def test_a_script_that_loads_only_on_the_servers_libraries_still_serves(spawn, tmp_path):
+def test_an_index_that_answers_503_fails_the_load(spawn, tmp_path):
+    with indexes.serving(tmp_path / "none", status=503) as url:
+        env = {"PIP_INDEX_URL": url, "PIP_CONFIG_FILE": "/dev/null", "PIP_RETRIES": "0"}
+        with pytest.raises(LoadError, match="out of reach.*`rehost check --load`"):
+            spawn(marked_as("1.3.2", tmp_path), env=env)
+
+
+def test_a_script_that_fails_on_its_files_release_is_not_moved_to_the_servers(spawn, tmp_path):
     source = marked_as("1.2.1", tmp_path, "from sklearn.frozen import FrozenEstimator" + SCRIPT)
-    described = spawn(source, env=releases.PIP).description
-    assert described["libraries"]["scikit-learn"] != "1.2.1"
-    assert "sklearn.frozen" in described["warnings"][0]
+    with pytest.raises(LoadError, match="sklearn.frozen"):
+        spawn(source, env=releases.PIP)
 
 
-def test_requirements_come_before_marks(spawn, tmp_path):
-    releases.save("sagemaker-scikit-learn:1.2-1", tmp_path)
-    content = (tmp_path / "boosted/model.joblib").read_bytes().replace(b"1.2.1", b"1.0.2")
-    files = {
-        "model.joblib": content,
-        "inference.py": SCRIPT,
-        "requirements.txt": "scikit-learn==1.2.1",
-    }
-    source = write(tmp_path / "pinned", files)
-    assert spawn(source, env=releases.PIP).description["libraries"]["scikit-learn"] == "1.2.1"
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_a_forest_inside_a_zip_is_refused_until_its_release_is_named(spawn, tmp_path, is_lazy):
+    expected = releases.save("sagemaker-scikit-learn:1.2-1", tmp_path)
+    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as zipped:
+        zipped.write(tmp_path / "boosted/model.joblib", "m")
+    code = f"""
+import io, warnings, zipfile, joblib
+warnings.simplefilter("ignore")
+def read(d): return joblib.load(io.BytesIO(zipfile.ZipFile(d + "/bundle.data").read("m")))
+def model_fn(d): return d if {is_lazy} else read(d)
+def predict_fn(rows, m): return (read(m) if {is_lazy} else m).predict(rows)
+"""
+    source = write(tmp_path / "m", {"inference.py": code, "bundle.data": packed.getvalue()})
+    advice = "add scikit-learn==1.2.1 to the model's `requirements`"
+    if is_lazy:
+        refused = spawn(source)(expected["rows"])
+        assert (refused.status, advice in refused.text) == (500, True)
+    else:
+        with pytest.raises(LoadError, match=advice):
+            spawn(source)
+        model = spawn(source, env=releases.PIP, requirements=["scikit-learn==1.2.1"])
+        assert model(expected["rows"]).json == close_to(expected["boosted"])
 
 
-def test_the_best_choice_bends_to_requirements_and_keeps_what_the_model_relies_on(tmp_path):
-    def best(source, **args):
-        return next(choices(planned(source, **args))).wanted
-
-    source = marked_as("1.2.1", tmp_path / "trees")
-    assert ("pandas" in best(source).packages, "pandas<2.1" in best(source).constraints) == (
-        True,
-        True,
-    )
-    ranged = best(source, requirements=["pandas>=${LEAST}"], env={"LEAST": "2.2"})
-    assert (ranged.requirements, "pandas<2.1" in ranged.constraints) == (("pandas>=2.2",), False)
-    torch = write(tmp_path / "torch", {"inference.py": "import torch\ndef model_fn(d): pass"})
-    pinned = best(torch, requirements=["typing_extensions==4.7.1"])
-    assert any(each.startswith("torch==") for each in pinned.constraints)
+def test_files_of_two_releases_that_are_both_read_need_a_pin(tmp_path):
+    encoder = (marked_as("1.0.2", tmp_path / "other") / "model.joblib").read_bytes()
+    source = marked_as("1.2.1", tmp_path / "m", SCRIPT + "OTHER = 'encoder.pkl'")
+    write(source, {"encoder.pkl": encoder})
+    with pytest.raises(LoadError, match="encoder.pkl by 1.0.2 and model.joblib by 1.2.1"):
+        planned(source)
+    assert not planned(source, requirements=["scikit-learn==1.2.1"]).plan.libraries.checks_release
 
 
-def test_what_the_image_had_is_supplied_and_other_imports_are_not_guessed(spawn, tmp_path):
-    for name in ("soundfile", "stranger"):
-        wheel(tmp_path / "wheels", name, "1.0")
+def test_a_pin_comes_before_marks_and_a_range_does_not(tmp_path):
+    source = marked_as("1.0.2", tmp_path)
+    for line in ("scikit-learn>=1", "scikit-learn", "scikit-learn==1.*"):
+        assert wanted.of(planned(source, requirements=[line])).constraints == (
+            "scikit-learn==1.0.2",
+        )
+    pinned = wanted.of(planned(source, requirements=["scikit-learn==1.2.1"]))
+    assert (pinned.constraints, "numpy<2" in pinned.preinstalled_limits) == ((), True)
+
+
+def test_a_variable_in_a_requirement_is_part_of_the_environment(tmp_path):
+    model = planned(marked_as("1.2.1", tmp_path), requirements=["a>=${LEAST}"], env={"LEAST": "2"})
+    assert wanted.of(model).requirements == ("a>=2",)
+
+
+def test_a_pin_on_what_ray_imports_is_applied_or_fails(spawn, tmp_path):
+    wheel(tmp_path / "wheels", "pydantic", "1.10.13")
     env = NO_INDEX | {"PIP_FIND_LINKS": str(tmp_path / "wheels")}
-    code = "def model_fn(d): pass\ndef transform_fn(m, b, c, a): return [soundfile.VERSION]"
-    source = write(
-        tmp_path / "m", {"inference.py": f"import helper, soundfile\n{code}", "helper.py": ""}
+    code = "import pydantic\ndef model_fn(d): pass\ndef transform_fn(m, b, c, a): return [pydantic.VERSION]"
+    source = write(tmp_path / "m", {"inference.py": code})
+    assert spawn(source, env=env, requirements=["pydantic==1.10.13"])("1").json == ["1.10.13"]
+    with pytest.raises(LoadError, match="pydantic==1.10.14 cannot be installed"):
+        spawn(source, env=env, requirements=["pydantic==1.10.14"])
+
+
+def test_an_image_gives_its_python_and_all_that_it_held(spawn, tmp_path):
+    wheel(tmp_path / "m/wheels", "dial", "0.1")
+    code = """
+import importlib, sys
+def model_fn(d): pass
+def transform_fn(m, body, c, a):
+    get = importlib.import_module
+    frame = get("pandas").DataFrame({"a": [None, 2.0]})
+    frame["a"].fillna(1, inplace=True)
+    versions = [get(name).__version__.partition("+")[0] for name in ("torch", "torchvision", "cv2")]
+    return [sys.version[:3], *versions, frame["a"].tolist(), get("dial").VERSION]
+"""
+    files = {"inference.py": code, "requirements.txt": "pandas\nwheels/dial-0.1-py3-none-any.whl"}
+    model = spawn(write(tmp_path / "m", files), image=releases.PYTORCH, env=releases.PIP)
+    assert model("1").json == ["3.9", "1.13.1", "0.14.1", "4.10.0", [1, 2], "0.1"]
+    assert model.description["libraries"]["pandas"] == "2.2.2"
+
+
+def test_what_a_library_imports_for_the_script_is_there(spawn, tmp_path):
+    code = """
+from transformers import utils
+def model_fn(d): pass
+def transform_fn(m, b, c, a): return [utils.is_accelerate_available(), utils.is_sentencepiece_available()]
+"""
+    source = write(tmp_path, {"inference.py": code})
+    model = spawn(source, image=releases.HUGGING_FACE, env=releases.PIP)
+    assert (model("1").json, model.description["libraries"]["transformers"]) == (
+        [True, True],
+        "4.26.0",
     )
-    assert spawn(source, env=env)("1").json == ["1.0"]
-    with pytest.raises(LoadError, match="Add the package stranger"):
-        spawn(write(source, {"helper.py": "import stranger"}), env=env)
+
+
+def test_without_an_image_no_package_is_guessed_from_the_script(spawn, tmp_path):
+    wheel(tmp_path / "wheels", "soundfile", "1.0")
+    env = NO_INDEX | {"PIP_FIND_LINKS": str(tmp_path / "wheels")}
+    code = "import soundfile\ndef model_fn(d): pass\ndef transform_fn(m, b, c, a): return [soundfile.VERSION]"
+    source = write(tmp_path / "m", {"inference.py": code})
+    with pytest.raises(LoadError, match="Add the package soundfile.*`image`"):
+        spawn(source, env=env)
+    assert spawn(source, env=env, requirements=["soundfile"])("1").json == ["1.0"]
+
+
+def test_a_setup_py_beside_a_scikit_learn_script_is_installed(spawn, tmp_path):
+    wheel(tmp_path / "wheels", "needed", "1.0")
+    files = {
+        "setup.py": "import setuptools\nsetuptools.setup(name='own', version='1', py_modules=[], install_requires=['needed'])",
+        "inference.py": "import needed, sklearn\ndef model_fn(d): pass\ndef transform_fn(m, b, c, a): return needed.VERSION",
+    }
+    env = releases.PIP | {"PIP_FIND_LINKS": str(tmp_path / "wheels")}
+    assert spawn(write(tmp_path / "m", files), env=env)("1").text == "1.0"
+
+
+@pytest.mark.parametrize(
+    ("files", "family"),
+    [
+        ({"MLmodel": "", "model.xgb": BOOSTER}, "MLflow"),
+        ({"MLmodel": "", "model.pkl": pickle.dumps(LinearRegression())}, "MLflow"),
+        ({"MLmodel": "", "data/model/saved_model.pb": ""}, "MLflow"),
+        ({"a/config.pbtxt": "", "a/1/model.savedmodel/saved_model.pb": "", "b/config.pbtxt": ""}, "Triton"),
+        ({"serving.properties": "", "config.json": json.dumps({"model_type": "gpt2"})}, "DJL"),
+        ({"model_algo_1-symbol.json": "{}", "model_algo_1-0000.params": ""}, "built-in"),
+        ({"model-settings.json": "{}", "model.joblib": ""}, "MLServer"),
+    ],
+)  # fmt: skip
+def test_another_family_is_refused_by_name_unless_a_script_serves_it(tmp_path, files, family):
+    with pytest.raises(LoadError, match=f"{family}.*which rehost does not serve"):
+        planned(write(tmp_path, files))
+    code = "def model_fn(d): pass\ndef transform_fn(m, b, c, a): return b"
+    assert planned(write(tmp_path, {"code/inference.py": code})).plan.recipe.script
