@@ -145,7 +145,8 @@ def _require_readable_arrays(named: Mapping[Path, marks.Marks], image: Image) ->
         if is_from_2 and images.numbers(version) < _READS_NUMPY_2:
             raise LoadError(
                 f"{path.name} was saved by numpy 2, which the image's numpy {version} cannot read. "
-                "Add the endpoint's numpy to `requirements`, or remove `image`."
+                "Add the endpoint's numpy to `requirements`; numpy==1.26.4 reads the file, and works "
+                "with the image's other packages."
             )
 
 
