@@ -19,6 +19,8 @@ TMP = Path("/tmp")
 
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_BIND, _MS_REC, _MS_SLAVE = 0x1000, 0x4000, 0x80000
+# Without `volatile`, each worker's end would wait for the whole disk to be flushed.
+_OVERLAY = f"lowerdir={TMP},upperdir=tmp-written,workdir=tmp-work,userxattr,volatile"
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -33,9 +35,11 @@ def enter(
     if reason := obstacle():
         return reason
     try:
+        _prepare_tmp(folder, hidden)
         _unshare()
         with _opened(cache) as real_cache, _opened(TMP) as real_tmp:
-            _overlay_tmp(folder, hidden)
+            os.chdir(folder)  # The options cannot hold a path that has a comma.
+            _mount("overlay", TMP, 0, _OVERLAY)
             if TMP in cache.parents:
                 cache.mkdir(parents=True, exist_ok=True)
                 _bind(real_cache, cache)
@@ -78,15 +82,25 @@ def _unshare() -> None:
     _mount("none", "/", _MS_SLAVE | _MS_REC)
 
 
-def _overlay_tmp(folder: Path, hidden: Collection[str]) -> None:
-    for name in ("tmp-written", "tmp-work"):
-        (folder / name).mkdir(parents=True)
+def _prepare_tmp(folder: Path, hidden: Collection[str]) -> None:
+    written = folder / "tmp-written"
+    written.mkdir(parents=True)
+    (folder / "tmp-work").mkdir()
     for name in hidden:
-        os.mknod(folder / "tmp-written" / name, stat.S_IFCHR)  # How an overlay marks a deletion.
-    os.chdir(folder)  # The options cannot hold a path that has a comma.
-    # Without `volatile`, each worker's end would wait for the whole disk to be flushed.
-    options = f"lowerdir={TMP},upperdir=tmp-written,workdir=tmp-work,userxattr,volatile"
-    _mount("overlay", TMP, 0, options)
+        os.mknod(written / name, stat.S_IFCHR)  # This is how an overlay marks a deletion.
+    if os.geteuid():
+        _copy_others_folders(TMP, written)
+
+
+def _copy_others_folders(machines: Path, written: Path) -> None:
+    """In a user namespace, an overlay cannot copy another owner's folder to write in it."""
+    for path in machines.iterdir():
+        with suppress(OSError):  # It is hidden or unreadable, or has just been removed.
+            found = path.lstat()
+            is_others = (found.st_uid, found.st_gid) != (os.geteuid(), os.getegid())
+            if is_others and stat.S_ISDIR(found.st_mode) and os.access(path, os.W_OK):
+                (written / path.name).mkdir()
+                _copy_others_folders(path, written / path.name)
 
 
 def _make_mount_point(path: Path, folder: Path) -> None:

@@ -132,6 +132,25 @@ def test_a_user_without_privileges_needs_user_namespaces(tmp_path, allowed):
     assert not os.path.exists("/tmp/w")
 
 
+@mounting
+@pytest.mark.skipif(os.geteuid(), reason="Only root can become another user.")
+def test_an_ordinary_user_writes_privately_in_a_folder_of_roots(in_tmp):
+    program = f"""
+import ctypes, os, pathlib, tempfile
+from rehost.sources import mounts
+os.setgid(65534), os.setuid(65534)
+ctypes.CDLL(None).prctl(4, 1)  # As after an exec, its files in /proc are its own again.
+own = pathlib.Path(tempfile.mkdtemp(dir="{in_tmp}/cache"))
+assert mounts.enter(own, {{}}, own.parent, ()) is None
+open("{in_tmp}/deep/w", "w")
+"""
+    write(in_tmp, {"deep/put": "", "cache/put": ""})
+    for folder in (in_tmp, in_tmp / "deep", in_tmp / "cache"):
+        folder.chmod(0o777)
+    subprocess.run([sys.executable, "-c", program], check=True)
+    assert os.listdir(in_tmp / "deep") == ["put"]
+
+
 # The rest is for nodes that cannot mount. A model that is loaded in the test's process is on one.
 
 
