@@ -16,7 +16,7 @@ class Recipe:
     script: str | None = None
     left_out: Sequence[str] = ()  # files that the model does not get, as lines of a .gitignore
     only_reads: bool = False  # none of the user's code runs, so it may share the cache's files
-    keeps_tmp_content: bool = True  # see `FixedPaths`
+    keeps_tmp_content: bool = True  # whether what its code names in the machine's /tmp is there
 
     settings: Mapping[str, Any] = field(default_factory=dict)  # for the keys that are unset
     variables: Mapping[str, str] = field(default_factory=dict)  # for those that are unset
@@ -28,8 +28,7 @@ class Recipe:
     requirements_file: str | None = None
     project: str | None = None  # a folder to install with the requirements, as `pip install .` does
     replaced_packages: Sequence[str] = ()  # left out of the requirements: rehost does their job
-    packages: Sequence[str] = ()  # what the contract needs
-    runtime: Sequence[str] = ()  # an optional module that it needs, and how to install that
+    packages: Sequence[str] = ()  # what the contract needs, and is installed if missing
     preload: Sequence[str] = ()  # what its default hooks import; see `Plan.preload`
 
     # For the operator.
@@ -39,7 +38,6 @@ class Recipe:
     task: str | None = None
     hooks: Sequence[str] = ()
     problems: Sequence[str] = ()  # why loading will fail, which then says so itself
-    rival: str | None = None  # a contract that fits as well, and has other default hooks
     warnings: Sequence[str] = ()
 
 

@@ -58,7 +58,8 @@ def test_hugging_face_neo_and_mxnet_in_one_server(cluster, tmp_path):
 def test_each_model_sees_its_own_packages(cluster, tmp_path):
     for version in ("1.0", "2.0"):
         wheel(tmp_path / "wheels", "dial", version)
-    code = "import dial, ray\ndef model_fn(d): pass\ndef transform_fn(m, b, c, a): return [dial.VERSION, ray.__version__]"
+    wheel(tmp_path / "wheels", "ray", "1.13")
+    code = "import dial, importlib.metadata as has\ndef model_fn(d): pass\ndef transform_fn(m, b, c, a): return [dial.VERSION, has.version('ray')]"
 
     def pinned(name, pins):
         folder = write(tmp_path / name, {"code/inference.py": code, "code/requirements.txt": pins})
@@ -69,9 +70,8 @@ def test_each_model_sees_its_own_packages(cluster, tmp_path):
         pinned("two", "dial==2.0"),
         pinned("three", "dial==3.0"),
     ):
-        assert cluster.invoke("one", {}).json == ["1.0", "2.61.0"]
-        assert cluster.model("one")["ignoredPins"] == ["ray==1.13"]
-        assert cluster.invoke("two", {}).json[0] == "2.0"
+        assert cluster.invoke("one", {}).json == ["1.0", "1.13"]
+        assert cluster.invoke("two", {}).json == ["2.0", "2.61.0"]
         assert re.search("dial==3.0.*requirements: skip", cluster.model("three")["lastError"])
 
 
