@@ -24,8 +24,6 @@ xgb: Any = xgboost
 
 LIBRARY = release.numbers(xgb.__version__)
 _DEFAULT_MAX_ROWS = 1024
-# From here on a file's base score is a list, which earlier releases misread in silence.
-_LIST_SCORES = (3, 1)
 _OVERRIDES = "`image`, `libraries` or `requirements`"
 
 
@@ -129,7 +127,7 @@ def load(path: Path) -> Model:
 
 
 def require_readable(name: str, saved_by: str) -> None:
-    if LIBRARY < _LIST_SCORES <= release.numbers(saved_by):
+    if LIBRARY < release.LIST_SCORES <= release.numbers(saved_by):
         raise LoadError(
             f"{name} was saved by xgboost {saved_by}, and {xgb.__version__} would predict wrongly "
             f"from it. rehost uses the former unless {_OVERRIDES} names another."

@@ -51,6 +51,9 @@ class XgboostContract(Contract):
                 )
         else:
             recipe = _algorithm_recipe(archive)
+        if not recipe.requirements_file:  # It may name another xgboost.
+            unreadable = release.unreadable(archive, by_script=bool(script))
+            recipe = replace(recipe, problems=[*recipe.problems, *unreadable])
         settings = dict(recipe.settings)
         if limit := variables.whole_number(archive.env, "MAX_CONTENT_LENGTH"):
             settings["max_body_mb"] = limit / 1e6

@@ -22,6 +22,9 @@ READS_ACCEPT = (1, 2, 2)
 RESTORES_BEST_ROUND = (1, 5, 1)  # from any file, and not only from a pickle
 FORGETS_BEST_ROUND = (3, 0, 5)  # unless the file is a pickle
 SHIFTS_LIBSVM = (3, 2, 0)
+# From this release of xgboost a file's base score is a list, which earlier ones misread in
+# silence. It also reads none of the old formats.
+LIST_SCORES = (3, 1)
 
 # The release of xgboost that changed JSON and pickles. Image 1.2-1 cannot read its JSON, and
 # image 3.2-0 cannot read earlier pickles.
@@ -48,11 +51,7 @@ def shifts_libsvm(archive: Archive) -> bool | None:
     """None if the images that could have served the archive disagree."""
     if archive.image_version:
         return archive.image_version >= SHIFTS_LIBSVM
-    is_too_old = any(
-        _binary_header(path) or (marks.read(path).is_pickle and _saved_by(path) < _NEW_FORMATS)
-        for path in files.boosters(archive)
-    )
-    return False if is_too_old else None
+    return False if any(map(_has_old_format, files.boosters(archive))) else None
 
 
 def require_agreement(archive: Archive) -> None:
@@ -73,6 +72,25 @@ def require_agreement(archive: Archive) -> None:
     raise LoadError(f"{doubt} {SET_IMAGE}")
 
 
+def unreadable(archive: Archive, by_script: bool) -> list[str]:
+    """Files that will fail the load on the image's own xgboost. A script may leave one unread."""
+    image, options = archive.image_version, archive.options
+    if not image or options.libraries == "server" or not isinstance(options.requirements, str):
+        return []
+
+    def is_too_old(path: Path) -> bool:
+        if image >= LIST_SCORES:
+            return _has_old_format(path)
+        return marks.read(path).is_pickle and _saved_by(path) < (1,) and image >= (1, 1)
+
+    return [
+        f"The xgboost of image {name(image)} cannot read {path.name} rightly. Set `image` to the "
+        "endpoint's, or remove it to use the release that saved the file."
+        for path in (files.boosters(archive) if by_script else files.served(archive))
+        if image < LIST_SCORES <= _saved_by(path) or (not by_script and is_too_old(path))
+    ]
+
+
 def name(image: Version) -> str:
     return "{}.{}-{}".format(*image)
 
@@ -83,6 +101,11 @@ def numbers(version: str) -> Version:
 
 def _saved_by(path: Path) -> Version:
     return numbers(marks.read(path).versions.get("xgboost", "")) or FORGETS_BEST_ROUND
+
+
+def _has_old_format(path: Path) -> bool:
+    is_old_pickle = marks.read(path).is_pickle and _saved_by(path) < _NEW_FORMATS
+    return is_old_pickle or bool(_binary_header(path))
 
 
 def _binary_header(path: Path) -> marks.BinaryHeader | None:

@@ -391,6 +391,19 @@ def test_a_file_that_an_older_release_would_misread_is_refused(spawn, tmp_path):
             spawn(tmp_path, image="sagemaker-xgboost:1.7-1", env=env)
 
 
+def test_planning_tells_which_files_an_images_xgboost_cannot_read(tmp_path):
+    trained("reg:squarederror", lambda x: x[:, 0]).save_model(tmp_path / "m.json")
+    for source, good, bad in [
+        (tmp_path, "3.2-0", "3.0-5"),
+        (GOLDEN / "models/binary-legacy-1.7", "3.0-5", "3.2-0"),
+        (GOLDEN / "models/binary-pickle-1.2", "3.0-5", "3.2-0"),
+        (INPUTS / "xgb_protocol0", "0.90-2", "1.7-1"),
+    ]:
+        assert not planned(source, image=f"sagemaker-xgboost:{good}").plan.recipe.problems
+        (problem,) = planned(source, image=f"sagemaker-xgboost:{bad}").plan.recipe.problems
+        assert f"image {bad} cannot read" in problem
+
+
 def test_a_script_with_the_containers_imports(serve, tmp_path):
     code = """
 import sagemaker_xgboost_container.encoder as xgb_encoders
