@@ -35,8 +35,8 @@ def refuse_numbers(data: Any) -> None:
 def refuse_rounding(array: Any) -> None:
     """Above 2**24 a float32 loses whole units, so an id or a timestamp becomes another."""
     for value in array[abs(array) > 2**24].tolist() if array.dtype.kind in "iuf" else ():
-        mantissa, _ = math.frexp(value)
-        if math.isfinite(value) and not (mantissa * 2**24).is_integer():
+        mantissa, exponent = math.frexp(value)
+        if math.isfinite(value) and math.ldexp(round(mantissa * 2**24), exponent - 24) != value:
             raise BadRequest(
                 f"The scikit-learn and PyTorch containers round {value} to float32, and the "
                 f"generic toolkit does not. {WAY_OUT} sklearn, pytorch or sagemaker."

@@ -18,8 +18,14 @@ def refuse(owner: str, name: str) -> NoReturn:
 
 
 def modules(package: str, content: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    """A table for `imports.stand_in`, from the members of each module of `package`."""
-    return {
-        f"{package}.{name}": {**members, "__getattr__": partial(refuse, f"{package}.{name}")}
-        for name, members in content.items()
-    }
+    """A table for `imports.stand_in`. A member that is a `property` is computed when it is used."""
+    table = {}
+    for name, members in content.items():
+        plain = {key: value for key, value in members.items() if not isinstance(value, property)}
+        late = partial(_computed, f"{package}.{name}", members)
+        table[f"{package}.{name}"] = {**plain, "__getattr__": late, "__all__": list(members)}
+    return table
+
+
+def _computed(module: str, members: dict[str, Any], name: str) -> Any:
+    return members[name].fget(None) if name in members else refuse(module, name)

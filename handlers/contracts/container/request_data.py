@@ -1,9 +1,7 @@
-"""How Multi Model Server and TorchServe decode a request and encode a handler's result."""
+"""The decoding that Multi Model Server and TorchServe do before a handler sees a request."""
 
 from __future__ import annotations
 
-import io
-import sys
 from typing import Any
 
 from ...codecs import forms, media, text
@@ -31,14 +29,3 @@ def decoded(body: bytes, content_type: str | None, raw: bool) -> Any:
         error.message += " To pass bodies on undecoded, set `raw_body: true`."
         raise
     return bytearray(body)
-
-
-def is_tensor(result: Any) -> bool:
-    return isinstance(result, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
-def encoded(result: Any) -> bytes:
-    if not is_tensor(result):
-        return text.as_bytes(result)
-    sys.modules["torch"].save(result, saved := io.BytesIO())
-    return saved.getvalue()

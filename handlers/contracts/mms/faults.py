@@ -1,5 +1,7 @@
 """Why a handler will not load, as far as the archive's files make that certain."""
 
+from __future__ import annotations
+
 import ast
 import re
 
@@ -26,7 +28,7 @@ def of(archive: Archive, point: manifest.EntryPoint) -> list[str]:
     cannot_serve = not (outline.may_define(point.file, "handle") or any(n.bases for n in classes))
     if "handle" not in shown.names and (len(serving) > 1 or cannot_serve):
         return [str(manifest.no_service(point.module, None, len(serving)))]
-    bases = {ast.unparse(base) for node in classes for base in node.bases} - {"ABC"}
+    bases = {getattr(base, "id", "") for node in classes for base in node.bases} - {"ABC"}
     inherits = bases and bases <= _BASES and "ts" in shown.imports
     return _of_weights(archive) if inherits and not re.search(r"initialize\b|_load_", code) else []
 

@@ -21,6 +21,7 @@ from ...worker.placement import Placement
 from ..container import entry, hooks, request_data
 from ..container.context import Context, Exchange
 from ..container.process import enter_container
+from ..container.results import encoded, is_tensor
 from . import manifest, streaming
 
 
@@ -125,8 +126,8 @@ class ServiceHandler(Handler):
 
 def _response(exchange: Exchange, result: Any) -> Response:
     response = exchange.response()
-    response.body = request_data.encoded(result)
-    if not (isinstance(result, (str, bytes, bytearray)) or request_data.is_tensor(result)):
+    response.body = encoded(result)
+    if not (isinstance(result, (str, bytes, bytearray)) or is_tensor(result)):
         response.content_type = response.content_type or media.JSON
     if exchange.sent_ahead:  # In a batch they cannot leave before the others are done.
         response.body, response.chunks = b"", iter([*exchange.sent_ahead, response.body])

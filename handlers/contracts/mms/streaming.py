@@ -11,7 +11,7 @@ from greenlet import getcurrent, greenlet
 
 from ...interface import Response
 from ..container.context import Context
-from ..container.request_data import encoded
+from ..container.results import encoded
 
 
 class _Handling(greenlet):

@@ -16,11 +16,12 @@ from ...planning import outline
 from ...planning.archive import Archive
 from ...worker import usercode
 from ...worker.placement import Placement
-from ..container import entry, guess, request_data
+from ..container import entry, guess
 from ..container.defaults import Defaults
 from ..container.handler import ScriptHandler
 from ..container.hooks import Hook
 from ..container.process import enter_container
+from ..container.results import encoded
 from .files import saved_model
 
 # torch has one exception type for a wrong input and for its own faults.
@@ -51,7 +52,7 @@ class PyTorchDefaults(Defaults):
         return super().output_fn(untensored(prediction), accept)
 
     def finish(self, result: Any, accept: str, response: Response) -> None:
-        super().finish(request_data.encoded(result), accept, response)
+        super().finish(encoded(result), accept, response)
 
     def adopt(self, model: Any, own: Mapping[str, Hook]) -> None:
         if {"predict_fn", "transform_fn"} & own.keys():

@@ -1,10 +1,22 @@
+import ast
+from collections.abc import Iterator
 from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
 
+from ...planning import outline
 from ...planning.archive import Archive
 from ...planning.contract import Contract
 from ...planning.plan import Recipe
 from ..container import entry, guess, signatures
 from ..container.contract import CONVENTIONS, script_recipe
+
+# The stand-ins that planning can look into, since they import no model library.
+_STAND_INS = {
+    "sagemaker_containers": "..sklearn.toolkit",
+    "sagemaker_inference": ".toolkit",
+    "sagemaker_sklearn_container": "..sklearn.toolkit",
+}
 
 
 class GenericContract(Contract):
@@ -27,7 +39,24 @@ def family_recipe(archive: Archive, loader: str, problems: list[str]) -> Recipe:
     script = archive.located(recipe.script)
     if guess.is_guess(archive):
         guess.refuse_array_or_tensor(script)
-    return replace(recipe, problems=[*recipe.problems, *problems, *signatures.problems(script)])
+    problems = [*problems, *signatures.problems(script), *_lacking_imports(archive, script)]
+    return replace(recipe, problems=[*recipe.problems, *problems])
+
+
+def _lacking_imports(archive: Archive, script: Path | None) -> Iterator[str]:
+    body = outline.parse_or_empty(script).body
+    at_top = [node for node in body if isinstance(node, ast.Import | ast.ImportFrom)]
+    for name in outline.imported_modules(ast.Module(list(at_top), [])):
+        package, (module, _, member) = name.partition(".")[0], name.rpartition(".")
+        if not script or package not in _STAND_INS or member == "*":
+            continue
+        if any((folder / package).is_dir() for folder in (script.parent, archive.root)):
+            continue  # The model's own copy is used.
+        offered = import_module(_STAND_INS[package], __package__).MODULES
+        members = offered.get(module, {})
+        is_module = any(f"{each}.".startswith(f"{name}.") for each in offered)
+        if not (is_module or member in {*members, *members.get("__all__", ())}):
+            yield f"rehost does not support {name}. Remove its import."
 
 
 CONTRACT = GenericContract()

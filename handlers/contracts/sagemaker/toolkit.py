@@ -169,7 +169,10 @@ def by_name(*classes: type) -> dict[str, type]:
     return {cls.__name__: cls for cls in classes}
 
 
-MODEL_DIR = os.environ.get("SM_MODEL_DIR", os.getcwd())
+def model_folder() -> str:
+    return os.environ.get("SM_MODEL_DIR", os.getcwd())
+
+
 _CONTENT = {
     "content_types": CONTENT_TYPES,
     "decoder": {
@@ -198,9 +201,9 @@ _CONTENT = {
     },
     "environment": {
         "Environment": Environment,
-        "base_dir": os.path.dirname(MODEL_DIR),
-        "model_dir": MODEL_DIR,
-        "code_dir": os.path.join(MODEL_DIR, "code"),
+        "base_dir": property(lambda _: os.path.dirname(model_folder())),
+        "model_dir": property(lambda _: model_folder()),
+        "code_dir": property(lambda _: os.path.join(model_folder(), "code")),
     },
     "logging": {
         "get_logger": lambda: logging.getLogger("sagemaker-inference"),

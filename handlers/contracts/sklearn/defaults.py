@@ -113,7 +113,11 @@ class SklearnDefaults(Defaults):
         except ValueError as error:
             if isinstance(error, AttributeError):  # NotFittedError is both.
                 raise
-            raise BadRequest(f"The model cannot take this input: {str(error)[:600]}") from None
+            message = f"The model cannot take this input: {str(error)[:600]}"
+            is_table = isinstance(data, np.ndarray) and data.ndim == 2 and data.dtype.kind == "f"
+            if is_table and np.isnan(data[:, -1:]).all():
+                message += " The last column is empty. Remove any separator at the end of a line."
+            raise BadRequest(message) from None
 
     def output_fn(self, prediction: Any, accept: str) -> Any:
         chosen = media.choose(accept, arrays.ENCODABLE)
@@ -128,6 +132,8 @@ class SklearnDefaults(Defaults):
         is_batched = self.archive.options.batch.merge or "predict_batch_fn" in own
         self._wants_rows = self._multi_model or is_batched or (needs_table and goes_there)
         if {"predict_fn", "transform_fn"} & own.keys():
+            # Handing the default input to an estimator is what this container is for.
+            self.is_guess &= not (needs_table and goes_there)
             return
         if not hasattr(model, "predict"):
             raise LoadError(

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ...codecs import arrays, media, text
-from ..container.partial import modules
-from ..sagemaker.toolkit import CONTENT_TYPES, MODEL_DIR, UnsupportedFormatError, json_to_numpy
+from ..container.partial import modules, refuse
+from ..sagemaker.toolkit import CONTENT_TYPES, UnsupportedFormatError, json_to_numpy, model_folder
 from .defaults import FlaskResponse, encode
 
 
@@ -62,7 +62,10 @@ _FRAMEWORK = {
     },
     "worker": {"Response": FlaskResponse},
     "errors": {"UnsupportedFormatError": UnsupportedFormatError, **_errors("ClientError")},
-    "env": {"model_dir": MODEL_DIR, "code_dir": os.getenv("SAGEMAKER_SUBMIT_DIRECTORY")},
+    "env": {
+        "model_dir": property(lambda _: model_folder()),
+        "code_dir": property(lambda _: os.getenv("SAGEMAKER_SUBMIT_DIRECTORY")),
+    },
     "transformer": {"default_input_fn": _decode, "default_output_fn": _output_fn},
     "logging": {"get_logger": lambda: logging.getLogger("sagemaker-containers")},
 }
@@ -81,7 +84,11 @@ _CONTAINER = {
     },
     **{name: {} for name in ("handler_service", "serving_mms", "training")},
 }
+# A script that also trains imports this by its name.
+_TRAINING = {"training_env": lambda *_: refuse("sagemaker_containers", "training_env")}
 MODULES = {
+    "sagemaker_containers": _TRAINING,
+    "sagemaker_containers.beta.framework": _TRAINING,
     **modules("sagemaker_containers.beta.framework", _FRAMEWORK),
     **modules("sagemaker_containers", {f"_{name}": each for name, each in _FRAMEWORK.items()}),
     **modules("sagemaker_containers", {"entry_point": {}}),

@@ -4,7 +4,7 @@ import psutil
 import pytest
 from rehost.configs import LoadError
 from rehost.handlers.worker.placement import Placement
-from support import REPOSITORY, cortex, eventually, is_alive, tar, write
+from support import REPOSITORY, cortex, driver, eventually, is_alive, tar, write
 from support.local import planned, request
 from support.workers import spawned
 
@@ -24,11 +24,12 @@ def test_a_serve_script_as_windows_packed_it_gets_its_port_paths_and_gpu(
         "$HOME; x",
         "5",
     ]
-    models = [spawn(source, Placement("test", 2, gpu), command=command) for gpu in (1, 0)]
+    env = driver.build(tmp_path / "driver")
+    models = [spawn(source, Placement("test", 2, gpu), command=command, env=env) for gpu in (1, 0)]
     one, other = (model({}).json for model in models)
     assert (one["gpus"], other["gpus"], sorted(one["files"])) == ("3", "", ["serve", "weights"])
     assert one["arguments"][0] != other["arguments"][0]
-    assert one["arguments"][1].endswith("/1/model/weights")
+    assert one["arguments"][1].endswith("/model/weights")
     assert one["arguments"][2:] == ["$HOME; x", "5"]
 
 

@@ -64,6 +64,8 @@ def test_equally_likely_applications_are_listed(tmp_path, files, apps):
         ({"inference.py": "import torch\ndef model_fn(a, b, c): pass"}, "cannot be called"),
         ({"inference.py": MODEL + "def predict_fn(a, b, *, c, d): pass"}, "cannot be called"),
         ({"inference.py": MODEL + "async def predict_fn(a, b): pass"}, "without `async`"),
+        ({"inference.py": "from sagemaker_containers.record_pb2 import Record"}, "support sagemaker_containers.record_pb2"),
+        ({"inference.py": "from sagemaker_inference.parameters import BASE_PATH_ENV"}, "support sagemaker_inference.parameters"),
         ({"model.pt": b"not a zip"}, "not a TorchScript"),
         (mar("def run(data, context): pass"), "must define the function handle"),
         (mar("class A:\n  def run(self): pass"), "it has 0"),
@@ -85,6 +87,7 @@ def test_what_cannot_load_is_a_problem(load, tmp_path, files, reason):
 @pytest.mark.parametrize(
     "files",
     [
+        {"inference.py": "from sagemaker_containers import training_env\n" + MODEL + "def predict_fn(a, b): return 1"},
         {"inference.py": MODEL + "def predict_fn(*given, **named): return 1"},
         {"inference.py": MODEL + "def predict_fn(a, b, size=1, *, context): return 1"},
         {"inference.py": MODEL + "@lambda f: lambda a, b: f()\ndef predict_fn(): return 1"},
@@ -96,8 +99,7 @@ def test_what_cannot_load_is_a_problem(load, tmp_path, files, reason):
     ],
 )  # fmt: skip
 def test_there_is_no_false_alarm(load, tmp_path, files):
-    assert problems(write(tmp_path, files)) == ""
-    assert load(tmp_path)("1").json == 1
+    assert load(write(tmp_path, files))("1").json == 1  # `load` also requires that check passes.
 
 
 @pytest.mark.parametrize(

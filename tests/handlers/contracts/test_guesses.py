@@ -12,10 +12,19 @@ def test_a_number_that_float32_would_change(script, sign):
     model = script(sign + SAME)
     assert model([0.5, 2**24, 2**40]).json == [0.5, 2**24, 2**40]
     assert model(npy([2**24 + 1]), NPY).json == [2**24 + 1]
-    for answer in (model([2**24 + 1]), model("1,16777217", CSV)):
+    for answer in (model([2**24 + 1]), model("1,16777217", CSV), model([2**60 + 1])):
         assert (answer.status, "`contract`" in answer.text) == (400, True)
     assert script(sign + SAME, contract="sagemaker")([2**24 + 1]).json == [2**24 + 1]
     assert script(sign + SAME, contract="sklearn")([2**24 + 1]).json == [2**24]
+
+
+def test_a_script_that_hands_its_input_to_an_estimator_needs_no_contract(script):
+    code = """
+from sklearn.dummy import DummyClassifier
+def model_fn(d): return DummyClassifier().fit([[0]], [0])
+def predict_fn(data, model): return model.predict_proba(data)
+"""
+    assert script(code)([2**24 + 1]).json == [[1]]
 
 
 def test_a_script_that_decodes_for_itself_needs_no_contract(script):

@@ -4,7 +4,7 @@ import io
 
 import pytest
 import torch
-from support import CSV, JSON, write
+from support import CSV, JSON, releases, write
 from support.surfaces import REFUSED, SET, UNUSED, check_variable, unsupported
 
 PACKAGE = "sagemaker_pytorch_serving_container"
@@ -81,3 +81,9 @@ def test_a_tensor_from_the_scripts_output_fn_is_sent_as_torch_saves_it(script):
 @pytest.mark.parametrize("name", VARIABLES)
 def test_variables(load, tmp_path, name):
     check_variable(load, tmp_path, HOOKS, name, VARIABLES[name])
+
+
+def test_the_defaults_and_the_stand_ins_run_on_an_images_own_libraries(spawn, tmp_path):
+    code = f"import {PACKAGE}.handler_service\n{HOOKS['code/inference.py']}"
+    model = spawn(write(tmp_path, {"inference.py": code}), image=releases.PYTORCH, env=releases.PIP)
+    assert model([1, 2]).json == [1, 2]

@@ -19,6 +19,7 @@ def test_the_defaults(script):
     scipy.sparse.save_npz(sparse, scipy.sparse.csr_matrix([[0, 2]]))
     assert model(sparse.getvalue(), "application/x-npz").json == close_to([4.0])
     assert (model([[1, 2, 3]]).status, model("a,b", CSV).status) == (400, 400)
+    assert "separator at the end" in model("1,2,\n3,4,", CSV).text
 
 
 @pytest.mark.parametrize(
