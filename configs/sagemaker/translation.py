@@ -21,7 +21,8 @@ Route = dict[str, Any]  # an endpoint's `model`, `variants`, `pipeline` or `targ
 _ASYNC_LIMITS = {"timeout_s": 3600, "max_body_mb": 1024}
 _SERVERLESS_REQUESTS_A_REPLICA = 16
 _LOAD_LIMITS = "ModelDataDownloadTimeoutInSeconds", "ContainerStartupHealthCheckTimeoutInSeconds"
-_PACKED = (".tar.gz", ".tgz", ".tar", ".tar.bz2", ".tar.xz", ".zip", ".mar")
+# A source with such a name is unpacked. A .pt.tar or .pth.tar is a checkpoint of torch.
+_PACKED = re.compile(r"(?<!\.pt)(?<!\.pth)\.tar$|\.(tar\.(gz|bz2|xz)|tgz|zip|mar)$", re.I)
 
 
 class Unreadable(Exception):
@@ -234,7 +235,7 @@ class _Translation:
 
     def _files(self, container: Described) -> str:
         source, data = _source(container), _data(container)
-        if data.get("CompressionType") == "None" and source.lower().endswith(_PACKED):
+        if data.get("CompressionType") == "None" and _PACKED.search(source):
             self._made.unsupported.append(
                 f"Its CompressionType is None, and rehost would unpack {source}."
             )

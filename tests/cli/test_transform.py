@@ -63,18 +63,18 @@ def test_xgboost_on_this_machine_with_a_join(tmp_path):
     rows = np.random.default_rng(0).random((3000, 4)).round(3)
     booster = xgboost.train({}, xgboost.DMatrix(rows, rows[:, 0]), 3)
     booster.save_model(write(tmp_path / "model", {}) / "xgboost-model.json")
-    write(
-        tmp_path,
-        {"in.csv": "".join(f"id{n},{','.join(map(str, r))}\r\n" for n, r in enumerate(rows))},
-    )
+    clean = "".join(f"id{n},{','.join(map(str, r))}\r\n" for n, r in enumerate(rows))
+    semicolons = clean.replace(",", ";")
+    alike = {"semicolons": semicolons, "mac": clean.replace(",", "\t").replace("\n", "")}
+    doubtful = {"commas": semicolons.replace(".", ","), "titled": f"Sales,,,,\n{clean}"}
+    write(tmp_path / "in", {"in.csv": clean, **alike, **doubtful})
     joining = ["--input-filter", "$[1:]", "--join-source", "Input", "--output-filter", "$[0,-1]"]
-    places = ["--input", tmp_path / "in.csv", "--output", tmp_path / "out"]
+    places = ["--input", tmp_path / "in", "--output", tmp_path / "out"]
     result = transform(tmp_path / "model", *places, *LINES, *joining, "--max-payload-mb", 0.01)
-    assert (result.returncode, "1 file" in result.stdout, "3000 records" in result.stdout) == (
-        0,
-        True,
-        True,
-    ), result
+    assert (result.returncode, "9000 records" in result.stdout) == (1, True), result
+    assert "commas, line 1: Both ';' and commas" in result.stdout
+    assert "titled, line 1: It has no values" in result.stdout
+    assert len(set(outputs(tmp_path / "out").values())) == 1
     ids, scores = zip(
         *(line.split(",") for line in outputs(tmp_path / "out")["in.csv.out"].splitlines()),
         strict=True,
@@ -123,7 +123,7 @@ def test_a_bad_record_fails_its_file_alone_and_a_rerun_does_the_rest(nodes, doub
     assert "bad.csv, line 702: The model answered 500" in result.stdout
     assert (
         "'seven'" in result.stdout,
-        "wide.csv, line 1: The file is UTF-16" in result.stdout,
+        "wide.csv, line 1: The file is not UTF-8" in result.stdout,
     ) == (True, True)
     done = {"a.csv.out": column(range(0, 1800, 2)), "deep/b.csv.out": "6\n6\n", "empty.csv.out": ""}
     assert outputs(tmp_path / "out") == done

@@ -268,6 +268,7 @@ def test_a_component_takes_the_specification_that_has_copies():
     ("given", "source"),
     [
         (uncompressed("s3://b/model.joblib"), "s3://b/model.joblib"),
+        (uncompressed("s3://b/model.pth.tar"), "s3://b/model.pth.tar"),
         (uncompressed("s3://b/files", "S3Prefix"), "s3://b/files/"),
         (container("m", ModelDataETag="now"), "s3://b/m.tar.gz"),
     ],
