@@ -72,6 +72,8 @@ def old_releases():
         scripted = write(Path(scratch, "script"), script)
         for image in (releases.PYTORCH, releases.HUGGING_FACE):
             prepare(scripted, image=image)
+        handler = {"inference.py": "def handle(data, context): pass"}
+        prepare(write(Path(scratch, "handler"), handler), image=releases.PYTORCH)
         prepare(
             scripted, image="sagemaker-xgboost:1.7-1", env={"SAGEMAKER_PROGRAM": "inference.py"}
         )
