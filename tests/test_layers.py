@@ -93,10 +93,12 @@ for name in {names}:
     assert set(missing.split()) == {
         "huggingface_hub",
         "mxnet",
+        "orjson",
         "psutil",
         "requests",
         "tensorflow",
         "torch",
+        "ujson",
         "xgboost",
     }
 

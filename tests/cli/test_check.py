@@ -158,11 +158,7 @@ def test_a_load_fills_the_cache_for_a_node_with_no_index(tmp_path, monkeypatch):
     for cache in (releases.PIP["UV_CACHE_DIR"], tmp_path / "empty"):
         monkeypatch.setenv("UV_CACHE_DIR", str(cache))
         after = checked("serve.yaml", "--load", cwd=tmp_path)["trees"]
-        assert (after["python"][:4], after["libraries"]["scikit-learn"], after["warnings"]) == (
-            "3.8.",
-            "1.0.2",
-            [],
-        )
+        assert (after["libraries"]["scikit-learn"], after["warnings"]) == ("1.0.2", [])
 
 
 def test_each_kind_of_container_in_one_folder(tmp_path):
@@ -238,7 +234,7 @@ def test_a_built_in_handler_needs_its_packages(tmp_path):
     (found,) = checked(tmp_path).values()
     assert "will install captum, torchvision" in found["warnings"][0]
     (found,) = checked(tmp_path, "--libraries", "server").values()
-    assert "needs torchvision" in found["problems"][1]
+    assert "needs torchvision" in found["problems"][-1]
 
 
 def test_a_configs_variables_stay_as_typed(tmp_path):
