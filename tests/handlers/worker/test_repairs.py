@@ -49,7 +49,7 @@ def transform_fn(models, b, c, a): return [str(each.dtype)[-2:] for each in mode
 """
     write(tmp_path, {"inference.py": code})
     image = "huggingface-pytorch-inference:2.6.0-transformers5.5.3-cpu-py312"
-    assert load(tmp_path, image=image)("1").json == ["16", "16", "16"]
+    assert load(tmp_path, image=image, libraries="server")("1").json == ["16", "16", "16"]
     assert load(tmp_path)("1").json == ["32", "32", "16"]
     as_saved = load(tmp_path, precision="checkpoint")
     assert as_saved("1").json == ["16", "16", "16"]
@@ -72,7 +72,7 @@ def transform_fn(model, body, kind, accept):
 
 
 def test_what_has_no_repair_names_the_way_out(script, tmp_path):
-    with pytest.raises(LoadError, match="AdamW.*`libraries: image`"):
+    with pytest.raises(LoadError, match="AdamW.*`image`"):
         script("from transformers import AdamW\ndef model_fn(d): pass")
     code = (
         TOKENIZES.partition("def transform_fn")[0]
@@ -82,4 +82,4 @@ def test_what_has_no_repair_names_the_way_out(script, tmp_path):
         path.name: path.read_bytes()
         for path in tiny.encoder(tmp_path, "bert", "AutoModel").iterdir()
     }
-    assert "`libraries: image`" in script(code, files)("1").text
+    assert "`image`" in script(code, files)("1").text
