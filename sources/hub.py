@@ -20,8 +20,11 @@ from .layout import files
 
 log = logging.getLogger("rehost")
 
+PICKLES_VARIABLE = "REHOST_HUB_PICKLES"  # asks for .bin weights in place of safetensors
+
 _TOKEN_VARIABLES = ("HF_API_TOKEN", "HF_TOKEN", "HF_HUB_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 _COMMIT = re.compile("[0-9a-f]{40}")
+_PICKLED = (".bin", ".bin.index.json", ".ckpt", ".pt", ".pth")
 _OTHER_RUNTIMES = (".h5", ".msgpack", ".ot", ".onnx", ".onnx_data", ".tflite", ".gguf", ".mlmodel")
 _OTHER_RUNTIME_FOLDERS = ("onnx/", "openvino/", "coreml/")
 
@@ -30,20 +33,21 @@ def fetch(address: str, env: Mapping[str, str], scripts: Collection[str]) -> Pat
     repository, _, revision = removeprefix(address, "hf://").partition("@")
     revision = revision or env.get("HF_MODEL_REVISION") or env.get("HF_REVISION") or None
     token = next(filter(None, map(env.get, _TOKEN_VARIABLES)), None)
+    pickles = bool(env.get(PICKLES_VARIABLE))
     client = hub.HfApi(endpoint=env.get("HF_ENDPOINT"), token=token)
     if (
         revision
         and _COMMIT.fullmatch(revision)
-        and (folder := _cached(repository, revision, scripts, is_listed=True))
+        and (folder := _cached(repository, revision, scripts, pickles, is_listed=True))
     ):
         return folder
     try:
         # First, since the other calls wait for ever on a network that drops its packets.
         client.model_info(repository, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         commit = _commit(client, repository, revision)
-        names = wanted(client.list_repo_files(repository, revision=commit), scripts)
+        names = wanted(client.list_repo_files(repository, revision=commit), scripts, pickles)
         log.info("Fetching %d files of %s", len(names), address)
-        _listing(repository, commit).write_text("\n".join(names))
+        _listing(repository, commit, pickles).write_text("\n".join(names))
         patterns = [glob.escape(name) for name in names]
         return Path(client.snapshot_download(repository, revision=commit, allow_patterns=patterns))
     except (AttributeError, NameError):  # A fault of the code must not pass for an outage.
@@ -57,7 +61,7 @@ def fetch(address: str, env: Mapping[str, str], scripts: Collection[str]) -> Pat
                 f"The Hub refused {address} ({status}). Check the name and revision; a private "
                 "or gated model needs HF_API_TOKEN in `env`."
             ) from None
-        if folder := _cached(repository, revision, scripts):
+        if folder := _cached(repository, revision, scripts, pickles):
             log.info("The Hub is out of reach, so %s comes from the local cache.", address)
             return folder
         if isinstance(error, hub_errors.OfflineModeIsEnabled):
@@ -67,17 +71,19 @@ def fetch(address: str, env: Mapping[str, str], scripts: Collection[str]) -> Pat
         raise Outage(f"{address} cannot be fetched: {error}.") from None
 
 
-def wanted(names: list[str], scripts: Collection[str] = ()) -> list[str]:
+def wanted(names: list[str], scripts: Collection[str] = (), pickles: bool = False) -> list[str]:
     """Leaves out second copies of the weights, unless one of `scripts` may read them."""
     if set(scripts) & set(names):
         return names
-    has_safetensors = {_weights_name(name) for name in names if name.endswith(".safetensors")}
+    kept, second = (".safetensors", ".safetensors.index.json"), _PICKLED
+    if pickles:
+        kept, second = (".bin",), kept
+    has_kept = {_weights_name(name) for name in names if name.endswith(kept)}
 
     def is_copy(name: str) -> bool:
         if name.endswith(_OTHER_RUNTIMES) or name.startswith(_OTHER_RUNTIME_FOLDERS):
             return True
-        pickled = name.endswith((".bin", ".bin.index.json", ".ckpt", ".pt", ".pth"))
-        return pickled and _weights_name(name) in has_safetensors
+        return name.endswith(second) and _weights_name(name) in has_kept
 
     return [name for name in names if not is_copy(name)]
 
@@ -96,13 +102,17 @@ def _weights_name(name: str) -> PurePosixPath:
     return path.with_name(re.sub("^pytorch_model", "model", stem) or path.name)
 
 
-def _listing(repository: str, commit: str) -> Path:
+def _listing(repository: str, commit: str, pickles: bool) -> Path:
     """Holds the names that a download set out to fetch."""
-    return cache.folder("hub") / cache.digest(f"{repository}@{commit}")
+    return cache.folder("hub") / cache.digest(f"{repository}@{commit}" + " pickles" * pickles)
 
 
 def _cached(
-    repository: str, revision: str | None, scripts: Collection[str], is_listed: bool = False
+    repository: str,
+    revision: str | None,
+    scripts: Collection[str],
+    pickles: bool,
+    is_listed: bool = False,
 ) -> Path | None:
     """A whole copy. With `is_listed`, only one whose files rehost has the names of."""
     for marker in ("config.json", "model_index.json", *scripts):
@@ -110,7 +120,7 @@ def _cached(
         if not isinstance(found, str):
             continue
         folder = Path(removesuffix(found, marker))
-        if (listing := _listing(repository, folder.name)).exists():
+        if (listing := _listing(repository, folder.name, pickles)).exists():
             is_whole = all((folder / name).exists() for name in listing.read_text().splitlines())
         else:
             is_whole = not is_listed and _looks_whole(folder)

@@ -24,7 +24,11 @@ class OpenAiApi(Protocol):
         self._router, self._models = router, models
         self.routes = [
             Route("GET", "/v1/models", self._list, {200: "The models and endpoints"}),
-            Route("GET", "/v1/models/{name}", self._describe, {200: "The model", 404: "None"}),
+            # A name on the Hub has a slash, which arrives decoded even if it was sent as %2F.
+            *(
+                Route("GET", f"/v1/models/{name}", self._describe, {200: "The model", 404: "None"})
+                for name in ("{name}", "{owner}/{name}")
+            ),
             *(Route("POST", path, self._invoke, INVOKE_STATUSES) for path in OPENAI_PATHS),
         ]
 
@@ -41,9 +45,11 @@ class OpenAiApi(Protocol):
         names = sorted({*await self._models.fresh(), *self._router.endpoints})
         return web.json_response({"object": "list", "data": list(map(_model, names))})
 
-    async def _describe(self, caller: Caller, request: Request, name: str) -> Response:
+    async def _describe(self, caller: Caller, request: Request, *parts: str) -> Response:
         """Describe a model, for OpenAI's clients."""
-        return web.json_response(_model(await self._resolved(name)))
+        await self._models.fresh()
+        await self._resolved(name := "/".join(parts))
+        return web.json_response(_model(name))
 
     async def _invoke(self, caller: Caller, request: Request) -> Response:
         """Call the model that the body names, as OpenAI's clients do."""

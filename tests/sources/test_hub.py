@@ -24,6 +24,13 @@ def test_only_one_copy_of_the_weights_is_fetched():
     assert hub.wanted(["config.json", "pytorch_model.bin"]) == ["config.json", "pytorch_model.bin"]
 
 
+def test_an_old_transformers_gets_bin_weights_where_there_are_some():
+    safe = ["model-00001-of-00002.safetensors", "model.safetensors.index.json"]
+    pickled = ["pytorch_model-00001-of-00002.bin", "pytorch_model.bin.index.json"]
+    assert hub.wanted([*safe, *pickled, "tf_model.h5"], pickles=True) == pickled
+    assert hub.wanted([*safe, *pickled]) == hub.wanted(safe, pickles=True) == safe
+
+
 def test_a_cached_revision_is_found_offline():
     folder = sources.fetch(SENTIMENT, {}, 0)
     assert sources.fetch(f"{SENTIMENT}@{folder.name}", {}, 0) == folder

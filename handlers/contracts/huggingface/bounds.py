@@ -72,8 +72,8 @@ def _require_size(image: Any) -> None:
     pipeline = _answering[-1]
     processor = getattr(pipeline, "image_processor", None)
     size: Any = getattr(processor or getattr(pipeline, "feature_extractor", None), "size", None)
-    sizes = {"shortest_edge": size} if isinstance(size, int) else dict(size or {})
-    if sizes.get("shortest_edge") and not sizes.get("longest_edge"):
+    sizes = {"shortest_edge": size} if isinstance(size, int) else size
+    if hasattr(sizes, "get") and sizes.get("shortest_edge") and not sizes.get("longest_edge"):
         scaled = sizes["shortest_edge"] ** 2 * max(image.size) // min(image.size)
         if scaled > limits.MAX_PIXELS:
             raise TooLarge(

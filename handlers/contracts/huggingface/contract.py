@@ -11,21 +11,31 @@ from ...planning import outline
 from ...planning.archive import Archive
 from ...planning.contract import Contract, Conventions
 from ...planning.plan import Recipe
-from ..container import entry
+from ...worker.repairs.for_transformers import unread_settings
+from ..container import entry, signatures
 from ..container.contract import container_recipe, script_recipe
-from ..container.variables import is_multi_model
+from ..container.variables import is_multi_model, refuse
 from . import settings
 
 _LIBRARIES = {
     "diffusers", "sagemaker_huggingface_inference_toolkit", "sentence_transformers", "transformers"
 }  # fmt: skip
+_REFUSED = {
+    "AIP_MODE": "is for Vertex AI, whose routes and replies rehost does not give. Remove it.",
+    "AIP_STORAGE_URI": "is not read. Remove it, and give the model's files as `source`.",
+    **dict.fromkeys(
+        ("HF_OPTIMUM_BATCH_SIZE", "HF_OPTIMUM_SEQUENCE_LENGTH"),
+        "is for Inferentia, which rehost does not use. Remove it, and serve the model as it was "
+        "before it was compiled.",
+    ),
+}
 
 
 class HuggingFaceContract(Contract):
     name = "huggingface"
     conventions = Conventions(
         markers=("config.json",),
-        hub_scripts=("handler.py",),
+        hub_scripts=("handler.py", "pipeline.py"),
         public_variables=("HF_MODEL_ID", "HF_TASK"),
     )
 
@@ -34,8 +44,8 @@ class HuggingFaceContract(Contract):
             return "the source is on the Hub"
         if variable := next((n for n in ("HF_TASK", "HF_MODEL_ID") if archive.env.get(n)), None):
             return f"{variable} is set"
-        if _endpoint_handler(archive):
-            return "handler.py defines EndpointHandler"
+        if handler := _endpoint_handler(archive):
+            return f"{handler.name} defines {settings.endpoint_class(handler)}"
         script = entry.peek(archive)
         if script and _leaves_tensors_to_defaults(script):
             return None
@@ -48,33 +58,41 @@ class HuggingFaceContract(Contract):
         return None
 
     def recipe(self, archive: Archive) -> Recipe:
+        refuse(archive.env, _REFUSED)
         trusted = settings.trusts_remote_code(archive.env)
+        # 4.26 and 4.28 can read safetensors with that package, where the Hub has nothing else.
+        packages = ["torch", "transformers", "ujson>=4.2"]
+        packages += ["safetensors"] if archive.from_hub or archive.env.get("HF_MODEL_ID") else []
         if script := _endpoint_handler(archive):
             recipe = container_recipe(archive, "huggingface.endpoint", script)
-            recipe = replace(recipe, hooks=["EndpointHandler"], worker_a_core=False)
+            recipe = replace(recipe, hooks=[settings.endpoint_class(script)], worker_a_core=False)
+            packages.append("orjson")
         else:
             recipe = script_recipe(archive, "huggingface.defaults")
+            recipe = replace(recipe, problems=signatures.problems(archive.located(recipe.script)))
         if archive.from_hub and not archive.script and not trusted:
             if recipe.script:
                 raise settings.untrusted(Path(recipe.script).name)
             recipe = replace(recipe, requirements_file=None)  # Installing runs code too.
         if recipe.script is None and not archive.env.get("HF_MODEL_ID"):
             recipe = replace(recipe, task=settings.task(archive.root, archive.env))
-        uses_defaults = "transform_fn" not in recipe.hooks and not {*entry.REQUEST_HOOKS} <= {
-            *recipe.hooks
-        }
-        is_sure = archive.from_hub or archive.env.get("HF_TASK") or archive.env.get("HF_MODEL_ID")
-        if "model_fn" in recipe.hooks and uses_defaults and not is_sure:
-            recipe = replace(recipe, rival="pytorch")
+            if _runs_on_the_servers_transformers(archive, recipe):
+                recipe = replace(recipe, problems=unread_settings(settings.config(archive.root)))
         return replace(
             recipe,
             # transformers 4 would import a TensorFlow that is installed for other models, and fail.
             variables={} if "USE_TF" in archive.env else {"USE_TORCH": "1"},
             settings={**recipe.settings, **_pinned_download(archive)},
             only_reads=not (recipe.script or trusted),
-            packages=["torch", "transformers"],
+            packages=packages,
             preload=["transformers:pipeline"],
         )
+
+
+def _runs_on_the_servers_transformers(archive: Archive, recipe: Recipe) -> bool:
+    options = archive.options
+    has_pins = recipe.requirements_file or not isinstance(options.requirements, str)
+    return not (archive.image_version or options.python or has_pins)
 
 
 def _pinned_download(archive: Archive) -> dict[str, Any]:
@@ -113,11 +131,15 @@ def _leaves_tensors_to_defaults(script: Path) -> bool:
 
 
 def _endpoint_handler(archive: Archive) -> Path | None:
-    """SageMaker runs inference.py and ignores handler.py, so the former wins."""
+    """SageMaker's container ignores these files, so what it would have run wins."""
+    if archive.image_version and not archive.script and settings.config(archive.root):
+        return None
     base = archive.script or archive.root
-    path = base if base.is_file() else base / "handler.py"
-    defined = path.is_file() and "EndpointHandler" in outline.of(path).names
-    return path if defined and entry.peek(archive) in (None, path) else None
+    names = archive.env.get("HF_DEFAULT_PIPELINE_NAME") or "handler.py", "pipeline.py"
+    for path in [base] if base.is_file() else [base / name for name in names]:
+        if path.is_file() and settings.endpoint_class(path) in outline.of(path).names:
+            return path if entry.peek(archive) in (None, path) else None
+    return None
 
 
 CONTRACT = HuggingFaceContract()

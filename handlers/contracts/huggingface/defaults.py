@@ -5,30 +5,27 @@ from __future__ import annotations
 import inspect
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .... import sources
 from ....configs import LoadError
 from ....configs.errors import suggest
-from ....sources import cache, layout
 from ....sources.compat import removeprefix
-from ....sources.workspace import Workspace, link
+from ....sources.workspace import Workspace
 from ...codecs import media, text
 from ...errors import BadRequest, RequestError, summary
 from ...interface import OPENAI_PATHS, Handler, Request, Response
 from ...planning.archive import Archive
-from ...planning.launch import SHARED_FOLDER_VARIABLE
 from ...worker import usercode
 from ...worker.placement import Placement
+from ...worker.repairs.for_transformers import WAY_OUT
+from ..container import guess
 from ..container.defaults import Defaults
 from ..container.handler import ScriptHandler
 from ..container.process import enter_container
-from ..container.variables import is_multi_model
-from . import bounds, payloads, settings
+from . import bounds, download, payloads, settings
 
 _SCRIPT = "code/inference.py"
 _NO_CSV = ("zero-shot-classification", "table-question-answering")
@@ -40,14 +37,13 @@ def load(
 ) -> Handler:
     enter_container(archive, script, placement)
     defaults = HuggingFaceDefaults(archive, placement)
-    repository = archive.env.get("HF_MODEL_ID")
-    if repository and not is_multi_model(archive.env):
-        defaults.model_dir = _download(repository, archive, workspace, runs_code=bool(script))
-        if script is None and (remote := defaults.model_dir / _SCRIPT).is_file():
-            if not settings.trusts_remote_code(archive.env):
-                raise settings.untrusted(remote.name)
-            usercode.lead_import_path(remote.parent)
-            script = remote
+    defaults.model_dir = download.model_dir(archive, workspace, runs_code=bool(script))
+    remote = defaults.model_dir / _SCRIPT
+    if script is None and defaults.model_dir != archive.root and remote.is_file():
+        if not settings.trusts_remote_code(archive.env):
+            raise settings.untrusted(remote.name)
+        usercode.lead_import_path(remote.parent)
+        script = remote
     return _Handler(script and usercode.import_file(script), defaults, archive, placement)
 
 
@@ -66,49 +62,27 @@ class _Handler(ScriptHandler):
         return openai.answer(request, self._model, self._defaults.model_dir)
 
 
-def _download(repository: str, archive: Archive, workspace: Workspace, runs_code: bool) -> Path:
-    if Path(repository).is_dir():  # As in HF_MODEL_ID=/opt/ml/model.
-        return Path(repository).absolute()
-    # The first worker copies it for its replica, since a script may write to it.
-    shared = Path(os.environ[SHARED_FOLDER_VARIABLE], "hub")
-    shared.mkdir(exist_ok=True)
-    with cache.locked(shared):
-        if not (shared / "whole").exists():
-            address = f"hf://{repository}@{archive.env.get(settings.COMMIT_VARIABLE, '')}".rstrip(
-                "@"
-            )
-            folder = sources.fetch(address, archive.env, archive.max_bytes, settings.HUB_SCRIPTS)
-            copy: Any = (
-                layout.copy_file if runs_code or settings.trusts_remote_code(archive.env) else link
-            )
-            partial_copy = tempfile.mkdtemp(dir=shared)
-            shutil.copytree(
-                folder,
-                partial_copy,
-                copy_function=lambda *paths: copy(*map(Path, paths)),
-                dirs_exist_ok=True,
-            )
-            os.rename(partial_copy, shared / "whole")
-    return workspace.mirror(shared / "whole", workspace.path / "hub")
-
-
 class HuggingFaceDefaults(Defaults):
-    counts_parameters = True
+    counts_parameters, unpacks_tuples = True, False
 
     def __init__(self, archive: Archive, placement: Placement) -> None:
         super().__init__(archive, placement)
         self.accept = media.JSON
         self._task = archive.env.get("HF_TASK")
+        self.is_guess &= not (archive.from_hub or self._task or archive.env.get("HF_MODEL_ID"))
 
     def model_fn(self, model_dir: str) -> Any:
-        self._task = settings.task(Path(model_dir), self.archive.env)
+        self._task = os.environ["HF_TASK"] = settings.task(Path(model_dir), self.archive.env)
         trusted = settings.trusts_remote_code(self.archive.env)
         return build_pipeline(self._task, model_dir, self.placement.device, trusted)
 
     def input_fn(self, body: text.Body, content_type: str | None) -> Any:
         if media.essence(content_type) == media.CSV and self._task in _NO_CSV:
             raise BadRequest(f"CSV cannot express a {self._task} request. Send application/json.")
-        return payloads.decode(body, content_type)
+        data = payloads.decode(body, content_type)
+        if self.is_guess and "model_fn" in self.own:
+            guess.refuse_numbers(data)
+        return data
 
     def predict_fn(self, data: Any, model: Any) -> Any:
         inputs, parameters = _arguments(data)
@@ -127,20 +101,16 @@ class HuggingFaceDefaults(Defaults):
         return payloads.encode(prediction, chosen), chosen
 
     def error_response(self, error: RequestError, request: Request) -> Response:
-        # The toolkit's callers know one status for their own mistakes, and one type.
-        status = (
-            400 if error.status in (406, 415) and isinstance(error, BadRequest) else error.status
-        )
-        known = RequestError(error.message, status)
-        known.kind = RequestError.kind
-        return Response.of_error(known, request.id)
+        # The toolkit's callers know one status for their own mistakes.
+        is_format = error.status in (406, 415) and isinstance(error, BadRequest)
+        return Response.of_error(BadRequest(error.message) if is_format else error, request.id)
 
     def describe(self) -> dict[str, Any]:
         found = {"task": self._task, "hubCommit": self.archive.env.get(settings.COMMIT_VARIABLE)}
         return {key: value for key, value in found.items() if value}
 
 
-def build_pipeline(task: str, model_dir: str, device: str, trusted: bool = False) -> Any:
+def build_pipeline(task: str, model_dir: str, device: str, trusted: bool, **options: Any) -> Any:
     if task == "text-to-image":
         usercode.require("diffusers", "text-to-image", usercode.extra("diffusers"))
         from .diffusion import TextToImage
@@ -152,7 +122,7 @@ def build_pipeline(task: str, model_dir: str, device: str, trusted: bool = False
     if hasattr(transformers.utils.logging, "disable_progress_bar"):
         transformers.utils.logging.disable_progress_bar()
     build: Any = transformers.pipeline  # Its signature lists only the tasks that it still has.
-    options: dict[str, Any] = {"device": int(device.partition(":")[2] or -1)}
+    options["device"] = int(device.partition(":")[2] or -1)
     if "trust_remote_code" in inspect.signature(build).parameters:
         options["trust_remote_code"] = trusted
     try:
@@ -160,12 +130,10 @@ def build_pipeline(task: str, model_dir: str, device: str, trusted: bool = False
     except KeyError as error:
         if task not in str(error):
             raise
-        known = [
-            removeprefix(name, "rehost/") for name in transformers.pipelines.get_supported_tasks()
-        ]
+        known = {removeprefix(name, "rehost/") for name in transformers.pipelines.SUPPORTED_TASKS}
         raise LoadError(
-            f"The task {task!r} is not supported. {suggest(task, set(known))} For a task that "
-            "transformers 5 removed, list transformers<5 under `requirements`."
+            f"transformers {transformers.__version__} has no task {task!r}. {suggest(task, known)} "
+            f"For a task that version 5 removed: {WAY_OUT}"
         ) from None
 
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import base64
 import json
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl
+
+import orjson
 
 from ....sources.workspace import Workspace
 from ... import acceleration, timing
@@ -16,7 +19,10 @@ from ...planning.archive import Archive
 from ...worker import usercode
 from ...worker.placement import Placement
 from ..container.process import enter_container
-from . import payloads
+from . import payloads, settings
+
+_AUDIO_TASKS = ("automatic-speech-recognition", "audio-classification")
+_JSON_OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
 
 
 def load(
@@ -32,7 +38,9 @@ class EndpointAdapter(Handler):
 
     def __init__(self, script: Path, archive: Archive) -> None:
         module = usercode.import_file(script)
-        self._endpoint = module.EndpointHandler(str(archive.root))
+        self._name = settings.endpoint_class(script)
+        self._endpoint = getattr(module, self._name)(str(archive.root))
+        self._takes_audio = archive.env.get("HF_TASK") in _AUDIO_TASKS
         self._speedup = acceleration.accelerate(self._endpoint, archive.options, module)
         if self._speedup.merging:
             self.batched, self.batching = True, self._speedup.merging
@@ -45,18 +53,26 @@ class EndpointAdapter(Handler):
             return Response(b"Ok", "text/plain")
         timing.stage("decode")
         data = payloads.decode(request.body, request.content_type)
-        if not isinstance(data, dict) or "inputs" not in data:
+        if not isinstance(data, dict) or not {"inputs", "instances"} & data.keys():
             raise BadRequest('The body must be a JSON object with the key "inputs".')
+        if self._takes_audio and "parameters" in data:
+            try:
+                data["inputs"] = base64.b64decode(data["inputs"], validate=True)
+            except (KeyError, TypeError, ValueError):
+                raise BadRequest('Beside "parameters", "inputs" must be base64 audio.') from None
         if request.query and "parameters" not in data:
-            data["parameters"] = {name: _typed(value) for name, value in parse_qsl(request.query)}
+            query = parse_qsl(request.query, keep_blank_values=True)
+            data["parameters"] = {name: _typed(value) for name, value in query}
         timing.stage("model")
         prediction = self._endpoint(data)
         timing.stage("encode")
         chosen = payloads.choose(prediction, request.headers.get("accept"))
+        if chosen == media.JSON:
+            return Response(orjson.dumps(prediction, payloads.plain, _JSON_OPTIONS), chosen)
         return Response(text.as_bytes(payloads.encode(prediction, chosen)), chosen)
 
     def describe(self) -> dict[str, Any]:
-        return {"hooks": {"EndpointHandler": "script"}, **self._speedup.describe()}
+        return {"hooks": {self._name: "script"}, **self._speedup.describe()}
 
     def error_response(self, error: RequestError, request: Request) -> Response:
         body = json.dumps({"error": f"{error.message} (request {request.id})"}).encode()
@@ -64,8 +80,5 @@ class EndpointAdapter(Handler):
 
 
 def _typed(value: str) -> Any:
-    """A query string holds only text, where parameters are mostly numbers and booleans."""
-    try:
-        return json.loads(value.lower() if value in ("True", "False") else value)
-    except (ValueError, RecursionError):
-        return value
+    """Inference Endpoints converts only whole numbers, `true` and `false`."""
+    return int(value) if value.isdecimal() else {"true": True, "false": False}.get(value, value)

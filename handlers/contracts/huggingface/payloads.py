@@ -5,15 +5,14 @@ from __future__ import annotations
 import base64
 import csv
 import io
-import json
 import re
 import sys
 from itertools import dropwhile
 from typing import Any
 
-import numpy as np
+import ujson
 
-from ...codecs import arrays, floats, media, tables, text
+from ...codecs import arrays, media, tables, text
 from ...errors import BadRequest, NotAcceptable, RequestError
 
 IMAGE_FORMATS = {
@@ -28,8 +27,11 @@ IMAGE_FORMATS = {
 _IMAGES = (*IMAGE_FORMATS, "image/jpg", "application/x-image")
 _AUDIO = tuple(
     f"audio/{name}"
-    for name in ("x-flac", "flac", "mpeg", "wave", "wav", "x-wav", "ogg", "webm", "mp4", "x-audio")
-)
+    for name in (
+        "x-flac", "flac", "mpeg", "x-mpeg-3", "wave", "wav", "x-wav", "ogg", "webm", "mp4", "m4a",
+        "x-m4a", "amr", "amr-wb", "amr-wb+", "x-audio",
+    )
+)  # fmt: skip
 _COLUMNS = ("inputs", "question", "context")
 _DECODABLE = (media.JSON, media.CSV, media.NPY, *_IMAGES, *_AUDIO)
 _ENCODABLE = (media.JSON, media.CSV, media.NPY)
@@ -68,12 +70,11 @@ def encode(prediction: Any, accept: str | None) -> str | bytes:
 
 
 def write_json(value: Any) -> str:
-    encoder = json.JSONEncoder(
-        ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_plain
-    )
     try:
-        return floats.encode(value, encoder)
-    except ValueError as error:
+        return ujson.dumps(
+            value, ensure_ascii=False, escape_forward_slashes=False, allow_nan=False, default=plain
+        )
+    except OverflowError as error:
         raise RequestError(f"The prediction cannot be written as JSON: {error}") from None
 
 
@@ -126,9 +127,7 @@ def _image_bytes(image: Any, image_format: str) -> bytes:
     return images.encode(image, image_format)
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.generic):
-        return value.item()
+def plain(value: Any) -> Any:
     if _is_image(value):
         return base64.b64encode(_image_bytes(value, "PNG")).decode()
     return text.plain(value)

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
+from functools import lru_cache
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from ....configs import ConfigError, LoadError
+from ...errors import BadRequest
 
-HUB_SCRIPTS = ("code/inference.py", "handler.py")
+HUB_SCRIPTS = ("code/inference.py", "handler.py", "pipeline.py")
 COMMIT_VARIABLE = "REHOST_HUB_COMMIT"  # set by the plan, for HF_MODEL_ID
 
 _TASK_BY_ENDING = {
@@ -47,13 +51,19 @@ def config(model_dir: Path) -> dict[str, Any]:
 
 
 def task(model_dir: Path, env: Mapping[str, str]) -> str:
-    chosen = env.get("HF_TASK") or _implied_task(model_dir)
+    chosen = env.get("HF_TASK") or implied_task(model_dir)
     if chosen in _REFUSED:
         raise LoadError(
-            f"The task {chosen!r} has no transformers pipeline. Set HF_TASK to another, or add "
+            f"The task {chosen!r} is not supported. Set HF_TASK to another, or add "
             "a script with model_fn and predict_fn."
         )
     return chosen
+
+
+def endpoint_class(script: Path) -> str:
+    """Inference Endpoints first had a `PreTrainedPipeline` in pipeline.py, and still runs that."""
+    is_older = script.name == "pipeline.py" and b"EndpointHandler" not in script.read_bytes()
+    return "PreTrainedPipeline" if is_older else "EndpointHandler"
 
 
 def trusts_remote_code(env: Mapping[str, str]) -> bool:
@@ -63,6 +73,19 @@ def trusts_remote_code(env: Mapping[str, str]) -> bool:
     return value in _TRUE
 
 
+@lru_cache(None)
+def transformers_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", metadata.version("transformers"))[:2]))
+
+
+def require_transformers(version: tuple[int, int], what: str) -> None:
+    if transformers_version() < version:
+        raise BadRequest(
+            f"{what} needs transformers {version[0]}.{version[1]} or later, and this model runs on "
+            f"{metadata.version('transformers')}. Give it a later `image`."
+        )
+
+
 def untrusted(file_name: str) -> LoadError:
     return LoadError(
         f"The Hub repository has code of its own ({file_name}). Read it, then set "
@@ -70,8 +93,8 @@ def untrusted(file_name: str) -> LoadError:
     )
 
 
-def _implied_task(model_dir: Path) -> str:
-    architecture = (config(model_dir).get("architectures") or [""])[0]
+def implied_task(model_dir: Path, index: int = 0) -> str:
+    architecture = (config(model_dir).get("architectures") or [""])[index]
     if endings := [ending for ending in _TASK_BY_ENDING if architecture.endswith(ending)]:
         return _TASK_BY_ENDING[max(endings, key=len)]
     if (model_dir / "model_index.json").is_file():

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import transformers
 from greenlet import getcurrent, greenlet
-from transformers import TextStreamer
 
 from ...errors import BadRequest
-from . import payloads
+from . import payloads, settings
 
 _TASKS = ("text-generation", "text2text-generation", "summarization", "translation")
 
@@ -21,6 +21,7 @@ def events(
     """One event for each piece of text, and a last one that holds the usual result."""
     if not str(getattr(pipeline, "task", "")).startswith(_TASKS):
         raise BadRequest(f'"stream" is for these tasks only: {", ".join(_TASKS)}.')
+    settings.require_transformers((4, 28), '"stream"')
     is_chat = isinstance(inputs, list) and all(isinstance(each, dict) for each in inputs)
     if not (isinstance(inputs, str) or is_chat) or parameters.get("num_return_sequences", 1) != 1:
         raise BadRequest('"stream" takes one text or one chat, and returns one sequence.')
@@ -51,7 +52,7 @@ def as_it_is_made(make: Callable[[Callable[[str], None]], None]) -> Iterator[str
 
 def _run(tokenizer: Any, generate: Callable[[dict[str, Any]], Any]) -> Iterator[str]:
     def make(send: Callable[[str], None]) -> None:
-        class Streamer(TextStreamer):
+        class Streamer(transformers.TextStreamer):
             def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
                 if text:
                     send(_event({"token": {"text": text}}))

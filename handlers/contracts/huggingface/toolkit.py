@@ -2,29 +2,42 @@
 
 from __future__ import annotations
 
+import importlib.util
+import logging
 import os
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
-from ....configs import LoadError
 from ....sources.compat import removeprefix
-from ..sagemaker.toolkit import CONTENT_TYPES, Transformer
+from ...codecs import media, text
+from ..container import entry, hooks
+from ..container.partial import Partial, modules
+from ..sagemaker.toolkit import CONTENT_TYPES, Environment
 from . import payloads, settings
 from .defaults import build_pipeline
 
+_STEPS = {
+    "model_fn": "load",
+    "input_fn": "preprocess",
+    "predict_fn": "predict",
+    "output_fn": "postprocess",
+    "transform_fn": "transform_fn",
+}
 
-def _decode(content: Any, content_type: str = "application/json") -> Any:
+
+def _decode(content: Any, content_type: str = media.JSON) -> Any:
     return payloads.decode(content, content_type)
 
 
-def _encode(content: Any, content_type: str = "application/json") -> str | bytes:
-    return payloads.encode(content, content_type)
+def _encode(content: Any, accept_type: str = media.JSON) -> str | bytes:
+    return payloads.encode(content, accept_type)
 
 
-def _get_pipeline(task: str, device: int, model_dir: Any, trust_remote_code: bool = False) -> Any:
+def _get_pipeline(task: str, device: int, model_dir: Any, **options: Any) -> Any:
+    trusted = options.pop("trust_remote_code", settings.trusts_remote_code(os.environ))
     device_name = f"cuda:{device}" if device >= 0 else "cpu"
-    return build_pipeline(task, str(model_dir), device_name, trust_remote_code)
+    return build_pipeline(task, str(model_dir), device_name, trusted, **options)
 
 
 def _is_gpu_available() -> bool:
@@ -34,36 +47,53 @@ def _is_gpu_available() -> bool:
 
 
 def _task_of(model_config_path: Any, architecture_index: int = 0) -> str:
-    return settings.task(Path(model_config_path).parent, {})
+    folder = Path(model_config_path).parent
+    task = os.environ["HF_TASK"] = settings.implied_task(folder, architecture_index)
+    return task
 
 
-class HuggingFaceHandlerService:
+class HuggingFaceHandlerService(Partial):
     """Its steps, which scripts call or override. The script's own hooks take their places."""
 
     def __init__(self) -> None:
-        self.initialized, self.model, self.context = False, None, None
-        self.model_dir, self.device = os.getcwd(), self.get_device()
+        self.initialized = self.attempted_init = False
+        self.model = self.context = self.manifest = self.error = None
+        self.model_dir, self.device, self.batch_size = os.getcwd(), -1, 1
+        self.environment = Environment()
 
     def get_device(self) -> int:
         return 0 if _is_gpu_available() else -1
 
     def initialize(self, context: Any) -> None:
-        self.context, self.model_dir = context, context.system_properties["model_dir"]
-        self._transformer = Transformer(self._as_defaults())
-        self._transformer.validate_and_initialize(self.model_dir, context)
-        self.initialized = True
+        self.attempted_init, self.context = True, context
+        self.model_dir = context.system_properties["model_dir"]
+        self.batch_size = context.system_properties["batch_size"]
+        self.validate_and_initialize_user_module()
+        self.device = self.get_device()
+        self.model, self.initialized = self.load(self.model_dir), True
+
+    def validate_and_initialize_user_module(self) -> None:
+        name = self.environment.module_name
+        defined = vars(importlib.import_module(name)) if importlib.util.find_spec(name) else {}
+        entry.check_combination(defined, f"{name}.py")
+        for hook in _STEPS.keys() & defined.keys():
+            setattr(self, _STEPS[hook], hooks.bind(hook, defined[hook], self.context, True))
 
     def handle(self, data: Any, context: Any) -> list[Any]:
         if not self.initialized:
             self.initialize(context)
-        return self._transformer.transform(data or [], context)
+        results = []
+        for index, item in enumerate(data or []):
+            body, kind = item.get("body"), context.get_request_header(index, "content-type")
+            accept = context.get_request_header(index, "accept")
+            accept = media.JSON if accept in (None, "", "*/*") else accept
+            body = text.decode(body) if kind in (media.JSON, media.CSV) else body
+            results.append(self.transform_fn(self.model, body, kind, accept))
+            context.set_response_content_type(index, media.label(accept, media.JSON))
+        return results
 
     def load(self, model_dir: str, context: Any = None) -> Any:
-        task, trusted = (
-            settings.task(Path(model_dir), os.environ),
-            settings.trusts_remote_code(os.environ),
-        )
-        return _get_pipeline(task, self.device, model_dir, trusted)
+        return _get_pipeline(settings.task(Path(model_dir), os.environ), self.device, model_dir)
 
     def preprocess(self, input_data: Any, content_type: str, context: Any = None) -> Any:
         return _decode(input_data, content_type)
@@ -75,30 +105,17 @@ class HuggingFaceHandlerService:
     def postprocess(self, prediction: Any, accept: str, context: Any = None) -> Any:
         return _encode(prediction, accept)
 
-    def _as_defaults(self) -> Any:
-        def load(model_dir: str) -> Any:
-            self.model = self.load(model_dir)
-            return self.model
-
-        defaults = SimpleNamespace(
-            default_model_fn=load,
-            default_input_fn=self.preprocess,
-            default_predict_fn=self.predict,
-            default_output_fn=self.postprocess,
-        )
-        if hasattr(self, "transform_fn"):
-            raise LoadError(
-                "rehost does not run a service's own transform_fn. Define it in the script."
-            )
-        return defaults
+    def transform_fn(
+        self, model: Any, input_data: Any, content_type: str, accept: str, context: Any = None
+    ) -> Any:
+        data = hooks.as_decoder("input_fn", self.preprocess)(input_data, content_type)
+        return self.postprocess(self.predict(data, model), accept)
 
 
-_TYPES = {
-    **CONTENT_TYPES,
-    **{
-        removeprefix(kind, "image/").upper().replace("-", "_"): kind
-        for kind in payloads.IMAGE_FORMATS
-    },
+_VISION = {
+    removeprefix(kind, "image/").upper().replace("-", "_"): kind for kind in payloads.IMAGE_FORMATS
+}
+_AUDIO = {
     "FLAC": "audio/x-flac",
     "MP3": "audio/mpeg",
     "WAV": "audio/wave",
@@ -106,20 +123,39 @@ _TYPES = {
     "X_AUDIO": "audio/x-audio",
 }
 _CONTENT = {
-    "content_types": _TYPES,
+    "content_types": {
+        **CONTENT_TYPES,
+        **_VISION,
+        **_AUDIO,
+        "VISION_TYPES": list(_VISION.values()),
+        "AUDIO_TYPES": list(_AUDIO.values()),
+    },
     "decoder_encoder": {
         "decode": _decode,
-        "encode": _encode,
         "decode_json": _decode,
-        "encode_json": payloads.write_json,
+        "decode_csv": partial(_decode, content_type=media.CSV),
+        "decode_image": partial(_decode, content_type="image/x-image"),
+        "decode_audio": partial(_decode, content_type="audio/x-audio"),
+        "encode": _encode,
+        "encode_json": lambda content, accept_type=None: _encode(content),
+        "encode_csv": lambda content, accept_type=None: _encode(content, media.CSV),
+        "encode_image": lambda image, accept_type="image/png": _encode(image, accept_type),
     },
     "transformers_utils": {
         "get_pipeline": _get_pipeline,
         "_is_gpu_available": _is_gpu_available,
+        "is_aws_neuron_available": lambda: False,
         "infer_task_from_model_architecture": _task_of,
+        "HF_API_TOKEN": os.environ.get("HF_API_TOKEN"),
+        "HF_MODEL_REVISION": os.environ.get("HF_MODEL_REVISION"),
+        "TRUST_REMOTE_CODE": settings.trusts_remote_code(os.environ),
     },
     "handler_service": {"HuggingFaceHandlerService": HuggingFaceHandlerService},
 }
 MODULES = {
-    f"sagemaker_huggingface_inference_toolkit.{name}": each for name, each in _CONTENT.items()
+    **modules("sagemaker_huggingface_inference_toolkit", _CONTENT),
+    # Inference Endpoints' own package, from which a handler.py often takes its logger.
+    **modules(
+        "huggingface_inference_toolkit", {"logging": {"logger": logging.getLogger("handler")}}
+    ),
 }

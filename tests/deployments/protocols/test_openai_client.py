@@ -45,6 +45,10 @@ def client(cluster, tmp_path_factory):
 def test_models_and_embeddings(client):
     assert {"minilm", "chat", "passed"} <= {each.id for each in client.models.list()}
     assert client.models.retrieve("chat").id == "chat"
+    on_the_hub = "sentence-transformers/all-MiniLM-L6-v2"
+    assert client.models.retrieve(on_the_hub).id == on_the_hub
+    with pytest.raises(openai.NotFoundError):
+        client.models.retrieve("sentence-transformers/another")
     packed = client.embeddings.create(model="minilm", input=["a cat", "a dog"]).data
     plain = client.embeddings.create(
         model="sentence-transformers/all-MiniLM-L6-v2", input="a dog", encoding_format="float"

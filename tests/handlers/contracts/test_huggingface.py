@@ -8,7 +8,9 @@ from itertools import groupby
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
+from rehost import sources
 from rehost.configs import LoadError
+from rehost.handlers.planning import packages
 from support import (
     CSV,
     NPY,
@@ -21,6 +23,7 @@ from support import (
     local,
     npy,
     parsed,
+    releases,
     tiny,
     write,
 )
@@ -32,6 +35,7 @@ GOLDEN = [
 ]
 SETUPS = [list(cases) for _, cases in groupby(GOLDEN, lambda case: (case["model"], case["env"]))]
 SQUAD, T5 = "distilbert/distilbert-base-cased-distilled-squad", "google-t5/t5-small"
+GPT = "distilbert/distilgpt2"
 
 
 @pytest.mark.parametrize("cases", SETUPS, ids=lambda cases: cases[0]["id"])
@@ -65,6 +69,7 @@ def test_mistakes_name_their_cause(load):
     ]:
         answer = model(body)
         assert (answer.status, message in answer.text) == (400, True), answer.text
+        assert json.loads(answer.body)["type"] == "BadRequestException"
     assert model({"inputs": "word " * 600, "parameters": {"truncation": True}}).status == 200
     clean = model("inputs\nGood; very\n", CSV).json
     assert (
@@ -76,15 +81,17 @@ def test_a_script_may_call_the_removed_pipelines_and_they_answer_as_in_transform
     code = f"""
 from transformers import pipeline
 def model_fn(model_dir):
-    return pipeline("question-answering", model={SQUAD!r}, framework="pt"), pipeline("summarization", {T5!r}), pipeline("translation", {T5!r})
+    return pipeline("question-answering", model={SQUAD!r}, framework="pt"), pipeline("summarization", {T5!r}), pipeline("translation", {T5!r}), pipeline("text-generation", {GPT!r})
 def predict_fn(data, models):
-    ask, summarize, translate = models
+    ask, summarize, translate, write = models
     context = " ".join(f"Room {{n}} holds {{n * 7}} chairs." for n in range(40))
     return [
         ask(question="How many chairs does room 31 hold?", context=context, max_seq_len=64, doc_stride=16, top_k=3),
         ask(question=["Who won?", "Which room?"], context=context[:60], handle_impossible_answer=True, align_to_words=False),
         summarize([context[:90]], max_length=12, min_length=2, num_return_sequences=2),
         translate("Good morning."),
+        write(["Hello , my dog is n't cute . He 's", "a , b , c"], do_sample=False, max_length=24),
+        write("He said , ", do_sample=False, return_full_text=False, max_new_tokens=5),
     ]
 """
     python = python_with(["transformers==4.51.3"], OFFLINE_PIP)
@@ -92,6 +99,41 @@ def predict_fn(data, models):
     only_torch = os.environ | {"USE_TORCH": "1"}
     expected = json.loads(subprocess.check_output([python, "-c", program], env=only_torch))
     assert script(code)({}).json == close_to(expected)
+
+
+def _own_answer(folder, task, call):
+    """What the transformers of that image gives when it is called directly."""
+    model = local.planned(folder, image=releases.HUGGING_FACE, env=releases.PIP | {"HF_TASK": task})
+    code = f"import json, transformers; p = transformers.pipeline({task!r}, {str(folder)!r}); print(json.dumps({call}))"
+    python = packages.prepare(model).python.executable
+    return json.loads(subprocess.check_output([python, "-c", code]))
+
+
+def test_an_images_transformers_gives_its_own_text_and_answers_openais_calls(spawn, tmp_path):
+    """That image's Hub client is too old for rehost, so this also shows who downloads."""
+    prompt, greedy = "a , b , c", {"do_sample": False, "max_length": 16}
+    folder = sources.fetch(f"hf://{GPT}", {}, 10**10)
+    expected = _own_answer(folder, "text-generation", f"p({prompt!r}, **{greedy})")
+    model = spawn(
+        write(tmp_path, {}), image=releases.HUGGING_FACE, env=releases.PIP | {"HF_MODEL_ID": GPT}
+    )
+    assert model({"inputs": prompt, "parameters": greedy}).json == expected
+    asked = {"prompt": "The capital of France is", "temperature": 0, "stop": " French"}
+    (choice,) = model(asked, path="/v1/completions").json["choices"]
+    assert (choice["text"], choice["finish_reason"]) == (" the capital of the", "stop")
+    refused = model({"inputs": prompt, "stream": True})
+    assert (refused.status, "needs transformers 4.28" in refused.text) == (400, True)
+
+
+def test_transformers_4_gets_the_packed_encoder_and_its_own_answer(spawn):
+    model = spawn(SENTIMENT, requirements=["transformers==4.51.3"], env=OFFLINE_PIP)
+    assert "packed tokens" in model.description["acceleration"]
+    cases = [
+        case for case in GOLDEN if case["id"].startswith("classify") and "csv" not in case["id"]
+    ]
+    answers = model.together([local.request(case["body"]) for case in cases])
+    assert [each.json for each in answers] == close_to([json.loads(c["response"]) for c in cases])
+    assert "packed tokens" in model.description["acceleration"]
 
 
 def test_a_real_image_model(load):
@@ -151,8 +193,11 @@ def test_image_to_text(load, tmp_path):
 
 def test_npy_both_ways_and_a_pair_from_output_fn(script):
     loader = "import transformers\ndef model_fn(model_dir): pass\ndef predict_fn(data, model): return data + 1\n"
-    assert from_npy(script(loader)(npy([1]), NPY, accept=NPY).body).tolist() == [2]
-    answer = script(loader + "def output_fn(p, accept): return 'x', 'text/plain'")("1")
+    model = script(loader, contract="huggingface")
+    assert from_npy(model(npy([1]), NPY, accept=NPY).body).tolist() == [2]
+    answer = script(
+        loader + "def output_fn(p, accept): return 'x', 'text/plain'", contract="huggingface"
+    )("1")
     assert (answer.text, answer.content_type) == ("x", "text/plain")
 
 
@@ -186,6 +231,7 @@ def test_code_from_the_hub_needs_trust(load, tmp_path, monkeypatch):
         {"config.json": "{}", "code/inference.py": code},
     )
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     for source, env in [("hf://a/b", {}), (write(tmp_path / "empty", {}), {"HF_MODEL_ID": "a/b"})]:
         with pytest.raises(LoadError, match="HF_TRUST_REMOTE_CODE"):
             load(source, env=env)

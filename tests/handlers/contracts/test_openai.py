@@ -31,17 +31,21 @@ def test_embeddings_are_those_of_sentence_transformers(load):
     reference = SentenceTransformer(str(sources.fetch(MINILM, {}, 10**10)))
     expected, model = reference.encode(TEXTS).tolist(), load(MINILM, **EMBEDDING)
     ids = reference.tokenizer(TEXTS)["input_ids"]
-    bodies = [{"input": TEXTS}, {"input": ids}, {"input": TEXTS[1], "encoding_format": "base64"}]
-    texts, tokens, packed = (a.json for a in model.together([request(b, **EMBED) for b in bodies]))
-    for found in (texts, tokens):
-        assert [each["embedding"] for each in found["data"]] == close_to(expected)
-        assert found["usage"]["prompt_tokens"] == sum(map(len, ids))
+    bodies = [{"input": TEXTS}, {"input": TEXTS[1], "encoding_format": "base64"}]
+    texts, packed = (a.json for a in model.together([request(b, **EMBED) for b in bodies]))
+    assert [each["embedding"] for each in texts["data"]] == close_to(expected)
+    assert texts["usage"]["prompt_tokens"] == sum(map(len, ids))
     vector = np.frombuffer(base64.b64decode(packed["data"][0]["embedding"]), "<f4")
     assert vector.tolist() == close_to(expected[1])
     for body, message in [
         ({"input": "a", "dimensions": 8}, "'dimensions'"),
         ({"input": "word " * 300}, "302 tokens, and the model takes 256"),
-        *(({"input": bad}, "input must be") for bad in ("", [], [[]], [10**6], ["a", 1], {}, None)),
+        *(({"input": bad}, "input must be") for bad in ("", [], [[]], ["a", 1.5], {}, None)),
+        # LangChain's default: "A cat." in OpenAI's tokens, which are all in this vocabulary too.
+        *(
+            ({"input": tokens}, "check_embedding_ctx_length=False")
+            for tokens in ([[32, 8415, 13]], [32, 8415, 13], ["a", [32]])
+        ),
     ]:
         refused = model(body, **EMBED)
         assert (refused.status, message in refused.text) == (400, True), body
@@ -120,6 +124,8 @@ def test_completions(load):
     ]
 
     for more, message in [
+        ({"prompt": [32, 8415]}, "prompt holds token ids"),
+        ({"prompt": [[32, 8415]]}, "prompt holds token ids"),
         ({"logprobs": 0}, "'logprobs'"),
         ({"frequency_penalty": 1}, "'frequency_penalty'"),
         ({"top_k": 3}, "'top_k'"),

@@ -13,6 +13,7 @@ from .... import timing
 from ....codecs import media
 from ....errors import BadRequest, summary
 from ....interface import Response
+from .. import settings
 from .generating import Choice, Sampling
 from .options import Options, token_lists
 
@@ -22,15 +23,15 @@ _UNKNOWN_CONTEXT = 2048
 
 
 def answer(options: Options, pipeline: Any, is_chat: bool) -> Response:
+    # An earlier `generate` takes the sampler and the stops without a word, and ignores them.
+    settings.require_transformers((4, 17), "This route")
     model, tokenizer = pipeline.model, pipeline.tokenizer
     if is_chat:
         prompts = [_chat_prompt(options.take("messages"), tokenizer)]
         asked = options.number("max_tokens", None, 1, 1e9, whole=True)
         asked = options.number("max_completion_tokens", asked, 1, 1e9, whole=True)
     else:
-        prompts = token_lists(
-            options.take("prompt"), "prompt", tokenizer.encode, len(tokenizer), _MAX_CHOICES
-        )
+        prompts = token_lists(options.take("prompt"), "prompt", tokenizer.encode, _MAX_CHOICES)
         asked = options.number("max_tokens", _USUAL_TOKENS, 1, 1e9, whole=True)
     echoes = not is_chat and options.flag("echo")
     count = options.number("n", 1, 1, _MAX_CHOICES // len(prompts), whole=True)

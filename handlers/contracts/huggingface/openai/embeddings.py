@@ -13,9 +13,10 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from .... import timing
-from ....codecs import media, text
+from ....codecs import media
 from ....errors import BadRequest
 from ....interface import Response
+from .. import payloads
 from .options import Options, token_lists
 
 _MAX_INPUTS, _AT_ONCE = 2048, 16
@@ -43,7 +44,7 @@ def answer(options: Options, pipeline: Any, model_dir: Path) -> Response:
     def tokenize(item: str) -> list[int]:
         return tokenizer(item.lower() if recipe.lowers_case else item)["input_ids"]
 
-    inputs = token_lists(options.take("input"), "input", tokenize, len(tokenizer), _MAX_INPUTS)
+    inputs = token_lists(options.take("input"), "input", tokenize, _MAX_INPUTS)
     if (encoding := options.take("encoding_format", "float")) not in ("float", "base64"):
         raise BadRequest("encoding_format must be float or base64.")
     size = model.config.hidden_size * len(recipe.poolings)
@@ -75,7 +76,7 @@ def answer(options: Options, pipeline: Any, model_dir: Path) -> Response:
         ],
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     }
-    return Response(text.write_json(found).encode(), media.JSON)
+    return Response(payloads.write_json(found).encode(), media.JSON)
 
 
 def _embedded(model: Any, inputs: list[list[int]], recipe: _Recipe) -> list[Any]:

@@ -75,7 +75,7 @@ class Choice:
             **options,
         )
         new = made[0, self._first_new :].tolist()
-        ends = self._model.generation_config.eos_token_id
+        ends = getattr(self._model, "generation_config", self._model.config).eos_token_id
         text, is_stopped = self._text(new)
         if is_stopped or new[-1] in (ends if isinstance(ends, list) else [ends]):
             self.ending = "stop"

@@ -54,24 +54,18 @@ class Options:
                 raise BadRequest(f"This model cannot honour {name[:200]!r}. Leave it out.")
 
 
-def token_lists(
-    value: Any, name: str, tokenize: Any, vocabulary: int, most: int
-) -> list[list[int]]:
-    """A text, a list of texts, token ids or a list of those, as a list of lists of ids."""
-    is_many = isinstance(value, list) and value and not isinstance(value[0], int)
-    items = value if is_many else [value]
+def token_lists(value: Any, name: str, tokenize: Any, most: int) -> list[list[int]]:
+    """The token ids of a text, or of each in a list."""
+    items = value if value and isinstance(value, list) else [value]
+    if any(isinstance(item, int) or (item and isinstance(item, list)) for item in items):
+        raise BadRequest(
+            f"{name} holds token ids, which may be another tokenizer's and would then give a wrong "
+            "answer. Send text. With LangChain's OpenAIEmbeddings, set "
+            "check_embedding_ctx_length=False."
+        )
     if len(items) > most:
         raise BadRequest(f"{name} may hold up to {most} items.")
-    found = []
-    for item in items:
-        is_ids = isinstance(item, list) and all(
-            type(n) is int and 0 <= n < vocabulary for n in item
-        )
-        ids = item if is_ids else item and isinstance(item, str) and tokenize(item)
-        if not ids:
-            raise BadRequest(
-                f"{name} must be a text, ids of this model's tokens, or a list of either, and none "
-                "may be empty."
-            )
-        found.append(ids)
+    found: list[Any] = [item and isinstance(item, str) and tokenize(item) for item in items]
+    if not all(found):
+        raise BadRequest(f"{name} must be a text or a list of texts, and none may be empty.")
     return found

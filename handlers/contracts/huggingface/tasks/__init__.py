@@ -49,7 +49,8 @@ def restore(pipelines: ModuleType) -> None:
         _modernise(model, options)
         family = "translation" if str(task).startswith("translation_") else str(task)
         if family not in _REMOVED:
-            options.setdefault("pipeline_class", changed.BY_TASK.get(family))
+            if for_transformers.follows_4:
+                options.setdefault("pipeline_class", changed.BY_TASK.get(family))
             return stock(task, model, *rest, **options)
         built = stock(PREFIX + family, model or _DEFAULT_MODELS[family], *rest, **options)
         built.task = task

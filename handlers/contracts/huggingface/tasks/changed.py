@@ -1,10 +1,11 @@
 """Pipelines that transformers 5 kept, with the parameters and defaults that it changed."""
 
+from functools import partial
 from typing import Any
 
 from transformers.pipelines.automatic_speech_recognition import AutomaticSpeechRecognitionPipeline
 from transformers.pipelines.text_classification import TextClassificationPipeline
-from transformers.pipelines.text_generation import TextGenerationPipeline
+from transformers.pipelines.text_generation import ReturnType, TextGenerationPipeline
 from transformers.pipelines.token_classification import TokenClassificationPipeline
 
 from .generation import task_settings
@@ -40,6 +41,23 @@ class TextGeneration(TextGenerationPipeline):
         if "max_new_tokens" in parameters:
             settings.pop("max_length", None)
         return super()._forward(model_inputs, **settings | parameters)
+
+    def postprocess(self, model_outputs: Any, **options: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        """Version 5 decodes the new tokens alone, which loses the space before the first."""
+        cleans = options.setdefault("clean_up_tokenization_spaces", True)
+        records = super().postprocess(model_outputs, **options)
+        prompt, ids = model_outputs["prompt_text"], model_outputs["input_ids"]
+        kind = options.get("return_type", ReturnType.FULL_TEXT)
+        if isinstance(prompt, str) and ids is not None and kind != ReturnType.TENSORS:
+            tokenizer: Any = self.tokenizer
+            skips = options.get("skip_special_tokens") is not False
+            decode = partial(
+                tokenizer.decode, skip_special_tokens=skips, clean_up_tokenization_spaces=cleans
+            )
+            start, kept = len(decode(ids[0])), prompt if kind == ReturnType.FULL_TEXT else ""
+            for record, made in zip(records, model_outputs["generated_sequence"][0], strict=True):
+                record["generated_text"] = kept + decode(made)[start:]
+        return records
 
 
 class SpeechRecognition(AutomaticSpeechRecognitionPipeline):
