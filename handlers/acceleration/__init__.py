@@ -59,6 +59,19 @@ def has_transformers_5() -> bool:
     return sys.modules["transformers"].__version__.startswith("5.")
 
 
+def _is_late_4s_encoder(model: Any) -> bool:
+    """The packed encoder on a CPU needs nothing of version 5, but a recent Python and torch."""
+    torch, transformers = (
+        tuple(map(int, sys.modules[name].__version__.split(".")[:2]))
+        for name in ("torch", "transformers")
+    )
+    if sys.version_info < (3, 10) or torch < (2, 6) or transformers < (4, 49):
+        return False
+    from .layouts import LAYOUTS
+
+    return model.device.type == "cpu" and model.config.model_type in LAYOUTS
+
+
 class Speedup:
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -141,9 +154,9 @@ class Speedup:
         try:
             if not self._options.accelerate:
                 raise Unsuited("`accelerate` is false")
-            if not has_transformers_5():
+            if not (has_transformers_5() or _is_late_4s_encoder(model)):
                 version = sys.modules["transformers"].__version__
-                raise Unsuited(f"the fast path is for transformers 5, not {version}")
+                raise Unsuited(f"it has no fast path on transformers {version}")
             from .install import install
 
             note, batching = install(
