@@ -39,6 +39,11 @@ class Steps(InferenceSpec):
         return {"result": predictions}
 
 
+class Bracketed(Twice):
+    def postprocess(self, predictions):
+        return f"({predictions})"
+
+
 class Native(Twice):
     def load(self, model_dir):
         import ctypes
@@ -80,6 +85,7 @@ subjects = {
     "json": (Steps(), SchemaBuilder({"values": [1]}, {"result": [1]})),
     "numpy": (Twice(), SchemaBuilder(rows, rows)),
     "text": (Twice(), SchemaBuilder("a", "aa")),
+    "stepped": (Bracketed(), SchemaBuilder("a", "aa")),
     "bytes": (Twice(), SchemaBuilder(b"a", b"aa")),
     "frame": (Twice(), SchemaBuilder(frame, frame)),
     "native": (Native(), SchemaBuilder("a", "aa")),

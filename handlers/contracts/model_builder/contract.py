@@ -6,6 +6,7 @@ from ...planning.archive import Archive
 from ...planning.contract import Contract
 from ...planning.plan import Recipe
 from ..container.contract import container_recipe
+from ..container.variables import refuse
 from . import integrity
 
 _TRITON = "model_repository/model/serve.pkl"
@@ -27,6 +28,7 @@ class ModelBuilderContract(Contract):
         if archive.script:
             raise LoadError("A ModelBuilder archive's code is in serve.pkl. Remove `script`.")
         content = integrity.verified_pickle(archive)
+        _require_a_model(archive, content)
         # Its inference.py is the SDK's, and only unpickles serve.pkl.
         recipe = container_recipe(archive, "model_builder.handler", script=None)
         recipe = replace(
@@ -50,6 +52,23 @@ class ModelBuilderContract(Contract):
             if has_bytecode
             else recipe
         )
+
+
+def _require_a_model(archive: Archive, content: bytes) -> None:
+    orchestrator = "a custom orchestrator, which rehost does not run. Put its code in a script."
+    refuse(archive.env, {"SAGEMAKER_INFERENCE_CODE_DIRECTORY": f"is for {orchestrator}"})
+    if b"sagemaker.serve.spec.inference_base" in content:
+        raise LoadError(f"This archive holds {orchestrator}")
+    if archive.env.get("MLFLOW_MODEL_FLAVOR"):
+        return
+    if integrity.holds_only_a_schema(content):
+        raise LoadError(
+            "serve.pkl holds a schema and no model. For an MLflow model, copy "
+            "MLFLOW_MODEL_FLAVOR into `env`; TensorFlow Serving archives are not supported."
+        )
+    is_xgboost = (archive.root / "code/model.json").is_file() and b"InferenceSpec" not in content
+    if is_xgboost and "." not in archive.env.get("MODEL_CLASS_NAME", ""):
+        raise LoadError("An XGBoost archive needs the endpoint's MODEL_CLASS_NAME in `env`.")
 
 
 CONTRACT = ModelBuilderContract()

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ....configs import LoadError
 from ....sources import layout
 from ....sources.workspace import Workspace
 from ... import acceleration, timing
@@ -43,8 +42,7 @@ class BuilderHandler(Handler):
         built, running = integrity.built_on(archive), integrity.minor(sys.version)
         if built and built != running and integrity.holds_bytecode(content):
             raise integrity.other_bytecode(built, running)
-        stored = unpickling.load(content, workspace.fixed_paths.in_literal)
-        workspace.take_tmp_files()
+        stored = unpickling.load(content, workspace.fixed_paths.in_text)
         subject, schema = stored if isinstance(stored, tuple) else (None, stored)
         decoder = getattr(schema, "custom_input_translator", None) or schema.input_deserializer
         self._decode = hooks.as_decoder("The schema's deserializer", decoder.deserialize)
@@ -53,6 +51,9 @@ class BuilderHandler(Handler):
         )
         self._is_translated = self._encoder is getattr(schema, "custom_output_translator", None)
         self._spec: Any = subject if _is_spec(subject) else None
+        # The SDK's script for XGBoost's image, and its older ones, never call these two.
+        script = archive.root / "code/inference.py"
+        self._has_steps = not script.is_file() or b"preprocess" in script.read_bytes()
         if self._spec:
             model = self._spec.load(str(archive.root))
             self._predict: Callable[[Any], Any] = lambda data: self._spec.invoke(data, model=model)
@@ -83,7 +84,7 @@ class BuilderHandler(Handler):
         return {"hooks": {self._serving: "script"}, **self._speedup.describe()}
 
     def _through(self, name: str, value: Any) -> Any:
-        hook = getattr(self._spec, name, None)
+        hook = self._has_steps and getattr(self._spec, name, None)
         result = hook(value) if hook else None
         return value if result is None else result
 
@@ -94,19 +95,13 @@ def _is_spec(subject: Any) -> bool:
 
 def _bare_model(subject: Any, archive: Archive) -> Any:
     if subject is None:
-        if not (flavor := archive.env.get("MLFLOW_MODEL_FLAVOR")):
-            raise LoadError(
-                "serve.pkl holds a schema and no model. For an MLflow model, copy "
-                "MLFLOW_MODEL_FLAVOR into `env`; TensorFlow Serving archives are not supported."
-            )
+        flavor = archive.env["MLFLOW_MODEL_FLAVOR"]
         loader = importlib.import_module(
             f"mlflow.{flavor if flavor in _MLFLOW_FLAVORS else 'pyfunc'}"
         )
         return loader.load_model(str(archive.root))
     if isinstance(subject, (str, sdk.Framework)):
-        module, _, name = archive.env.get("MODEL_CLASS_NAME", "").rpartition(".")
-        if not module:
-            raise LoadError("An XGBoost archive needs the endpoint's MODEL_CLASS_NAME in `env`.")
+        module, _, name = archive.env["MODEL_CLASS_NAME"].rpartition(".")
         subject = getattr(importlib.import_module(module), name)()
         subject.load_model(str(archive.root / "code/model.json"))
     elif any(cls.__module__ == "torch.nn.modules.module" for cls in type(subject).__mro__):

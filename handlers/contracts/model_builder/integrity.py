@@ -48,6 +48,12 @@ def holds_bytecode(content: bytes) -> bool:
     return any(argument == "CodeType" for _, argument, _ in pickletools.genops(content))
 
 
+def holds_only_a_schema(content: bytes) -> bool:
+    """The SDK pickles a model or a spec as a pair with the schema."""
+    steps = [step.name for step, _, _ in pickletools.genops(content) if step.name != "MEMOIZE"]
+    return steps[-2] != "TUPLE2"
+
+
 def other_bytecode(built: str, running: str | None) -> LoadError:
     """Running it could crash the process, or compute something else."""
     return LoadError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import io
 from typing import IO, Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from ...codecs import arrays, tables, text
 from ...errors import BadRequest
 from ...worker.imports import Modules
+from ..container.partial import Partial
 
 
 class InferenceSpec:
@@ -24,10 +26,15 @@ class InferenceSpec:
     def prepare(self, *args: Any, **kwargs: Any) -> None:
         return None
 
+    def get_model(self) -> None:
+        return None
+
 
 class CustomPayloadTranslator:
     serialize_payload_to_bytes: Any
     deserialize_payload_from_stream: Any
+    CONTENT_TYPE = property(lambda self: self._content_type)
+    ACCEPT = property(lambda self: self._accept_type)
 
     def __init__(
         self, content_type: str = "application/custom", accept_type: str = "application/custom"
@@ -41,7 +48,7 @@ class CustomPayloadTranslator:
         return self.deserialize_payload_from_stream(stream)
 
 
-class SchemaBuilder:
+class SchemaBuilder(Partial):
     """Only attributes: the samples, and a codec or translator for each direction."""
 
 
@@ -52,9 +59,10 @@ class Framework:
 
 class DeserializerWrapper:
     _deserializer: Any
+    _accept: Any
 
     def deserialize(self, stream: IO[bytes], content_type: str | None = None) -> Any:
-        return self._deserializer.deserialize(stream)
+        return self._deserializer.deserialize(stream, self._accept[0])
 
 
 class JSONDeserializer:
@@ -96,13 +104,18 @@ class PandasDeserializer:
 
 
 class JSONSerializer:
-    def serialize(self, data: Any) -> bytes:
-        return text.write_json(data).encode()
+    def serialize(self, data: Any) -> str | bytes:
+        return data.read() if hasattr(data, "read") else text.write_json(data)
 
 
 class NumpySerializer:
+    dtype = None
+
     def serialize(self, data: Any) -> bytes:
-        array = np.asarray(data.detach().cpu() if hasattr(data, "detach") else data)
+        if hasattr(data, "read"):
+            return data.read()
+        data = data.detach().cpu() if hasattr(data, "detach") else data
+        array = np.asarray(data, self.dtype if isinstance(data, list) else None)
         if not array.size:
             raise ValueError("the prediction is an empty array")
         return arrays.to_npy(array)
@@ -119,6 +132,7 @@ class StringSerializer:
 
 class DataSerializer:
     def serialize(self, data: Any) -> bytes:
+        data = data.get("data", data) if isinstance(data, dict) else data
         # The SDK opens a text result as a file path, which would let a model's input read files.
         if not isinstance(data, (bytes, bytearray, str)):
             raise TypeError(
@@ -128,12 +142,22 @@ class DataSerializer:
 
 
 class CSVSerializer:
-    def serialize(self, data: Any) -> bytes:
-        if isinstance(data, str):
-            return data.encode()
-        if hasattr(data, "to_csv"):
-            return data.to_csv(header=False, index=False).encode()
-        return tables.write_rows(np.atleast_2d(np.asarray(data, object))).rstrip("\n").encode()
+    def serialize(self, data: Any) -> str | bytes:
+        if hasattr(data, "read"):
+            return data.read()
+        if hasattr(data, "columns"):
+            return data.to_csv(header=False, index=False)
+        # A list of texts is a column, and any other flat sequence is one row.
+        has_rows = hasattr(data, "__setitem__") and hasattr(next(iter(data), None), "__iter__")
+        return "\n".join(map(_csv_row, data if has_rows else [data]))
+
+
+def _csv_row(cells: Any) -> str:
+    if isinstance(cells, str):
+        return cells
+    row = io.StringIO()
+    csv.writer(row).writerow(cells.ravel() if isinstance(cells, np.ndarray) else cells)
+    return row.getvalue().rstrip("\r\n")
 
 
 def _named(*classes: type, **aliases: type) -> dict[str, type]:

@@ -29,8 +29,6 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module_name: str, global_name: str, /) -> Any:
         if stand_in := sdk.MODULES.get(module_name, {}).get(global_name):
             return stand_in
-        if "Orchestrator" in global_name and module_name.startswith("sagemaker."):
-            raise LoadError("This archive holds a custom orchestrator, which rehost does not run.")
         try:
             found = super().find_class(module_name, global_name)
         except (ImportError, AttributeError):
@@ -38,7 +36,7 @@ class _Unpickler(pickle.Unpickler):
                 raise
             raise LoadError(
                 f"serve.pkl uses {module_name}.{global_name}, for which rehost has no stand-in. "
-                "Install the SDK release that built it beside rehost."
+                "Build the archive again without it: a CustomPayloadTranslator can replace a codec."
             ) from None
         if module_name.startswith("cloudpickle") and global_name == "_make_function":
             return lambda code, *rest: found(self._rewritten(code), *rest)

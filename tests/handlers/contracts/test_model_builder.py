@@ -122,4 +122,23 @@ def test_the_sdks_own_requirement_is_not_installed(copy):
     folder, env = copy("text")
     write(folder, {"code/requirements.txt": "sagemaker[huggingface]>=2.199\n"})
     prepared = packages.prepare(local.planned(folder, env=env | {"PIP_NO_INDEX": "1"}))
-    assert prepared.environment.python.executable == sys.executable
+    assert prepared.python.executable == sys.executable
+
+
+def test_the_steps_are_skipped_where_the_archives_own_script_skipped_them(copy, load):
+    """The SDK writes this script for XGBoost's image."""
+    folder, env = copy("stepped")
+    assert load(folder, env=env)("a").text == "(aa)"
+    (script,) = ASSETS.glob("sdk3/lib/*/*/sagemaker/serve/*/torchserve/xgboost_inference.py")
+    shutil.copy(script, folder / "code/inference.py")
+    assert load(folder, env=env)("a").text == "aa"
+
+
+def test_what_cannot_load_is_refused_by_the_plan(built):
+    for name, env, message in [
+        ("xgboost", {}, "MODEL_CLASS_NAME"),
+        ("schema-only", {}, "MLFLOW_MODEL_FLAVOR"),
+        ("text", {"SAGEMAKER_INFERENCE_CODE_DIRECTORY": "/a"}, "CODE_DIRECTORY is for a custom"),
+    ]:
+        with pytest.raises(LoadError, match=message):
+            local.planned(built[name][0], env=built[name][1] | env)
