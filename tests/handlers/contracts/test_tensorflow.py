@@ -228,6 +228,20 @@ def handler(data, context):
     assert model({"instances": [1]}).json == [{"predictions": [40]}, ["x"], ["10", "1"], 404]
 
 
+def test_a_script_sees_the_servers_own_errors_and_large_replies(scripted):
+    code = """
+import requests
+def handler(data, context):
+    response = requests.post(context.rest_uri, data=data.read())
+    if response.status_code != 200: raise ValueError(response.text)
+    return response.content, context.accept_header
+"""
+    model = scripted({"code/inference.py": code})
+    empty = model("")
+    assert (empty.status, "The document is empty" in empty.text) == (500, True)
+    assert model({"instances": [0.5] * 100_000}).json == {"predictions": [10] * 100_000}
+
+
 def test_with_code_but_no_script_nothing_is_converted(scripted):
     model = scripted({"code/requirements.txt": ""})
     assert (model({"instances": [1]}).json, model("1", CSV).status) == ({"predictions": [20]}, 400)
@@ -328,6 +342,8 @@ def test_an_old_graph_runs_whatever_its_signatures_say(load, tmp_path, init_key)
             "mistyped": signature("word", "index", tf.float32),
             "broken": signature("gone:0", "y:0", tf.float32),
         }
+        signatures["twice"] = signature("x:0", "y:0", tf.float32)
+        signatures["twice"].outputs["z"].CopyFrom(signatures["twice"].outputs["y"])
         builder = v1.saved_model.Builder(str(tmp_path / "model/1"))
         assets, init = v1.get_collection(v1.GraphKeys.ASSET_FILEPATHS), v1.tables_initializer()
         if init_key:
@@ -342,6 +358,7 @@ def test_an_old_graph_runs_whatever_its_signatures_say(load, tmp_path, init_key)
     assert model({"instances": [[1, 2]]}).json == {"predictions": [[3.5, 4]]}
     mistyped = {"signature_name": "mistyped", "instances": ["yes", "maybe"]}
     assert model(mistyped).json == {"predictions": [1, -1]}
+    assert model({"signature_name": "twice", "inputs": 2}).json == {"outputs": {"y": 4, "z": 4}}
     assert "gone:0" in model({"signature_name": "broken", "instances": [1]}).text
 
 
