@@ -36,8 +36,7 @@ def judge_packages(finding: Finding, model: Fetched) -> Forecast:
         return Forecast(found.python)
     with packages.explaining(model, asked):
         forecast = _forecast(asked, tuple(model.archive.env.items()))
-    versions = {**(chosen.written_for if chosen.python else {}), **chosen.releases}
-    versions |= requirements.pins(asked.requirements)
+    versions = {**chosen.written_for, **chosen.releases} if model.args.libraries != "server" else {}
     shown = packages.SHOWN & set(map(library_of, forecast.coming))
     finding.facts |= {
         "python": model.args.python or chosen.python or forecast.python.version,

@@ -4,7 +4,8 @@ Nothing stands in for a version that one of the first three names.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from ...configs import ConfigError, LoadError, ModelArgs
@@ -28,16 +29,16 @@ def choose(
     files = [] if archive.from_hub else _candidates(archive.root)
     saved = {path: found for path in files if (found := marks.read(path)).is_model}
     pickled = sorted({name for each in saved.values() for name in each.submodules})
+    lines = requirement_lines(args, archive, recipe)
+    pins = requirements.pins(lines)
+    written_for = {**(image.libraries if image else {}), **pins}
     if args.libraries == "server":
-        written_for = image.libraries if image else {}
         return Libraries("`libraries` is server", pickled, written_for=written_for), []
     if args.libraries == "image" and not (image and image.version):
         raise ConfigError(
             "args.libraries: `image` needs the key `image`, with a tag that rehost knows, such as "
             "pytorch-inference:1.13.1-cpu-py39."
         )
-    lines = requirement_lines(args, archive, recipe)
-    pins = requirements.pins(lines)
     # A script that names its files tells which of them matter.
     script = archive.located(recipe.script)
     code = script.read_text(errors="replace") if script else ""
@@ -46,7 +47,8 @@ def choose(
         _require_wheels(image.libraries.get(_SKLEARN), f"The image {image.name} has", pins)
         if "numpy" not in requirements.named(lines):
             _require_readable_arrays(named, image)
-        return _of_image(image, recipe, pickled), _mismatches(named or saved, image, pins)
+        found = replace(_of_image(image, recipe), pickled=pickled, written_for=written_for)
+        return found, _mismatches(named or saved, image, pins)
     if image and (image.known_tags or (script and not lines and not args.python)):
         raise _unknown(image)
     releases, reasons = {}, []
@@ -57,7 +59,7 @@ def choose(
         if library == _SKLEARN:
             _require_wheels(releases[library], f"{path.name} was saved by", pins)
     reason = "; ".join(reasons) or "no image or saved model names others than the server's"
-    return Libraries(reason, pickled, releases, checks_release=_SKLEARN not in pins), []
+    return Libraries(reason, pickled, releases, _SKLEARN not in pins, written_for), []
 
 
 def requirement_lines(args: ModelArgs, archive: Archive, recipe: Recipe) -> list[str]:
@@ -73,15 +75,13 @@ def requirement_lines(args: ModelArgs, archive: Archive, recipe: Recipe) -> list
     return requirements.with_variables(lines, archive.env, archive.root, fixed_paths)
 
 
-def _of_image(image: Image, recipe: Recipe, pickled: Sequence[str]) -> Libraries:
+def _of_image(image: Image, recipe: Recipe) -> Libraries:
     needed = requirements.named(recipe.packages) & image.libraries.keys()
     is_bare = image.is_lean and not recipe.script and recipe.loader.startswith(f"{image.contract}.")
     if is_bare and not needed:
-        return Libraries(f"a model without a script takes nothing from {image.name}", pickled)
+        return Libraries(f"a model without a script takes nothing from {image.name}")
     return Libraries(
         f"they are those of {image.name}",
-        pickled,
-        written_for=image.libraries,
         python=image.python,
         held=() if is_bare else [*image.libraries, *image.has],
         cuda=image.cuda,

@@ -50,7 +50,9 @@ class Libraries:
     releases: Mapping[str, str] = field(default_factory=dict)  # that saved its files, to run on
     checks_release: bool = False  # whether an estimator that another release saved is refused
 
-    written_for: Mapping[str, str] = field(default_factory=dict)  # the versions in its image
+    written_for: Mapping[str, str] = field(
+        default_factory=dict
+    )  # its image's versions, and its pins
     python: str | None = None  # the image's, if the model runs on the image's libraries
     held: Sequence[str] = ()  # the image's packages to install, beside the contract's
     cuda: str | None = None  # the image's build of torch for a GPU

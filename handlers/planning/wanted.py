@@ -42,9 +42,9 @@ def of(model: Fetched) -> Wanted:
     if not chosen.python and args.libraries != "server":
         limits = _companions({**releases, **requirements.pins(lines)}, server)
         held = sorted(requirements.named(limits) - {*(() if recipe.script else _FOR_SCRIPTS)})
-    # The image's version of a library replaces the one that the contract asks for.
+    # The version of an image or a pin replaces the one that the contract asks for.
     packages = [
-        name if (name := line.partition("==")[0]) in versions else line
+        name if (name := line.partition("==")[0]) in chosen.written_for else line
         for line in [*_WORKER_PACKAGES, *recipe.packages, *releases]
     ]
     if args.libraries == "server" and not args.python:
