@@ -71,11 +71,13 @@ class SpeechRecognition(AutomaticSpeechRecognitionPipeline):
         return super()._forward(model_inputs, return_timestamps, **parameters)
 
 
-BY_TASK = {
+BY_TASK: dict[str, Any] = {
     "text-classification": TextClassification,
     "sentiment-analysis": TextClassification,
     "token-classification": TokenClassification,
     "ner": TokenClassification,
-    "text-generation": TextGeneration,
-    "automatic-speech-recognition": SpeechRecognition,
 }
+# An early release of version 5, which only a pin gives, keeps its own generation defaults.
+if hasattr(TextGenerationPipeline, "_prepare_generate_kwargs"):
+    BY_TASK["text-generation"] = TextGeneration
+    BY_TASK["automatic-speech-recognition"] = SpeechRecognition
