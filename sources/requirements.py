@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -84,6 +84,16 @@ def pins(lines: Iterable[str]) -> dict[str, str]:
             ):
                 found[name_of(each)] = pin[1]
     return found
+
+
+def unconditional(lines: Sequence[str]) -> Iterator[str]:
+    """The requirements and constraints that hold on the server's Python, without their markers."""
+    files = [path for line in lines if line[0] == "-" for path in local_paths([line])]
+    for line in packages(
+        [*lines, *(each for path in files if path.is_file() for each in read(path))]
+    ):
+        if all(not each.marker or each.marker.evaluate() for each in parsed([line])):
+            yield line.partition(";")[0].strip()
 
 
 def packages(lines: Iterable[str]) -> list[str]:

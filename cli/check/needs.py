@@ -58,8 +58,7 @@ def judge_imports(finding: Finding, model: Fetched, scanned: Needs, forecast: Fo
             continue
         finding.facts["missing_packages"].append(package)
         fix = usercode.missing_advice(module, forecast.python.is_servers)
-        # A package that is yet to be installed may bring a module of another name.
-        if certain and (not coming or package in images.packages_of_any()):
+        if certain and not _may_bring(coming, package, model):
             finding.problems.append(f"The code imports {module}, which is not installed. {fix}")
         else:
             finding.warnings.append(f"The code may import {module}, which is not installed. {fix}")
@@ -95,6 +94,17 @@ def _forecast(asked: Wanted, env: tuple[tuple[str, str], ...]) -> Forecast:
         python = next(filter(None, map(pythons.find, asked.pythons)), None) or pythons.servers()
         return Forecast(python, requirements.named(environment.unmet(asked, python)), False)
     return Forecast(*found, is_whole=not projects)
+
+
+def _may_bring(coming: set[str], package: str, model: Fetched) -> bool:
+    """Whether a package that is yet to be installed may have this module, under another name."""
+    if package in {
+        *images.packages_of_any(),
+        *map(library_of, installed.Installed(pythons.servers())),
+    }:
+        return False
+    is_alike = any(package in name for name in coming)
+    return is_alike or bool(coming and wanted.of(model).requirements)
 
 
 def _judge_contracts_packages(finding: Finding, model: Fetched, python: Python) -> None:

@@ -22,7 +22,8 @@ class Image:
     python: str | None = None
     libraries: Mapping[str, str] = field(default_factory=dict)  # a version may end in `.*`
     has: Sequence[str] = ()  # its other packages, whose versions are open
-    is_lean: bool = False  # see images.toml
+    for_training: Sequence[str] = ()  # see images.toml
+    is_lean: bool = False  # likewise
     cuda: str | None = None
     known_tags: Sequence[str] = ()
 
@@ -34,14 +35,17 @@ def read(uri: str, contract_is_named: bool) -> Image:
     family = next((f for f in _table()["family"] if repository in f["repositories"]), None)
     if family is None:
         return _unknown(name, repository, contract_is_named)
-    rows = {key: row for keys, row in family["rows"].items() for key in keys.split()}
+    rows: dict[str, list[str]] = {}
+    for keys, row in family["rows"].items():
+        for key in keys.split():
+            rows.setdefault(key, []).extend(row.split())
     said = re.match(family["tag"], tag)
     version = numbers(said["version"]) if said else ()
     keys = [key for key in rows if version[: len(numbers(key))] == numbers(key)]
     if not (said and keys):
         return Image(name, family["contract"], known_tags=list(rows))
     key = max(keys, key=len)
-    libraries = dict(pin.split("==") for pin in rows[key].split())
+    libraries = dict(pin.split("==") for pin in rows[key])
     libraries |= {k: v for k, v in said.groupdict().items() if v and k != "version"}
     python = libraries.pop("python")
     if (minor := re.search(r"-py3(\d+)", tag)) and int(minor[1]) >= 8:
@@ -54,6 +58,7 @@ def read(uri: str, contract_is_named: bool) -> Image:
         python,
         libraries,
         [*_table()["everywhere"], *family["has"]],
+        family.get("for_training", ()),
         family.get("lean", False),
         named_cuda[1] if named_cuda else _before(_table()["cuda"], libraries.get("torch", "99")),
     )

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from ...configs import ConfigError, LoadError, ModelArgs
 from ...sources import layout, requirements
-from . import images, marks
+from . import images, marks, outline
 from .archive import Archive
 from .images import Image
+from .names import package_for
 from .plan import Libraries, Recipe
 
 _NOT_MODELS = (".h", ".jpeg", ".jpg", ".png", ".py", ".pyc", ".pyi", ".so", ".txt")
@@ -31,6 +32,8 @@ def choose(
     pickled = sorted({name for each in saved.values() for name in each.submodules})
     lines = requirement_lines(args, archive, recipe)
     pins = requirements.pins(lines)
+    if not args.python:
+        _require_wheels(pins.get(_SKLEARN), "The requirements pin")
     written_for = {**(image.libraries if image else {}), **pins}
     if args.libraries == "server":
         return Libraries("`libraries` is server", pickled, written_for=written_for), []
@@ -42,48 +45,63 @@ def choose(
     # A script that names its files tells which of them matter.
     script = archive.located(recipe.script)
     code = script.read_text(errors="replace") if script else ""
-    named = {path: each for path, each in saved.items() if path.name in code}
+    named = {
+        path: each
+        for path, each in saved.items()
+        if re.search(rf"(?<![\w.-]){re.escape(path.name)}", code)
+    }
     if image and image.version:
-        _require_wheels(image.libraries.get(_SKLEARN), f"The image {image.name} has", pins)
+        if _SKLEARN not in pins:
+            _require_wheels(image.libraries.get(_SKLEARN), f"The image {image.name} has")
         if "numpy" not in requirements.named(lines):
             _require_readable_arrays(named, image)
-        found = replace(_of_image(image, recipe), pickled=pickled, written_for=written_for)
+        found = replace(_of_image(image, recipe, script), pickled=pickled, written_for=written_for)
         return found, _mismatches(named or saved, image, pins)
     if image and (image.known_tags or (script and not lines and not args.python)):
         raise _unknown(image)
-    releases, reasons = {}, []
+    # A pin with a marker, or in a file of constraints, decides too, and is held on any Python.
+    stated, releases, reasons = requirements.pins(requirements.unconditional(lines)), {}, []
     for library in sorted({name for each in saved.values() for name in each.versions} - {*pins}):
+        if library in stated:
+            releases[library] = stated[library]
+            continue
         path = _deciding_file(library, named, saved)
         releases[library] = saved[path].versions[library]
         reasons.append(f"{path.name} was saved by {library} {releases[library]}")
         if library == _SKLEARN:
-            _require_wheels(releases[library], f"{path.name} was saved by", pins)
+            _require_wheels(releases[library], f"{path.name} was saved by")
     reason = "; ".join(reasons) or "no image or saved model names others than the server's"
-    return Libraries(reason, pickled, releases, _SKLEARN not in pins, written_for), []
+    return Libraries(reason, pickled, releases, _SKLEARN not in stated, written_for), []
 
 
 def requirement_lines(args: ModelArgs, archive: Archive, recipe: Recipe) -> list[str]:
+    """`auto` stands for the archive's own, but for the packages that the list names itself."""
     places = {fixed: archive.located(place) for fixed, place in recipe.fixed_paths.items()}
     fixed_paths = {fixed: place for fixed, place in places.items() if place}
-    lines = list(args.requirements) if isinstance(args.requirements, list) else []
-    if args.requirements == "auto" and (path := archive.located(recipe.requirements_file)):
+    given = [args.requirements] if isinstance(args.requirements, str) else args.requirements
+    lines = [line for line in given if line not in ("auto", "skip")]
+    if "auto" in given and (path := archive.located(recipe.requirements_file)):
         if archive.origin and path.is_relative_to(archive.root) and b"../" in path.read_bytes():
             path = archive.origin / path.relative_to(archive.root)  # It names files outside.
-        lines += requirements.read(path, fixed_paths)
-    if args.requirements == "auto" and recipe.project:
+        replaced = requirements.named(lines)
+        own = requirements.read(path, fixed_paths)
+        lines += [line for line in own if not requirements.named([line]) & replaced]
+    if "auto" in given and recipe.project:
         lines.append(str(archive.located(recipe.project)))
     return requirements.with_variables(lines, archive.env, archive.root, fixed_paths)
 
 
-def _of_image(image: Image, recipe: Recipe) -> Libraries:
+def _of_image(image: Image, recipe: Recipe, script: Path | None) -> Libraries:
     needed = requirements.named(recipe.packages) & image.libraries.keys()
     is_bare = image.is_lean and not recipe.script and recipe.loader.startswith(f"{image.contract}.")
     if is_bare and not needed:
         return Libraries(f"a model without a script takes nothing from {image.name}")
+    imported = set(map(package_for, outline.imported_through(script)))
+    for_training = [line for line in image.for_training if requirements.named([line]) & imported]
     return Libraries(
         f"they are those of {image.name}",
         python=image.python,
-        held=() if is_bare else [*image.libraries, *image.has],
+        held=() if is_bare else [*image.libraries, *image.has, *for_training],
         cuda=image.cuda,
     )
 
@@ -123,18 +141,18 @@ def _deciding_file(
         savers = " and ".join(f"{path.name} by {version}" for path, version in found.items())
         raise LoadError(
             f"The script reads files that different releases of scikit-learn saved: {savers}. Set "
-            "`image` to the endpoint's, or pin the release that it ran in `requirements`, such as "
-            f"scikit-learn=={found[largest]}."
+            "`image` to the endpoint's, or pin the release that it ran, as in "
+            f"`requirements: [auto, scikit-learn=={found[largest]}]`."
         )
     return largest
 
 
-def _require_wheels(version: str | None, subject: str, pins: Mapping[str, str]) -> None:
-    if version and _SKLEARN not in pins and images.numbers(version) < (0, 22):
+def _require_wheels(version: str | None, subject: str) -> None:
+    if version and images.numbers(version) < (0, 22):
         raise LoadError(
             f"{subject} scikit-learn {version}, which has no wheel for Python 3.8 or later. To run "
-            f"on the nearest release that has, add scikit-learn=={_OLDEST_SKLEARN} to the model's "
-            "`requirements`, and compare its answers with `rehost replay`."
+            f"on the nearest that has, set `requirements: [auto, scikit-learn=={_OLDEST_SKLEARN}]`"
+            ", and compare its answers with `rehost replay`."
         )
 
 
@@ -145,8 +163,8 @@ def _require_readable_arrays(named: Mapping[Path, marks.Marks], image: Image) ->
         if is_from_2 and images.numbers(version) < _READS_NUMPY_2:
             raise LoadError(
                 f"{path.name} was saved by numpy 2, which the image's numpy {version} cannot read. "
-                "Add the endpoint's numpy to `requirements`; numpy==1.26.4 reads the file, and works "
-                "with the image's other packages."
+                "Set `requirements: [auto, numpy==1.26.4]`, which reads the file and works with "
+                "the image's other packages."
             )
 
 

@@ -2,10 +2,16 @@
 
 _PACKAGES = {
     "PIL": "pillow",
+    "attr": "attrs",
     "bs4": "beautifulsoup4",
     "cv2": "opencv-python-headless",
+    "dateutil": "python-dateutil",
+    "google": "protobuf",
+    "grpc": "grpcio",
     "mms": "multi-model-server",
+    "mpl_toolkits": "matplotlib",
     "pkg_resources": "setuptools",
+    "pylab": "matplotlib",
     "skimage": "scikit-image",
     "sklearn": "scikit-learn",
     "ts": "torchserve",

@@ -51,11 +51,11 @@ def explaining(model: Fetched, asked: Wanted) -> Iterator[None]:
         chosen, is_outage = model.plan.libraries, isinstance(error, Outage)
         ways = ["fill the cache with `rehost check --load` where it is in reach"] * is_outage
         if "sklearn" in requirements.packages(asked.requirements):
-            ways.append("write scikit-learn for sklearn, its retired name, in `requirements`")
+            ways.append("list the packages under `requirements`, with scikit-learn for sklearn")
         elif asked.requirements:
             ways.append(
-                "list other packages under `requirements`, which replaces the archive's file, or "
-                "set `requirements: skip` to go without"
+                "replace one pin with `requirements: [auto, NAME==VERSION]`, or all of them with "
+                "a list or `requirements: skip`"
             )
         if chosen.python or chosen.releases:
             ways.append("set `libraries: server` to use the server's, whose answers may differ")

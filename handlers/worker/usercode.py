@@ -62,10 +62,11 @@ def extra(name: str) -> str:
 
 
 def missing_advice(module: str, on_servers_python: bool) -> str:
-    beside = ", or install it beside rehost" if on_servers_python else ""
+    package = package_for(module)
+    others = ", or install it beside rehost. `image` brings all that the endpoint's image had"
     return (
-        f"Add the package {package_for(module)} to the model's `requirements`{beside}. If the "
-        "endpoint's image had it, setting `image` brings it too."
+        f"If it comes from the package {package}, set `requirements: [auto, {package}]`"
+        f"{others if on_servers_python else ''}."
     )
 
 

@@ -267,9 +267,26 @@ def test_requirements_are_resolved_without_installing_them(tmp_path, monkeypatch
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path / "wheels"))
     found = checked(tmp_path / "all")
     assert (found["fits"]["ok"], found["fits"]["missing_packages"]) == (True, [])
-    assert "Add the package torchvision" in found["lacks"]["problems"][0]
+    assert "[auto, torchvision]" in found["lacks"]["problems"][0]
     assert "inner==2" in found["conflicts"]["problems"][0]
     assert "absent==1.0 cannot be installed" in found["unknown"]["problems"][0]
+
+
+def test_an_import_that_the_image_lacks_is_a_problem_before_anything_is_installed(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("REHOST_CACHE", str(tmp_path / "cache"))
+    for name, value in releases.PIP.items():
+        monkeypatch.setenv(name, value)
+    files = {
+        "had/inference.py": f"import dateutil, google.protobuf, joblib, PIL, yaml\n{ECHO}",
+        "lacked/inference.py": f"import lightgbm\n{ECHO}",
+    }
+    found = checked(write(tmp_path / "all", files), "--image", "sagemaker-scikit-learn:1.2-1")
+    assert (
+        found["had"]["missing_packages"],
+        "[auto, lightgbm]" in found["lacked"]["problems"][0],
+    ) == ([], True)
 
 
 def test_a_load_without_a_gpu_says_what_it_could_not_try(tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ def quoted(pattern):
 
 
 def pin_from_the_message(message, folder):
-    return {"requirements": re.findall(r"[\w-]+==[\w.]*\w", message)}
+    return {"requirements": re.search(r"`requirements: \[(.*?)\]`", message)[1].split(", ")}
 
 
 def script_from_the_message(message, folder):

@@ -29,7 +29,7 @@ _FUNCTIONS = (
 
 def _removed(*args: Any, **kwargs: Any) -> NoReturn:
     raise NotImplementedError(
-        "This function needs numpy 1: list numpy==1.23.5 under `requirements`."
+        "This function needs numpy 1: set `requirements: [auto, numpy==1.23.5]`."
     )
 
 

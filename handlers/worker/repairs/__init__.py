@@ -28,13 +28,13 @@ def register() -> None:
 def loading(plan: Plan, archive: Archive) -> Iterator[None]:
     global _has_images_libraries
     _has_images_libraries = bool(plan.libraries.python)
-    for_sklearn.checks_release = plan.libraries.checks_release
     is_for_5 = plan.libraries.written_for.get("transformers", "").startswith("5.")
     for_transformers.follows_4 = not is_for_5
     for_transformers.loads_float32 = not (is_for_5 or archive.options.precision == "checkpoint")
     # A Hub repository's pickles are code too, which only a script of the user's may run.
     is_trusted = bool(plan.recipe.script) or not archive.from_hub
-    with for_torch.trusting([archive.root, archive.script] if is_trusted else []):
+    own_folders = [archive.root, archive.script] if is_trusted else []
+    with for_torch.trusting(own_folders), for_sklearn.checking(plan.libraries.checks_release):
         yield
 
 

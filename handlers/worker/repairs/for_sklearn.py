@@ -7,12 +7,24 @@ as a pickle inside a zip, or one that the script downloads.
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any
 
 from ....configs import LoadError
 
-checks_release = False
+_refusals: list[LoadError] | None = None  # None while any release is accepted
+
+
+@contextmanager
+def checking(is_wanted: bool) -> Iterator[None]:
+    """The load fails even if the script catches the refusal, and goes on without its model."""
+    global _refusals
+    _refusals = [] if is_wanted else None
+    yield
+    if _refusals:
+        raise _refusals[0]
 
 
 def repair(base: Any) -> None:
@@ -23,12 +35,14 @@ def repair(base: Any) -> None:
     def set_state(estimator: Any, state: Any) -> None:
         saved_by = isinstance(state, dict) and state.get("_sklearn_version")
         running = sys.modules["sklearn"].__version__
-        if checks_release and saved_by and saved_by.split(".")[:2] != running.split(".")[:2]:
-            raise LoadError(
+        if _refusals is not None and saved_by and saved_by.split(".")[:2] != running.split(".")[:2]:
+            refusal = LoadError(
                 f"A {type(estimator).__name__} was saved by scikit-learn {saved_by}, and may "
-                f"answer differently on {running}. Set `image` to the endpoint's, or add "
-                f"scikit-learn=={saved_by} to the model's `requirements`."
+                f"answer differently on {running}. Set `image` to the endpoint's, or "
+                f"`requirements: [auto, scikit-learn=={saved_by}]`."
             )
+            _refusals[:] = [refusal]
+            raise refusal
         original(estimator, state)
 
     base.BaseEstimator.__setstate__ = set_state

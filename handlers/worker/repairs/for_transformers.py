@@ -16,7 +16,7 @@ from . import for_tokenizers
 # Both are false where the model's image has version 5, whose own behaviour then stands.
 loads_float32 = follows_4 = True
 
-WAY_OUT = "Set `image` to the endpoint's image, or list transformers<5 under `requirements`."
+WAY_OUT = "Set `image` to the endpoint's image, or `requirements: [auto, transformers<5]`."
 # The options of `encode_plus`, in the order in which scripts may give them without names.
 _OPTIONS = (
     "add_special_tokens", "padding", "truncation", "max_length", "stride", "is_split_into_words",

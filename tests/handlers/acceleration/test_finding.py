@@ -105,7 +105,7 @@ def model_fn(d): return Wrapper()
 """
     model = script(code)
     assert "Wrapper may rely on running alone" in model.description["batching"]
-    answers = model.together([request([n, n]) for n in (1, 2)])
+    answers = model.together([request([[n, n]]) for n in (1, 2)])
     assert [each.json for each in answers] == close_to([[3.0], [6.0]])
 
 

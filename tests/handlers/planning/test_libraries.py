@@ -169,16 +169,18 @@ def test_a_forest_inside_a_zip_is_refused_until_its_release_is_named(spawn, tmp_
 import io, warnings, zipfile, joblib
 warnings.simplefilter("ignore")
 def read(d): return joblib.load(io.BytesIO(zipfile.ZipFile(d + "/bundle.data").read("m")))
-def model_fn(d): return d if {is_lazy} else read(d)
+def model_fn(d):
+    try: return d if {is_lazy} else read(d)
+    except Exception: return None
 def predict_fn(rows, m): return (read(m) if {is_lazy} else m).predict(rows)
 """
     source = write(tmp_path / "m", {"inference.py": code, "bundle.data": packed.getvalue()})
-    advice = "add scikit-learn==1.2.1 to the model's `requirements`"
+    advice = "`requirements: [auto, scikit-learn==1.2.1]`"
     if is_lazy:
         refused = spawn(source)(expected["rows"])
         assert (refused.status, advice in refused.text) == (500, True)
     else:
-        with pytest.raises(LoadError, match=advice):
+        with pytest.raises(LoadError, match=re.escape(advice)):
             spawn(source)
         model = spawn(source, env=releases.PIP, requirements=["scikit-learn==1.2.1"])
         assert model(expected["rows"]).json == close_to(expected["boosted"])
@@ -201,6 +203,30 @@ def test_a_pin_comes_before_marks_and_a_range_does_not(tmp_path):
         )
     pinned = wanted.of(planned(source, requirements=["scikit-learn==1.2.1"]))
     assert (pinned.constraints, "numpy<2" in pinned.preinstalled_limits) == ((), True)
+
+
+def test_auto_in_a_list_keeps_the_archives_other_pins(tmp_path):
+    source = write(
+        marked_as("1.2.1", tmp_path), {"code/requirements.txt": "six==1.0\nscikit_learn==0.21.3"}
+    )
+    with pytest.raises(LoadError, match="pin scikit-learn 0.21.3.*auto, scikit-learn==0.22"):
+        planned(source)
+    lines = wanted.of(planned(source, requirements=["auto", "scikit-learn==0.22.1"])).requirements
+    assert lines == ("scikit-learn==0.22.1", "six==1.0")
+
+
+@pytest.mark.parametrize("text", ['scikit-learn==1.2.2 ; python_version >= "3.8"', "-c limits.txt"])
+def test_a_pin_with_a_marker_or_among_constraints_comes_before_marks(tmp_path, text):
+    files = {"code/requirements.txt": text, "code/limits.txt": "scikit-learn==1.2.2"}
+    model = planned(write(marked_as("1.2.1", tmp_path), files))
+    assert wanted.of(model).constraints == ("scikit-learn==1.2.2",)
+
+
+def test_a_file_is_named_only_by_its_whole_name(tmp_path):
+    final = (marked_as("1.0.2", tmp_path / "other") / "model.joblib").read_bytes()
+    source = marked_as("1.2.1", tmp_path / "m", SCRIPT.replace("model.j", "final_model.j"))
+    model = planned(write(source, {"final_model.joblib": final}))
+    assert model.plan.libraries.releases == {"scikit-learn": "1.0.2"}
 
 
 def test_a_variable_in_a_requirement_is_part_of_the_environment(tmp_path):
@@ -255,7 +281,7 @@ def test_without_an_image_no_package_is_guessed_from_the_script(spawn, tmp_path)
     env = NO_INDEX | {"PIP_FIND_LINKS": str(tmp_path / "wheels")}
     code = "import soundfile\ndef model_fn(d): pass\ndef transform_fn(m, b, c, a): return [soundfile.VERSION]"
     source = write(tmp_path / "m", {"inference.py": code})
-    with pytest.raises(LoadError, match="Add the package soundfile.*`image`"):
+    with pytest.raises(LoadError, match="auto, soundfile.*`image`"):
         spawn(source, env=env)
     assert spawn(source, env=env, requirements=["soundfile"])("1").json == ["1.0"]
 

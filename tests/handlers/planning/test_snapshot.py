@@ -46,9 +46,12 @@ def test_what_a_model_overwrites_reaches_no_source_cache_or_successor(spawn, tmp
 def test_workers_share_large_files_which_no_change_to_the_source_reaches(spawn, tmp_path):
     model = spawn(write(tmp_path, {"inference.py": READS, "weights": "a" * LARGE}), workers=2)
     (tmp_path / "weights").write_text("b")
-    folders = [psutil.Process(each["pid"]).cwd() for each in model.description["workerProcesses"]]
+    folders = [f"/proc/{each['pid']}/cwd" for each in model.description["workerProcesses"]]
     inodes = {os.stat(f"{folder}/weights").st_ino for folder in folders}
-    assert (len(set(folders)), model("1").json) == (2, ["a", *inodes, False])
+    assert (len({os.stat(folder).st_ino for folder in folders}), model("1").json) == (
+        2,
+        ["a", *inodes, False],
+    )
 
 
 def test_onnx_reads_its_external_data(script, tmp_path):
