@@ -84,9 +84,7 @@ def test_old_transformers_and_old_numpy_beside_the_new(cluster, tmp_path):
         model("numpy1", old_numpy, requirements=["numpy==1.23.5"], env=OFFLINE_PIP),
     ):
         assert cluster.invoke("v4", {"inputs": "Lovely."}).json[0]["label"] == "POSITIVE"
-        assert (
-            "stock path: the fast path is for transformers 5" in cluster.model("v4")["acceleration"]
-        )
+        assert cluster.model("v4")["libraries"]["transformers"] == "4.51.3"
         assert cluster.invoke("numpy1", [[1, 2]]).json == [[5]]
 
 

@@ -109,7 +109,9 @@ def test_the_ingress_waits_for_a_successor_that_loads_for_longer_than_the_timeou
 
 def test_a_killed_replica_takes_its_workers_and_their_files_with_it(frail):
     worker = psutil.Process(eventually(lambda: pid(frail, "frail")))
-    folder, parent = Path(worker.cwd()).parents[1], worker.parent()
+    parent = worker.parent()
+    folder = Path(parent.cwd())
+    assert any(folder.rglob("inference.py"))
     (replica,) = frail.process.all_titled("ServeReplica:frail:")
     replica.kill()
     eventually(lambda: not (is_alive(worker) or is_alive(parent) or folder.exists()), 20)
