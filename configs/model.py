@@ -53,6 +53,7 @@ class Batch(Settings):
     max_size: PositiveInt | None = None
     max_wait_ms: NonNegativeFloat = 0
     merge: bool = False
+    retry: bool = False
 
 
 class MultiModel(Settings):
