@@ -1,5 +1,6 @@
 """An endpoint: a name that routes to models. docs/endpoints.md describes each key."""
 
+import re
 from collections.abc import Mapping
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -34,9 +35,22 @@ def _writable(address: str) -> str:
     return address
 
 
+def _on_s3(address: str) -> str:
+    if not re.fullmatch(r"s3://[^/*]+(/[^*]*)?", address):
+        raise ValueError(f"use an s3:// prefix with no `*`, not {address!r}")
+    return address
+
+
+def _require_s3(kms_key: str | None, *addresses: str | None) -> None:
+    for address in addresses:
+        if kms_key and address and not address.startswith("s3://"):
+            raise ValueError(f"kms_key cannot encrypt the folder {address}. Use an s3:// prefix")
+
+
 Name = Annotated[str, AfterValidator(_usable)]
 Reference = Annotated[str, Field(min_length=1)]
 Place = Annotated[str, AfterValidator(_writable)]
+KmsKey = Annotated[str, Field(min_length=1)]
 Percent = Annotated[float, Field(ge=0, le=100)]
 
 
@@ -57,13 +71,25 @@ class Capture(Settings):
     output: bool = True
     csv_types: list[str] = ["text/csv"]
     json_types: list[str] = ["application/json"]
+    kms_key: KmsKey | None = None
+
+    @model_validator(mode="after")
+    def _encryptable(self) -> Self:
+        _require_s3(self.kms_key, self.destination)
+        return self
 
 
 class Async(Settings):
     output: Place
     failure: Place | None = None
+    kms_key: KmsKey | None = None
     max_concurrency: PositiveInt | None = None
     max_backlog: PositiveInt = 10_000
+
+    @model_validator(mode="after")
+    def _encryptable(self) -> Self:
+        _require_s3(self.kms_key, self.output, self.failure)
+        return self
 
 
 class Endpoint(Settings):

@@ -11,3 +11,7 @@ class Outage(SourceError):
 
 class Missing(SourceError):
     """Nothing is at the address."""
+
+
+class NoCredentials(SourceError):
+    """The node has no valid credentials now. The next call looks for them again."""

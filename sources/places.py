@@ -4,7 +4,7 @@ import os
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -22,14 +22,22 @@ class Entry:
     key: str
     size: int
     modified: float
+    content_type: str | None = None  # Only `find` gives it, and only on S3.
 
 
-def at(address: str, env: Mapping[str, str] | None = None) -> "Place":
+def at(
+    address: str,
+    env: Mapping[str, str] | None = None,
+    *,
+    is_private: bool = False,
+    kms_key: str | None = None,
+) -> "Place":
+    """What is written to a private folder is its owner's alone. `kms_key` applies to S3."""
     if address.startswith("s3://"):
-        return _Prefix(address, env or {})
+        return _Prefix(address, env or {}, kms_key)
     if "://" in address:
         raise SourceError(f"{address} is neither a folder nor an s3:// address.")
-    return _Folder(os.path.abspath(address))
+    return _Folder(os.path.abspath(address), is_private)
 
 
 def of_file(address: str) -> tuple["Place", str]:
@@ -56,10 +64,16 @@ class Place(ABC):
 
     def read(self, key: str) -> bytes | None:
         try:
-            with closing(self.open(key)) as file:
-                return file.read()
+            return self._read(key)
         except Missing:
             return None
+
+    @abstractmethod
+    def _read(self, key: str) -> bytes: ...
+
+    @abstractmethod
+    def prepare(self, key: str) -> None:
+        """Makes the folders that `key` needs. Raises `ValueError` if no file can have that key."""
 
     @abstractmethod
     def open(self, key: str) -> IO[bytes]: ...
@@ -80,6 +94,31 @@ class Place(ABC):
 
 
 class _Folder(Place):
+    def __init__(self, root: str, is_private: bool) -> None:
+        super().__init__(root)
+        self._folder_mode, self._file_mode = (0o700, 0o600) if is_private else (0o777, 0o666)
+
+    def _read(self, key: str) -> bytes:
+        with self._explained(key):
+            return Path(self.address(key)).read_bytes()
+
+    def prepare(self, key: str) -> None:
+        path = Path(self.address(key))
+        if any(len(os.fsencode(name)) > 255 for name in path.parts):
+            raise ValueError("a name in a folder has at most 255 bytes")
+        with self._explained(key):
+            if path.is_dir():
+                raise ValueError(f"{path} is a folder")
+            if clash := next(filter(Path.is_file, path.parents), None):
+                raise ValueError(f"{clash} is a file")
+            self._make(path.parent)
+
+    def _make(self, folder: Path) -> None:
+        """`mkdir(parents=True)` would give the mode only to the last folder."""
+        for each in reversed([folder, *folder.parents]):
+            if not each.is_dir():
+                each.mkdir(self._folder_mode, exist_ok=True)
+
     def open(self, key: str) -> IO[bytes]:
         with self._explained(key):
             return open(self.address(key), "rb")
@@ -104,8 +143,9 @@ class _Folder(Place):
         path = Path(self.address(key))
         partial = path.with_name(f".{os.urandom(6).hex()}.partial")
         with self._explained(key):
-            path.parent.mkdir(parents=True, exist_ok=True)
+            self._make(path.parent)
             try:
+                partial.touch(self._file_mode)
                 with partial.open("wb") as file:
                     shutil.copyfileobj(content, file)
                     file.flush()
@@ -134,10 +174,10 @@ class _Folder(Place):
 
 
 class _Prefix(Place):
-    def __init__(self, address: str, env: Mapping[str, str]) -> None:
+    def __init__(self, address: str, env: Mapping[str, str], kms_key: str | None) -> None:
         super().__init__(address)
         self._name, _, self._prefix = self.address("").removeprefix("s3://").partition("/")
-        self._env = env
+        self._env, self._kms_key = env, kms_key
 
     @cached_property
     def _bucket(self) -> "Bucket":
@@ -145,19 +185,26 @@ class _Prefix(Place):
 
         return Bucket(self._name, self._env)
 
+    def _read(self, key: str) -> bytes:
+        return self._bucket.read(self._prefix + key)
+
+    def prepare(self, key: str) -> None:
+        if len((self._prefix + key).encode()) > 1024:
+            raise ValueError("a key on S3 has at most 1,024 bytes")
+
     def open(self, key: str) -> IO[bytes]:
         return self._bucket.open(self._prefix + key)
 
     def find(self, key: str) -> Entry | None:
         found = self._bucket.find(self._prefix + key)
-        return found and Entry(key, found.size, found.modified)
+        return found and Entry(key, found.size, found.modified, found.content_type)
 
     def entries(self, prefix: str = "") -> Iterator[Entry]:
         for each in self._bucket.objects(self._prefix + prefix):
             yield Entry(each.key.removeprefix(self._prefix), each.size, each.modified)
 
     def write(self, key: str, content: IO[bytes], content_type: str | None = None) -> None:
-        self._bucket.upload(self._prefix + key, content, content_type)
+        self._bucket.upload(self._prefix + key, content, content_type, self._kms_key)
 
     def delete(self, key: str) -> None:
         self._bucket.delete(self._prefix + key)

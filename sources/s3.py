@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
@@ -22,7 +22,7 @@ from botocore.config import Config
 
 from . import archives, cache
 from .compat import removeprefix, removesuffix
-from .errors import Missing, Outage, SourceError
+from .errors import Missing, NoCredentials, Outage, SourceError
 from .layout import is_litter
 
 log = logging.getLogger("rehost")
@@ -35,6 +35,8 @@ _UNREACHABLE = (
     aws_errors.IncompleteReadError,
     RetriesExceededError,
 )
+_NO_CREDENTIALS = (aws_errors.NoCredentialsError, aws_errors.CredentialRetrievalError)
+_UNLABELLED = "binary/octet-stream"  # S3 gives this type to an object that was put with none.
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Object:
     size: int
     etag: str
     modified: float
+    content_type: str | None = None  # A listing does not give it.
 
 
 def split(address: str) -> tuple[str, str]:
@@ -54,9 +57,12 @@ class Bucket:
     """One bucket, reached with a model's own variables before those of the process."""
 
     def __init__(self, name: str, env: Mapping[str, str]) -> None:
-        self.name = name
-        with self._explained(""):
-            self._client = _client(env)
+        self.name, self._env = name, env
+
+    @property
+    def _client(self) -> Any:
+        """Looked up for each call, since a client that lacks credentials is thrown away."""
+        return _client(self._env)
 
     def objects(self, prefix: str) -> Iterator[Object]:
         """The files whose keys start with `prefix`, a page at a time."""
@@ -82,17 +88,27 @@ class Bucket:
                 if _status(error) == 403 and next(self.objects(f"{key}/"), None):
                     return None
                 raise
-        return Object(key, head["ContentLength"], head["ETag"], head["LastModified"].timestamp())
+        kind = None if head.get("ContentType") == _UNLABELLED else head.get("ContentType")
+        modified = head["LastModified"].timestamp()
+        return Object(key, head["ContentLength"], head["ETag"], modified, kind)
 
     def open(self, key: str) -> Any:
         """The object's body, as a stream."""
         with self._explained(key):
             return self._client.get_object(Bucket=self.name, Key=key)["Body"]
 
-    def upload(self, key: str, content: IO[bytes], content_type: str | None) -> None:
+    def read(self, key: str) -> bytes:
+        with self._explained(key), closing(self.open(key)) as body:
+            return body.read()
+
+    def upload(
+        self, key: str, content: IO[bytes], content_type: str | None, kms_key: str | None = None
+    ) -> None:
         """The object appears whole or not at all."""
         with self._explained(key):
-            extra = {"ContentType": content_type} if content_type else None
+            extra = {"ContentType": content_type} if content_type else {}
+            if kms_key:
+                extra.update(ServerSideEncryption="aws:kms", SSEKMSKeyId=kms_key)
             self._client.upload_fileobj(content, self.name, key, extra)
 
     def delete(self, key: str) -> None:
@@ -122,9 +138,21 @@ class Bucket:
             yield
         except _UNREACHABLE as error:
             raise Outage(f"{address} cannot be reached: {error}.") from None
+        except _NO_CREDENTIALS as error:
+            _client_with.cache_clear()  # A client looks for credentials only when it is made.
+            raise NoCredentials(f"{address} cannot be used: {error}") from None
         except aws_errors.ClientError as error:
             code = error.response.get("Error", {}).get("Code")
-            if _status(error) >= 500 or _status(error) in (408, 412, 429):
+            if code in ("ExpiredToken", "InvalidAccessKeyId"):
+                _client_with.cache_clear()
+                raise NoCredentials(
+                    f"S3 refused the credentials for {address} ({code}). Renew them."
+                ) from None
+            if (
+                _status(error) >= 500
+                or _status(error) in (408, 412, 429)
+                or code == "RequestTimeout"
+            ):
                 raise Outage(f"S3 failed on {address} ({code}).") from None
             if code == "NoSuchKey":
                 raise Missing(f"{address} does not exist.") from None
