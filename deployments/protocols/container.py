@@ -6,10 +6,9 @@ from urllib.parse import parse_qs, parse_qsl
 
 from ...configs.model import NAME
 from ...handlers import Request, Response
-from ...handlers.codecs import text
 from ...handlers.errors import BadRequest, Unavailable
 from .. import targets
-from . import web
+from . import json_bodies, web
 from .caller import Caller
 from .models import Loader, Models, Router
 from .routing import INVOKE_STATUSES, Protocol, Route
@@ -100,8 +99,7 @@ class ContainerApi(Protocol):
     async def _load(self, caller: Caller, request: Request) -> Response:
         """Load the model at `url` under `model_name`, given as JSON or in the query."""
         self._loader.require_enabled()
-        body = await caller.read_body(1)
-        given = text.read_json(body) if body else {}
+        given = json_bodies.read_settings(await caller.read_body(1))
         fields = dict(parse_qsl(request.query)) | (given if isinstance(given, dict) else {})
         name, url = fields.get("model_name"), fields.get("url")
         if not (isinstance(url, str) and isinstance(name, str) and NAME.fullmatch(name)):

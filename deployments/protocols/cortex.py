@@ -5,10 +5,10 @@ from datetime import UTC, datetime
 from functools import partial, update_wrapper
 
 from ...handlers import Request, Response
-from ...handlers.codecs import text
+from ...handlers.codecs import media
 from ...handlers.errors import BadRequest, NotFound
 from ..deferred import Order
-from . import web
+from . import json_bodies, web
 from .caller import Caller
 from .models import Router
 from .routing import INVOKE_STATUSES, Protocol, Route
@@ -54,14 +54,12 @@ class CortexApi(Protocol):
         if progress.state == "unknown":
             raise NotFound(f"{name} has no request {request_id[:200]!r}.")
         found = {"id": request_id, "status": _STATUSES[progress.state]}
-        if progress.state == "answered":
-            try:
-                found["result"] = text.read_json(progress.result)
-            except BadRequest:
-                raise BadRequest("The result is not JSON. Read it from the output path.") from None
-            ended_at = datetime.fromtimestamp(progress.ended_at, UTC)
-            found["timestamp"] = f"{ended_at:%Y-%m-%dT%H:%M:%SZ}"
-        return web.json_response(found)
+        if progress.state != "answered":
+            return web.json_response(found)
+        if not await json_bodies.is_json(progress.result):
+            raise BadRequest("The result is not JSON. Read it from the output path.")
+        found["timestamp"] = f"{datetime.fromtimestamp(progress.ended_at, UTC):%Y-%m-%dT%H:%M:%SZ}"
+        return Response(json_bodies.with_member(found, "result", progress.result), media.JSON)
 
 
 def _for(

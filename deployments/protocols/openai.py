@@ -6,12 +6,12 @@ from contextlib import suppress
 from typing import Any
 
 from ...handlers import Request, RequestError, Response
-from ...handlers.codecs import media, text
+from ...handlers.codecs import media
 from ...handlers.errors import BadRequest, ModelNotFound
 from ...handlers.interface import OPENAI_PATHS
 from ..exchange import StreamBroken
 from ..senders import Relay, whole
-from . import web
+from . import json_bodies, web
 from .caller import Caller
 from .models import Models, Router
 from .routing import INVOKE_STATUSES, Protocol, Route
@@ -56,14 +56,12 @@ class OpenAiApi(Protocol):
         if not self._models.states:
             await self._models.fresh()
         body = await caller.read_body(self._router.max_body_mb())
-        given = text.read_json(body, request.content_type)
-        name = given.get("model") if isinstance(given, dict) else None
-        if not (name and isinstance(name, str)):
+        if not (name := await json_bodies.find_model(body, request.content_type)):
             raise BadRequest(
                 'The body must be a JSON object with a "model". GET /v1/models lists them.'
             )
         relay = Relay(body, caller)
-        del body, given
+        del body
         response = await self._router.invoke(await self._resolved(name), relay, request)
         if response.status >= 400:
             return _reworded(await whole(response, _MAX_ERROR_MB))
@@ -98,7 +96,8 @@ def _reworded(response: Response) -> Response:
     """A model's error, unless it has OpenAI's shape already."""
     message = response.body[:2000].decode(errors="replace")
     with suppress(ValueError, AttributeError, RecursionError):
-        given = json.loads(response.body)
+        # A larger error is cut short, fails to parse, and is passed on as text.
+        given = json.loads(response.body[: json_bodies.SMALL])
         if isinstance(given.get("error"), dict):
             return response
         message = str(given.get("message") or message)

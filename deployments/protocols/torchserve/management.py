@@ -1,6 +1,7 @@
 """TorchServe's management API. It lies below /torchserve, since /models is SageMaker's."""
 
 import logging
+import re
 from collections.abc import Awaitable, Collection
 from datetime import UTC, datetime
 from typing import Any
@@ -11,12 +12,12 @@ from pydantic.alias_generators import to_snake
 from ....configs.errors import suggest
 from ....configs.model import NAME
 from ....handlers import Request, RequestError, Response
-from ....handlers.codecs import text
+from ....handlers.codecs import media
 from ....handlers.errors import BadRequest, Conflict, Forbidden
 from ...background import spawn
 from ...cluster.state import State
 from ...senders import Relay, whole
-from .. import web
+from .. import json_bodies, web
 from ..caller import Caller
 from ..models import Loader, Models
 from ..routing import Protocol, Route
@@ -75,14 +76,16 @@ class TorchServeManagement(Protocol):
             reply = await self._models.invoke(states[0], Relay(b"", caller), asked)
             if reply.status >= 400:
                 return reply
-            found[0] |= _customized((await whole(reply, states[0].info.max_body_mb)).body)
+            return await _customized(
+                found[0], (await whole(reply, states[0].info.max_body_mb)).body
+            )
         return web.json_response(found)
 
     async def _register(self, caller: Caller, request: Request) -> Response:
         """Load the archive at `url`, as TorchServe does."""
         self._loader.require_enabled()
-        body = await caller.read_body(1)
-        query = _Query(request, _FOR_REGISTERING, text.read_json(body) if body else {})
+        given = json_bodies.read_settings(await caller.read_body(1))
+        query = _Query(request, _FOR_REGISTERING, given)
         if not (url := query.get("url")):
             raise BadRequest("Parameter url is required.")
         if query.get("runtime", "python").lower() not in ("python", "python3"):
@@ -212,15 +215,15 @@ def _described(name: str, state: State, report: dict[str, Any]) -> dict[str, Any
     }
 
 
-def _customized(body: bytes) -> dict[str, Any]:
+async def _customized(description: dict[str, Any], body: bytes) -> Response:
     """TorchServe leaves out a handler's None, and shows anything else that is no object as {}."""
     if body in (b"", b"null"):
-        return {}
-    try:
-        stated = text.read_json(body)
-    except BadRequest:
-        stated = None
-    return {"customizedMetadata": stated if isinstance(stated, dict) else {}}
+        return web.json_response([description])
+    is_object = re.match(rb"\s*{", body) and await json_bodies.is_json(body)
+    joined = json_bodies.with_member(
+        description, "customizedMetadata", body if is_object else b"{}"
+    )
+    return Response(b"[%s]" % joined, media.JSON)
 
 
 def _status(message: str, status: int = 200) -> Response:
