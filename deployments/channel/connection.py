@@ -1,4 +1,4 @@
-"""What both ends of the channel share: framing, shared writes, and noticing a lost node."""
+"""What both ends of the channel share: framing, shared writes, and noticing a lost peer."""
 
 import asyncio
 import socket
@@ -6,9 +6,13 @@ from typing import Any
 
 from ...handlers.worker import protocol
 from ...handlers.worker.protocol import Message
+from .messages import Heartbeat
 
 # A node that vanishes closes nothing, so the kernel is to give up on it after this long.
 _SILENCE_S = 10
+_HEARTBEAT_S = 1
+# The other end counts as silent once this end has sent so many heartbeats without hearing from it.
+SILENT_AFTER = 3
 
 
 class Connection(asyncio.Protocol):
@@ -18,6 +22,19 @@ class Connection(asyncio.Protocol):
         self._decoder = protocol.Decoder()
         self._transport: Any = None
         self._unsent: list[Message] = []
+        # A count and not a time, so that a pause of this process is not held against the other.
+        self._unanswered_beats = 0
+
+    @property
+    def is_silent(self) -> bool:
+        return self._unanswered_beats >= SILENT_AFTER
+
+    def beat(self) -> None:
+        """Sends a heartbeat, now and for as long as the connection lasts."""
+        if self._transport:
+            self._unanswered_beats += 1
+            self.send(Heartbeat())
+            self._loop.call_later(_HEARTBEAT_S, self.beat)
 
     def on_message(self, message: Message) -> None:
         raise NotImplementedError
@@ -46,6 +63,7 @@ class Connection(asyncio.Protocol):
         self.closed.set()
 
     def data_received(self, data: bytes) -> None:
+        self._unanswered_beats = 0
         for message in self._decoder.feed(data):
             self.on_message(message)
 

@@ -9,12 +9,14 @@ from ...handlers.errors import Busy
 from ...handlers.worker.protocol import Cancel, Message, Submit, Taken
 from ..pending import PendingRequest
 from . import messages
-from .connection import Connection
+from .connection import SILENT_AFTER, Connection
 from .messages import Address, Answer, Draining, Load, Question
 
 # After a refusal the replica is sent more only as it answers, for this long.
 _FULL_S = 0.1
 _CONNECTING_S, _ANSWER_S = 5, 3
+# A replica that Serve has taken out of service is lost after this many unanswered heartbeats.
+_LOST_AFTER = 10
 
 
 class Owner(Protocol):
@@ -60,6 +62,17 @@ class Link(Connection):
         except BaseException:
             self.close()
             raise
+        self.beat()
+
+    def beat(self) -> None:
+        if self._is_retired and self._unanswered_beats >= _LOST_AFTER and self._transport:
+            self._transport.abort()  # Closing would wait for the replica to read what is unsent.
+        else:
+            super().beat()
+
+    def note_timeout(self) -> None:
+        """The replica let a deadline pass, so it counts as silent until it is heard from."""
+        self._unanswered_beats = max(self._unanswered_beats, SILENT_AFTER)
 
     def submit(self, pending: PendingRequest) -> int:
         number, request = next(self._numbers), pending.request

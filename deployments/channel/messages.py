@@ -21,6 +21,11 @@ class Address:
         return f"{self.host}:{self.port}"
 
 
+@dataclass
+class Heartbeat(Message):
+    """From either end. A frozen process sends none, while its kernel keeps the connection open."""
+
+
 # From the ingress, beside `Submit`, `Cancel` and `Taken`.
 
 

@@ -3,7 +3,9 @@
 import asyncio
 import hmac
 import logging
+import math
 import secrets
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -16,7 +18,7 @@ from ..budget import Budget, Hold
 from ..pending import Began, End, Outcome, PendingRequest
 from . import messages
 from .connection import Connection
-from .messages import Address, Answer, Backlog, Counted, Draining, Load, Question
+from .messages import Address, Answer, Backlog, Counted, Draining, Heartbeat, Load, Question
 
 log = logging.getLogger("rehost")
 
@@ -24,6 +26,8 @@ _GREETING_S = 5
 _LOAD_EVERY_S = 0.05
 # After `Draining`, for requests that were already on their way.
 _LATE_ARRIVALS_S = 2
+# How long a replica expects a lost ingress back. It may have been deleted for good.
+_INGRESS_RETURNS_S = 600
 
 Topics = Mapping[str, Callable[..., Awaitable[Any]]]
 
@@ -48,11 +52,17 @@ class ChannelServer:
         self.peers: set[_Peer] = set()
         self._loop = asyncio.get_running_loop()
         self._load_is_due = False
+        self.ingress_seen_at = -math.inf
         queue.on_depth = self._tell_load_soon
 
     @property
     def backlog(self) -> float:
-        return sum(peer.backlog for peer in self.peers)
+        """The requests that wait in the ingress, for autoscaling. While no ingress answers, callers
+        may be waiting unseen, so a trace of a request keeps the model from scaling to zero.
+        """
+        is_cut_off = all(peer.is_silent for peer in self.peers)
+        is_expected = time.monotonic() - self.ingress_seen_at < _INGRESS_RETURNS_S
+        return sum(peer.backlog for peer in self.peers) or 0.01 * (is_cut_off and is_expected)
 
     async def listen(self, host: str) -> Address:
         self._server = await self._loop.create_server(lambda: _Peer(self), host, 0)
@@ -108,6 +118,7 @@ class _Peer(Connection):
                 self._impatience.cancel()
                 self._server.peers.add(self)
                 self.tell_load()
+                self.beat()
             elif len(self._offered) == len(secret):
                 self.close()
         if self in self._server.peers:
@@ -127,6 +138,8 @@ class _Peer(Connection):
                 self._forget(message.call).abandon()
             case Taken() if message.call in self._calls:
                 self._calls[message.call][0].taken(message.weight)
+            case Heartbeat():
+                self._server.ingress_seen_at = time.monotonic()
             case Backlog():
                 self.backlog = message.share
             case Counted():

@@ -19,3 +19,4 @@ class State:
     waiting_for: str | None = None
     settled: bool = True  # False while Serve is changing it
     update: Literal["in progress", "failed"] | None = None  # while an earlier version serves
+    is_loading: bool = False  # whether a replica has its node, and is starting there

@@ -55,8 +55,14 @@ class ModelClient:
         self.unreachable: str | None = None
 
     @property
-    def links(self) -> list[Link]:
+    def open_links(self) -> list[Link]:
         return [link for link in self._links.values() if link.is_open]
+
+    @property
+    def links(self) -> list[Link]:
+        """The replicas to use. A silent one is left out, unless all are silent."""
+        answering = [link for link in self._links.values() if link.is_open and not link.is_silent]
+        return answering or self.open_links
 
     def refuse_if_unable(self) -> None:
         if links := self.links:
@@ -182,16 +188,18 @@ class ModelClient:
 
     def _deadline_passed(self, pending: PendingRequest) -> None:
         state = self.state
-        if pending not in self._waiting:
+        if link := self._trips[pending].link:
+            link.note_timeout()
             self._fail(pending, timed_out(state.info.timeout_s))
             return
         # A replica that was lost, or that this request wakes, is worth a load's wait.
-        is_coming = state.info.scales_to_zero or (self._has_served and not state.waiting_for)
+        lacking = None if state.is_loading else state.waiting_for
+        is_coming = state.info.scales_to_zero or (self._has_served and not lacking)
         waited_s = time.monotonic() - self._trips[pending].arrived_at
         if is_coming and waited_s < state.info.load_timeout_s:
             pending.put(Delayed())
             return
-        cause = f"waiting for {state.waiting_for}" if state.waiting_for else "still loading"
+        cause = f"waiting for {lacking}" if lacking else "still loading"
         message = f"The model {state.name!r} is {cause}. Try again later."
         self._fail(pending, NotReady(self.unreachable or message))
 

@@ -35,6 +35,8 @@ async def describe(client: ModelClient, live: bool) -> dict[str, Any]:
     if state.status == "ready" and not client.links:
         found["status"] = "loading"
         found["lastError"] = client.unreachable or found["lastError"]
+    if silent := [link.address for link in client.open_links if link.is_silent]:
+        found["lastError"] = f"The replica at {', '.join(silent)} does not answer the ingress."
     if state.update:
         found["update"] = state.update
     if state.update == "failed":

@@ -110,7 +110,7 @@ class ModelRegistry:
             client.note_backlog(endpoint, waiting)
 
     async def ask_replicas(self, name: str, topic: str, *arguments: Any) -> list[Any]:
-        links = self._clients[name].links if name in self._clients else []
+        links = self._clients[name].open_links if name in self._clients else []
         return await asyncio.gather(*[link.ask(topic, *arguments) for link in links])
 
     async def describe(self, states: list[State], live: bool) -> list[dict[str, Any]]:
