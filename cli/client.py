@@ -46,5 +46,9 @@ class Client:
 def require_reached(reply: Reply, url: str) -> None:
     if not reply.status:
         raise Unable(f"{url} does not answer ({reply.body.decode()}). Is the server running?")
+    if reply.status == 403 and b"REHOST_ALLOW_ANONYMOUS" in reply.body:
+        raise Unable(
+            f"{url} has no key, and so serves only its own machine. Set REHOST_API_KEY on both."
+        )
     if reply.status == 401:
         raise Unable(f"{url} refused the API key. Set REHOST_API_KEY to the server's.")

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...configs import ModelArgs
 from .. import output
-from ..check import arguments, findings, given_config, serve_config
+from ..check import arguments, findings, given_config, serve_config, variables
 from ..check.finding import Finding
 
 
@@ -22,9 +22,11 @@ def run(sources: Sequence[str], host: str | None, port: int | None, **options: A
     http["host"], http["port"] = host or http["host"], port or http["port"]
     config["http_options"] = http
     _require_free(http["host"], http["port"])
+    _warn_if_closed(http["host"])
     _warn_of_endpoints(config)
     config.setdefault("logging_config", {"log_level": "WARNING"})
-    return _serve(config)
+    with variables.kept_aside(config) as config:
+        return _serve(config)
 
 
 def _config_for(sources: Sequence[str], shared: dict[str, Any]) -> dict[str, Any] | None:
@@ -36,6 +38,16 @@ def _config_for(sources: Sequence[str], shared: dict[str, Any]) -> dict[str, Any
             output.note(f"{finding.name}: {warning}")
     passed = [finding for finding in found if not finding.problems]
     return serve_config.build(passed) if passed else None
+
+
+def _warn_if_closed(host: str) -> None:
+    from ...deployments.protocols import access  # Its package imports Ray, which is slow.
+
+    if access.is_closed() and not access.is_loopback(host):
+        output.note(
+            f"There is no {access.KEY_VARIABLE}, so other machines are refused. Set it, or "
+            f"{access.ANONYMOUS_VARIABLE}=1 to serve anyone who can reach the port."
+        )
 
 
 def _warn_of_endpoints(config: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""The ingress's Serve deployment: it checks the key, and hands each request to its protocol."""
+"""The ingress's Serve deployment: it checks who calls, and hands each request to its protocol."""
 
 import gc
 import logging
@@ -10,8 +10,8 @@ from ...handlers import Request, RequestError, Response
 from .. import logs
 from ..budget import Budget
 from ..cluster.ray_private import short_path
-from ..protocols import routing, web
-from ..protocols.access import ApiKey
+from ..protocols import network, routing, web
+from ..protocols.access import Access
 from ..protocols.caller import Caller
 from ..protocols.container import ContainerApi
 from ..protocols.cortex import CortexApi
@@ -37,7 +37,8 @@ class Ingress:
         logs.warn_if_slow_path()
         # As Ray's own proxy does: at the default, each burst's objects are scanned many times.
         gc.set_threshold(10_000)
-        self._key, self._budget = ApiKey(), Budget(settings.max_buffer_mb)
+        self._access = Access(network.of_this_replica())
+        self._budget = Budget(settings.max_buffer_mb)
         models = ModelRegistry()
         await models.fresh()
         router = self._router = EndpointRouter(settings.endpoints, models, self._budget)
@@ -64,7 +65,7 @@ class Ingress:
         path = request.path  # A route changes it to the path below the model.
         try:
             if path != "/ping":
-                self._key.check(request)
+                self._access.check(request, incoming.scope.get("client"))
             response = await routing.dispatch(self._routes, caller, request)
         except RequestError as error:
             protocol = next((p for p in self._protocols if p.words_errors(path)), Protocol())

@@ -1,23 +1,53 @@
-"""Who may call."""
+"""Who may call: anyone with the key or, where there is none, only Ray's own machines."""
 
 import hmac
+import ipaddress
 import os
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
 
 from ...handlers import Request, secrets
-from ...handlers.errors import Unauthorized
+from ...handlers.errors import Forbidden, Unauthorized
 
-KEY_VARIABLE = "REHOST_API_KEY"
+KEY_VARIABLE, ANONYMOUS_VARIABLE = "REHOST_API_KEY", "REHOST_ALLOW_ANONYMOUS"
+CALLER_HEADER = "x-rehost-caller"  # HAProxy adds its caller's address, after any that was sent.
+
+_WAY_OUT = (
+    f"Set {KEY_VARIABLE} before Ray starts, and send it as `Authorization: Bearer KEY`; or set "
+    f"{ANONYMOUS_VARIABLE}=1 to serve anyone who can reach the port."
+)
+_ADDRESSES_LAST_S = 10
 
 
-class ApiKey:
-    def __init__(self) -> None:
-        self._key = os.environ.get(KEY_VARIABLE, "")
+@dataclass(frozen=True)
+class Network:
+    """How requests reach this process."""
+
+    own_addresses: Callable[[], Collection[str]]  # of this machine and the cluster's other nodes
+    proxy_names_caller: bool = False  # in `CALLER_HEADER`
+    proxy_hides_caller: bool = False  # It takes other machines' requests, and passes for local.
+
+
+class Access:
+    def __init__(self, network: Network) -> None:
+        self._key, self._network = os.environ.get(KEY_VARIABLE, ""), network
+        self._is_open = os.environ.get(ANONYMOUS_VARIABLE) == "1"
+        self._own: Collection[str] = ()
+        self._asked_at = -float("inf")
         secrets.register([self._key])
 
-    def check(self, request: Request) -> None:
+    def check(self, request: Request, peer: tuple[str, int] | None) -> None:
         """Also takes the key out of the request, so that no script sees or logs it."""
-        if not self._key:
-            return
+        named = request.headers.pop(CALLER_HEADER, None)
+        if self._key:
+            self._require_key(request)
+        elif not self._is_open:
+            self._require_local(peer, named, request.headers.get("x-forwarded-for"))
+
+    def _require_key(self, request: Request) -> None:
         scheme, _, bearer = request.headers.pop("authorization", "").partition(" ")
         session_token = request.headers.pop("x-amz-security-token", "")
         offered = bearer.strip() if scheme.lower() == "bearer" else session_token
@@ -26,3 +56,44 @@ class ApiKey:
                 "The API key is missing or wrong. Send `Authorization: Bearer KEY`, or with "
                 "boto3 pass it as aws_session_token."
             )
+
+    def _require_local(
+        self, peer: tuple[str, int] | None, named: str | None, forwarded: str | None
+    ) -> None:
+        if self._network.proxy_hides_caller:
+            raise Forbidden(
+                "This server has no key, and HAProxy does not tell it who is calling. To serve "
+                "this machine, copy RAY_SERVE_HAPROXY_RETRY_ON from rehost's serve_config.yaml. "
+                + _WAY_OUT
+            )
+        # Each proxy adds its caller at the end. A header can only refuse, since all must be local.
+        chains = [
+            peer[0] if peer else "",
+            forwarded,
+            named if self._network.proxy_names_caller else None,
+        ]
+        last = (chain.rpartition(",")[2].strip() for chain in chains if chain is not None)
+        if not all(map(self._is_own, last)):
+            raise Forbidden(
+                f"This server has no key, so it serves only its own machine. {_WAY_OUT}"
+            )
+
+    def _is_own(self, address: str) -> bool:
+        if is_loopback(address):
+            return True
+        # Nodes come and go, but a stranger's requests must not each cost a call to Ray.
+        if time.monotonic() - self._asked_at > _ADDRESSES_LAST_S:
+            self._own, self._asked_at = self._network.own_addresses(), time.monotonic()
+        return address.removeprefix("::ffff:") in self._own
+
+
+@lru_cache(256)
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
+    return host == "localhost"
+
+
+def is_closed() -> bool:
+    """Whether other machines are refused, for want of a key."""
+    return not os.environ.get(KEY_VARIABLE) and os.environ.get(ANONYMOUS_VARIABLE) != "1"

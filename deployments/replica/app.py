@@ -24,8 +24,8 @@ from ..channel.server import ChannelServer
 from ..cluster import autoscaling, ray_private, resources, series
 from ..cluster.metrics import ModelMetrics
 from ..cluster.ray_private import short_path
-from ..protocols import container, web
-from ..protocols.access import ApiKey
+from ..protocols import container, network, web
+from ..protocols.access import Access
 from ..protocols.caller import Caller
 from .model import RunningModel
 from .multi_model import MultiModel
@@ -48,7 +48,7 @@ class ModelReplica:
         logs.warn_if_slow_path()
         args = plan if isinstance(plan, ModelArgs) else ModelArgs.parse(plan.settings)
         planner.hide_secrets(args)
-        self._key, self._deploy_id = ApiKey(), deploy_id
+        self._access, self._deploy_id = Access(network.of_this_replica()), deploy_id
         self._metrics = ModelMetrics(name)
         gc.set_threshold(10_000)  # As in the ingress.
         try:
@@ -75,7 +75,7 @@ class ModelReplica:
         request = web.read_head(incoming)
         caller = Caller(incoming, request, self._budget)
         try:
-            response = await self._route(caller, request)
+            response = await self._route(caller, request, incoming.scope.get("client"))
         except RequestError as error:
             response = web.error_response(error, request.id)
         return caller.reply(response, request.id)
@@ -142,14 +142,14 @@ class ModelReplica:
         self._metrics.gauges(self._queue.depth, self._model.load_seconds)
         return {"replica": serve.get_replica_context().replica_tag, "families": series.families()}
 
-    async def _route(self, caller: Caller, request: Request) -> Response:
+    async def _route(self, caller: Caller, request: Request, peer: Any) -> Response:
         model, caller.timeout_s = self._model, self._model.args.timeout_s
         try:
             if request.path == "/ping" and request.method in ("GET", "HEAD"):
                 if model.is_down:  # Without the reason, since this route needs no key.
                     raise Unavailable("The model has no worker. GET /models/NAME says why.")
                 return container.healthy()
-            self._key.check(request)
+            self._access.check(request, peer)
             if (request.method, request.path) == ("GET", "/execution-parameters"):
                 return container.execution_parameters(
                     model.description | {"maxWorkers": model.max_workers},
