@@ -23,6 +23,7 @@ class Entry:
     size: int
     modified: float
     content_type: str | None = None  # Only `find` gives it, and only on S3.
+    etag: str = ""  # A file in a folder has none.
 
 
 def at(
@@ -197,11 +198,12 @@ class _Prefix(Place):
 
     def find(self, key: str) -> Entry | None:
         found = self._bucket.find(self._prefix + key)
-        return found and Entry(key, found.size, found.modified, found.content_type)
+        return found and Entry(key, found.size, found.modified, found.content_type, found.etag)
 
     def entries(self, prefix: str = "") -> Iterator[Entry]:
         for each in self._bucket.objects(self._prefix + prefix):
-            yield Entry(each.key.removeprefix(self._prefix), each.size, each.modified)
+            key = each.key.removeprefix(self._prefix)
+            yield Entry(key, each.size, each.modified, etag=each.etag)
 
     def write(self, key: str, content: IO[bytes], content_type: str | None = None) -> None:
         self._bucket.upload(self._prefix + key, content, content_type, self._kms_key)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import os
 import tempfile
@@ -9,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
@@ -17,6 +18,7 @@ from typing import IO, Any
 
 import boto3
 import botocore.exceptions as aws_errors
+import urllib3.exceptions
 from boto3.exceptions import RetriesExceededError
 from botocore.config import Config
 
@@ -34,7 +36,10 @@ _UNREACHABLE = (
     aws_errors.HTTPClientError,
     aws_errors.IncompleteReadError,
     RetriesExceededError,
+    urllib3.exceptions.SSLError,  # botocore passes this one on from the middle of a body.
 )
+_BLOCK = 1 << 16
+_RESUME_PAUSES_S = (0, 0.1, 0.2, 0.5, 1)
 _NO_CREDENTIALS = (aws_errors.NoCredentialsError, aws_errors.CredentialRetrievalError)
 _UNLABELLED = "binary/octet-stream"  # S3 gives this type to an object that was put with none.
 
@@ -92,14 +97,30 @@ class Bucket:
         modified = head["LastModified"].timestamp()
         return Object(key, head["ContentLength"], head["ETag"], modified, kind)
 
-    def open(self, key: str) -> Any:
-        """The object's body, as a stream."""
-        with self._explained(key):
-            return self._client.get_object(Bucket=self.name, Key=key)["Body"]
+    def open(self, key: str, etag: str | None = None) -> Any:
+        """The object's body, as a stream. With `etag`, no other version of it is read."""
+        return _Body(self, key, etag)
 
     def read(self, key: str) -> bytes:
-        with self._explained(key), closing(self.open(key)) as body:
+        with closing(self.open(key)) as body:
             return body.read()
+
+    def swap(self, key: str, content: bytes, etag: str | None) -> str | None:
+        """Writes only over that ETag, or with None only where nothing is.
+
+        Returns the new ETag, or None if the condition failed.
+        """
+        condition = {"IfMatch": etag} if etag else {"IfNoneMatch": "*"}
+        with self._explained(key):
+            try:
+                reply = self._client.put_object(
+                    Bucket=self.name, Key=key, Body=content, **condition
+                )
+            except aws_errors.ClientError as error:
+                if _status(error) in (409, 412) or (etag and _status(error) == 404):
+                    return None
+                raise
+        return reply["ETag"]
 
     def upload(
         self, key: str, content: IO[bytes], content_type: str | None, kms_key: str | None = None
@@ -162,6 +183,66 @@ class Bucket:
             ) from None
         except (aws_errors.BotoCoreError, ValueError) as error:
             raise SourceError(f"{address} cannot be used: {error}") from None
+
+
+class _Body(io.BufferedIOBase):
+    """An object's body. A read that breaks off goes on from where it was, in the same version."""
+
+    _stream: Any = None
+
+    def __init__(self, bucket: Bucket, key: str, etag: str | None) -> None:
+        self._bucket, self._key, self._position = bucket, key, 0
+        with bucket._explained(key):
+            reply = self._get(**({"IfMatch": etag} if etag else {}))
+        self._stream, self._etag, self._size = reply["Body"], reply["ETag"], reply["ContentLength"]
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def read(self, size: int | None = -1) -> bytes:
+        end = self._size if size is None or size < 0 else min(self._position + size, self._size)
+        content = io.BytesIO()
+        while self._position < end:
+            content.write(self.read1(end - self._position))
+        return content.getvalue()
+
+    def read1(self, size: int = -1) -> bytes:
+        if not size or self._position == self._size:
+            return b""
+        with self._bucket._explained(self._key):
+            for pause_s in _RESUME_PAUSES_S:
+                with suppress(*_UNREACHABLE):
+                    return self._next_block(size)
+                time.sleep(pause_s)
+            return self._next_block(size)
+
+    def close(self) -> None:
+        self._hang_up()
+        super().close()
+
+    def _next_block(self, size: int) -> bytes:
+        """A block that breaks off is lost whole, so blocks are small."""
+        if self._stream is None:
+            self._stream = self._get(Range=f"bytes={self._position}-", IfMatch=self._etag)["Body"]
+        try:
+            block = self._stream.read(size if 0 < size < _BLOCK else _BLOCK)
+        except Exception:
+            self._hang_up()
+            raise
+        self._position += len(block)
+        return block
+
+    def _get(self, **conditions: str) -> Any:
+        bucket = self._bucket
+        return bucket._client.get_object(Bucket=bucket.name, Key=self._key, **conditions)
+
+    def _hang_up(self) -> None:
+        if self._stream is not None:
+            self._stream.close()
+        self._stream = None
 
 
 def fetch(address: str, env: Mapping[str, str], max_bytes: int) -> Path:

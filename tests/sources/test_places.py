@@ -4,6 +4,7 @@ import os
 import pytest
 from rehost.sources import Outage, places
 from rehost.sources.errors import NoCredentials
+from rehost.sources.s3 import Bucket
 from support.faulty_s3 import FaultyS3
 
 
@@ -19,11 +20,37 @@ def test_a_place_that_found_no_credentials_looks_again(s3, tmp_path, monkeypatch
     assert place.read("a") == b"1"
 
 
-def test_a_read_that_breaks_off_is_an_outage(s3):
-    s3.put_object(Bucket="models", Key="places/long", Body=bytes(1000))
-    with FaultyS3() as storage, pytest.raises(Outage):
-        storage.reset("GET", after=10)
-        places.at("s3://models/places").read("long")
+def test_a_read_that_breaks_off_resumes_for_as_long_as_it_advances(s3, monkeypatch):
+    monkeypatch.setattr("rehost.sources.s3._RESUME_PAUSES_S", (0, 0))
+    content = os.urandom(600_000)
+    s3.put_object(Bucket="models", Key="places/long", Body=content)
+    with FaultyS3() as storage:
+        fault = storage.reset("GET", after=70_000)
+        assert places.at("s3://models/places").read("long") == content
+        assert fault.hits > 3
+        fault.after = 0
+        with pytest.raises(Outage):
+            places.at("s3://models/places").read("long")
+
+
+def test_a_read_does_not_resume_in_another_version(s3):
+    s3.put_object(Bucket="models", Key="places/changing", Body=b"old" * 100)
+    with FaultyS3() as storage:
+        storage.reset("GET", after=10, times=1)
+        with places.at("s3://models/places").open("changing") as body:
+            s3.put_object(Bucket="models", Key="places/changing", Body=b"new" * 100)
+            with pytest.raises(Outage, match="PreconditionFailed"):
+                body.read()
+
+
+def test_a_swap_writes_only_over_what_it_expects(s3):
+    bucket = Bucket("models", {})
+    first = bucket.swap("places/lock", b"1", None)
+    assert bucket.swap("places/lock", b"2", None) is None
+    assert (
+        bucket.swap("places/lock", b"3", first) == places.at("s3://models").find("places/lock").etag
+    )
+    assert (bucket.swap("places/lock", b"4", first), bucket.read("places/lock")) == (None, b"3")
 
 
 @pytest.mark.parametrize(("is_private", "modes"), [(True, {0o700, 0o600}), (False, {0o755, 0o644})])
