@@ -1,8 +1,10 @@
 """The `args` of a model. docs/configuration.md describes each key."""
 
+import json
 import os
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -22,13 +24,50 @@ from .errors import ConfigError
 from .settings import Settings
 
 NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)  # of a model that is loaded, or an endpoint
-_SECRET_NAME = re.compile(r"(^|_)(PASS(WORD|WD)?|PWD|SECRET|TOKEN|(API|ACCESS|SECRET)_?KEY)$", re.I)
 
 
 class FromEnv(Settings):
     """A secret, named here and read from the environment of the node."""
 
     from_env: str = Field(min_length=1)
+
+    def read(self, name: str) -> str:
+        if self.from_env not in os.environ:
+            raise ConfigError(
+                f"args.env.{name} is to be read from the variable {self.from_env}, which is "
+                "not set on this node. Export it before Ray starts."
+            )
+        return os.environ[self.from_env]
+
+
+class FromFile(Settings):
+    """A secret, named here and read from a JSON object in a file of the node."""
+
+    from_file: str = Field(min_length=1)
+    key: str
+
+    def read(self, name: str) -> str:
+        start = f"args.env.{name} is to be read from {self.from_file}"
+        try:
+            value = json.loads(Path(self.from_file).read_bytes())[self.key]
+        except OSError as error:
+            raise ConfigError(
+                f"{start}: {error.strerror}. Copy that file to each node, for Ray's user."
+            ) from None
+        except (ValueError, LookupError, TypeError):
+            value = None
+        if not isinstance(value, str) or "\0" in value:
+            raise ConfigError(f'{start}, which must be JSON such as {{"{self.key}": "text"}}.')
+        return value
+
+
+class Hidden(Settings):
+    """A secret that rehost holds in memory. It becomes a `FromFile` before it is in a config."""
+
+    hidden: str = Field(repr=False)
+
+    def read(self, name: str) -> str:
+        return self.hidden
 
 
 class Autoscaling(Settings):
@@ -79,9 +118,19 @@ def _form(value: Any) -> str:
     return "<many>" if isinstance(value, Mapping | list | Settings) else "<one>"
 
 
+def _origin(value: Any) -> str:
+    if _form(value) == "<one>":
+        return "<one>"
+    keys = vars(value) if isinstance(value, Settings) else value
+    return next((f"<{key}>" for key in ("from_file", "hidden") if key in keys), "<from_env>")
+
+
 EnvValue = Annotated[
-    Annotated[str, Tag("<one>")] | Annotated[FromEnv, Tag("<many>")],
-    Discriminator(_form),
+    Annotated[str, Tag("<one>")]
+    | Annotated[FromEnv, Tag("<from_env>")]
+    | Annotated[FromFile, Tag("<from_file>")]
+    | Annotated[Hidden, Tag("<hidden>")],
+    Discriminator(_origin),
 ]
 Replicas = Annotated[
     Annotated[PositiveInt, Tag("<one>")] | Annotated[Autoscaling, Tag("<many>")],
@@ -117,6 +166,7 @@ class ModelArgs(Settings):
     precision: Literal["float32", "bfloat16", "float16", "checkpoint"] = "float32"
     raw_body: bool | None = None
     envelope: Literal["body", "json", "kserve", "kservev2"] | None = None
+    allow_inputs: list[str] = []
     timeout_s: PositiveFloat = 60
     load_timeout_s: PositiveFloat = 1800
     max_queue: PositiveInt = 1024
@@ -139,6 +189,18 @@ class ModelArgs(Settings):
             if name in ("true", "false"):  # What `serve deploy` makes of a name such as NO or ON.
                 raise ValueError(f"YAML has read a variable's name as {name}. Write it in quotes")
         return env
+
+    @field_validator("allow_inputs")
+    @classmethod
+    def _prefixes_or_folders(cls, places: list[str]) -> list[str]:
+        for place in places:
+            is_prefix = re.fullmatch(r"https?://[\w.:\[\]-]+(/[^?#*]*)?", place)
+            if not is_prefix and (not place or re.search(r"://|[*\0]", place)):
+                raise ValueError(
+                    "use folders, and URL prefixes such as https://example.com/images/, with no "
+                    "wildcard, query or password"
+                )
+        return places
 
     @field_validator("multi_model", mode="before")
     @classmethod
@@ -224,25 +286,28 @@ class ModelArgs(Settings):
         if self.cortex.mounts:
             mounts = {address: anchor(path, folder) for address, path in self.cortex.mounts.items()}
             update["cortex"] = self.cortex.model_copy(update={"mounts": mounts})
+        if self.allow_inputs:
+            update["allow_inputs"] = [anchor(place, folder) for place in self.allow_inputs]
+        if files := {k: v for k, v in self.env.items() if isinstance(v, FromFile)}:
+            update["env"] = self.env | {
+                name: FromFile(from_file=anchor(value.from_file, folder), key=value.key)
+                for name, value in files.items()
+            }
         return self.model_copy(update=update)
 
     def variables(self) -> dict[str, str]:
-        """`env` with its secrets read from this process's environment."""
-        values = {}
-        for name, value in self.env.items():
-            if isinstance(value, FromEnv) and value.from_env not in os.environ:
-                raise ConfigError(
-                    f"args.env.{name} is to be read from the variable {value.from_env}, which is "
-                    "not set on this node. Export it before Ray starts."
-                )
-            values[name] = os.environ[value.from_env] if isinstance(value, FromEnv) else value
-        return values
+        """`env` with its secrets read on this node."""
+        return {
+            name: value if isinstance(value, str) else value.read(name)
+            for name, value in self.env.items()
+        }
 
     def secrets(self) -> list[str]:
-        names = [value.from_env for value in self.env.values() if isinstance(value, FromEnv)]
-        found = [os.environ[name] for name in names if os.environ.get(name)]
-        plain = [(name, value) for name, value in self.env.items() if isinstance(value, str)]
-        return found + [value for name, value in plain if _SECRET_NAME.search(name)]
+        found = []
+        for name, value in self.env.items():
+            with suppress(ConfigError):  # `variables` reports one that is missing.
+                found += [] if isinstance(value, str) else [value.read(name)]
+        return found
 
     def private_values(self, public: Collection[str] = ()) -> list[str]:
         """The plain values of `env`, except those of the variables named in `public`."""

@@ -48,7 +48,9 @@ class Options:
     precision: str
     raw_body: bool | None
     envelope: str | None
+    allow_inputs: Sequence[str]
     timeout_s: float
+    max_body_mb: float
     max_unpacked_gb: float
     batch: BatchOptions
     cortex: CortexOptions

@@ -86,7 +86,9 @@ def _read_audio(content: bytes, rate: int) -> np.ndarray:
     """As transformers does it, but ffmpeg stops just past the limit."""
     seconds = str(limits.MAX_SAMPLES // rate + 1)
     output = ["-t", seconds, "-ac", "1", "-ar", str(rate), "-f", "f32le", "pipe:1"]
-    command = ["ffmpeg", "-loglevel", "quiet", "-i", "pipe:0", *output]
+    # A playlist in place of the audio must not make ffmpeg open what it lists.
+    source = ["-protocol_whitelist", "pipe", "-i", "pipe:0"]
+    command = ["ffmpeg", "-loglevel", "quiet", *source, *output]
     decoded = subprocess.run(command, input=content, stdout=subprocess.PIPE).stdout
     samples = np.frombuffer(decoded, np.float32)
     limits.require(len(samples), limits.MAX_SAMPLES, "samples")

@@ -36,7 +36,7 @@ class HuggingFaceContract(Contract):
     conventions = Conventions(
         markers=("config.json",),
         hub_scripts=("handler.py", "pipeline.py"),
-        public_variables=("HF_MODEL_ID", "HF_TASK"),
+        public_variables=("HF_MODEL_ID", "HF_MODEL_REVISION", "HF_TASK", "HF_TRUST_REMOTE_CODE"),
     )
 
     def detect(self, archive: Archive) -> str | None:
