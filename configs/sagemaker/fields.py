@@ -21,12 +21,12 @@ _READ = {
     "InstancePools": "InstanceType ModelNameOverride Priority CurrentInstanceCount",
     "ServerlessConfig": "MaxConcurrency ProvisionedConcurrency",
     "DataCaptureConfig": """EnableCapture InitialSamplingPercentage DestinationS3Uri CaptureOptions
-        CaptureContentTypeHeader""",
+        CaptureContentTypeHeader KmsKeyId""",
     "CaptureOptions": "CaptureMode",
     "CaptureContentTypeHeader": "CsvContentTypes JsonContentTypes",
     "AsyncInferenceConfig": "ClientConfig OutputConfig",
     "ClientConfig": "MaxConcurrentInvocationsPerInstance",
-    "OutputConfig": "S3OutputPath S3FailurePath",
+    "OutputConfig": "S3OutputPath S3FailurePath KmsKeyId",
     "Model": "PrimaryContainer Containers InferenceExecutionConfig",
     "InferenceExecutionConfig": "Mode",
     "PrimaryContainer": _CONTAINER,
@@ -78,7 +78,6 @@ _IGNORED = {name for names in _NO_BEARING.values() for name in names.split()}
 
 # These change no answer, but the operator must provide them in another way.
 NOT_CARRIED = {
-    "KmsKeyId": "Captures and results get their bucket's default encryption.",
     "NotificationConfig": "Use S3's events instead of SNS.",
     "VpcConfig": "The model has the network of its node.",
     "EnableNetworkIsolation": "The model has the network of its node.",

@@ -296,6 +296,8 @@ class _Translation:
         if kinds := given.get("CaptureContentTypeHeader"):
             capture["csv_types"] = kinds.get("CsvContentTypes", [])
             capture["json_types"] = kinds.get("JsonContentTypes", [])
+        if key := given.get("KmsKeyId"):
+            capture["kms_key"] = key
         return {"capture": capture}
 
     def _asynchronous(self) -> Route:
@@ -305,6 +307,7 @@ class _Translation:
         found = {
             "output": _as_s3(results.get("S3OutputPath", "")),
             "failure": _as_s3(results.get("S3FailurePath", "")),
+            "kms_key": results.get("KmsKeyId"),
             "max_concurrency": given.get("ClientConfig", {}).get(
                 "MaxConcurrentInvocationsPerInstance"
             ),

@@ -184,7 +184,7 @@ def test_each_field_is_honoured_or_named_or_has_no_bearing():
     # The type only tells several specifications apart.
     assert [path for path in fates if not fates[path]] == [("Specification", "InstanceType")]
     assert set(fates.values()) - {"honoured", None} == {
-        *("KmsKeyId", "NotificationConfig", "VpcConfig", "EnableNetworkIsolation"),
+        *("NotificationConfig", "VpcConfig", "EnableNetworkIsolation"),
         *("AcceleratorType", "ExplainerConfig", "AdditionalModelDataSources", "ManifestS3Uri"),
         *("ManifestEtag", "ProductId", "AdditionalS3DataSource", "IsCheckpoint", "BaseModel"),
         *("SourceAlgorithmSpecification", "ManagedStorageType"),
