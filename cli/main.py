@@ -32,6 +32,15 @@ def main() -> None:
     """
 
 
+def _off_the_command_line(context: click.Context, _option: Any, env: tuple[str, ...]) -> Any:
+    """Every user of the machine can read a command line, and Ray logs that of its driver."""
+    if any("=" in each for each in env):
+        from setproctitle import setproctitle
+
+        setproctitle(f"rehost {context.info_name}")
+    return env
+
+
 def _takes_sources(command: Callable[..., None]) -> Callable[..., None]:
     """SOURCE, and the options that supply what an archive does not hold."""
     for name, metavar, text in (
@@ -58,8 +67,9 @@ def _takes_sources(command: Callable[..., None]) -> Callable[..., None]:
         "--env",
         metavar="NAME[=VALUE]",
         multiple=True,
-        help="A variable that the endpoint had. Give a secret's NAME alone: it is read from the "
-        "environment and never written down.",
+        callback=_off_the_command_line,
+        help="A variable that the endpoint had. With NAME alone, it is read from the environment "
+        "and never written down.",
     )(command)
     return click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)(command)
 

@@ -1,4 +1,4 @@
-"""Keeps secrets out of this process's logs, and a model's other variables out of its replies."""
+"""Keeps the values of a model's variables out of this process's logs and replies."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ from collections.abc import Iterable
 
 # Hiding a value as short as "1" would garble every message, and protect nothing.
 _SHORTEST_SECRET, _SHORTEST_PRIVATE = 4, 8
+_SWITCHES = ("true", "false")
 
 _secrets: list[str] = []
 _private: list[str] = []
 
 
 def register(secrets: Iterable[str], private: Iterable[str] = ()) -> None:
-    _add(_secrets, secrets, _SHORTEST_SECRET)
+    """`private` are the values that a config states, and that Ray's log has anyway."""
+    _add(_secrets, [each for each in secrets if each.lower() not in _SWITCHES], _SHORTEST_SECRET)
     _add(_private, private, _SHORTEST_PRIVATE)
 
 

@@ -9,11 +9,12 @@ from ...configs import ModelArgs
 from ...handlers import secrets
 from ...handlers.planning import discovery
 from ..output import Unable, note
+from . import variables
 
 
 def settings(env: Sequence[str], **others: str | bool | None) -> dict[str, Any]:
     """The keys of `args` that the options give to every model."""
-    given = {"env": dict(map(_variable, env)), **others}
+    given = {"env": variables.hidden(dict(map(_variable, env))), **others}
     return {key: value for key, value in given.items() if value}
 
 
@@ -38,7 +39,7 @@ def models(sources: Sequence[str], shared: Mapping[str, Any]) -> list[ModelArgs]
 def _variable(text: str) -> tuple[str, str | dict[str, str]]:
     name, equals, value = text.partition("=")
     if not re.fullmatch(r"[\w.-]+", name):
-        raise Unable("--env takes NAME=VALUE, or NAME alone for a secret in the environment.")
+        raise Unable("--env takes NAME=VALUE, or NAME alone for one in the environment.")
     return name, value if equals else {"from_env": name}
 
 

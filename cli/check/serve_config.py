@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from .. import output
+from . import variables
 from .finding import Finding
 from .given_config import INGRESS_PATH, MODEL_PATH
 
@@ -20,7 +21,9 @@ FAST_PATH = {
     "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "1000",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
-    "RAY_SERVE_HAPROXY_RETRY_ON": "conn-failure\n no option splice-request",
+    "RAY_SERVE_HAPROXY_RETRY_ON": (
+        "conn-failure\n no option splice-request\n option forwardfor header X-Rehost-Caller"
+    ),
 }
 
 
@@ -45,12 +48,22 @@ def build(
 
 
 def require_writable(path: Path | None, force: bool) -> None:
-    if path and path.exists() and not force:
-        raise output.Unable(f"{path} exists. Choose another name, or add --force to replace it.")
+    for each in [path, variables.file_beside(path)] if path and not force else []:
+        if each.exists():
+            raise output.Unable(
+                f"{each} exists. Choose another name, or add --force to replace it."
+            )
 
 
 def write(path: Path, config: Mapping[str, Any], force: bool) -> None:
+    config, values = variables.set_aside(config, beside := variables.file_beside(path))
     try:
+        if values:
+            variables.write(beside, values)
+            output.note(
+                f"Wrote the variables' values to {beside}, which only you can read. Keep it out of "
+                "version control. On a cluster, copy it to that path on each node."
+            )
         with path.open("w" if force else "x", encoding="utf-8") as file:
             # Through JSON, or YAML would write what two models share as an alias.
             yaml.safe_dump(json.loads(json.dumps(config)), file, sort_keys=False, width=1000)

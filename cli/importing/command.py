@@ -9,9 +9,9 @@ from typing import Any
 from ...configs import IngressArgs, LoadError, ModelArgs
 from ...configs.imported import Estate, Imported
 from .. import output
-from ..check import findings, serve_config, trial
+from ..check import findings, serve_config, trial, variables
 from ..check.finding import Finding
-from . import sagemaker, torchserve, variables
+from . import sagemaker, torchserve
 
 
 def run(
@@ -29,14 +29,14 @@ def run(
     estate = torchserve.read(names) if is_store else sagemaker.read(names, region, profile)
     if profile:  # The archives are read as the account was.
         os.environ["AWS_PROFILE"] = profile
-    for args in (args for entry in estate.entries for args in entry.models.values() if libraries):
-        args["libraries"] = libraries
-    hidden = variables.hide(estate.entries)
-    unset = hidden.keys() - os.environ.keys()
-    os.environ.update(hidden)  # For the check, in this process alone.
+    for args in (args for entry in estate.entries for args in entry.models.values()):
+        if libraries:
+            args["libraries"] = libraries
+        if "env" in args:
+            args["env"] = variables.hidden(args["env"])
     checked = _check(estate.entries, load)
     for entry in estate.entries:
-        _judge(entry, checked, unset)
+        _judge(entry, checked)
     served = [entry for entry in estate.entries if entry.models and not entry.unsupported]
     if as_json:
         output.as_json({"endpoints": list(map(_as_data, estate.entries)), "notes": estate.notes})
@@ -64,21 +64,14 @@ def _check(entries: Sequence[Imported], load: bool) -> dict[str, Finding]:
     return {finding.name: finding for finding in found}
 
 
-def _judge(entry: Imported, checked: dict[str, Finding], unset: set[str]) -> None:
-    for name, args in entry.models.items():
+def _judge(entry: Imported, checked: dict[str, Finding]) -> None:
+    for name in entry.models:
         if not (finding := checked.get(name)):
             continue
         label = f"{name}: " if name != entry.name else ""
         faults = entry.unsupported if finding.is_unsupported else entry.needs
         faults += [label + problem for problem in finding.problems]
         entry.notes += [label + warning for warning in finding.warnings]
-        secrets = [
-            each["from_env"] for each in args.get("env", {}).values() if isinstance(each, dict)
-        ]
-        if missing := sorted(unset & set(secrets)):
-            entry.needs.append(
-                f"{label}Export {', '.join(missing)} on each node. Secrets are not written."
-            )
 
 
 def _config(estate: Estate, served: Sequence[Imported], checked: dict[str, Finding]) -> Any:

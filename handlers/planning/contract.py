@@ -23,7 +23,8 @@ class Conventions:
     code_beside: tuple[tuple[str, str], ...] = ()
     ignore_files: tuple[str, ...] = ()  # name, as a .gitignore does, what is no part of the model
     hub_scripts: tuple[str, ...] = ()  # code in a Hub repository, which may read any of its files
-    public_variables: tuple[str, ...] = ()  # errors must be able to name their values
+    # Settings that rehost reads and that are never secret. Configs and errors show their values.
+    public_variables: tuple[str, ...] = ()
     # What the old server set for the archives of a multi-model endpoint, and in a batch transform.
     multi_model_variables: tuple[tuple[str, str], ...] = ()
     transform_variables: tuple[tuple[str, str], ...] = ()

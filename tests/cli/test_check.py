@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ray.serve.schema import ServeDeploySchema
 from rehost.cli.check import naming
+from rehost.configs import ModelArgs
 from support import REPOSITORY, cluster, cortex, rehost, releases, tar, write
 from support.wheels import wheel
 
@@ -307,3 +308,29 @@ def test_a_folder_of_another_family_is_one_refused_model(tmp_path):
     files = {"flow/MLmodel": "", "flow/data/model/saved_model.pb": "", "echo/inference.py": ECHO}
     found = checked(write(tmp_path, files))
     assert (list(found), "MLflow" in found["flow"]["problems"][0]) == (["echo", "flow"], True)
+
+
+def test_no_variables_value_is_shown_or_written_for_others_to_read(tmp_path):
+    code = f"import os\n{ECHO}raise ValueError(os.environ['PLAIN'])"
+    write(tmp_path, {"good/code/inference.py": ECHO, "bad/code/inference.py": code})
+    beside = write(tmp_path, {"serve.yaml.secrets": "{}"}) / "serve.yaml.secrets"
+    options = "good bad --load --env PLAIN=hunter2 --env USE_GPU=0"
+    command = ["check", *options.split(), "--write", "serve.yaml"]
+    assert "serve.yaml.secrets exists" in rehost(*command, cwd=tmp_path).stderr
+    result = rehost(*command, "--force", cwd=tmp_path)
+    config = (tmp_path / "serve.yaml").read_text()
+    assert "ValueError: ***" in result.stdout
+    assert "hunter2" not in result.stdout + result.stderr + config
+    assert beside.stat().st_mode & 0o777 == 0o600
+    args = yaml.safe_load(config)["applications"][1]["args"]
+    assert (ModelArgs.parse(args).variables()["PLAIN"], args["env"]["USE_GPU"]) == ("hunter2", "0")
+    beside.unlink()
+    assert (
+        "Copy that file to each node" in checked("serve.yaml", cwd=tmp_path)["good"]["problems"][0]
+    )
+
+
+def test_a_variables_value_leaves_the_command_line():
+    code = "from rehost.cli.main import check; import sys; check.make_context('check', sys.argv[1:]); print(open('/proc/self/cmdline').read())"
+    command = [sys.executable, "-c", code, "model", "--env", "PLAIN=hunter2"]
+    assert subprocess.check_output(command, text=True).strip("\0\n ") == "rehost check"

@@ -3,8 +3,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from rehost.cli.importing import variables
-from rehost.configs.imported import Imported
+from rehost.configs import ModelArgs
 from rehost.configs.sagemaker import instances
 from support import rehost, sagemaker, tar, torchserve, write
 from support.cluster import PUPPET
@@ -101,7 +100,11 @@ def imported(s3, tmp_path_factory):
     )
     endpoint("packed", variant(model("packed", {"ModelPackageName": package["ModelPackageArn"]})))
     for name in ("one", "two"):
-        env = {"DB_PASSWORD": f"hunter-{name}", "MAX_TOKENS": "1.10"}
+        env = {
+            "GITHUB_PAT": f"hunter-{name}",
+            "MAX_TOKENS": "1.10",
+            "SAGEMAKER_REGION": "eu-west-1",
+        }
         endpoint(f"secret-{name}", variant(model(f"secret-{name}", PLAIN | {"Environment": env})))
     endpoint("custom", variant(model("custom", PLAIN | {"Image": f"{REGISTRY}/ours:1"})))
     endpoint(
@@ -136,8 +139,7 @@ def test_the_table_has_every_endpoint_and_what_it_needs(imported):
         **dict.fromkeys(
             ["simple", "ingress", "split", "serial", "many", "later", "packed"], "ready"
         ),
-        "secret-one": "needs Export DB_PASSWORD",
-        "secret-two": "needs Export SECRET_TWO_DB_PASSWORD",
+        **dict.fromkeys(["secret-one", "secret-two"], "ready"),
         "custom": "needs set `app` or `command`",
         "lost": "needs none.tar.gz does not exist",
         "orphan": "needs The endpoint config orphan cannot be read",
@@ -182,49 +184,25 @@ def test_the_config_keeps_names_weights_and_sizes(imported):
         "later": {"timeout_s": 3600, "max_body_mb": 1024},
         "parts.en": {"replicas": 2, "cpus": 2, "memory_mb": 512},
         "parts.de": {"replicas": 2},
-        "secret-one": {"env": {"DB_PASSWORD": {"from_env": "DB_PASSWORD"}, "MAX_TOKENS": "1.10"}},
     }.items():
         assert models[name] == ARGS | more, name
     assert (models["many"]["multi_model"], {"chips", "builtin"} & models.keys()) == (True, set())
     assert read(path.with_name("one.yaml"))[1]["simple"]["libraries"] == "server"
+
+
+def test_each_models_values_are_in_a_private_file(imported):
+    result, path, *_ = imported
     assert "hunter" not in path.read_text() + result.stdout + result.stderr
-
-
-@pytest.mark.parametrize(
-    ("name", "value", "is_secret"),
-    [
-        *(
-            (name, "abcdefgh", True)
-            for name in (
-                "HF_TOKEN",
-                "HUGGING_FACE_HUB_TOKEN",
-                "OPENAI_API_KEY",
-                "dbPassword",
-                "AWS_ACCESS_KEY_ID",
-                "SENTRY_DSN",
-            )
-        ),
-        *(
-            (name, "abcdefgh", False)
-            for name in (
-                "MAX_TOKENS",
-                "TOKENIZERS_PARALLELISM",
-                "KEYWORDS",
-                "BYPASS_CACHE",
-                "AUTHOR",
-            )
-        ),
-        ("DATABASE", "postgres://me:pw@host/db", True),
-        ("DATABASE", "postgres://host:5432/db", False),
-        ("OPTIONS", '{"password": "abc"}', True),
-        ("HUB", "hf_" + "a" * 30, True),
-    ],
-)
-def test_what_looks_secret(name, value, is_secret, monkeypatch):
-    monkeypatch.setattr("rehost.handlers.secrets._secrets", [])
-    hidden = variables.hide([Imported("e", {"m": {"env": {name: value}}})])
-    assert list(hidden.values()) == [value] * is_secret
-    assert "AWS_ACCESS_KEY_ID" not in hidden
+    assert path.with_name("serve.yaml.secrets").stat().st_mode & 0o777 == 0o600
+    assert not path.with_name("one.yaml.secrets").exists()
+    for name in ("one", "two"):
+        args = read(path)[1][f"secret-{name}"]
+        assert args["env"]["SAGEMAKER_REGION"] == "eu-west-1"
+        assert ModelArgs.parse(args).variables() == {
+            "GITHUB_PAT": f"hunter-{name}",
+            "MAX_TOKENS": "1.10",
+            "SAGEMAKER_REGION": "eu-west-1",
+        }
 
 
 def test_gpus_of_instances():

@@ -23,6 +23,8 @@ CONVENTIONS = Conventions(
         "SAGEMAKER_HANDLER",
         "SAGEMAKER_PROGRAM",
         "SAGEMAKER_SUBMIT_DIRECTORY",
+        "USE_GPU",
+        *variables.SETTINGS,
     ),
     multi_model_variables=(("SAGEMAKER_MULTI_MODEL", "true"),),
     transform_variables=(("SAGEMAKER_BATCH", "true"),),

@@ -30,6 +30,7 @@ _BATCH_KEYS = {
     "SAGEMAKER_TS_BATCH_SIZE": "max_size",
     "SAGEMAKER_TS_MAX_BATCH_DELAY": "max_wait_ms",
 }
+SETTINGS = (*_KEYS, *_BATCH_KEYS, "SAGEMAKER_CONTAINER_LOG_LEVEL", "SAGEMAKER_REGION")
 # Multi Model Server and TorchServe read each of these under their own prefix.
 _REFUSED_BY_SERVERS = {
     "CONFIG_FILE": "names a file that rehost does not read. Put its settings in `args`, as "

@@ -99,7 +99,7 @@ def _code_of(path: Path | None) -> str:
     return re.sub(r"(?m)(^|[ \t])#.*", "", text).strip()
 
 
-def _dotenv(archive: Archive) -> dict[str, str]:
+def _dotenv(archive: Archive) -> dict[str, dict[str, str] | str]:
     path = _given(archive, ".env")
     if found := re.search(r"(?m)(\w+)=[^'\n]*(\$[\w(]|`)", _code_of(path)):
         raise LoadError(
@@ -107,7 +107,11 @@ def _dotenv(archive: Archive) -> dict[str, str]:
             "value out, in single quotes if it holds a $, or name a variable as ${NAME}."
         )
     values = dotenv_values(path, encoding="utf-8-sig") if path else {}
-    return {name: value for name, value in values.items() if value is not None}
+    return {  # USE_GPU is read before any secret is.
+        name: value if name == "USE_GPU" else {"hidden": value}
+        for name, value in values.items()
+        if value is not None
+    }
 
 
 def _system_packages(archive: Archive, api: cortex.Api) -> list[str]:
