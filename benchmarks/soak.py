@@ -70,7 +70,7 @@ def applications(folder: Path) -> list[dict[str, Any]]:
     batched = shutil.copytree(FAULTY, folder / "batched")
     with (batched / "code/inference.py").open("a") as script:
         script.write(_IN_BATCHES)
-    args = {"timeout_s": 3, "env": {"JOURNALS": str(folder)}}
+    args = {"timeout_s": 3, "batch": {"retry": True}, "env": {"JOURNALS": str(folder)}}
     return [
         application("text", DISTILBERT.folder),
         application("direct", ECHO.folder, "/direct"),

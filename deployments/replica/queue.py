@@ -159,7 +159,9 @@ class RequestQueue:
     def on_down(self) -> None:
         self.last_error = None
         for call in list(self._open):
-            call.pending.fail(self._outage())
+            # The ingress sends a Busy request elsewhere, which one that has begun must not be.
+            outage = self._outage()
+            call.pending.fail(RequestError(outage.message, 502) if call.begun else outage)
 
     def _put_back(self, calls: list[Call]) -> None:
         """Each gets its place in the order of arrival again."""

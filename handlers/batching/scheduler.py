@@ -9,6 +9,7 @@ one request runs at a time.
 from __future__ import annotations
 
 import contextvars
+import logging
 import math
 import os
 import threading
@@ -26,6 +27,8 @@ from .. import timing
 from ..errors import RequestError
 from ..exiting import exit_on
 
+log = logging.getLogger("rehost")
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 if TYPE_CHECKING:
@@ -36,6 +39,10 @@ if TYPE_CHECKING:
 DEFAULT_MAX_ROWS = 64
 # Bounds the memory of one request that holds very many rows.
 ROWS_AT_ONCE = 32
+
+
+class Miscounted(RequestError):
+    """A batched call did not return one result for each item, which is no item's fault."""
 
 
 class Lanes(Protocol):
@@ -53,8 +60,9 @@ class Lanes(Protocol):
 class BatchedCall(Generic[Item, Result]):
     """A function over a list of items, called with one item at a time.
 
-    `run` returns one result an item. It must leave the items unchanged: when it fails for
-    several, it is tried again for each half of them.
+    `run` returns one result an item. With `retry`, a batch that fails is tried again in halves,
+    so `run` must leave the items unchanged. That suits a model's arithmetic. A call of the user's
+    own code may have side effects, and takes `retry` from the user's `batch.retry`.
     """
 
     def __init__(
@@ -63,8 +71,10 @@ class BatchedCall(Generic[Item, Result]):
         max_rows: int,
         max_tokens: int | None = None,
         lanes: Lanes | None = None,
+        retry: bool = True,
     ) -> None:
         self.run = run
+        self.retry = retry
         self.max_rows = max_rows
         self.max_tokens = max_tokens
         self.lanes = lanes
@@ -312,7 +322,7 @@ def _execute(group: list[_Ticket]) -> None:
     try:
         results = group[0].call.run([ticket.item for ticket in group])
         if len(results) != len(group):
-            raise RequestError(
+            raise Miscounted(
                 f"The batched call returned {len(results)} results for {len(group)} inputs. "
                 "It must return one result an input."
             )
@@ -321,9 +331,11 @@ def _execute(group: list[_Ticket]) -> None:
     except BaseException as error:  # A script's `sys.exit()` too fails only its own request.
         if os.getpid() != worker_pid:  # The script forked, and its child must not go on to serve.
             exit_on(error)
-        will_retry = len(group) > 1
+        will_retry = len(group) > 1 and group[0].call.retry
         if will_retry:
             _halve(group)
+        elif len(group) > 1:
+            _fail_together(group, error)
         else:
             group[0].error, group[0].done = error, True
     else:
@@ -331,6 +343,19 @@ def _execute(group: list[_Ticket]) -> None:
             ticket.result, ticket.done = result, True
     finally:
         timing.progress(will_retry)
+
+
+def _fail_together(group: list[_Ticket], error: BaseException) -> None:
+    """The error's text and status may concern one caller's data, so only the log gets them."""
+    log.error("A batch of %d requests failed.", len(group), exc_info=error)
+    message = (
+        f"This request's batch of {len(group)} failed with {type(error).__name__}, and any of them "
+        "may be the cause. The model's log has the error. If the handler may safely see a request "
+        "more than once, set `batch.retry: true`, and only the bad request fails."
+    )
+    for ticket in group:
+        ticket.error = RequestError(error.message if isinstance(error, Miscounted) else message)
+        ticket.done = True
 
 
 def _halve(group: list[_Ticket]) -> None:

@@ -7,7 +7,7 @@ import inspect
 import re
 from typing import Any, Callable
 
-from ...batching.scheduler import DEFAULT_MAX_ROWS, BatchedCall
+from ...batching.scheduler import DEFAULT_MAX_ROWS, BatchedCall, Miscounted
 from ...errors import BadRequest, RequestError, summary, text_of
 from ...planning.archive import BatchOptions
 from . import signatures
@@ -61,13 +61,14 @@ def one_at_a_time(predict_batch: Hook, batch: BatchOptions, context: Context) ->
     def run(calls: list[tuple[Any, Any, Exchange]]) -> Any:
         items = [item for item, _, _ in calls]
         context.stand_for([exchange for _, _, exchange in calls])
-        # Copies, since the hook may edit its items and then fail, and each is then tried alone.
-        results = predict_batch(copy.deepcopy(items) if len(items) > 1 else items, calls[0][1])
+        if batch.retry and len(items) > 1:  # The hook may edit its items before it fails.
+            items = copy.deepcopy(items)
+        results = predict_batch(items, calls[0][1])
         if isinstance(results, (str, bytes, dict)) or not hasattr(results, "__len__"):
-            raise RequestError("predict_batch_fn must return a list with one result an item.")
+            raise Miscounted("predict_batch_fn must return a list with one result an item.")
         return results
 
-    batched = BatchedCall(run, batch.max_size or DEFAULT_MAX_ROWS)
+    batched = BatchedCall(run, batch.max_size or DEFAULT_MAX_ROWS, retry=batch.retry)
     return lambda item, model: batched((item, model, context.request_processor[0]))
 
 

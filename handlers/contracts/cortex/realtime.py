@@ -6,7 +6,7 @@ from typing import Any
 
 from ....configs.cortex import Api
 from ... import acceleration, timing
-from ...batching.scheduler import BatchedCall
+from ...batching.scheduler import BatchedCall, Miscounted
 from ...codecs import media
 from ...errors import RequestError
 from ...interface import Handler, Request, Response
@@ -39,7 +39,7 @@ class RealtimeHandler(Handler):
             self.batching = f"server-side: up to {size} rows share a call of the model"
         else:
             self.batched = True
-            self._lists = BatchedCall(self._predict_lists, size)
+            self._lists = BatchedCall(self._predict_lists, size, retry=archive.options.batch.retry)
             self.batching = f"server-side: the predictor gets lists of up to {size}"
         after = predictor.post_predict.names if predictor.post_predict else frozenset()
         self._wanted = {verb: method.names | after for verb, method in predictor.methods.items()}
@@ -118,7 +118,7 @@ class RealtimeHandler(Handler):
             **{name: [one[name] for one in each] for name in each[0]}
         )
         if not isinstance(results, list) or len(results) != len(requests):
-            raise RequestError(
+            raise Miscounted(
                 "With server_side_batching the predictor must return a list, one item a request."
             )
         return list(zip(results, each))

@@ -1,9 +1,11 @@
 from __future__ import annotations
 
+import copy
 import importlib
 import inspect
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,9 +13,9 @@ from urllib.parse import parse_qsl
 
 from ....sources.workspace import Workspace
 from ... import acceleration, timing
-from ...batching.scheduler import BatchedCall
+from ...batching.scheduler import BatchedCall, Miscounted
 from ...codecs import media
-from ...errors import BadRequest, RequestError
+from ...errors import BadRequest
 from ...interface import Handler, Request, Response
 from ...planning.archive import Archive
 from ...worker import usercode
@@ -32,6 +34,14 @@ def load(
     enter_container(archive, entry.peek(archive) or script, placement)
     usercode.lead_import_path(*([script.parent] if script else []))
     return ServiceHandler(archive, placement)
+
+
+@dataclass
+class _Decoded:
+    request: Request
+    data: dict[str, Any] = field(default_factory=dict)
+    content_types: dict[str, str] = field(default_factory=dict)
+    is_malformed: bool = False
 
 
 class ServiceHandler(Handler):
@@ -70,17 +80,22 @@ class ServiceHandler(Handler):
             wrappers = importlib.import_module(f"ts.torch_handler.request_envelope.{envelope}")
             self._service = _own_classes(wrappers)[0](self._service).handle
         self._speedup = acceleration.accelerate(owner, archive.options, module)
-        self._batched = BatchedCall(self._run, size)
+        # TorchServe's built-in handlers have no side effects.
+        is_built_in = not point.file and point.module.startswith("ts.torch_handler.")
+        self._batched = BatchedCall(
+            self._run, size, retry=archive.options.batch.retry or is_built_in
+        )
 
     def handle(self, request: Request) -> Response:
         # BaseHandler explains or describes for a whole batch if its first request asks for that.
         is_special = "True" in (request.headers.get("explain"), request.headers.get("describe"))
         if self.batched and not is_special:
             timing.stage("decode")
-            request_data.parts(request)  # A malformed form must not cost a batch.
+            decoded = self._decode(request)
             timing.stage("model")
-            return self._batched(request)
-        return streaming.run(lambda: self._run([request])[0], self._context)
+            # A malformed body will likely fail the handler, so it gets a batch of its own.
+            return _raised(self._batched(decoded, key=object() if decoded.is_malformed else None))
+        return streaming.run(lambda: _raised(self._run([self._decode(request)])[0]), self._context)
 
     def describe(self) -> dict[str, Any]:
         name = f"{self._point.module}:{self._point.function or 'handle'}"
@@ -89,26 +104,29 @@ class ServiceHandler(Handler):
             **self._speedup.describe(),
         }
 
-    def _data(self, exchange: Exchange) -> dict[str, Any]:
-        request, found = exchange.request, {}
+    def _decode(self, request: Request) -> _Decoded:
+        found = _Decoded(request)
         # Both servers pass each parameter of the query on as they do a field of a form.
         query = parse_qsl(request.query, keep_blank_values=True)
         parts: dict[str, Any] = {name: (value.encode(), None) for name, value in query}
         if request.body or request.headers.get("describe") != "True":
             parts.update(request_data.parts(request))
         for name, (content, content_type) in parts.items():
-            listed = {"content-type": (content_type or "").partition(";")[0]}
-            exchange.get_request_properties().setdefault(name, listed)
+            found.content_types[name] = (content_type or "").partition(";")[0]
             try:
-                found[name] = request_data.decoded(content, content_type, bool(self._raw))
+                found.data[name] = request_data.decoded(content, content_type, bool(self._raw))
             except BadRequest:  # TorchServe leaves such a body to the handler.
-                found[name] = bytearray(content)
+                found.data[name], found.is_malformed = bytearray(content), True
         return found
 
-    def _run(self, requests: list[Request]) -> list[Response]:
-        exchanges = self._context.begin(requests)
-        # Decoded afresh for each try, since a handler may change its data in place.
-        data = list(map(self._data, exchanges))
+    def _run(self, requests: list[_Decoded]) -> list[Response | Exception]:
+        exchanges = self._context.begin([each.request for each in requests])
+        for exchange, each in zip(exchanges, requests):
+            for name, content_type in each.content_types.items():
+                exchange.get_request_properties().setdefault(name, {"content-type": content_type})
+        data = [each.data for each in requests]
+        if self._batched.retry and len(data) > 1:  # The handler may edit its data before it fails.
+            data = copy.deepcopy(data)
         try:
             results = self._service(data, self._context)
         except Exception as error:
@@ -117,16 +135,26 @@ class ServiceHandler(Handler):
             raise
         if not isinstance(results, list) or len(results) != len(requests):
             found = f"{len(results)} items" if isinstance(results, list) else type(results).__name__
-            raise RequestError(
+            raise Miscounted(
                 f"handle() must return a list with one item a request ({len(requests)}), "
                 f"not {found}."
             )
-        return list(map(_response, exchanges, results))
+        return list(map(_encoded, exchanges, results))
 
 
-def _response(exchange: Exchange, result: Any) -> Response:
-    response = exchange.response()
-    response.body = encoded(result)
+def _raised(outcome: Response | Exception) -> Response:
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+def _encoded(exchange: Exchange, result: Any) -> Response | Exception:
+    """An error is returned, so that a result which cannot be sent fails only its own request."""
+    try:
+        response = exchange.response()
+        response.body = encoded(result)
+    except Exception as error:
+        return error
     if not (isinstance(result, (str, bytes, bytearray)) or is_tensor(result)):
         response.content_type = response.content_type or media.JSON
     if exchange.sent_ahead:  # In a batch they cannot leave before the others are done.

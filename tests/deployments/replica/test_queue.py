@@ -194,7 +194,7 @@ def test_a_bad_item_in_a_slow_batch_fails_alone(spawn, tmp_path):
             time.sleep(0.3)
             return [int(100 // int(item)) for item in items]
     """
-    model = spawn(write(tmp_path, {"inference.py": code}), timeout_s=2)
+    model = spawn(write(tmp_path, {"inference.py": code}), timeout_s=2, batch={"retry": True})
     numbers = [*range(1, 20), 0, *range(20, 32)]
     answers = model.together([request(str(n)) for n in numbers])
     assert [a.json if a.status == 200 else a.status for a in answers] == [
@@ -272,7 +272,7 @@ def test_an_exception_that_cannot_be_printed_fails_alone(spawn, tmp_path):
             if 0 in items: raise Mute
             return items
     """
-    model = spawn(write(tmp_path, {"inference.py": code}))
+    model = spawn(write(tmp_path, {"inference.py": code}), batch={"retry": True})
     assert [a.status for a in model.together([request(n) for n in "1012"])] == [200, 500, 200, 200]
 
 
@@ -283,7 +283,11 @@ def test_an_exception_that_cannot_be_printed_fails_alone(spawn, tmp_path):
 def test_under_random_crashes_each_caller_gets_its_own_answer_or_shared_the_worker(
     spawn, tmp_path, kind, workers
 ):
-    model, chance, sent = spawn(kind(tmp_path / "m"), workers=workers), random.Random(0), []
+    model, chance, sent = (
+        spawn(kind(tmp_path / "m"), workers=workers, batch={"retry": True}),
+        random.Random(0),
+        [],
+    )
     for n in range(400):
         order = {"n": n, "sleep": chance.choice([0, 0, 0.002])}
         order |= chance.choices([{}, {"raise": f"only {n};"}, {"exit": 1}], [90, 8, 2])[0]
@@ -301,3 +305,12 @@ def test_under_random_crashes_each_caller_gets_its_own_answer_or_shared_the_work
         else:
             assert answer.json["n"] == order["n"]
     model.until(requests=0)
+
+
+def test_a_request_that_had_begun_is_never_refused_as_busy(spawn, tmp_path):
+    model = spawn(orders.plain(tmp_path / "m"))
+    running, waiting = begun(model, tmp_path), model.send({})
+    model.until(requests=2)
+    model.loop.call_soon_threadsafe(model.running.queue.on_down)
+    assert (running.result(30).status, waiting.result(30).status) == (502, 503)
+    (tmp_path / "go").touch()

@@ -58,23 +58,36 @@ def test_rows_are_stacked_only_where_that_keeps_the_answers(script, result, stac
     assert model.handler._model.rows == ([3, 1] if stacks else [1, 2, 1])
 
 
-def test_predict_batch_fn_takes_lists_and_a_bad_item_fails_alone(script):
+def test_predict_batch_fn_sees_each_item_once(script):
     model = script("""
+        def model_fn(d): return []
+        def predict_batch_fn(items, seen):
+            seen += map(int, items)
+            return [[1 // int(item), *seen] for item in items]
+    """)
+    assert [a.status for a in model.together([request("3"), request("0")])] == [500, 500]
+    assert model("1").json == [1, 3, 0, 1]
+
+
+def test_predict_batch_fn_takes_lists_and_with_retry_a_bad_item_fails_alone(script):
+    code = """
         def model_fn(d): return 12
         def predict_batch_fn(items, model): return [[model // int(item), len(items)] for item in items]
-    """)
+    """
+    model = script(code, batch={"retry": True})
     assert [a.json for a in model.together([request("3"), request("4")])] == [[4, 2], [3, 2]]
     good, bad = model.together([request("3"), request("0")])
     assert (good.json, bad.status) == ([4, 1], 500)
 
 
 def test_predict_batch_fn_has_each_items_context_and_may_exit(script):
-    model = script("""
+    code = """
         def model_fn(d): pass
         def predict_batch_fn(items, model, context):
             if 0 in items: raise SystemExit
             return [[context.get_request_header(n, "who")] for n in range(len(items))]
-    """)
+    """
+    model = script(code, batch={"retry": True})
     a, b, c = (request(str(n), headers={"who": who}) for n, who in [(1, "a"), (2, "b"), (0, "c")])
     assert [each.json for each in model.together([a, b])] == [["a"], ["b"]]
     good, bad = model.together([a, c])

@@ -230,9 +230,14 @@ def test_the_process_is_as_the_container_was(serve, tmp_path):
     ]
 
 
-def test_server_side_batching_passes_lists_and_isolates_a_bad_request(serve):
+@pytest.mark.parametrize("retry", [False, True])
+def test_server_side_batching_passes_lists_and_runs_them_again_only_if_allowed(serve, retry):
     keys = {"server_side_batching": {"max_batch_size": 3, "batch_interval": "50ms"}}
-    model = serve(predicting("return [[6 / p.pop(), len(payload)] for p in payload]"), keys)
+    model = serve(
+        predicting("return [[6 / p.pop(), len(payload)] for p in payload]"),
+        keys,
+        batch={"retry": retry},
+    )
     assert [a.json for a in model.together([request([n]) for n in (1, 2, 3, 6)])] == [
         [6, 3],
         [3, 3],
@@ -240,7 +245,7 @@ def test_server_side_batching_passes_lists_and_isolates_a_bad_request(serve):
         [1, 1],
     ]
     assert [a.status for a in model.together([request([1]), request([0]), request("{")])] == [
-        200,
+        200 if retry else 500,
         500,
         400,
     ]

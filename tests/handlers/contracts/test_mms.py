@@ -28,8 +28,48 @@ def test_a_handler_gets_real_batches_and_each_request_its_own_headers(load, tmp_
     assert [a.headers["X-Tag"] for a in answers] == ["t0", "t1", "t2", "t3"]
 
 
-def test_a_bad_request_fails_alone_and_the_rest_start_again_from_their_bodies(load, tmp_path):
-    model = load(write(tmp_path, {"service.py": BATCHING}), batch={"max_size": 8})
+RECORDING = """
+    import os
+    def handle(data, context):
+        bodies = [item["body"] for item in data or []]
+        with open(os.environ["SEEN"], "a") as seen:
+            print(*[body.get("n") for body in bodies if isinstance(body, dict)], file=seen)
+        return [
+            {1} if body.get("unsendable") else int(body["n"]) for body in bodies
+        ]
+"""
+
+
+def test_a_failed_batch_is_not_run_again_and_shows_no_caller_anothers_error(load, tmp_path):
+    seen = tmp_path / "seen"
+    folder = write(tmp_path / "m", {"service.py": RECORDING})
+    model = load(folder, batch={"max_size": 8}, env={"SEEN": str(seen)})
+    answers = model.together([request({"n": n}) for n in (1, "private", 3)])
+    assert seen.read_text().split() == ["1", "private", "3"]
+    for answer in answers:
+        assert answer.status == 500
+        assert "batch.retry" in answer.text and "private" not in answer.text
+
+
+def test_a_malformed_body_or_an_unsendable_result_fails_alone_with_no_retry(load, tmp_path):
+    seen = tmp_path / "seen"
+    folder = write(tmp_path / "m", {"service.py": RECORDING})
+    model = load(folder, batch={"max_size": 8}, env={"SEEN": str(seen)})
+    answers = model.together(
+        [request(body) for body in ({"n": 1}, "{", {"n": 2, "unsendable": 1}, {"n": 3})]
+    )
+    assert [answer.status for answer in answers] == [200, 500, 500, 200]
+    assert seen.read_text().strip() == "1 2 3"
+
+
+def test_a_handler_that_reads_only_its_first_request_is_told_so(load, tmp_path):
+    code = "def handle(data, context): return ['one']"
+    model = load(write(tmp_path, {"service.py": code}), batch={"max_size": 8})
+    assert "one item a request (2)" in model.together([request({}), request({})])[0].text
+
+
+def test_with_retry_a_bad_request_fails_alone_and_the_rest_get_their_bodies_again(load, tmp_path):
+    model = load(write(tmp_path, {"service.py": BATCHING}), batch={"max_size": 8, "retry": True})
     answers = model.together([request({"n": 0}), request({"bad": True}), request("{"), request({})])
     assert [a.status for a in answers] == [200, 422, 500, 500]
     assert answers[0].json[0] == 0
