@@ -2,24 +2,38 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import hashlib
+import logging
 import math
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from .errors import SourceError
+
+log = logging.getLogger("rehost")
+
+Result = TypeVar("Result")
 
 LIMIT_VARIABLE = "REHOST_CACHE_MAX_GB"
 
 _MEASURED_EVERY_S = 60
+# Left free for what running models write: this share of the disk, up to this many bytes.
+_SPARE_SHARE, _MAX_SPARE = 0.05, 1e9
 
 _held: dict[tuple[Path, int], int] = {}
 _room: dict[tuple[Path, float], tuple[float, float]] = {}  # by cache and limit: when, and bytes
+
+
+class DiskFull(SourceError):
+    """The cache's disk has no room, and nothing on it can be removed."""
 
 
 def folder(*parts: str) -> Path:
@@ -63,6 +77,12 @@ def cached(
     is_sound: Callable[[Path], object] = Path.exists,
 ) -> Path:
     """The folder of this version of `name`. `fill` writes it, unless that was done before."""
+    return with_room(lambda: _cached(name, version, fill, is_sound))
+
+
+def _cached(
+    name: str, version: str, fill: Callable[[Path], object], is_sound: Callable[[Path], object]
+) -> Path:
     target, home = place(name, version), folder("sources", digest(name))
     with locked(home):
         if is_new := not (target.exists() and is_sound(target)):
@@ -78,15 +98,20 @@ def cached(
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
         _hold_once(target)
-        remove_unused(home)
-    if is_new and not _surely_fits(target):
+        # Other versions stay until room is needed, since a deploy may be about to use one.
+        for path in home.iterdir():
+            if not re.fullmatch("[0-9a-f]{24}", path.name):
+                _remove_if_unused(path)
+    if is_new and not (_surely_fits(target) and _lacking_spare() <= 0):
         evict()
     return target
 
 
 def find(name: str, folder_name: str) -> Path | None:
     """A folder that `cached` once gave for `name`, if it is still there."""
-    home = folder("sources", digest(name))
+    home = folder() / "sources" / digest(name)
+    if not home.is_dir():
+        return None
     with locked(home):
         if not (home / folder_name).is_dir():
             return None
@@ -97,7 +122,8 @@ def find(name: str, folder_name: str) -> Path | None:
 def _hold_once(path: Path) -> None:
     if (key := (path, path.stat().st_ino)) not in _held:
         _held[key] = hold(path)
-    _note(path).touch()
+    with suppress(OSError):  # A full disk must not stop the use of what is there.
+        _note(path).touch()
 
 
 def release(name: str | None = None) -> None:
@@ -106,6 +132,50 @@ def release(name: str | None = None) -> None:
     for key in list(_held):
         if home in (None, key[0].parent.name) and (descriptor := _held.pop(key, None)):
             os.close(descriptor)
+
+
+def pin(model: str, node_pid: int) -> None:
+    """Keeps what this process holds, in place of that model's earlier pin, while `node_pid` runs.
+
+    A lock cannot do that, since a deployed model may have no process.
+    """
+    names = "\n".join(_entry_name(path) for path, _ in _held)
+
+    def write() -> None:
+        home = folder("pins", _process_name(node_pid))
+        with locked(home.parent):
+            (home / "partial").write_text(names)
+            (home / "partial").rename(home / digest(model))
+
+    with_room(write)
+
+
+def unpin_all_but(deployed: Callable[[], list[str]], node_pid: int) -> None:
+    # Listed before `deployed` is asked, or the pin of a model deployed in between would go.
+    if pins := list(folder().glob(f"pins/{_process_name(node_pid)}/*")):
+        kept = {"partial", *map(digest, deployed())}
+        for path in pins:
+            if path.name not in kept:
+                path.unlink(missing_ok=True)
+
+
+def _pinned() -> set[str]:
+    names: set[str] = set()
+    for home in folder().glob("pins/*"):
+        if _process_name(int(home.name.partition("-")[0])) != home.name:
+            shutil.rmtree(home, ignore_errors=True)
+        for path in home.glob("*"):
+            with suppress(FileNotFoundError):
+                names.update(path.read_text().split())
+    return names
+
+
+def _process_name(pid: int) -> str:
+    """Has the process's start time, since its id may be used again. Empty once it has ended."""
+    try:
+        return f"{pid}-{Path(f'/proc/{pid}/stat').read_text().rpartition(')')[2].split()[19]}"
+    except OSError:
+        return ""
 
 
 def hold(path: Path) -> int:
@@ -131,25 +201,68 @@ def downloads() -> Iterator[Path]:
     try:
         yield path
     finally:
-        _note(path).write_text("")
         os.close(held)
+        with suppress(OSError):
+            _note(path).write_text("")
 
 
 def evict() -> None:
-    """Brings the cache within its limit, by removing what has gone unused for longest."""
-    paths = [*folder("sources").glob("*/*"), *folder("downloads").iterdir()]
-    entries = sorted((*_measured(path), path) for path in paths if path.name != "partial")
+    """Brings the cache within its limit and its disk, by removing what was unused for longest."""
+    entries = _entries()
     excess = sum(size for _, size, _ in entries) - _limit()
     _room[folder(), _limit()] = time.monotonic(), -excess
+    _remove_oldest(entries, max(excess, _lacking_spare()))
+
+
+def with_room(work: Callable[[], Result]) -> Result:
+    """Repeats `work` for as long as it finds the disk full and room can be made."""
+    while True:
+        try:
+            return work()
+        except Exception as error:
+            make_room_after(error)
+
+
+def make_room_after(error: Exception) -> None:
+    """Raises `error` unless a full disk caused it, and `DiskFull` if nothing can be removed."""
+    # By its text, since it may come from the installer or from a worker.
+    is_full = any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
+    if not is_full or isinstance(error, DiskFull):
+        raise error
+    entries = _entries()
+    # How much is needed is unknown. Taking a quarter each time keeps the repeats few.
+    if not _remove_oldest(entries, max(sum(size for _, size, _ in entries) / 4, 1)):
+        raise DiskFull(
+            f"{str(error).rstrip('.')}. The cache has nothing unused left to remove. Free some "
+            "space, or set REHOST_CACHE to a folder on a larger disk."
+        ) from None
+    log.warning("The disk is full, so unused entries of the cache were removed.")
+
+
+def _entries() -> list[tuple[float, int, Path]]:
+    """Each with its last use and its bytes, the oldest first."""
+    paths = [*folder().glob("sources/*/*"), *folder().glob("downloads/*")]
+    return sorted((0, 0, p) if p.name == "partial" else (*_measured(p), p) for p in paths)
+
+
+def _remove_oldest(entries: list[tuple[float, int, Path]], wanted_bytes: float) -> bool:
+    """Says whether any could be removed. A `partial` whose home is not locked was abandoned."""
+    pinned, has_removed = _pinned(), False
     for _, size, path in entries:
-        if excess <= 0:
-            return
+        if wanted_bytes <= 0:
+            break
         home = os.open(path.parent, os.O_RDONLY)
         try:
-            if try_lock(home) and _remove_if_unused(path):
-                excess -= size
+            if _entry_name(path) not in pinned and try_lock(home) and _remove_if_unused(path):
+                wanted_bytes, has_removed = wanted_bytes - size, True
         finally:
             os.close(home)
+    return has_removed
+
+
+def _lacking_spare() -> float:
+    disk = shutil.disk_usage(folder())
+    return min(disk.total * _SPARE_SHARE, _MAX_SPARE) - disk.free
 
 
 def _surely_fits(added: Path) -> bool:
@@ -170,7 +283,13 @@ def _limit() -> float:
 
 def _note(path: Path) -> Path:
     """Holds a folder's size once that is known. Its own time is that of the folder's last use."""
-    return folder("sizes") / f"{path.parent.name}-{path.name}"
+    with suppress(OSError):  # The disk is full, which is when entries must be measured most.
+        (folder() / "sizes").mkdir(exist_ok=True)
+    return folder() / "sizes" / _entry_name(path)
+
+
+def _entry_name(path: Path) -> str:
+    return f"{path.parent.name}-{path.name}"
 
 
 def _measured(path: Path) -> tuple[float, int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from . import cache, layout
@@ -16,15 +17,24 @@ _TRIES = 3
 
 def of_file(path: Path) -> str:
     stat = path.stat()
-    note = cache.folder("digests") / cache.digest(f"{path}{_signature(stat)}")
-    if stat.st_size >= _REMEMBERED_FROM and note.exists() and (known := note.read_text()):
+    if stat.st_size < _REMEMBERED_FROM:
+        return _digest(path)
+    note = cache.with_room(lambda: cache.folder("digests")) / cache.digest(
+        f"{path}{_signature(stat)}"
+    )
+    if note.exists() and (known := note.read_text()):
         return known
+    found = _digest(path)
+    with suppress(OSError):  # The disk is full, and the note only saves time.
+        note.write_text(found)
+    return found
+
+
+def _digest(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1 << 20):
             digest.update(block)
-    if stat.st_size >= _REMEMBERED_FROM:
-        note.write_text(digest.hexdigest())
     return digest.hexdigest()
 
 

@@ -27,6 +27,7 @@ from ..cluster.ray_private import short_path
 from ..protocols import container, network, web
 from ..protocols.access import Access
 from ..protocols.caller import Caller
+from . import pins
 from .model import RunningModel
 from .multi_model import MultiModel
 
@@ -112,6 +113,7 @@ class ModelReplica:
         self, name: str, plan: Plan | ModelArgs, jobs: Callable[[str, Plan], Jobs] | None
     ) -> RunningModel | MultiModel:
         placement = resources.placement(name)
+        await asyncio.to_thread(pins.drop_deleted)
         if isinstance(plan, ModelArgs):
             return MultiModel(plan, placement, self._metrics)
         model = await asyncio.to_thread(planner.fetch, plan)
@@ -120,7 +122,9 @@ class ModelReplica:
             model = model.with_args(workers=1)
         elif workers := ray_private.recall(f"workers/{self._deploy_id}"):
             model = model.with_args(workers=int(workers))
-        return await RunningModel.start(model, placement, self._metrics, serve.batch)
+        running = await RunningModel.start(model, placement, self._metrics, serve.batch)
+        await asyncio.to_thread(pins.keep, name)
+        return running
 
     async def _resize(self, workers: int) -> bool:
         if isinstance(self._model, MultiModel):

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 from ...handlers import secrets
@@ -10,6 +12,7 @@ from ...handlers.metrics import QueueMetrics
 from ...handlers.planning import packages, planner
 from ...handlers.planning.planner import Fetched
 from ...handlers.worker.placement import Placement
+from ...sources import cache
 from . import gpu_memory, sizing
 from .launcher import Launcher
 from .parents import Parents
@@ -40,8 +43,12 @@ class RunningModel:
         metrics: QueueMetrics | None = None,
         batcher: Batcher | None = None,
         parents: Parents | None = None,
+        on_pool: Callable[[WorkerPool], None] = lambda _: None,
     ) -> Self:
-        """Raises `LoadError`. Without `batcher`, a batch is what waits when a worker is free."""
+        """Raises `LoadError`. Without `batcher`, a batch is what waits when a worker is free.
+
+        `on_pool` is given the pool before its workers load.
+        """
         started, plan = time.monotonic(), model.plan
         planner.hide_secrets(model.args)
         log.info("Contract %s, because %s.", plan.contract, plan.reason)
@@ -52,9 +59,10 @@ class RunningModel:
         workers = model.args.workers
         threads = placement.threads if workers == "auto" else max(placement.threads // workers, 1)
         launcher = await asyncio.to_thread(
-            Launcher, model, placement, threads, environment, parents
+            cache.with_room, partial(Launcher, model, placement, threads, environment, parents)
         )
         running = cls(model, placement, launcher, metrics or QueueMetrics())
+        on_pool(running.pool)
         try:
             ready = await running.pool.start()
         except BaseException:

@@ -5,17 +5,16 @@ import logging
 import re
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from ...configs import LoadError, ModelArgs
 from ...handlers import RequestError, secrets
 from ...handlers.errors import BadRequest, ModelNotFound, NotReady, Unavailable, reason
 from ...handlers.metrics import QueueMetrics
 from ...handlers.planning import collection, planner
-from ...handlers.planning.planner import Fetched
 from ...handlers.worker.placement import Placement
 from ...sources import Outage, cache
 from ...sources.errors import Missing
@@ -23,10 +22,13 @@ from .. import targets
 from ..background import blocking, spawn
 from ..pending import Delayed, PendingRequest, queue_full
 from . import gpu_memory, sizing
+from .load_slots import Load, LoadSlots
 from .model import RunningModel
 from .parents import Parents
 
 log = logging.getLogger("rehost")
+
+Result = TypeVar("Result")
 
 _LOADS_AT_ONCE = 4
 _MEASURED_EVERY_S = 5
@@ -57,14 +59,14 @@ class MultiModel:
         self.args, self.queue, self.description = args, self, dict[str, Any]()
         self._placement, self._metrics = placement, metrics or QueueMetrics()
         self._max_loaded = args.multi_model.max_loaded or float("inf")
-        self._parents = Parents()
+        self._parents = cache.with_room(Parents)
         self._loaded: OrderedDict[str, _Loaded] = OrderedDict()  # the least recently used first
         self._leaving: set[_Loaded] = set()
         self._waiting: dict[str, dict[PendingRequest, None]] = {}  # by archive that is loading
         self._loads: set[asyncio.Task[None]] = set()
-        self._slots = asyncio.Semaphore(int(min(_LOADS_AT_ONCE, self._max_loaded)))
+        self._slots = LoadSlots(int(min(_LOADS_AT_ONCE, self._max_loaded)), args.timeout_s)
         self._making_room = asyncio.Lock()
-        self._starting = self._load_count = 0
+        self._load_count = 0
         self._parents_mb, self._measured_at = 0.0, 0.0
         self._last_error: str | None = None
         self.depth = self.admitted = 0
@@ -136,8 +138,8 @@ class MultiModel:
         args = None
         try:
             args = await blocking(collection.member, self.args, name)
-            async with self._slots:
-                loaded = await self._start(name, await blocking(planner.plan, args))
+            async with self._slots.taken() as load:
+                loaded = await self._start(name, args, load)
         except Exception as error:
             if args:
                 cache.release(args.source)
@@ -152,49 +154,55 @@ class MultiModel:
             pending.put(Delayed())
             loaded.model.queue.submit(pending)
 
-    async def _start(self, name: str, planned: Fetched) -> _Loaded:
+    async def _start(self, name: str, args: ModelArgs, load: Load) -> _Loaded:
+        planned = await self._evicting(lambda: blocking(planner.plan, args))
         async with self._making_room:
             while self._loaded and await self._lacks_room():
                 await self._unload_one()
-            self._starting += 1
-        try:
-            model = await self._start_evicting(planned)
-        finally:
-            self._starting -= 1
+            load.has_room = True
+        model = await self._evicting(
+            lambda: RunningModel.start(
+                planned, self._placement, self._metrics, parents=self._parents, on_pool=load.follow
+            )
+        )
+        if load.has_stalled:  # Others may have taken its room meanwhile.
+            async with self._making_room:
+                while self._loaded and len(self._loaded) + self._slots.starting >= self._max_loaded:
+                    await self._unload_one()
         self._load_count += 1
         loaded = _Loaded(name, model, sizing.own_memory_mb(model.pool.pids))
         model.queue.on_depth = partial(self._follow_depth, loaded)
         log.info("Loaded %r in %.2f s.", name, model.load_seconds)
         return loaded
 
-    async def _start_evicting(self, planned: Fetched) -> RunningModel:
-        """Only loading a model shows how much of the GPU it needs."""
+    async def _evicting(self, step: Callable[[], Awaitable[Result]]) -> Result:
+        """Only loading a model shows how much of the disk and the GPU it needs."""
         while True:
             try:
-                return await RunningModel.start(
-                    planned, self._placement, self._metrics, parents=self._parents
-                )
+                return await step()
             except LoadError as error:
+                is_gpu_full = self._placement.gpu and _GPU_IS_FULL.search(str(error))
+                if not (is_gpu_full or isinstance(error, cache.DiskFull)):
+                    raise
                 async with self._making_room:
-                    if not (
-                        self._placement.gpu and self._loaded and _GPU_IS_FULL.search(str(error))
-                    ):
+                    if not self._loaded:
                         raise
                     await self._unload_one()
 
     async def _lacks_room(self) -> bool:
-        if len(self._loaded) + self._starting >= self._max_loaded:
+        starting = self._slots.starting
+        if len(self._loaded) + starting >= self._max_loaded:
             return True
         if self._placement.gpu:
             pids = [each.model.pool.pids for each in self._loaded.values()]
             largest = await blocking(lambda: max(gpu_memory.used_mb(each) or 0 for each in pids))
-            if not await blocking(gpu_memory.has_spare, largest * (self._starting + 1)):
+            if not await blocking(gpu_memory.has_spare, largest * (starting + 1)):
                 return True
         if self.args.memory_mb and time.monotonic() - self._measured_at > _MEASURED_EVERY_S:
             await self._measure()
         sizes = [each.memory_mb for each in self._loaded.values()]
         # The next may be as large as the largest.
-        needed = max(sizes, default=0) * (self._starting + 1)
+        needed = max(sizes, default=0) * (starting + 1)
         is_over = self._parents_mb + sum(sizes) + needed > (self.args.memory_mb or float("inf"))
         return is_over or not sizing.has_spare(needed)
 

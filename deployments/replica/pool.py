@@ -11,6 +11,7 @@ from ...handlers import secrets
 from ...handlers.errors import reason
 from ...handlers.worker import protocol
 from ...handlers.worker.placement import Placement
+from ...sources import cache
 from .launcher import Launcher, died_loading, ending
 from .sizing import Demand, Slot, take_slot
 from .worker import Call, Worker
@@ -121,6 +122,13 @@ class WorkerPool:
         await self._launcher.close()
 
     async def _load(self) -> tuple[Worker, protocol.Ready]:
+        while True:
+            try:
+                return await self._load_once()
+            except (LoadError, OSError) as error:
+                await asyncio.to_thread(cache.make_room_after, error)
+
+    async def _load_once(self) -> tuple[Worker, protocol.Ready]:
         worker, limit_s = None, self._args.load_timeout_s
         try:
             async with asyncio.timeout(limit_s):

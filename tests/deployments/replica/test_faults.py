@@ -6,7 +6,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import eventually, is_alive, orders, rehost
+from rehost.sources import cache
+from support import eventually, is_alive, orders, rehost, write
 from support.cluster import model
 from support.traffic import sustained
 
@@ -219,3 +220,21 @@ def test_replicas_follow_the_load_to_zero_and_back_with_no_failed_request(cluste
             cluster.until("elastic", "ready", replicas=1)
         cluster.until("elastic", "idle")
     assert set(steady) == set(burst) == {200}
+
+
+def test_a_model_at_zero_wakes_as_deployed_after_its_folder_is_edited_and_checked(
+    cluster, tmp_path
+):
+    code = (
+        "def model_fn(d): return open(d + '/word').read()\ndef transform_fn(m, b, c, a): return m"
+    )
+    write(tmp_path, {"inference.py": code, "word": "deployed"})
+    quick = {"min": 0, "max": 1, "window_s": 1, "upscale_delay_s": 0, "downscale_delay_s": 1}
+    with cluster.serving(model("dormant", tmp_path, replicas=quick)):
+        entry = f"{cache.digest(str(tmp_path))}-{cluster.until('dormant', 'idle')['version']}"
+        write(tmp_path, {"word": "edited"})
+        assert rehost("check", tmp_path).returncode == 0
+        assert entry in cache._pinned()
+        assert cluster.invoke("dormant", {}).text == "deployed"
+    with cluster.serving(model("successor")):
+        assert entry not in cache._pinned()

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from rehost.deployments.replica import load_slots
 from support import eventually, is_alive, tar, write
 from support.cluster import PUPPET
 from support.local import request
@@ -145,3 +146,19 @@ def test_archives_on_s3_with_their_own_code(s3, tmp_path):
         )
     assert (found.json, beside.status, folder.status) == ("true", 404, 404)
     assert "SAGEMAKER_MULTI_MODEL" not in os.environ
+
+
+@pytest.mark.parametrize("most", [2, 8])
+def test_archives_that_hang_while_loading_hold_up_no_other(shop, tmp_path, monkeypatch, most):
+    monkeypatch.setattr(load_slots, "STALLED_AFTER_S", 0.3)
+    names = [f"slow{number}" for number in range(4)]
+    for name in names:
+        tar(tmp_path / f"models/{name}.tar.gz", {"name": "slow"})
+    with shop(multi_model={"max_loaded": most}) as models:
+        hung = [models.send({}, headers={TARGET: f"{name}.tar.gz"}) for name in names]
+        eventually(lambda: (tmp_path / "loads").exists() and len(shop.loads()) == 4, 30)
+        assert [models.together([to(name)])[0].json[0] for name in "aba"] == list("aba")
+        assert models.description["multiModel"] == {"loaded": ["b.tar.gz", "a.tar.gz"], "loads": 2}
+        (tmp_path / "loads.go").touch()
+        assert [each.result(60).json[0] for each in hung] == ["slow"] * 4
+        assert len(models.description["multiModel"]["loaded"]) == min(most, 6)

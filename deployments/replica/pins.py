@@ -1,0 +1,28 @@
+"""Keeps a deployed model's files in its node's cache, also while the model has no replica."""
+
+import os
+
+from ray import serve
+from ray.serve.schema import ApplicationStatus
+
+from ...sources import cache
+
+# Ray sets this for its workers. A pin ends with that process, and so with the cluster.
+_RAYLET_VARIABLE = "RAY_RAYLET_PID"
+
+
+def keep(name: str) -> None:
+    """Pins what this replica has fetched and installed."""
+    cache.pin(name, int(os.environ[_RAYLET_VARIABLE]))
+
+
+def drop_deleted() -> None:
+    """Serve tells no node that a model was deleted, so this comes before a load takes up room."""
+    if raylet := os.environ.get(_RAYLET_VARIABLE):  # A driver is not given it.
+        cache.unpin_all_but(_deployed, int(raylet))
+
+
+def _deployed() -> list[str]:
+    """The replicas of a model that is being deleted hold their own files until they end."""
+    found = serve.status().applications
+    return [name for name, each in found.items() if each.status != ApplicationStatus.DELETING]
