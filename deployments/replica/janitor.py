@@ -3,7 +3,6 @@
 import os
 import subprocess
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 from ...sources import cache
@@ -23,19 +22,10 @@ class Janitor:
         with cache.locked(home):
             cache.remove_unused(home)  # What a loss of power left.
             self.folder = Path(tempfile.mkdtemp(prefix="", dir=home)).resolve()
-            held = cache.hold(self.folder)
+            self._held = cache.hold(self.folder)
         self._groups: set[int] = set()
-        self._process = subprocess.Popen(
-            ["/bin/sh", "-c", _SCRIPT, "rehost-janitor", self.folder],
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            env={"PATH": os.pathsep.join([os.defpath, *os.get_exec_path()])},
-            pass_fds=[held],
-            start_new_session=True,
-        )
-        self._held = held
+        self._process = self._start()
+        self._is_done = False
 
     def watch(self, group: int) -> None:
         self._groups.add(group)
@@ -46,10 +36,39 @@ class Janitor:
         self._tell()
 
     def clean_up(self) -> None:
-        self._process.communicate()
+        """A new process does the work, since the one that waited may have been killed."""
+        self._is_done = True
+        self._start().communicate(self._line())
+        self._groups.clear()
+        self._tell()
+        self._dismiss()
         os.close(self._held)
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            ["/bin/sh", "-c", _SCRIPT, "rehost-janitor", self.folder],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env={"PATH": os.pathsep.join([os.defpath, *os.get_exec_path()])},
+            pass_fds=[self._held],
+            start_new_session=True,
+        )
+
+    def _dismiss(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+
+    def _line(self) -> bytes:
+        return " ".join(map(str, self._groups)).encode() + b"\n"
 
     def _tell(self) -> None:
         assert self._process.stdin
-        with suppress(OSError, ValueError):  # It has cleaned up.
-            self._process.stdin.write(" ".join(map(str, self._groups)).encode() + b"\n")
+        try:
+            self._process.stdin.write(self._line())
+        except (BrokenPipeError, ValueError):  # It was killed, or has cleaned up.
+            if not self._is_done:
+                self._dismiss()
+                self._process = self._start()
+                self._tell()

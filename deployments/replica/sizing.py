@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from operator import sub
 from pathlib import Path
@@ -25,7 +25,12 @@ _SHORT_S, _IDLE_CORES = 0.003, 0.5
 # For all the models of a node together. Above one, so that a second busy model gets its share.
 _SLOTS_A_CORE = 2
 _MARGIN = 0.15
-_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# By controller, which v2 leaves unnamed: the limit's file, and the counts that cannot be reclaimed.
+_CGROUP_MEMORY = {
+    "": ("memory.max", ("anon", "shmem")),
+    "memory": ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
+}
 
 
 class Demand:
@@ -131,16 +136,23 @@ def _cpu_seconds(pids: Sequence[int]) -> float:
 
 
 def _free_memory_mb() -> float:
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError, KeyError):  # Outside a container, or in one without a limit.
-        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        taken = int(usage["anon"]) + int(usage["shmem"])
-        free = min(free, int((_CGROUP / "memory.max").read_text()) - taken)
-    return free / 2**20
+    left = [limit - taken for limit, taken in _cgroup_limits()]
+    return min([psutil.virtual_memory().available, *left]) / 2**20
 
 
 def _total_memory_mb() -> float:
-    total = psutil.virtual_memory().total
-    with suppress(OSError, ValueError):
-        total = min(total, int((_CGROUP / "memory.max").read_text()))
-    return total / 2**20
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroup_limits())]) / 2**20
+
+
+def _cgroup_limits() -> Iterator[tuple[int, int]]:
+    """The limit and the use, in bytes, of this process's cgroup and of each one above it."""
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []:
+        _, controller, path = line.split(":", 2)
+        if controller not in _CGROUP_MEMORY:
+            continue
+        (limit_file, counts), own = _CGROUP_MEMORY[controller], Path(path.lstrip("/"))
+        for folder in (_CGROUP / controller / each for each in (own, *own.parents)):
+            with suppress(OSError, ValueError):  # A container does not show it, or it has no limit.
+                usage = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                taken = sum(int(usage.get(name, 0)) for name in counts)
+                yield int((folder / limit_file).read_text()), taken

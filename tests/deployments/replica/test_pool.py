@@ -9,9 +9,10 @@ import pytest
 from rehost.configs import LoadError
 from rehost.deployments.replica import pool, sizing
 from rehost.handlers.worker.placement import Placement
-from support import eventually, orders, tiny, write
+from support import eventually, is_alive, orders, tiny, write
 from support.cluster import PUPPET
 from support.local import request
+from support.workers import spawned
 
 
 def pids(model):
@@ -194,3 +195,42 @@ def test_resizing_under_load_loses_no_request(spawn):
         model.until(workers=workers, maxWorkers=workers, workerRestarts=0)
     assert model({"crash": 1}).status == 502
     model.until(workers=2, workerRestarts=1)
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_replica_whose_janitor_was_killed_still_stops_and_leaves_nothing(tmp_path, is_replaced):
+    with spawned(orders.plain(tmp_path / "m")) as model:
+        janitor = model.running._launcher._janitor
+        (subshell,) = psutil.Process(first := janitor._process.pid).children()
+        os.killpg(first, signal.SIGKILL)
+        eventually(lambda: not is_alive(subshell))
+        if is_replaced:
+            assert model({"exit": 1}).status == 502
+            assert janitor._process.pid != first
+        worker = psutil.Process(model({}).json["pid"])
+        parent = worker.parent()
+    assert not (is_alive(worker) or is_alive(parent) or janitor.folder.exists())
+
+
+V1 = {
+    "memory.limit_in_bytes": str(64 << 20),
+    "memory.stat": f"total_rss {3 << 20}\ntotal_shmem {1 << 20}",
+}
+V2 = {"memory.max": str(64 << 20), "memory.stat": f"anon {3 << 20}\nshmem {1 << 20}\nfile 9"}
+
+
+@pytest.mark.parametrize(
+    ("membership", "place", "files"),
+    [
+        ("4:memory:/docker/abc\n3:cpu,cpuacct:/\n0::/", "memory", V1),
+        ("4:memory:/docker/abc", "memory/docker/abc", V1),
+        ("0::/", "", V2),
+        ("0::/system.slice/rehost.service", "system.slice", V2),
+    ],
+)
+def test_a_cgroups_memory_limit_counts(tmp_path, monkeypatch, membership, place, files):
+    write(tmp_path / "system.slice/rehost.service", V2 | {"memory.max": "max"})
+    write(tmp_path / place, files)
+    monkeypatch.setattr(sizing, "_CGROUP", tmp_path)
+    monkeypatch.setattr(sizing, "_MEMBERSHIP", write(tmp_path, {"own": membership}) / "own")
+    assert (sizing.has_spare(50), sizing.has_spare(51)) == (True, False)
