@@ -1,10 +1,11 @@
 """`rehost transform`."""
 
+import hashlib
 import json
 import logging
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,15 @@ from ..configs.endpoint import Endpoint, is_model
 from ..configs.errors import suggest
 from ..configs.transform import Transform
 from ..deployments.jobs.transform import files, running
+from ..deployments.jobs.transform.job import Summary, complete
+from ..deployments.jobs.transform.outputs import Outputs
 from ..deployments.jobs.transform.processing import Processing
+from ..deployments.jobs.transform.writing import Outcome
 from ..handlers import RequestError
 from ..handlers.codecs import text
 from ..handlers.planning import registry
 from ..handlers.planning.plan import Plan
-from ..sources import cache, places
+from ..sources import places
 from . import output
 from .check import arguments, findings, given_config
 from .check.finding import Finding
@@ -44,31 +48,40 @@ def run(
     inputs, place = files.listed(settings), places.at(settings.output)
     env = {**dict(registry.conventions().transform_variables), **job_env}
     plans = _plans(sources, model, job_model, arguments.settings(**options), env)
-    if force:
-        place.delete(files.RECORD)
-    todo = files.unfinished(inputs, place, _digest(plans, settings))
-    started, summary = time.monotonic(), []
-    failures: Mapping[str, str] = {}
-    if todo:
-        logging.getLogger("rehost").addHandler(output.Warnings())
+    logging.getLogger("rehost").addHandler(output.Warnings())
+
+    def score(todo: Sequence[files.InputFile], outputs: Outputs) -> Outcome:
         with (
             running.connected(address, verbose),
             output.progress_in_bytes("Transforming", sum(f.size for f in todo)) as advance,
         ):
-            outcome = running.run(plans, settings, todo, place, workers, advance)
-        failures, seconds = outcome.failures, time.monotonic() - started
-        summary.append(
-            f"Wrote {output.count(outcome.written, 'file')} to {place.root}, from "
-            f"{output.count(outcome.records, 'record')}, in {seconds:.0f} s."
-        )
-    if done := len(inputs) - len(todo):
-        summary.append(f"Skipped {output.count(done, 'file')} done before; --force redoes them.")
-    if failures:
-        summary.append(f"{output.count(len(failures), 'file')} failed, and got no output.")
-    for name, failure in list(failures.items())[:_SHOWN_FAILURES]:
+            return running.run(plans, settings, todo, outputs, workers, advance)
+
+    started = time.monotonic()
+    summary = complete(inputs, place, _digest(plans, settings), score, force)
+    for name, failure in list(summary.failures.items())[:_SHOWN_FAILURES]:
         output.say(name + failure)
-    output.say(" ".join(summary))
-    return int(bool(failures))
+    output.say(" ".join(_sentences(summary, place.root, time.monotonic() - started)))
+    return int(bool(summary.failures))
+
+
+def _sentences(summary: Summary, folder: str, seconds: float) -> Iterator[str]:
+    if summary.records or summary.failures:
+        yield (
+            f"Wrote {output.count(len(summary.records), 'file')} to {folder}, from "
+            f"{output.count(sum(summary.records.values()), 'record')}, in {seconds:.0f} s."
+        )
+    if summary.skipped:
+        yield f"Skipped {output.count(summary.skipped, 'file')} done before; --force redoes them."
+    if summary.failures:
+        yield f"{output.count(len(summary.failures), 'file')} failed, and got no output."
+    if summary.untried:
+        yield (
+            "The model kept crashing or hanging, so the job stopped with "
+            f"{output.count(summary.untried, 'more file')} to do. --verbose shows its log."
+        )
+    if summary.others:
+        yield f"Left {output.count(summary.others, 'output')} of other jobs and files as they were."
 
 
 def _read_job(path: Path) -> dict[str, Any]:
@@ -156,7 +169,9 @@ def _plan(finding: Finding) -> Plan:
 
 def _digest(plans: Sequence[Plan], settings: Transform) -> str:
     """Of all that decides an output, the input aside."""
-    job = settings.model_dump(exclude={"timeout", "max_retries", "output"})
-    job["input"] = places.at(settings.input).root
-    models = [(plan.version, ModelArgs.parse(plan.given).model_dump()) for plan in plans]
-    return cache.digest(json.dumps([job, models], sort_keys=True))
+    job = settings.model_dump(exclude={"timeout", "max_retries", "input", "data_type", "output"})
+    stages = [(plan.version, ModelArgs.parse(plan.given)) for plan in plans]
+    models = [(version, args.model_dump(), args.variables()) for version, args in stages]
+    # A variable may be a secret, and a slow hash keeps the record's readers from guessing it.
+    described = json.dumps([job, models], sort_keys=True).encode()
+    return hashlib.scrypt(described, salt=b"rehost transform", n=2**14, r=8, p=1, dklen=16).hex()

@@ -1,21 +1,28 @@
-"""Which files a transform reads, and which of them an earlier run of the same job has done."""
+"""Which files a transform reads, and what identifies their content."""
 
-import io
-import json
+import hashlib
 import os
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
 
 from ....configs import ConfigError
 from ....configs.transform import Transform
 from ....handlers import RequestError
 from ....handlers.codecs import text
-from ....sources import layout, places
-from ....sources.errors import Missing
+from ....sources import SourceError, layout, places
+from ....sources.errors import Missing, NoCredentials, Outage
 from ....sources.places import Entry, Place
 
-RECORD, VERSION = ".rehost-transform.json", 1
+RECORD, LOCK = ".rehost-transform.json", ".rehost-transform.lock"
+_AT_ONCE = 16
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -23,7 +30,7 @@ class InputFile:
     address: str
     name: str  # below the input, and with .out below the output
     size: int
-    modified: float
+    fingerprint: str  # empty until a local file has been read
 
     @property
     def output_key(self) -> str:
@@ -31,47 +38,102 @@ class InputFile:
 
 
 def listed(job: Transform) -> list[InputFile]:
-    place, entries = (_in_manifest if job.data_type == "ManifestFile" else _below)(job.input)
-    output = places.at(job.output).address("")
-    is_apart = not output.startswith(place.address(""))
-    found = []
-    for entry in entries:
-        address = place.address(entry.key)
-        is_ours = address.startswith(output) and entry.key.endswith((".out", RECORD, ".partial"))
-        if layout.is_litter(entry.key) or (is_ours and not is_apart):
-            continue
-        if not places.stays_inside(entry.key):
-            raise ConfigError(f"The name {entry.key!r} cannot stand below the output. Rename it.")
-        found.append(InputFile(address, entry.key, entry.size, entry.modified))
+    if job.data_type == "ManifestFile":
+        found = _named(*_in_manifest(job.input))
+    else:
+        found = _at_prefix(job.input) if job.input.startswith("s3://") else _at_path(job.input)
+    output, start = places.at(job.output).address(""), places.at(job.input).root
+
+    def is_own_output(file: InputFile) -> bool:
+        """They lie among the inputs if the output is below those, or is a key prefix's folder."""
+        is_beside = not f"{file.address}/".startswith(f"{start}/") and job.data_type == "S3Prefix"
+        is_in_output = file.address.startswith(output) and file.name.endswith(".out")
+        return is_in_output and (output.startswith(start) or is_beside)
+
+    found = [f for f in found if not (is_own_output(f) or _is_litter(f.name))]
+    for name, count in Counter(file.name for file in found).items():
+        if not places.stays_inside(name):
+            raise ConfigError(f"The name {name!r} cannot stand below the output. Rename it.")
+        if count > 1:
+            both = " and ".join(file.address for file in found if file.name == name)
+            raise ConfigError(f"{both} would both give {name}.out. End --input with a slash.")
     if not found:
         raise Missing(f"{job.input} does not exist, or holds no file.")
     return found
 
 
-def unfinished(files: list[InputFile], output: Place, job_digest: str) -> list[InputFile]:
-    """An output counts only if this same job wrote it, from the input as it is now."""
-    record = json.dumps({"version": VERSION, "job": job_digest}).encode()
-    if output.read(RECORD) != record:
-        output.write(RECORD, io.BytesIO(record))
-        return files
-    began = output.find(RECORD)
-    written = {entry.key: entry.modified for entry in output.entries()}
-    since = began.modified if began else float("inf")
-    return [f for f in files if written.get(f.output_key, -1) < max(since, f.modified)]
+def fingerprint(place: Place, key: str) -> str:
+    """An S3 object's ETag, or a local file's SHA-256. Raises `SourceError`."""
+    if not (entry := place.find(key)):
+        raise Missing(f"{place.address(key)} does not exist.")
+    if entry.etag:
+        return entry.etag
+    file: Any = place.open(key)
+    try:
+        with file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise SourceError(f"{place.address(key)} cannot be read: {error.strerror}.") from None
 
 
-def _below(address: str) -> tuple[Place, Iterable[Entry]]:
+def identified(file: InputFile) -> InputFile:
+    return file if file.fingerprint else refreshed(file)
+
+
+def refreshed(file: InputFile) -> InputFile:
+    """The file as it is now. One that is gone or unreadable stays as it was last seen."""
+    place, key = places.of_file(file.address)
+    try:
+        now = fingerprint(place, key)
+        entry = now != file.fingerprint and place.find(key)
+    except (Outage, NoCredentials):
+        raise
+    except SourceError:
+        return file
+    return replace(file, size=entry.size, fingerprint=now) if entry else file
+
+
+def in_threads(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """On S3 each file costs a round trip."""
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        return list(pool.map(work, items))
+
+
+def _is_litter(name: str) -> bool:
+    """That includes what a job leaves beside its outputs, which may be this job's inputs."""
+    last = name.rpartition("/")[2]
+    return layout.is_litter(name) or last in (RECORD, LOCK) or fnmatchcase(last, ".*.partial")
+
+
+def _named(place: Place, entries: Iterable[Entry], folder: str = "") -> list[InputFile]:
+    return [
+        InputFile(place.address(each.key), each.key.removeprefix(folder), each.size, each.etag)
+        for each in entries
+    ]
+
+
+def _at_path(address: str) -> list[InputFile]:
+    place, key = places.of_file(os.path.abspath(address))
+    if entry := place.find(key):
+        return _named(place, [entry])
     folder = places.at(address)
-    if entries := list(folder.entries()):
-        return folder, entries
-    parent, _, name = folder.root.rpartition("/")
-    if parent == "s3:/":
-        return folder, []
-    place = places.at(parent or "/")
-    if entry := place.find(name):
-        return place, [entry]
-    is_prefix = address.startswith("s3://") and not address.endswith("/")
-    return place, place.entries(name) if is_prefix else []
+    return _named(folder, folder.entries())
+
+
+def _at_prefix(address: str) -> list[InputFile]:
+    """Each key that starts so, as in SageMaker. A name leaves out the folder that is named."""
+    parent, _, start = address.rpartition("/")
+    place, start = (places.at(address), "") if parent == "s3:/" else (places.at(parent), start)
+    try:
+        entries = list(place.entries(start))
+    except SourceError as error:
+        if isinstance(error, Outage | NoCredentials) or not start:
+            raise
+        raise SourceError(f"{error} To list only a folder, end --input with a slash.") from None
+    # Some tools mark a folder with an empty object of its name.
+    folders = {each.key.partition("/")[0] for each in entries if "/" in each.key}
+    kept = [e for e in entries if e.size or e.key.removesuffix("_$folder$") not in folders]
+    return _named(place, kept, f"{start}/" if start else "")
 
 
 def _in_manifest(address: str) -> tuple[Place, list[Entry]]:

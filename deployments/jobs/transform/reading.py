@@ -1,6 +1,7 @@
 """Reads a transform's files in order, in parcels that are each worth a trip to a worker."""
 
 import gzip
+import hashlib
 import io
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,7 @@ from typing import IO, Any
 
 from ....configs.transform import Transform
 from ....handlers.errors import reason
-from ....sources import places
+from ....sources import SourceError, places, s3
 from . import columns, records
 from .files import InputFile
 from .records import BadRecord
@@ -76,6 +77,24 @@ def _fetched(file: InputFile) -> IO[bytes] | None:
         return io.BytesIO(opened.read())
 
 
-def _opened(file: InputFile) -> IO[bytes]:
+def _opened(file: InputFile) -> Any:
+    """Reading fails unless it gives the content that the file's fingerprint names."""
+    if file.address.startswith("s3://"):
+        bucket, key = s3.split(file.address)
+        return s3.Bucket(bucket, {}).open(key, file.fingerprint)
     place, key = places.of_file(file.address)
-    return place.open(key)
+    return _Verified(place.open(key), file.fingerprint)
+
+
+class _Verified:
+    def __init__(self, file: IO[bytes], fingerprint: str) -> None:
+        self._file, self._fingerprint, self._hash = file, fingerprint, hashlib.sha256()
+        self.tell, self.close = file.tell, file.close
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._file.read(size)
+        self._hash.update(data)
+        is_at_end = size < 0 or len(data) < size
+        if is_at_end and self._hash.hexdigest() != self._fingerprint:
+            raise SourceError("It changed while the job ran.")
+        return data

@@ -22,11 +22,11 @@ from ....configs.transform import Transform
 from ....handlers import secrets
 from ....handlers.errors import summary
 from ....handlers.planning.plan import Plan
-from ....sources.places import Place
 from ...replica.model import RunningModel
 from .. import worker
 from . import reading
 from .files import InputFile
+from .outputs import Outputs
 from .scoring import Scorer
 from .writing import Outcome, Writer
 
@@ -62,7 +62,7 @@ def run(
     plans: Sequence[Plan],
     job: Transform,
     files: Sequence[InputFile],
-    output: Place,
+    output: Outputs,
     workers: int | None,
     on_progress: Callable[[int], None],
 ) -> Outcome:
@@ -84,6 +84,8 @@ def run(
                         raise parcel
                     for piece in parcel:
                         writer.add(piece)
+                    if writer.outcome.is_stopped:
+                        break
             except RayError as error:
                 losses = 1 if writer.position > start else losses + 1
                 if losses == _MAX_LOSSES:

@@ -2,9 +2,10 @@
 
 import asyncio
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 
 from ....configs.transform import Transform
 from ....handlers import Request, RequestError, Response
@@ -19,6 +20,10 @@ from .records import BadRecord, Record
 # Enough for the next batch to be ready, or for a quick worker never to wait.
 _IN_FLIGHT_BATCHED, _IN_FLIGHT = 128, 32
 _MAX_REPLY_MB = 1024
+_CRASHED, _HUNG = 502, 504
+# A model is hopeless once it has lost this many workers in a row, on this many files. Beyond that,
+# each restart waits for many seconds.
+_HOPELESS_LOSSES, _HOPELESS_FILES = 8, 3
 
 
 @dataclass(slots=True)
@@ -34,6 +39,11 @@ class Piece:
     input_size: int = 0
     layout: Layout = Layout()
     failure: tuple[str, int, int] | None = None  # and its first and last line in the piece
+    stops_job: bool = False
+
+
+class _Unwanted(Exception):
+    """A request can no longer change the outcome: its file has failed, or the job stops."""
 
 
 class Scorer:
@@ -41,6 +51,12 @@ class Scorer:
         self._models, self._job, self._processing = models, job, Processing(job)
         is_batched = any(w.batched for model in models for w in model.pool.ready.values())
         self._in_flight = _IN_FLIGHT_BATCHED if is_batched else _IN_FLIGHT
+        self._failed_files: set[int] = set()  # in earlier parcels, which come in order
+        self._one_at_a_time = asyncio.Lock()
+        self._restarts_at_answer = 0
+        self._unanswered_files: set[int] = set()  # since the last answer
+        self._last_loss = ""
+        self._is_hopeless = False
 
     async def score(self, pieces: Sequence[Piece]) -> None:
         """Puts each one's output in place of its input."""
@@ -50,20 +66,29 @@ class Scorer:
         async def keep_sending() -> None:
             for piece, output, place, group in requests:
                 try:
-                    output[place] = await self._output(group, piece.layout)
+                    output[place] = await self._output(piece, group)
                 except BadRecord as error:
                     _fail(piece, error)
+                except _Unwanted:
+                    piece.stops_job = self._is_hopeless
 
         await asyncio.gather(*[keep_sending() for _ in range(self._in_flight)])
         for piece, output in zip(pieces, outputs, strict=True):
+            if piece.stops_job and not piece.failure:
+                piece.failure = self._last_loss, 0, 0
             piece.data = b"" if piece.failure else b"".join(output)
+            if piece.failure:
+                self._failed_files.add(piece.file)
 
     def _requests(
         self, pieces: Sequence[Piece], outputs: list[list[bytes]]
     ) -> Iterator[tuple[Piece, list[bytes], int, list[Record]]]:
         for piece, output in zip(pieces, outputs, strict=True):
+            if piece.file in self._failed_files:
+                piece.failure = "An earlier part of it failed.", 0, 0
+                continue
             for place, group in enumerate(self._groups(piece)):
-                if piece.failure:
+                if piece.failure or piece.stops_job:
                     break
                 output.append(b"")
                 yield piece, output, place, group
@@ -85,40 +110,88 @@ class Scorer:
             _fail(piece, BadRecord(message, cut.number))
         return [found] if job.groups_records and found else [[each] for each in found]
 
-    async def _output(self, group: list[Record], layout: Layout) -> bytes:
-        reply = await self._reply(group, layout, self._job.max_retries)
-        if reply.status < 300:
-            return self._processing.output(group, layout, reply)
-        # Halves are sent until the first record that fails is found. A hang is not sought.
-        while len(group) > 1 and reply.status != 504:
-            for half in (group[: len(group) // 2], group[len(group) // 2 :]):
-                if (found := await self._reply(half, layout, 0)).status >= 300:
-                    group, reply = half, found
-                    break
-            else:
-                break
-        raise BadRecord(_gist(reply), group[0].number, group[-1].number)
+    @property
+    def _losses(self) -> int:
+        """How many workers have crashed or hung since the last answer."""
+        return sum(model.pool.restarts for model in self._models) - self._restarts_at_answer
 
-    async def _reply(self, group: list[Record], layout: Layout, retries: int) -> Response:
-        body = self._processing.body(group, layout)
-        while (reply := await self._through_all(body)).status >= 500 and retries:
-            retries -= 1
-        return reply
+    async def _output(self, piece: Piece, group: list[Record]) -> bytes:
+        send = partial(self._reply, piece, group[0].number)
+        reply, retries = await send(group), self._job.max_retries
+        if reply.status >= 300:
+            # A crash fails all that the worker had begun, so only a request alone shows the cause.
+            async with self._one_at_a_time if reply.status == _CRASHED else nullcontext():
+                while reply.status >= 500 and retries and self._losses <= self._job.max_retries:
+                    reply, retries = await send(group), retries - 1
+                if reply.status >= 300:
+                    raise await _culprit(group, reply, send)
+        return self._processing.output(group, piece.layout, reply)
 
-    async def _through_all(self, body: bytes) -> Response:
-        reply = Response(body, self._job.content_type)
+    async def _reply(self, piece: Piece, line: int, group: list[Record]) -> Response:
+        """`line` is the first one that the request could show to be at fault."""
+
+        def require_wanted() -> None:
+            if self._is_hopeless or (piece.failure and piece.failure[1] < line):
+                raise _Unwanted
+
+        reply = Response(self._processing.body(group, piece.layout), self._job.content_type)
         for model in self._models:
             accept = self._processing.accept if model is self._models[-1] else None
             named = {"content-type": reply.content_type, "accept": accept}
-            reply = await _call(model, reply.body, {k: v for k, v in named.items() if v})
+            headers = {name: value for name, value in named.items() if value}
+            reply = await _call(model, reply.body, headers, require_wanted)
             if reply.status >= 300:
                 break
+        if reply.status >= 500 and (reply.status in (_CRASHED, _HUNG) or self._cannot_reload):
+            self._unanswered_files.add(piece.file)
+            self._last_loss = _gist(reply)
+            self._is_hopeless |= self._cannot_reload or (
+                self._losses >= _HOPELESS_LOSSES and len(self._unanswered_files) >= _HOPELESS_FILES
+            )
+        else:
+            self._restarts_at_answer += self._losses
+            self._unanswered_files.clear()
         return reply
 
+    @property
+    def _cannot_reload(self) -> bool:
+        return any(model.lasting_fault for model in self._models)
 
-async def _call(model: RunningModel, body: bytes, headers: dict[str, str]) -> Response:
+
+async def _culprit(
+    group: list[Record], reply: Response, send: Callable[[list[Record]], Awaitable[Response]]
+) -> BadRecord:
+    """Finds the shortest start of a failed request that fails too, and blames its last record.
+
+    Every trial keeps the first record, which a script may read as a header. A hang is not sought.
+    """
+    passed, failed, last = 0, len(group), reply  # counts of records
+    while failed - passed > 1 and reply.status != _HUNG:
+        # After a crash, an answer to the first record spares the next restart its growing pause.
+        if last.status == _CRASHED and (alone := await send(group[:1])).status == _CRASHED:
+            return BadRecord(_gist(alone), group[0].number)
+        middle = (passed + failed + 1) // 2
+        if (last := await send(group[:middle])).status < 300:
+            passed = middle
+        elif middle == 1 and _gist(last) != _gist(reply):
+            # A header alone may fail for having no rows. Whether it fails with another row tells.
+            passed = int(len(group) > 2 and (await send([group[0], group[2]])).status < 300)
+            break
+        else:
+            failed, reply = middle, last
+    # A record that passes with only the first is not at fault. The request's size may be.
+    if failed - passed == 1 < passed and (await send([group[0], group[passed]])).status < 300:
+        passed = 0
+    first = passed if failed - passed == 1 else 0
+    return BadRecord(_gist(reply), group[first].number, group[failed - 1].number)
+
+
+async def _call(
+    model: RunningModel, body: bytes, headers: dict[str, str], require_wanted: Callable[[], None]
+) -> Response:
     """A request that had not begun is not to blame, and is sent again."""
     while True:
+        require_wanted()
         relay = Relay(b"")
         try:
             reply = await relay.exchange(Request(body, headers), model.queue.submit)

@@ -9,8 +9,8 @@ from typing import IO
 
 from ....configs.transform import Transform
 from ....sources import SourceError, cache
-from ....sources.places import Place
 from .files import InputFile
+from .outputs import Outputs
 from .scoring import Piece
 
 _AT_ONCE = 8
@@ -19,9 +19,9 @@ _IN_MEMORY = 1 << 20
 
 @dataclass
 class Outcome:
-    written: int = 0
-    records: int = 0
+    records: dict[str, int] = field(default_factory=dict)  # by file that was written
     failures: dict[str, str] = field(default_factory=dict)  # by file
+    is_stopped: bool = False  # before the last file, since the model is hopeless
 
 
 class Writer:
@@ -29,7 +29,7 @@ class Writer:
         self,
         files: Sequence[InputFile],
         job: Transform,
-        output: Place,
+        output: Outputs,
         on_progress: Callable[[int], None],
     ) -> None:
         """`on_progress` gets the bytes of input that were just dealt with."""
@@ -42,10 +42,18 @@ class Writer:
         self._writes: deque[tuple[str, int, Future[None]]] = deque()
 
     def add(self, piece: Piece) -> None:
+        if self.outcome.is_stopped:
+            return
         assert piece.file == self.position[0]
+        if self.position == (0, 0):
+            # Old outputs go only now, so that a model that does not load leaves them alone.
+            self._output.discard(self._files)
         file, failures = self._files[piece.file], self.outcome.failures
         if piece.failure:
             failures.setdefault(file.name, self._located(*piece.failure))
+        if piece.stops_job:
+            self.outcome.is_stopped, self.position = True, (len(self._files), 0)
+            return
         if file.name not in failures:
             self._spool.write(piece.data)
         self._on_progress(file.size - self._size if piece.is_last else piece.input_size)
@@ -78,7 +86,7 @@ class Writer:
     def _write(self, file: InputFile, spool: IO[bytes]) -> None:
         with spool:
             spool.seek(0)
-            self._output.write(file.output_key, spool, self._job.accept)
+            self._output.write(file, spool, self._job.accept)
 
     def _settle(self) -> None:
         name, records, writing = self._writes.popleft()
@@ -87,8 +95,7 @@ class Writer:
         except SourceError as error:
             self.outcome.failures[name] = f": {error}"
         else:
-            self.outcome.written += 1
-            self.outcome.records += records
+            self.outcome.records[name] = records
 
     def _located(self, message: str, first: int, last: int) -> str:
         """To follow the file's name."""
