@@ -12,10 +12,12 @@ from ray import serve
 from ray._private import services
 from ray._private.node import Node
 from ray._private.runtime_env.context import RuntimeEnvContext
-from ray._private.state import jobs
+from ray._private.state import available_resources_per_node, jobs
 from ray._private.worker import global_worker
 from ray._private.workers import setup_worker
+from ray._raylet import IMPLICIT_RESOURCE_PREFIX  # pyright: ignore[reportAttributeAccessIssue]
 from ray.experimental import internal_kv
+from ray.serve._private import constants
 from ray.serve._private.api import serve_start
 from ray.serve._private.common import DeploymentID
 from ray.serve._private.long_poll import LongPollClient, LongPollNamespace
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
     from ray.dashboard.modules.serve.sdk import ServeSubmissionClient
 
 HEAD_NODE_RESOURCE = "node:__internal_head__"
+# Every node has exactly 1 of any resource whose name starts with this.
+PER_NODE_RESOURCE: str = IMPLICIT_RESOURCE_PREFIX
 
 # Each is a process. These serve Ray's own commands, the logs and the dashboard's usual pages.
 _DASHBOARD_MODULES = "JobHead,MetricsHead,NodeHead,ReportHead,ServeHead,StateHead,UsageStatsHead"
@@ -71,6 +75,23 @@ def applications() -> dict[str, dict[str, Any]]:
     """What `serve.status()` fetches, before it drops each application's config and replicas."""
     client = _get_global_client(raise_if_no_controller_running=False)
     return client.get_serve_details()["applications"] if client else {}
+
+
+def proxy_settings() -> tuple[str | None, str | None]:
+    """The host that Serve listens on and, if HAProxy is its proxy, the lines given to that."""
+    client: Any = _get_global_client()
+    lines = constants.RAY_SERVE_HAPROXY_RETRY_ON if constants.RAY_SERVE_ENABLE_HA_PROXY else None
+    return client.http_config.host, lines
+
+
+def http_port() -> int:
+    client: Any = _get_global_client()
+    return client.http_config.port
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    """By the id of each live node."""
+    return available_resources_per_node()
 
 
 def deploy(config: ServeDeploySchema) -> None:
