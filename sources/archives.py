@@ -12,6 +12,7 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from .errors import SourceError
@@ -79,14 +80,39 @@ def _head(path: Path) -> bytes:
 
 
 def _unpack_tar(archive: Path, folder: Path, count: Callable[[int], None]) -> None:
+    has_links = False
     with tarfile.open(archive) as tar:
         for member in tar:
-            if not (is_litter(member.name) or member.isdev()):
-                count(member.size)
+            if is_litter(member.name) or member.isdev():
+                continue
+            count(member.size)
+            has_links = has_links or member.issym() or member.islnk()
+            # With no link and no "..", a name cannot lead outside. Resolving each one, as the
+            # filter does, takes several times as long as writing a small file.
+            is_plain = not (has_links or member.name.startswith("/") or ".." in member.name)
+            if is_plain and member.isreg() and not member.issparse():
+                _write(tar, member, os.path.join(folder, member.name))
+            else:
                 tar.extract(member, folder, filter="data")
         # The checksum is at the very end, past the last entry.
         while tar.fileobj.read(_BLOCK):
             pass
+
+
+def _write(tar: tarfile.TarFile, member: tarfile.TarInfo, path: str) -> None:
+    mode = 0o755 if member.mode & stat.S_IXUSR else 0o644
+    create = partial(os.open, path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
+    try:
+        descriptor = create()
+    except FileNotFoundError:  # An archive need not list its folders.
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        descriptor = create()
+    with open(descriptor, "wb") as file:
+        tar.fileobj.seek(member.offset_data)
+        for start in range(0, member.size, _BLOCK):
+            wanted = min(_BLOCK, member.size - start)
+            if file.write(tar.fileobj.read(wanted)) < wanted:
+                raise EOFError("unexpected end of data")
 
 
 def _unpack_zip(archive: Path, folder: Path, count: Callable[[int], None]) -> None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import fcntl
+import os
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 _LITTER = {"__MACOSX", ".DS_Store", ".ipynb_checkpoints", "__pycache__", ".git", "Thumbs.db"}
 _FICLONE = 0x40049409
@@ -13,19 +14,29 @@ _FICLONE = 0x40049409
 
 def is_litter(path: str) -> bool:
     """Whether a relative path is, or lies in, something that a desktop or notebook left behind."""
-    return any(part in _LITTER or part.startswith("._") for part in PurePosixPath(path).parts)
+    return any(part in _LITTER or part.startswith("._") for part in path.split("/"))
 
 
 def entries(folder: Path) -> list[Path]:
-    return sorted(
-        path
-        for path in folder.iterdir()
-        if not is_litter(path.name) and not _is_virtualenv(path) and path.exists()
-    )
+    return [folder / entry.name for entry in _scan(folder)]
 
 
 def files(folder: Path) -> Iterator[Path]:
-    return filter(Path.is_file, walk(entries(folder), frozenset({folder.resolve()})))
+    return (Path(entry) for entry in below(folder) if entry.is_file())
+
+
+def below(folder: Path, passed_over: frozenset[Path] = frozenset()) -> Iterator[os.DirEntry[str]]:
+    """All files and folders below it, following links but not their loops.
+
+    These entries know their kind without a system call, which counts with 100,000 of them.
+    """
+    passed_over |= {folder.resolve()}
+    for entry in _scan(folder):
+        if entry.is_file():
+            yield entry
+        elif entry.is_dir() and Path(entry).resolve() not in passed_over:
+            yield entry
+            yield from below(Path(entry), passed_over)
 
 
 def walk(
@@ -63,5 +74,12 @@ def unwrap(folder: Path, content: Collection[str] = ()) -> Path:
     return unwrap(visible[0], content) if visible[0].is_dir() else folder
 
 
-def _is_virtualenv(path: Path) -> bool:
-    return path.is_dir() and (path / "pyvenv.cfg").exists()
+def _scan(folder: Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as found:
+        return sorted(filter(_is_content, found), key=lambda entry: entry.name)
+
+
+def _is_content(entry: os.DirEntry[str]) -> bool:
+    if is_litter(entry.name) or (entry.is_symlink() and not os.path.exists(entry)):
+        return False
+    return not (entry.is_dir() and os.path.exists(os.path.join(entry, "pyvenv.cfg")))

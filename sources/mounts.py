@@ -20,26 +20,35 @@ TMP = Path("/tmp")
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_BIND, _MS_REC, _MS_SLAVE = 0x1000, 0x4000, 0x80000
 # Without `volatile`, each worker's end would wait for the whole disk to be flushed.
-_OVERLAY = f"lowerdir={TMP},upperdir=tmp-written,workdir=tmp-work,userxattr,volatile"
+_OVERLAY = "lowerdir={0},upperdir={1}-written,workdir={1}-work,userxattr,volatile"
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def enter(
-    folder: Path, places: Mapping[str, Path], cache: Path, hidden: Collection[str]
+    folder: Path,
+    places: Mapping[str, Path],
+    cache: Path,
+    hidden: Collection[str],
+    overlaid: Collection[Path] = (),
 ) -> str | None:
     """Returns why this node does not allow it, or None. The process must have one thread.
 
     Each key of `places` becomes a name for its folder. /tmp shows the machine's, less the names in
     `hidden`, and what is written there goes to `folder`. `cache` stays shared, wherever it is.
+    Each folder of `overlaid` appears in `folder` under its own name, copy-on-write.
     """
     if reason := obstacle():
         return reason
     try:
         _prepare_tmp(folder, hidden)
         _unshare()
+        os.chdir(folder)  # The options cannot hold a path that has a comma.
+        for lower in overlaid:
+            for suffix in ("", "-written", "-work"):
+                os.mkdir(lower.name + suffix)
+            _mount("overlay", lower.name, 0, _OVERLAY.format(os.path.relpath(lower), lower.name))
         with _opened(cache) as real_cache, _opened(TMP) as real_tmp:
-            os.chdir(folder)  # The options cannot hold a path that has a comma.
-            _mount("overlay", TMP, 0, _OVERLAY)
+            _mount("overlay", TMP, 0, _OVERLAY.format(TMP, "tmp"))
             if TMP in cache.parents:
                 cache.mkdir(parents=True, exist_ok=True)
                 _bind(real_cache, cache)

@@ -12,6 +12,10 @@ from .fixed_paths import FixedPaths
 # Small files are copied, so that each worker may change its own. The rest are hard links.
 MAX_COPIED_FILE = 4 << 20
 MAX_COPIED_TOTAL = 256 << 20
+# A folder with more files than this is shown through an overlay, where the node allows one.
+MAX_COPIED_COUNT = 1000
+# No worker links a file this small, so a replica can share it with the cache.
+ALWAYS_COPIED = 64 << 10
 
 
 class Workspace:
@@ -23,19 +27,16 @@ class Workspace:
     def mirror(self, folder: Path, target: Path) -> Path:
         """Reproduces `folder` as `target`, with fixed paths rewritten in Python files."""
         target.mkdir(parents=True, exist_ok=True)
-        paths = list(layout.walk(layout.entries(folder), frozenset()))
-        # ONNX refuses external data that is a link of either kind.
-        with_onnx = {path.parent for path in paths if path.suffix == ".onnx"}
-        for path in paths:
-            copy = target / path.relative_to(folder)
-            if path.is_dir():
+        entries = list(layout.below(folder))
+        onnx_data = onnx_data_among(entries)
+        for entry in entries:
+            path, copy = Path(entry), target / relative(entry, folder)
+            if entry.is_dir():
                 copy.mkdir(exist_ok=True)
             elif path.suffix == ".py":
                 copy.write_bytes(self.fixed_paths.in_source(path.read_bytes(), path.name))
                 copy.chmod(path.stat().st_mode)
-            elif (
-                self._is_small(path) or str(path) in self._written or _is_onnx_data(path, with_onnx)
-            ):
+            elif self._is_small(path) or entry.path in self._written or entry in onnx_data:
                 layout.copy_file(path, copy)
             else:
                 link(path, copy)
@@ -45,15 +46,26 @@ class Workspace:
         size = path.stat().st_size
         is_small = size <= MAX_COPIED_FILE and self._copied + size <= MAX_COPIED_TOTAL
         self._copied += size if is_small else 0
-        return is_small
+        return is_small or size <= ALWAYS_COPIED
 
 
-def link(original: Path, copy: Path) -> None:
+def relative(entry: os.DirEntry[str], folder: Path) -> str:
+    return entry.path[len(str(folder)) + 1 :]
+
+
+def link(original: Path | str, copy: Path | str) -> None:
     try:
-        os.link(original.resolve(), copy)
+        os.link(os.path.realpath(original) if os.path.islink(original) else original, copy)
     except OSError:  # They are on two file systems, or on one without links.
-        layout.copy_file(original, copy)
+        layout.copy_file(Path(original), Path(copy))
 
 
-def _is_onnx_data(path: Path, with_onnx: Collection[Path]) -> bool:
-    return path.parent in with_onnx and path.suffix not in (".onnx", ".safetensors", ".pt", ".pth")
+def onnx_data_among(entries: list[os.DirEntry[str]]) -> set[os.DirEntry[str]]:
+    """What may be external data, which ONNX refuses if it is a link of either kind."""
+    folders = {os.path.dirname(entry) for entry in entries if entry.name.endswith(".onnx")}
+    return {
+        entry
+        for entry in (entries if folders else [])
+        if os.path.dirname(entry) in folders
+        and not entry.name.endswith((".onnx", ".safetensors", ".pt", ".pth"))
+    }

@@ -35,6 +35,7 @@ class Launch:
     secrets: Sequence[str] = field(repr=False)
     private_values: Sequence[str] = field(repr=False)
 
+    overlaid: Sequence[str] = ()  # the parts of the snapshot that have too many files to copy
     written: Sequence[str] = ()  # see `Workspace`
     first_gpu: int = 0  # the place of this worker's own GPU among the replica's
 

@@ -20,6 +20,7 @@ class Snapshot:
             Path, tuple[Path, int]
         ] = {}  # with their originals, and when they were made
         self._written: list[str] = []
+        self._overlaid: list[str] = []
         archive, left_out = model.archive, GitIgnoreSpec.from_lines(model.plan.recipe.left_out)
         self._take(archive.root, self._path / MODEL, left_out)
         if script := archive.script:
@@ -43,6 +44,7 @@ class Snapshot:
             on_servers_python=on_servers_python,
             cache=str(cache.folder().resolve()),
             snapshot=str(self._path),
+            overlaid=self._overlaid,
             origin=str(archive.origin or archive.root),
             outside_script=script and (SCRIPT if script.is_dir() else f"{SCRIPT}/{script.name}"),
             named_file=archive.named_file,
@@ -66,17 +68,26 @@ class Snapshot:
 
     def _take(self, folder: Path, target: Path, left_out: GitIgnoreSpec | None) -> None:
         target.mkdir(parents=True)
-        for path in layout.walk(layout.entries(folder), frozenset({folder.resolve()})):
-            relative = path.relative_to(folder)
-            name, copy = f"{relative}/" if path.is_dir() else str(relative), target / relative
-            if not copy.parent.exists() or (left_out and left_out.match_file(name)):
-                continue
-            if path.is_dir():
-                copy.mkdir()
-            elif self._model.plan.recipe.only_reads:
-                workspace.link(path, copy)
+        entries, skipped = list(layout.below(folder)), set[str]()
+        only_reads, onnx_data = self._model.plan.recipe.only_reads, set[os.DirEntry[str]]()
+        if has_many := len(entries) > workspace.MAX_COPIED_COUNT:
+            self._overlaid.append(target.name)
+            onnx_data = workspace.onnx_data_among(entries)
+        for entry in entries:
+            name = workspace.relative(entry, folder)
+            copy = f"{target}/{name}"
+            if left_out and (
+                os.path.dirname(name) in skipped or left_out.match_file(name + "/" * entry.is_dir())
+            ):
+                skipped.add(name)
+            elif entry.is_dir():
+                os.mkdir(copy)
+            elif entry not in onnx_data and (
+                only_reads or (has_many and entry.stat().st_size <= workspace.ALWAYS_COPIED)
+            ):
+                workspace.link(entry.path, copy)
             else:
-                self._copy(path, copy)
+                self._copy(Path(entry), Path(copy))
 
     def _copy(self, original: Path, copy: Path) -> None:
         layout.copy_file(original, copy)

@@ -36,7 +36,8 @@ def mount(launch: Launch, folder: Path) -> str | None:
         for path in layout.files(Path(launch.snapshot)):
             if path.suffix == ".py":
                 hidden.update(re.findall(r"/tmp/(\w[\w.@+-]*)", path.read_text(errors="replace")))
-    return mounts.enter(folder, _places(launch, folder), Path(launch.cache), hidden)
+    overlaid = [Path(launch.snapshot, part) for part in launch.overlaid]
+    return mounts.enter(folder, _places(launch, folder), Path(launch.cache), hidden, overlaid)
 
 
 def load(
@@ -130,7 +131,8 @@ def _move_in(launch: Launch, folder: Path, not_mounted: str | None) -> tuple[Arc
     )
     workspace = Workspace(folder, fixed_paths, launch.written)
     for part in Path(launch.snapshot).iterdir():
-        workspace.mirror(part, folder / part.name)
+        if not_mounted or part.name not in launch.overlaid:
+            workspace.mirror(part, folder / part.name)
     env = dict(launch.env)
     if env.get("TMPDIR", TMP).rstrip("/") == TMP:
         env.pop("TMPDIR", None)

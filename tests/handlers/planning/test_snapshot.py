@@ -8,6 +8,7 @@ import psutil
 import pytest
 from rehost.configs import LoadError
 from rehost.handlers.planning import planner
+from rehost.sources import workspace
 from support import cortex, tar, write
 from support.local import planned
 
@@ -92,3 +93,41 @@ def test_a_copy_of_the_source_on_another_node_is_the_same_version(tmp_path, monk
     write(tmp_path, files)
     monkeypatch.setenv("REHOST_CACHE", str(tmp_path / "another node"))
     assert planner.fetch(made).script.name == "entry.py"
+
+
+EDITS = """
+import os
+def model_fn(d):
+    before = [open(f"/opt/ml/model/{name}").read(1) for name in ("data/0", "data/1", "weights")]
+    os.system("printf X | dd of=data/0 conv=notrunc; printf X | dd of=weights conv=notrunc; rm data/1")
+    return before + [open("data/0").read(), len(os.listdir("data"))]
+def transform_fn(seen, body, c, a): return [os.getpid(), os.path.ismount("."), *seen]
+"""
+
+
+def with_many_files(path, files):
+    return tar(path, {f"data/{n}": str(n) for n in range(workspace.MAX_COPIED_COUNT)} | files)
+
+
+def test_many_files_are_not_copied_and_what_a_worker_writes_is_its_own(spawn, tmp_path):
+    source = with_many_files(tmp_path / "m.tar.gz", {"inference.py": EDITS, "weights": "a" * LARGE})
+    expected = [True, "0", "1", "a", "X", workspace.MAX_COPIED_COUNT - 1]
+    model = spawn(source)
+    pid, *seen = model("1").json
+    psutil.Process(pid).kill()
+    model.until(workerRestarts=1)
+    assert seen == model("1").json[1:] == spawn(source)("1").json[1:] == expected
+
+
+def test_without_a_namespace_many_files_are_copied(load, tmp_path, monkeypatch):
+    monkeypatch.setattr(workspace, "MAX_COPIED_TOTAL", 0)
+    source = with_many_files(tmp_path / "m.tar.gz", {"inference.py": EDITS, "weights": "a"})
+    assert load(source)("1").json[1:6] == [False, "0", "1", "a", "X"]
+    assert (planned(source).archive.root / "data/0").read_text() == "0"
+
+
+def test_onnx_data_among_many_files_is_no_link(spawn, tmp_path):
+    code = "import os\ndef model_fn(d): pass\n"
+    code += "def transform_fn(m, b, c, a): return os.stat('onnx/m.data').st_nlink"
+    files = {"inference.py": code, "onnx/m.onnx": "", "onnx/m.data": "1"}
+    assert spawn(with_many_files(tmp_path / "m.tar.gz", files))("1").json == 1
