@@ -17,7 +17,7 @@ from ...handlers.metrics import QueueMetrics
 from ...handlers.planning import collection, planner
 from ...handlers.worker.placement import Placement
 from ...sources import Outage, cache
-from ...sources.errors import Missing
+from ...sources.errors import Missing, NoCredentials
 from .. import targets
 from ..background import blocking, spawn
 from ..pending import Delayed, PendingRequest, queue_full
@@ -249,7 +249,9 @@ class MultiModel:
         message = f"The archive {name!r} failed to load: {reason(error)}"
         log.error("%s", secrets.hidden(message))
         self._last_error = secrets.for_caller(message)
-        return (Unavailable if isinstance(error, Outage) else RequestError)(self._last_error)
+        return (Unavailable if isinstance(error, Outage | NoCredentials) else RequestError)(
+            self._last_error
+        )
 
 
 def _no_target(source: str) -> BadRequest:

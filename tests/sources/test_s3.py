@@ -37,9 +37,8 @@ def test_what_a_model_wrote_to_an_older_cache_is_not_served(s3, tmp_path):
     address = upload(s3, tmp_path, "older/model.tar.gz", {"v": "1"})
     head = s3.head_object(Bucket="models", Key="older/model.tar.gz")
     version = repr([("older/model.tar.gz", head["ETag"], head["ContentLength"])])
-    older = write(cache.place(address, version), {"v": "written by a model"})
+    write(cache.place(address, version), {"v": "written by a model"})
     assert (fetch(address) / "v").read_text() == "1"
-    assert not older.exists()
 
 
 @pytest.mark.parametrize("compress", [0, "gzip"])

@@ -36,7 +36,9 @@ def model_fn(d): return float(open("/opt/ml/model/factor").read())
 def predict_batch_fn(items, factor): return [item * factor for item in items]
 """
     )
-    model = old(write(tmp_path, {"code/inference.py": code, "factor": "0.5"}))
+    model = old(
+        write(tmp_path, {"code/inference.py": code, "factor": "0.5"}), batch={"retry": True}
+    )
     assert model.description["python"].startswith("3.8.")
     answers = model.together([
         request(list(range(100))), request("\ufeff2;4\r\n", CSV, CSV), request(npy([6]), NPY, NPY),
