@@ -12,7 +12,7 @@ from .settings import Settings
 
 
 class IngressArgs(Settings):
-    replicas: Replicas = 1
+    replicas: Replicas = 1  # On a cluster the builder makes the default 2.
     max_buffer_mb: PositiveFloat = 300
     allow_sources: list[Annotated[str, Field(min_length=1)]] = []
     default_args: dict[str, Any] = {}

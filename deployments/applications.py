@@ -16,6 +16,7 @@ from .cluster import autoscaling, ray_private, resources
 from .cluster.model_info import MODEL_DEPLOYMENT, ModelInfo
 from .cluster.ray_private import short_path
 from .jobs import RayJobs
+from .replica import pins
 from .replica.app import ModelReplica
 
 COMMON_OPTIONS: dict[str, Any] = {
@@ -41,6 +42,7 @@ def of(given: ModelArgs) -> serve.Application:
     if given.multi_model:  # Each archive is planned when it is first called.
         collection.first(given)
         return _deployment(given, ModelInfo.of(given), resources.wanted(given)).bind(given)
+    pins.drop_deleted()  # Planning may need the room that deleted models hold in the cache.
     planned = planner.plan(given)
     plan, settings, actor = planned.plan, planned.args, resources.wanted(planned.args)
     if plan.recipe.runs_jobs:  # The resources are for each job's workers.

@@ -7,10 +7,10 @@ from typing import Any
 
 import ray
 
-from ...configs import ModelArgs
+from ...configs import Autoscaling, ModelArgs
 from ...handlers.worker.placement import Placement
 from .metrics import UserMetrics
-from .ray_private import HEAD_NODE_RESOURCE
+from .ray_private import HEAD_NODE_RESOURCE, PER_NODE_RESOURCE
 
 log = logging.getLogger("rehost")
 
@@ -18,12 +18,35 @@ log = logging.getLogger("rehost")
 _TRACE_OF_A_CORE = 0.001
 
 
+def live_nodes() -> list[dict[str, float]]:
+    """The resources of each."""
+    nodes = ray.nodes() if ray.is_initialized() else []
+    return [node["Resources"] for node in nodes if node["Alive"]]
+
+
+def apart(replicas: int | Autoscaling, nodes: int) -> dict[str, Any]:
+    """Actor options under which no node holds all the replicas, if there are several nodes.
+
+    Serve's `max_replicas_per_node` counts the versions together, so an update would wait for ever
+    for a spare node. This resource has a new name in each version.
+    """
+    most = replicas if isinstance(replicas, int) else replicas.max
+    if most < 2 or nodes < 2:
+        return {}
+    return {"resources": {PER_NODE_RESOURCE + os.urandom(8).hex(): 1 / (most - 1)}}
+
+
 def wanted(args: ModelArgs) -> dict[str, Any]:
-    nodes = [node["Resources"] for node in ray.nodes()] if ray.is_initialized() else []
+    nodes = live_nodes()
     keeps_off = any(HEAD_NODE_RESOURCE in node and not node.get("CPU") for node in nodes)
     cpus = args.cpus or (_TRACE_OF_A_CORE if keeps_off else 0)
     memory = {"memory": int(args.memory_mb * 2**20)} if args.memory_mb else {}
-    return {"num_cpus": cpus, "num_gpus": args.gpus_per_replica, **memory}
+    actor = {"num_cpus": cpus, "num_gpus": args.gpus_per_replica, **memory}
+    # Serve spreads replicas that reserve something, and a rule could keep them from the only node
+    # with room. Ray places the others at random.
+    if args.cpus or args.gpus_per_replica or memory:
+        return actor
+    return actor | apart(args.replicas, sum(bool(node.get("CPU")) for node in nodes))
 
 
 def placement(name: str) -> Placement:

@@ -1,20 +1,24 @@
 """Reads Serve's account of its applications into the state of each model."""
 
+import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import ray
-
 from ...configs import LoadError, ModelArgs
-from . import ray_private
+from . import ray_private, resources
 from .model_info import MODEL_DEPLOYMENT, ModelInfo
 from .state import State, Status
 
 _BUILDER = re.compile(r"rehost\.deployments(\.builders)?[:.]model")
 _OUR_ERROR = re.compile(r"^(?:\w+: )?rehost\.\S+(?:Error|Outage): (.*)", re.MULTILINE)
+# Ray tells these two apart from other failures only by its wording. Until it knows that a node
+# is dead, it calls the node's actors unavailable.
+_NODE_LOST = re.compile("ActorUnavailableError|NodeDiedError|its node has died")
+_UPDATE_STOPPED = "The update is stopped"
 
 
 def read(earlier: Mapping[str, State] | None = None) -> dict[str, State]:
@@ -36,7 +40,11 @@ def is_deploying(application: Mapping[str, Any]) -> bool:
     if application["status"] != "DEPLOY_FAILED":
         return application["status"] == "DEPLOYING"
     return any(
-        each.get("status_trigger") == "HEALTH_CHECK_FAILED" and each.get("replicas")
+        _replaces_lost_node(each)
+        or (
+            each.get("status_trigger") == "HEALTH_CHECK_FAILED"
+            and _UPDATE_STOPPED not in each.get("message", "")
+        )
         for each in application.get("deployments", {}).values()
     )
 
@@ -64,7 +72,9 @@ def reason(message: str) -> str:
     message = _plain(message)
     if ours := _OUR_ERROR.findall(message):
         return ours[-1]
-    # The only use of Ray's wording. A test with real Ray holds it.
+    if _NODE_LOST.search(message):
+        return "Ray lost touch with a replica as it started: its node may have died. Deploy again."
+    # This is Ray's wording. A test with real Ray holds it.
     if re.search("ActorDiedError|died unexpectedly", message) and "creation task" not in message:
         return (
             "The model's process died while loading, by a crash or for lack of memory. See its log."
@@ -108,9 +118,10 @@ def _state(name: str, application: Mapping[str, Any]) -> State | None:
         frozenset(each["replica_id"] for each in running),
         application.get("route_prefix"),
         failure(application),
-        _waiting_for(info, deployment) if status == "loading" or update else None,
+        _waiting_for(info, deployment) if status != "failed" else None,
         gave_up or (status != "loading" and deployment.get("status") == "HEALTHY"),
         update,
+        any(each.get("node_id") for each in _starting(deployment)),
     )
 
 
@@ -119,7 +130,15 @@ def _gave_up(application: Mapping[str, Any]) -> bool:
 
 
 def _cannot_start(deployment: Mapping[str, Any]) -> bool:
-    return deployment.get("status_trigger") == "REPLICA_STARTUP_FAILED"
+    is_failing = deployment.get("status_trigger") == "REPLICA_STARTUP_FAILED"
+    return is_failing and not _replaces_lost_node(deployment)
+
+
+def _replaces_lost_node(deployment: Mapping[str, Any]) -> bool:
+    """Serve counts each replica that was starting on a lost node as a failure of the model."""
+    message = deployment.get("message", "")
+    is_retried = _starting(deployment) and _UPDATE_STOPPED not in message
+    return bool(is_retried and _NODE_LOST.search(message))
 
 
 def _info(application: Mapping[str, Any]) -> ModelInfo | None:
@@ -135,19 +154,41 @@ def _info(application: Mapping[str, Any]) -> ModelInfo | None:
     return ModelInfo.of(ModelArgs(source=str(args.get("source") or "?")))
 
 
+def _starting(deployment: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [each for each in deployment.get("replicas", []) if each["state"] == "STARTING"]
+
+
 def _waiting_for(info: ModelInfo, deployment: Mapping[str, Any]) -> str | None:
-    starting = [each for each in deployment.get("replicas", []) if each["state"] == "STARTING"]
-    if all(each.get("node_id") for each in starting):
+    if all(each.get("node_id") for each in _starting(deployment)):
         return None
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    most = max(node.get("GPU", 0) for node in nodes)
+    most = max(node.get("GPU", 0) for node in resources.live_nodes())
     if most < info.gpus:
         return f"a node with {info.gpus:g} GPU; the largest in the cluster has {most:g}"
-    free = ray.available_resources()
-    for name, needed in deployment.get("required_resources", {}).items():
-        left = min(free.get(name, 0), max(node.get(name, 0) for node in nodes))
-        if needed > left:
+    return lacking(deployment, ray_private.free_resources())
+
+
+def lacking(deployment: Mapping[str, Any], free: Mapping[str, Mapping[str, float]]) -> str | None:
+    """What keeps the next replica from every node, given each node's free resources."""
+    needs = {name: n for name, n in deployment.get("required_resources", {}).items() if n}
+    limit = deployment["deployment_config"].get("max_replicas_per_node") or math.inf
+    for name in [name for name in needs if name.startswith(ray_private.PER_NODE_RESOURCE)]:
+        limit = min(limit, round(1 / needs.pop(name)))
+    fitting = [
+        node
+        for node, left in free.items()
+        if all(left.get(name, 0) >= needed for name, needed in needs.items())
+    ]
+    if fitting:
+        held = Counter(
+            each.get("node_id")
+            for each in deployment["replicas"]
+            if each.get("version") == deployment.get("target_version")
+        )
+        is_crowded = all(held[node] >= limit for node in fitting)
+        return f"another node, since each may hold {limit} of its replicas" if is_crowded else None
+    for name, needed in needs.items():
+        if needed > (most := max((left.get(name, 0) for left in free.values()), default=0)):
             return (
-                f"free resources: a replica needs {needed:g} {name}, and no node has over {left:g}"
+                f"free resources: a replica needs {needed:g} {name}, and no node has over {most:g}"
             )
-    return None
+    return "one node with " + " and ".join(f"{n:g} {name}" for name, n in needs.items()) + " free"
