@@ -1,6 +1,10 @@
 """Sends copies of answered requests to a shadow, and counts where it answers differently."""
 
 import asyncio
+import os
+import pickle
+import subprocess
+import sys
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -15,6 +19,11 @@ from .counts import Counts
 # A shadow that falls behind loses copies, and so cannot fill the ingress or its own queue.
 _AT_ONCE = 64
 _COMPARING = ThreadPoolExecutor(1, thread_name_prefix="shadow")
+# A parser keeps the GIL until it is done, so longer replies are compared by a process of their own.
+_LARGE_BYTES = 128 << 10
+_COMPARE = """import pickle, sys
+compare, *replies = pickle.load(sys.stdin.buffer)
+sys.exit(bool(compare(*replies)))"""
 
 
 class Shadower:
@@ -50,5 +59,16 @@ class Shadower:
             relay.close()
         if len(found.body) > MAX_BODY_MB * 2**20:
             return "different"
-        differences = await asyncio.wrap_future(_COMPARING.submit(Comparison(), expected, found))
-        return "different" if differences else "same"
+        differs = await asyncio.wrap_future(_COMPARING.submit(_differs, expected, found))
+        return "different" if differs else "same"
+
+
+def _differs(expected: Response, found: Response) -> bool:
+    if max(len(expected.body), len(found.body)) <= _LARGE_BYTES or expected.body == found.body:
+        return bool(Comparison()(expected, found))
+    replies = [Response(each.body, each.content_type, each.status) for each in (expected, found)]
+    given, env = (
+        pickle.dumps([Comparison(), *replies]),
+        os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+    )
+    return subprocess.run([sys.executable, "-c", _COMPARE], input=given, env=env).returncode != 0
