@@ -71,6 +71,7 @@ class Capture(Settings):
     output: bool = True
     csv_types: list[str] = ["text/csv"]
     json_types: list[str] = ["application/json"]
+    max_disk_mb: PositiveFloat = 1024
     kms_key: KmsKey | None = None
 
     @model_validator(mode="after")
@@ -82,6 +83,7 @@ class Capture(Settings):
 class Async(Settings):
     output: Place
     failure: Place | None = None
+    inputs: list[Annotated[str, AfterValidator(_on_s3)]] | None = None
     kms_key: KmsKey | None = None
     max_concurrency: PositiveInt | None = None
     max_backlog: PositiveInt = 10_000
@@ -90,6 +92,12 @@ class Async(Settings):
     def _encryptable(self) -> Self:
         _require_s3(self.kms_key, self.output, self.failure)
         return self
+
+    @property
+    def allowed_inputs(self) -> list[str]:
+        """Each ends in a slash, so that `s3://logs` does not allow `s3://logs-of-others`."""
+        given = re.findall(r"^s3://[^/]+", self.output) if self.inputs is None else self.inputs
+        return [f"{each.rstrip('/')}/" for each in given]
 
 
 class Endpoint(Settings):

@@ -6,7 +6,7 @@ import uuid
 from dataclasses import asdict, dataclass, field
 from typing import Literal, Self
 
-VERSION = 1
+VERSION = 2  # Version 1 had no `failure` and no `digest`.
 
 
 @dataclass
@@ -21,6 +21,8 @@ class Order:
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
     accepted_at: float = field(default_factory=time.time)
     owner: str = ""  # the replica of the ingress that took it
+    failure: str = ""  # the place for failures that its receipt named
+    digest: str = ""  # of the result that was about to be written
 
     @property
     def output_key(self) -> str:
@@ -42,8 +44,10 @@ class Order:
         line, _, body = record.partition(b"\n")
         try:
             head = json.loads(line)
-            if (version := head.pop("version")) != VERSION:
-                raise ValueError(f"it has version {version!r}, and this release reads {VERSION}")
+            if (version := head.pop("version")) not in (1, VERSION):
+                raise ValueError(
+                    f"it has version {version!r}, and this release reads up to {VERSION}"
+                )
             return cls(**head, body=body)
         except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(repr(error)) from None

@@ -47,7 +47,12 @@ class RuntimeApi(Protocol):
                 "POST",
                 "/endpoints/{name}/async-invocations",
                 self._accept,
-                {202: "Stored", 400: "ValidationError", 503: "ServiceUnavailable"},
+                {
+                    202: "Stored",
+                    400: "ValidationError",
+                    403: "AccessDeniedException",
+                    503: "ServiceUnavailable",
+                },
             ),
         ]
 

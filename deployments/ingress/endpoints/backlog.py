@@ -1,17 +1,16 @@
 """An endpoint's asynchronous requests, each stored before it is accepted and until it has ended."""
 
 import asyncio
-import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, suppress
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 
 from ....configs.endpoint import Async
 from ....handlers import Request, RequestError, Response
 from ....handlers.errors import BadRequest, TimedOut, Unavailable, summary
-from ....sources import Outage, SourceError, places
+from ....sources import SourceError, places
 from ...background import blocking, spawn
 from ...budget import Budget, Hold
 from ...cluster import peers
@@ -20,13 +19,15 @@ from ...protocols.models import Router
 from ...senders import Relay, too_large, whole
 from ..registry import ModelRegistry
 from .counts import Counts
-from .records import Records
-
-Result = TypeVar("Result")
+from .delivery import Delivery, pauses
+from .records import Records, is_refusal
 
 _SWEEP_S = 5
-_PAUSES_S = (0.5, 1, 2, 4)
-_LONGEST_PAUSE_S = 8
+# Without the right to delete, the listing grows. It may take this share of the time.
+_SWEEP_SHARE = 0.05
+_REQUEUE_S = 2
+# Results that cannot be stored wait in this much memory, each with its task.
+_SET_ASIDE_MB, _TASK_BYTES = 32, 4096
 # A request may be what ends each process that gets it.
 _MAX_DEATHS = 3
 
@@ -41,24 +42,44 @@ class Backlog:
         models: ModelRegistry,
         budget: Budget,
         counts: Counts,
+        is_current: bool = True,
     ) -> None:
+        """A backlog that is not current only finishes what an earlier config accepted."""
         self._name, self._settings, self._leaves = name, settings, leaves
         self._router, self._models, self._budget, self._counts = router, models, budget, counts
+        self._report = partial(counts.report, name)
         self._records = Records(name, settings)
-        self._mine: set[str] = set()  # being stored, waiting or running
-        self._waiting: deque[tuple[str, bool]] = deque()  # each with whether it was another's
-        self._running: dict[str, asyncio.Task[None]] = {}
+        self._delivery, self._aside_budget = (
+            Delivery(self._records, self._report),
+            Budget(_SET_ASIDE_MB),
+        )
+        self._mine: set[str] = set()  # being stored, waiting, running or set aside
+        self._waiting: deque[tuple[str, bool]] = deque()  # each with whether it may have ended
+        self._running: set[str] = set()
+        self._aside: set[str] = set()  # They have run, and wait for the store without a slot.
         self._owners: dict[str, str | None] = {}  # of the others' records; None if unreadable
-        self._changed = asyncio.Event()
-        self._loops = [spawn(self._dispatch()), spawn(self._keep_sweeping())]
+        self._changed, self._rights_tried = asyncio.Event(), asyncio.Event()
+        self._busy_at = time.monotonic()
+        self.lacking_right: str | None = None
+        self._tasks = {spawn(self._dispatch()), spawn(self._keep_sweeping())}
+        if is_current:
+            self._tasks.add(spawn(self._try_rights()))
 
     @property
     def size(self) -> int:
         return len(self._mine)
 
+    @property
+    def idle_s(self) -> float:
+        """For how long its store has been seen to hold no request."""
+        return 0 if self._mine else time.monotonic() - self._busy_at
+
     async def accept(self, order: Order) -> Receipt:
-        receipt = self._records.receipt(order)
-        if self.size >= self._settings.max_backlog:
+        self._records.require_allowed(order)
+        await self._rights_tried.wait()
+        if self.lacking_right:
+            raise Unavailable(f"The request is not accepted. {self.lacking_right}")
+        if self.size - len(self._aside) >= self._settings.max_backlog:
             raise Unavailable(
                 f"{self._name} already has max_backlog ({self._settings.max_backlog}) unfinished "
                 "requests. Try again later, or give its model more replicas."
@@ -66,8 +87,7 @@ class Backlog:
         order.owner = peers.own_id()
         self._mine.add(order.id)
         # If the caller leaves, a record that was written must still be run.
-        await asyncio.shield(spawn(self._store(order)))
-        return receipt
+        return await asyncio.shield(spawn(self._store(order)))
 
     async def progress(self, request_id: str) -> Progress:
         if request_id in self._running:
@@ -79,57 +99,103 @@ class Backlog:
 
     async def close(self) -> None:
         """What is unfinished stays stored, for whichever ingress comes next."""
-        tasks = [*self._loops, *self._running.values()]
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
+        while pending := [task for task in self._tasks if task.cancel()]:
+            await asyncio.wait(pending, timeout=1)
 
-    async def _store(self, order: Order) -> None:
+    async def _try_rights(self) -> None:
+        """Until they are found whole. An outage says nothing about them, and refuses nobody."""
+        for pause_s in pauses():
+            try:
+                await blocking(self._records.try_rights)
+                self.lacking_right = None
+                return
+            except Exception as error:
+                if is_refusal(error):
+                    self.lacking_right = (
+                        f"{self._name} must be able to write, read and list its `async.output` "
+                        f"and `async.failure`, with any `async.kms_key`: {error}"
+                    )
+                    self._report(self.lacking_right)
+            finally:
+                self._rights_tried.set()
+            await asyncio.sleep(pause_s)
+
+    async def _store(self, order: Order) -> Receipt:
         try:
-            await blocking(self._records.add, order)
-        except SourceError as error:
+            receipt = await blocking(self._records.add, order)
+        except Exception as error:
             self._mine.discard(order.id)
+            if not isinstance(error, SourceError):
+                raise
             raise Unavailable(
                 f"The request cannot be stored, and is not accepted: {error}"
             ) from None
-        self._waiting.append((order.id, False))
+        self._enqueue(order.id, False)
+        return receipt
+
+    def _enqueue(self, request_id: str, may_have_ended: bool) -> None:
+        self._mine.add(request_id)
+        self._waiting.append((request_id, may_have_ended))
         self._changed.set()
 
     async def _dispatch(self) -> None:
         """Only as many as the workers take at once, so other callers queue behind no more."""
+        label = f"{self._name} {self._settings.output}"
         while True:
             self._changed.clear()
             each = self._settings.max_concurrency
             room = min(self._models.capacity(model, each) for model in self._leaves)
             while self._waiting and len(self._running) < room:
-                request_id, was_anothers = self._waiting.popleft()
-                self._running[request_id] = spawn(self._run(request_id, was_anothers))
-            self._counts.backlog(self._name, self.size)
+                request_id, may_have_ended = self._waiting.popleft()
+                self._running.add(request_id)
+                task = spawn(self._run(request_id, may_have_ended))
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.discard)
+            self._counts.backlog(self._name, self._settings.output, self.size)
             for model in self._leaves:
-                self._models.note_backlog(model, self._name, len(self._waiting))
+                self._models.note_backlog(model, label, len(self._waiting))
             with suppress(TimeoutError):  # Replicas come and go.
                 await asyncio.wait_for(self._changed.wait(), 1 if self._waiting else None)
 
-    async def _run(self, request_id: str, was_anothers: bool) -> None:
-        records, hold = self._records, Hold(self._budget)
+    async def _run(self, request_id: str, may_have_ended: bool) -> None:
+        records, hold, aside = self._records, Hold(self._budget), Hold(self._aside_budget)
+
+        def set_aside(size: int) -> bool:
+            if request_id in self._running:
+                try:
+                    aside.take_for_body(size + _TASK_BYTES)
+                except Unavailable:
+                    return False
+                hold.release()
+                self._running.remove(request_id)
+                self._aside.add(request_id)
+                self._changed.set()
+            return True
+
         try:
-            order = await self._surely(records.read, request_id)
-            if order and not (was_anothers and await self._surely(records.has_result, order)):
-                response = await self._outcome(order, hold)
-                await self._surely(records.finish, order, response)
-                result = "answered" if response.status < 300 else "failed"
+            order = await blocking(records.read, request_id)
+            if order and not (may_have_ended and await blocking(records.result, order)):
+                # No variable keeps the answer, so that the delivery can drop a refused one.
+                result = await self._delivery.deliver(
+                    order, await self._outcome(order, hold), set_aside
+                )
                 self._counts.result("async", self._name, result)
-            await self._surely(records.remove, request_id)
+            await blocking(records.remove, request_id)
+            self._mine.discard(request_id)
+        except Exception as error:  # It gives up its slot, so that it holds up no other request.
+            self._report(f"The record {request_id} is tried again: {summary(error)}")
+            asyncio.get_running_loop().call_later(_REQUEUE_S, self._enqueue, request_id, True)
         finally:
             hold.release()
-            self._mine.discard(request_id)
-            del self._running[request_id]
+            aside.release()
+            self._running.discard(request_id)
+            self._aside.discard(request_id)
             self._changed.set()
 
     async def _outcome(self, order: Order, hold: Hold) -> Response:
         """What is no fault of the request is waited out, for as long as it may wait."""
         deaths, cause = 0, "others were before it"
-        for pause_s in _pauses():
+        for pause_s in pauses():
             if time.time() > order.accepted_at + order.ttl_s:
                 break
             relay = Relay(b"")
@@ -165,43 +231,44 @@ class Backlog:
             return order.body
         place, key = places.of_file(order.input)
         max_mb = self._router.max_body_mb(self._name)
+        missing = BadRequest(f"The InputLocation {order.input} does not exist.")
         try:
             if not (entry := await blocking(place.find, key)):
-                raise BadRequest(f"The InputLocation {order.input} does not exist.")
+                raise missing
             if entry.size > max_mb * 2**20:
                 raise too_large(max_mb)
             self._budget.fit_bodies_of(max_mb)
             hold.take_for_body(entry.size)
-            with closing(await blocking(place.open, key)) as file:
-                return await blocking(file.read)
+            if entry.content_type:  # The SDK's AsyncPredictor labels the object, and not the call.
+                order.headers.setdefault("content-type", entry.content_type)
+            if (body := await blocking(place.read, key)) is None:
+                raise missing
+            return body
         except RequestError:
             raise
-        except Exception as error:  # A download that breaks off raises its library's own.
-            is_lasting = isinstance(error, SourceError) and not isinstance(error, Outage)
-            raise (BadRequest if is_lasting else Unavailable)(summary(error)) from None
-
-    async def _surely(self, work: Callable[..., Result], *arguments: Any) -> Result:
-        pauses_s = _pauses()
-        while True:
-            try:
-                return await blocking(work, *arguments)
-            except Exception as error:
-                self._counts.report(
-                    self._name, f"Its store fails, and is tried again: {summary(error)}"
-                )
-                await asyncio.sleep(next(pauses_s))
+        except Exception as error:
+            raise (BadRequest if is_refusal(error) else Unavailable)(summary(error)) from None
 
     async def _keep_sweeping(self) -> None:
         while True:
+            began_at = time.monotonic()
             try:
                 await self._adopt_orphans()
             except Exception as error:
-                self._counts.report(self._name, f"Its records cannot be listed: {summary(error)}")
-            await asyncio.sleep(_SWEEP_S)
+                if not is_refusal(error):
+                    self._busy_at = time.monotonic()
+                if not self.lacking_right:
+                    self._report(f"Its records cannot be listed: {summary(error)}")
+                await asyncio.sleep(_SWEEP_S)
+            else:
+                pause_s = (time.monotonic() - began_at) / _SWEEP_SHARE
+                await asyncio.sleep(min(max(pause_s, _SWEEP_S), 12 * _SWEEP_S))
 
     async def _adopt_orphans(self) -> None:
         """Of the ingress's replicas, the eldest takes over from those that have gone."""
         listed = await blocking(lambda: list(self._records.ids()))
+        if listed:
+            self._busy_at = time.monotonic()
         others = [each for each in listed if each not in self._mine]
         # After the listing, so that the owner of every record in it is known to Serve.
         living = await blocking(peers.if_eldest) if others else None
@@ -210,21 +277,17 @@ class Backlog:
         self._owners = {each: self._owners[each] for each in others if each in self._owners}
         for request_id in others:
             if request_id not in self._owners:
-                self._owners[request_id] = await self._owner(request_id)
-            owner = self._owners[request_id]
+                await self._find_owner(request_id)
+            owner = self._owners.get(request_id)
             if owner is not None and owner not in living - {peers.own_id()}:
-                self._mine.add(request_id)
-                self._waiting.append((request_id, True))
-                self._changed.set()
+                self._enqueue(request_id, True)
 
-    async def _owner(self, request_id: str) -> str | None:
+    async def _find_owner(self, request_id: str) -> None:
         try:
             order = await blocking(self._records.read, request_id)
+            self._owners[request_id] = order and order.owner
+        except SourceError as error:
+            self._report(f"The record {request_id} is tried again: {error}")
         except ValueError as error:
-            self._counts.report(self._name, f"The record {request_id} is left as it is: {error}")
-            return None
-        return order and order.owner
-
-
-def _pauses() -> Iterator[float]:
-    return itertools.chain(_PAUSES_S, itertools.repeat(_LONGEST_PAUSE_S))
+            self._report(f"The record {request_id} is left as it is: {error}")
+            self._owners[request_id] = None

@@ -2,24 +2,33 @@
 
 import asyncio
 import base64
-import io
 import json
+import logging
+import re
 import uuid
-from collections import defaultdict
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
 from ....configs.endpoint import Capture
 from ....handlers.codecs import media
-from ....sources import SourceError, places
+from ....handlers.errors import summary
+from ....sources import SourceError
 from ... import targets
 from ...background import blocking, spawn
+from ...cluster import ray_private
 from .copies import Copy
 from .counts import Counts
+from .spool import Spool
+
+log = logging.getLogger("rehost")
 
 _EVERY_S = 5
-_FILE_BYTES, _MOST_BYTES = 4 << 20, 32 << 20
+_CLOSING_S = 10
+# Not the storage threads, which a stalled S3 can fill while records wait in memory.
+_SPOOLING = ThreadPoolExecutor(1, thread_name_prefix="capture")
 _METADATA = {
     "x-amzn-sagemaker-inference-id": "inferenceId",
     targets.MODEL: "targetModel",
@@ -28,57 +37,89 @@ _METADATA = {
 }
 
 
+class Captures:
+    """Sends what this ingress captures, and what earlier ones left on this node's disk."""
+
+    def __init__(self, settings: Mapping[str, Capture], counts: Counts) -> None:
+        self._server, self._counts = str(ray_private.launch_folder()), counts
+        self.capturers = {
+            name: Capturer(Spool(self._server, name, each.destination, each.kms_key), each, counts)
+            for name, each in settings.items()
+        }
+        self._own = {each.spool.name: each.spool for each in self.capturers.values()}
+        self._sending: dict[str, asyncio.Task[None]] = {}  # by spool
+        self._loop = spawn(self._keep_sending())
+
+    async def close(self) -> None:
+        """What cannot be sent in time stays on disk."""
+        self._loop.cancel()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CLOSING_S):
+                await asyncio.gather(*self._sending.values())
+                await asyncio.gather(*map(self._send, self._own.values()))
+
+    async def _keep_sending(self) -> None:
+        while True:
+            # Each spool has its own task, so that one stalled destination holds up no other.
+            self._sending = {name: task for name, task in self._sending.items() if not task.done()}
+            for name, spool in (await self._left_behind() | self._own).items():
+                if name not in self._sending:
+                    self._sending[name] = spawn(self._send(spool))
+            await asyncio.sleep(_EVERY_S)
+
+    async def _left_behind(self) -> dict[str, Spool]:
+        """An unrelated server's are left alone, since it may reach another S3 than this one."""
+        try:
+            found = await blocking(list, Spool.on_disk())
+        except Exception as error:
+            log.debug("No earlier captures can be read: %s", summary(error))
+            return {}
+        destinations = {each.destination for each in self._own.values()}
+        return {
+            each.name: each
+            for each in found
+            if each.server == self._server or each.destination in destinations
+        }
+
+    async def _send(self, spool: Spool) -> None:
+        try:
+            await asyncio.wrap_future(_SPOOLING.submit(spool.seal))
+            for path in await blocking(spool.sealed):
+                if count := await blocking(spool.send, path):
+                    self._counts.result("captured", spool.endpoint, "written", count)
+        except Exception as error:
+            # The file's name is left out, or each try would be logged as a new problem.
+            cause = re.sub(r"/[^/\s]+/\d{4}(/\d\d){3}/\S+\.jsonl", "", summary(error))
+            self._counts.report(spool.endpoint, f"Captures wait on disk: {cause}")
+
+
 class Capturer:
-    def __init__(self, endpoint: str, settings: Capture, counts: Counts) -> None:
-        self.percent = settings.percent
-        self._endpoint, self._settings, self._counts = endpoint, settings, counts
-        self._place = places.at(settings.destination)
+    def __init__(self, spool: Spool, settings: Capture, counts: Counts) -> None:
+        self.percent, self.spool = settings.percent, spool
+        self._settings, self._counts = settings, counts
         self._encodings = {media.essence(kind): "CSV" for kind in settings.csv_types}
         self._encodings |= {media.essence(kind): "JSON" for kind in settings.json_types}
-        self._lines: defaultdict[str, list[bytes]] = defaultdict(list)  # by folder
-        self._size = 0
-        self._is_full, self._writing = asyncio.Event(), asyncio.Lock()
-        spawn(self._keep_writing())
 
     def skip(self) -> None:
-        self._counts.result("captured", self._endpoint, "skipped")
+        self._counts.result("captured", self.spool.endpoint, "skipped")
 
     async def follow(self, copy: Copy) -> None:
         if copy.response.status >= 300:  # A record has no status, and would replay as a success.
             return
-        if self._size > _MOST_BYTES:
-            self.skip()
-            return
+        try:
+            if await asyncio.wrap_future(_SPOOLING.submit(self._keep, copy)):
+                return
+            cause = f"the disk or max_disk_mb ({self._settings.max_disk_mb:g}) is full."
+        except (OSError, SourceError) as error:
+            cause = getattr(error, "strerror", None) or str(error)
+        self.skip()
+        self._counts.report(self.spool.endpoint, f"Captures are skipped: {cause}")
+
+    def _keep(self, copy: Copy) -> bool:
         called_at = datetime.fromtimestamp(copy.time, UTC)
         line = json.dumps(self._record(copy, called_at)).encode() + b"\n"
-        self._lines[f"{self._endpoint}/{copy.variant}/{called_at:%Y/%m/%d/%H}"].append(line)
-        self._size += len(line)
-        if self._size > _FILE_BYTES:
-            self._is_full.set()
-
-    async def flush(self) -> bool:
-        """Says whether all was written. What was not stays for the next try."""
-        async with self._writing:
-            for folder in list(self._lines):
-                lines = self._lines.pop(folder)
-                content, name = b"".join(lines), f"{datetime.now(UTC):%M-%S}-{uuid.uuid4()}.jsonl"
-                try:
-                    await blocking(self._place.write, f"{folder}/{name}", io.BytesIO(content))
-                except SourceError as error:
-                    self._lines[folder][:0] = lines
-                    self._counts.report(self._endpoint, f"Captures cannot be written: {error}")
-                    return False
-                self._size -= len(content)
-                self._counts.result("captured", self._endpoint, "written", len(lines))
-        return True
-
-    async def _keep_writing(self) -> None:
-        while True:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._is_full.wait(), _EVERY_S)
-            self._is_full.clear()
-            if not await self.flush():
-                await asyncio.sleep(_EVERY_S)
+        folder = f"{copy.variant}/{called_at:%Y/%m/%d/%H}"
+        return self.spool.append(folder, line, self._settings.max_disk_mb * 2**20)
 
     def _record(self, copy: Copy, called_at: datetime) -> dict[str, Any]:
         request, response, data = copy.request, copy.response, {}

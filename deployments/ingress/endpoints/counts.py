@@ -23,6 +23,7 @@ class Counts:
             "async": counter("async", "Asynchronous requests that ended.", "result"),
         }
         self._backlog = Series("gauge", "rehost_async_backlog", "Unfinished ones.", ("endpoint",))
+        self._backlog_sizes: dict[str, dict[str, int]] = {}
         self._unsent: Counter[tuple[str, str, int]] = Counter()
         self.last_errors: dict[str, str] = {}
 
@@ -34,8 +35,11 @@ class Counts:
     def result(self, kind: str, endpoint: str, result: str, count: int = 1) -> None:
         self._results[kind].record(count, {"endpoint": endpoint, "result": result})
 
-    def backlog(self, endpoint: str, size: int) -> None:
-        self._backlog.record(size, {"endpoint": endpoint})
+    def backlog(self, endpoint: str, output: str, size: int) -> None:
+        """An endpoint whose `async.output` has changed has a backlog in each."""
+        sizes = self._backlog_sizes.setdefault(endpoint, {})
+        sizes[output] = size
+        self._backlog.record(sum(sizes.values()), {"endpoint": endpoint})
 
     def report(self, endpoint: str, problem: str) -> None:
         if self.last_errors.get(endpoint) != problem:

@@ -1,67 +1,163 @@
 """Where an endpoint's asynchronous requests and their results are stored. All of it blocks."""
 
+import hashlib
 import io
 import re
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Literal
 
 from ....configs.endpoint import Async
 from ....handlers import Response
-from ....handlers.errors import BadRequest
-from ....sources import places
+from ....handlers.errors import BadRequest, Forbidden
+from ....sources import Outage, SourceError, places
+from ....sources.errors import NoCredentials
+from ....sources.places import Place
 from ...deferred import Order, Progress, Receipt
+
+Result = Literal["answered", "failed"]
 
 _FOLDER = ".pending"
 _ID = re.compile(r"[0-9a-f-]{36}")
 
 
+def is_refusal(error: Exception) -> bool:
+    """Whether the store said no, as opposed to being out of reach."""
+    return isinstance(error, SourceError) and not isinstance(error, Outage | NoCredentials)
+
+
 class Records:
     def __init__(self, endpoint: str, settings: Async) -> None:
-        self._outputs = places.at(settings.output)
-        self._failures = places.at(settings.failure or settings.output)
-        self._folder = f"{_FOLDER}/{endpoint}/"
+        self._settings, self._folder = settings, f"{_FOLDER}/{endpoint}/"
+        self._outputs = self._place(settings.output)
+        self._failures = self._place(settings.failure or settings.output)
 
-    def receipt(self, order: Order) -> Receipt:
-        """Refuses a name that would put the result elsewhere, or among the records."""
-        if not places.stays_inside(order.output_key) or _FOLDER in order.output_key.split("/"):
-            raise BadRequest("Filename and S3OutputPathExtension must stay below the output path.")
+    def try_rights(self) -> None:
+        """Makes each kind of call that a request will need, and raises if one fails."""
+        key = f"{self._folder}rights"
+        for place in {each.root: each for each in (self._outputs, self._failures)}.values():
+            place.write(key, io.BytesIO(b"rehost tried its rights here.\n"))
+            place.read(key)
+            next(place.entries(key), None)
+            _remove(place, key)
+
+    def require_allowed(self, order: Order) -> None:
+        """Refuses an input that callers may not name, and a result outside the output path."""
+        _require_inside(order)
+        if not order.input:
+            return
+        allowed = self._settings.allowed_inputs
+        # S3 takes `..` literally, but a gateway before it may not.
+        is_plain = not {".", "..", _FOLDER} & set(re.split(r"[/\\]", order.input))
+        if not (is_plain and order.input.startswith(tuple(allowed))):
+            raise Forbidden(
+                "The InputLocation is not below this endpoint's `async.inputs` "
+                f"({', '.join(allowed) or 'none'}). Put the object there, or add its prefix."
+            )
+
+    def add(self, order: Order) -> Receipt:
+        try:
+            self._outputs.prepare(order.output_key)
+            self._failures.prepare(order.failure_key)
+        except ValueError as error:
+            raise BadRequest(f"Use another Filename or S3OutputPathExtension: {error}.") from None
+        order.failure = self._failures.root
+        self._write(order)
         return Receipt(
             self._outputs.address(order.output_key), self._failures.address(order.failure_key)
         )
 
-    def add(self, order: Order) -> None:
-        self._outputs.write(self._folder + order.id, io.BytesIO(order.as_record()))
-
     def ids(self) -> Iterator[str]:
         """The oldest first."""
         for entry in sorted(self._outputs.entries(self._folder), key=lambda each: each.modified):
-            if _ID.fullmatch(name := entry.key.removeprefix(self._folder)):
+            if entry.size and _ID.fullmatch(name := entry.key.removeprefix(self._folder)):
                 yield name
 
     def read(self, request_id: str) -> Order | None:
-        record = self._outputs.read(self._folder + request_id)
-        return None if record is None else Order.from_record(record)
+        """Raises `ValueError` for a record that this release did not and would not write."""
+        if not (record := self._outputs.read(self._folder + request_id)):
+            return None
+        order = Order.from_record(record)
+        try:
+            _require_inside(order)
+        except BadRequest as error:
+            raise ValueError(error.message) from None
+        return order
 
-    def has_result(self, order: Order) -> bool:
-        """A file whose name the caller chose may be an earlier request's."""
-        found = self._outputs.find(order.output_key) or self._failures.find(order.failure_key)
-        return bool(found) and not order.filename
+    def result(self, order: Order) -> Result | None:
+        """The outcome that is already stored, if any."""
+        if _holds(self._outputs, order.output_key, order):
+            return "answered"
+        try:
+            return "failed" if _holds(self._failures_of(order), order.failure_key, order) else None
+        except SourceError:
+            if order.digest:  # Without a digest, no failure was about to be written.
+                raise
+            return None
+
+    def announce(self, order: Order, response: Response) -> None:
+        """Notes in the record what `finish` will write, where the file alone would not tell."""
+        if order.filename or response.status >= 300:
+            digest = _digest(response.body)
+            if digest != order.digest:
+                self._write(replace(order, digest=digest))
+                order.digest = digest
 
     def finish(self, order: Order, response: Response) -> None:
         place, key = self._outputs, order.output_key
         if response.status >= 300:
-            place, key = self._failures, order.failure_key
+            place, key = self._failures_of(order), order.failure_key
         place.write(key, io.BytesIO(response.body), response.content_type)
 
     def remove(self, request_id: str) -> None:
-        self._outputs.delete(self._folder + request_id)
+        _remove(self._outputs, self._folder + request_id)
 
     def progress(self, request_id: str) -> Progress:
         if not _ID.fullmatch(request_id):
             return Progress("unknown")
         # The record first, since it goes only after the result has come.
-        is_waiting, order = self._outputs.find(self._folder + request_id), Order({}, id=request_id)
+        record, order = self._outputs.find(self._folder + request_id), Order({}, id=request_id)
         if entry := self._outputs.find(order.output_key):
             return Progress("answered", self._outputs.read(entry.key) or b"", entry.modified)
         if self._failures.find(order.failure_key):
             return Progress("failed")
-        return Progress("waiting" if is_waiting else "unknown")
+        return Progress("waiting" if record and record.size else "unknown")
+
+    def _write(self, order: Order) -> None:
+        self._outputs.write(self._folder + order.id, io.BytesIO(order.as_record()))
+
+    def _failures_of(self, order: Order) -> Place:
+        """The place that the receipt named, though the config may have changed since."""
+        # Whoever can write to the bucket must not be able to aim a record at this node's disk.
+        is_trusted = order.failure.startswith("s3://") or "://" not in self._outputs.root
+        return self._place(order.failure) if order.failure and is_trusted else self._failures
+
+    def _place(self, address: str) -> Place:
+        return places.at(address, is_private=True, kms_key=self._settings.kms_key)
+
+
+def _require_inside(order: Order) -> None:
+    for key in (order.output_key, order.failure_key):
+        if not places.stays_inside(key) or _FOLDER in key.split("/"):
+            raise BadRequest("Filename and S3OutputPathExtension must stay below the output path.")
+
+
+def _holds(place: Place, key: str, order: Order) -> bool:
+    """A file whose name the caller chose may be an earlier request's, so its content decides."""
+    if not order.filename:
+        return bool(place.find(key))
+    return bool(order.digest and place.find(key)) and _digest(place.read(key)) == order.digest
+
+
+def _digest(content: bytes | None) -> str:
+    return hashlib.sha256(content or b"").hexdigest()
+
+
+def _remove(place: Place, key: str) -> None:
+    try:
+        place.delete(key)
+    except SourceError as error:
+        if not is_refusal(error):
+            raise
+        # AWS's policy for asynchronous endpoints lacks s3:DeleteObject. An empty record is done.
+        place.write(key, io.BytesIO())

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from ....configs import ModelArgs
-from ....configs.endpoint import DEFAULT_VARIANT, Endpoint, is_model, models_of
+from ....configs.endpoint import DEFAULT_VARIANT, Async, Endpoint, is_model, models_of
 from ....configs.errors import suggest
 from ....handlers import Request, RequestError, Response
 from ....handlers.errors import BadRequest, ModelNotFound, NotFound, TimedOut, Unavailable
@@ -20,7 +20,8 @@ from ...senders import Relay, Sender, whole
 from ..registry import ModelRegistry
 from . import copies
 from .backlog import Backlog
-from .capture import Capturer
+from .backlogs import Backlogs
+from .capture import Captures
 from .counts import Counts
 from .shadow import Shadower
 
@@ -40,19 +41,20 @@ class EndpointRouter:
         self._counts, self._copies = Counts(), Budget(copies.BUDGET_MB)
         self._strangers: set[str] = set()
         self._leaves = {name: models_of(name, endpoints) for name in endpoints}
-        self._capturers: dict[str, Capturer] = {}
+        captured = {name: each.capture for name, each in endpoints.items() if each.capture}
+        self._captures = Captures(captured, self._counts)
         self._shadowers: dict[str, Shadower] = {}
-        self._backlogs: dict[str, Backlog] = {}
         for name, each in endpoints.items():
-            if each.capture:
-                self._capturers[name] = Capturer(name, each.capture, self._counts)
             if each.shadow:
                 call = partial(self._call_shadow, name, each.shadow.model)
                 self._shadowers[name] = Shadower(name, each.shadow, call, self._counts)
-            if each.asynchronous:
-                self._backlogs[name] = Backlog(
-                    name, each.asynchronous, self._leaves[name], self, models, budget, self._counts
-                )
+
+        def start(name: str, settings: Async, is_current: bool) -> Backlog:
+            leaves = self._leaves.get(name, [name])
+            return Backlog(name, settings, leaves, self, models, budget, self._counts, is_current)
+
+        later = {name: each.asynchronous for name, each in endpoints.items() if each.asynchronous}
+        self._backlogs = Backlogs(later, start)
 
     async def invoke(self, name: str, sender: Sender, request: Request) -> Response:
         if name not in self.endpoints:
@@ -61,10 +63,16 @@ class EndpointRouter:
         return await self._call_endpoint(name, sender, request, wishes)
 
     async def accept(self, name: str, order: Order) -> Receipt:
-        return await (await self._backlog(name)).accept(order)
+        await self._require_asynchronous(name)
+        await self._backlogs.is_noted.wait()
+        return await self._backlogs.current[name].accept(order)
 
     async def progress(self, name: str, request_id: str) -> Progress:
-        return await (await self._backlog(name)).progress(request_id)
+        await self._require_asynchronous(name)
+        for backlog in self._backlogs.of(name):
+            if (found := await backlog.progress(request_id)).state != "unknown":
+                return found
+        return Progress("unknown")
 
     async def has_own_targets(self, name: str) -> bool:
         """Whether TargetModel is to be looked up within this name, and not on the whole server."""
@@ -78,7 +86,7 @@ class EndpointRouter:
 
     def max_body_mb(self, name: str | None = None) -> float:
         """The most that any model takes, or any of an endpoint's."""
-        names = self._leaves[name] if name else self._models.states
+        names = self._leaves.get(name, [name]) if name else self._models.states
         return max((self._info(each).max_body_mb for each in names), default=1)
 
     def describe(self, name: str) -> dict[str, Any]:
@@ -94,23 +102,23 @@ class EndpointRouter:
             "models": statuses,
             "lastError": " ".join(unknown) or self._counts.last_errors.get(name),
         }
-        if name in self._backlogs:
-            found["backlog"] = self._backlogs[name].size
+        if backlogs := self._backlogs.of(name):
+            found["backlog"] = sum(each.size for each in backlogs)
+            if problem := backlogs[0].lacking_right:
+                found |= {"status": "failed", "lastError": problem}
         return found
 
     async def close(self) -> None:
-        await asyncio.gather(*[each.close() for each in self._backlogs.values()])
-        await asyncio.gather(*[each.flush() for each in self._capturers.values()])
+        await asyncio.gather(self._backlogs.close(), self._captures.close())
 
-    async def _backlog(self, name: str) -> Backlog:
-        if name not in self._backlogs:
+    async def _require_asynchronous(self, name: str) -> None:
+        if name not in self._backlogs.current:
             if name not in self.endpoints:
                 await self._models.named(name)
             raise BadRequest(
                 f"{name} does not take InvokeEndpointAsync. Give an endpoint of that name the key "
                 "`async`, or use InvokeEndpoint."
             )
-        return self._backlogs[name]
 
     async def _call(
         self, owner: str, reference: str, sender: Sender, request: Request, wishes: Wishes
@@ -137,7 +145,7 @@ class EndpointRouter:
         variant, reference, wishes = self._choose(name, wishes)
         followers = [
             each
-            for each in (self._capturers.get(name), self._shadowers.get(name))
+            for each in (self._captures.capturers.get(name), self._shadowers.get(name))
             if each and request.method == "POST" and random.random() * 100 < each.percent
         ]
         copy = None

@@ -10,7 +10,6 @@ import boto3
 import psutil
 import pytest
 import yaml
-from rehost.deployments.deferred import Order
 from support import ASSETS, JSON, eventually, free_port, rehost, write
 from support.cluster import Client, Process, config, ingress, model
 
@@ -21,9 +20,13 @@ import sys
 import sagemaker
 from sagemaker.async_inference import WaiterConfig
 from sagemaker.predictor_async import AsyncPredictor
-predictor = AsyncPredictor(sagemaker.Predictor("slow", sagemaker.Session(default_bucket="models")), "name")
+from sagemaker.serializers import JSONSerializer
+session = sagemaker.Session(default_bucket="models")
+predictor = AsyncPredictor(sagemaker.Predictor("slow", session), "name")
 reply = predictor.predict_async(b"from the SDK", "s3://models/sdk/input")
 print(reply.get_result(WaiterConfig(max_attempts=200, delay=0.2)))
+predictor = AsyncPredictor(sagemaker.Predictor("labelled", session, JSONSerializer()), "name")
+print(predictor.predict_async({"n": 4}).get_result(WaiterConfig(max_attempts=200, delay=0.2)).decode())
 """
 CORTEX = {
     "cortex.yaml": """
@@ -63,6 +66,7 @@ class Server(Client):
             "slow": {"model": "puppet", "async": places},
             "small": {"model": "puppet", "async": places | {"max_backlog": 2}},
             "scaled": {"model": "scaled", "async": places},
+            "labelled": {"model": "later", "async": places},
             "nowhere": {"model": "puppet", "async": {"output": "s3://no-such-bucket/out"}},
         }
         scaling = {
@@ -154,7 +158,10 @@ def test_what_is_not_accepted(server):
         with pytest.raises(server.runtime.exceptions.ValidationError, match=message):
             server.hand_in({}, **more)
     with pytest.raises(server.runtime.exceptions.ServiceUnavailable, match="is not accepted"):
-        server.hand_in({}, "nowhere")
+        server.hand_in({}, "nowhere", InputLocation="s3://no-such-bucket/in")
+    assert server.get("/endpoints/nowhere").json["status"] == "failed"
+    with pytest.raises(server.runtime.exceptions.ClientError, match=r"AccessDenied.*async\.inputs"):
+        server.hand_in({}, InputLocation="s3://other-team/payroll.csv")
 
 
 def test_the_sdks_predictor(server):
@@ -162,7 +169,9 @@ def test_the_sdks_predictor(server):
     printed = subprocess.check_output(
         [ASSETS / "sdk2/bin/python", "-c", WITH_THE_SDK], env=env, text=True
     )
-    assert printed.splitlines()[-1] == "b'from the SDK'"
+    echoed, labelled = printed.splitlines()[-2:]
+    # That predictor gets a dict only if the request has the object's content type.
+    assert (echoed, json.loads(labelled)["half"]) == ("b'from the SDK'", 0.25)
 
 
 def test_the_backlog_is_bounded_and_lets_other_callers_pass(server, tmp_path):
@@ -214,6 +223,11 @@ def test_an_accepted_request_outlasts_the_replica_the_ingress_and_the_server(
             process.kill()
     if not victim:
         server.process.stop(signal.SIGKILL)
+        path = server.folder / "serve.yaml"  # Its output changes, too.
+        changed = yaml.safe_load(path.read_text())
+        slow = changed["applications"][0]["args"]["endpoints"]["slow"]
+        slow["async"] = {"output": "s3://models/async/elsewhere"}
+        path.write_text(yaml.safe_dump(changed))
         server.start()
     (tmp_path / "go").touch()
     assert list(map(server.result, receipts)) == [("OutputLocation", order) for order in orders]
@@ -226,14 +240,13 @@ def test_a_record_of_version_1_is_run_and_one_of_a_later_version_is_kept(server)
         "version": 1, "headers": {}, "input": None, "folder": "", "filename": None, "ttl_s": 1e10,
         "timeout_s": None, "id": name, "accepted_at": 1798000000.0, "owner": "gone",
     }  # fmt: skip
-    assert json.loads(Order({}).as_record()).keys() == head.keys()
-    for key, changes in [(name.replace("1", "2"), {"version": 2}), (name, {})]:
+    for key, changes in [(name.replace("1", "2"), {"version": 99}), (name, {})]:
         record = json.dumps(head | changes).encode() + b"\n[7]"
         server.s3.put_object(Bucket="models", Key=f"async/out/.pending/slow/{key}", Body=record)
     assert server.result({"OutputLocation": f"async/out/{name}.out", "FailureLocation": "none"})[
         1
     ] == [7]
     eventually(
-        lambda: "it has version 2" in (server.get("/endpoints/slow").json["lastError"] or "")
+        lambda: "it has version 99" in (server.get("/endpoints/slow").json["lastError"] or "")
     )
     eventually(lambda: server.records() == 1)

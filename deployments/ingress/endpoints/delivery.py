@@ -1,0 +1,61 @@
+"""Stores exactly one outcome for an asynchronous request, however often the store fails."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+
+from ....handlers import RequestError, Response
+from ....handlers.errors import summary
+from ...background import blocking
+from ...deferred import Order
+from .records import Records, Result, is_refusal
+
+PAUSES_S = (0.5, 1, 2, 4, 8)
+# The store refuses an answer this many times before its request is failed.
+_MAX_REFUSALS = 3
+# Results that are being tried again must leave the storage threads to other requests.
+_RETRIES_AT_ONCE = 4
+
+
+def pauses() -> Iterator[float]:
+    return itertools.chain(PAUSES_S, itertools.repeat(PAUSES_S[-1]))
+
+
+class Delivery:
+    def __init__(self, records: Records, report: Callable[[str], None]) -> None:
+        self._records, self._report = records, report
+        self._retrying = asyncio.Semaphore(_RETRIES_AT_ONCE)
+
+    async def deliver(
+        self, order: Order, response: Response, set_aside: Callable[[int], bool]
+    ) -> Result:
+        """`set_aside` frees the request's slot, if that many bytes may wait in memory."""
+        refusals, pauses_s, turn = 0, pauses(), nullcontext()
+        while True:
+            try:
+                async with turn:
+                    return await self._store(order, response)
+            except Exception as error:
+                refusals = refusals + 1 if is_refusal(error) else 0
+                problem = f"The result of {order.id} cannot be stored: {summary(error)}"
+            self._report(problem)
+            has_room, turn = set_aside(len(order.body) + len(response.body)), self._retrying
+            if refusals >= _MAX_REFUSALS and response.status < 300:
+                failure = Response.of_error(RequestError(problem), order.id)
+                try:
+                    async with turn:
+                        return await self._store(order, failure)
+                except Exception:
+                    # If the failure is refused too, the answer keeps its chance while it has room.
+                    response = response if has_room else failure
+            await asyncio.sleep(next(pauses_s))
+
+    async def _store(self, order: Order, response: Response) -> Result:
+        records, has_failed = self._records, response.status >= 300
+        # A write whose reply was lost may have taken effect, and must not get a rival.
+        if (has_failed or order.digest) and (stored := await blocking(records.result, order)):
+            return stored
+        await blocking(records.announce, order, response)
+        await blocking(records.finish, order, response)
+        return "failed" if has_failed else "answered"

@@ -1,0 +1,63 @@
+"""A server's memory of each `async.output` that it has used, since requests may wait there."""
+
+import io
+import json
+import logging
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+
+from ....configs.endpoint import Async
+from ....sources import SourceError, cache, places
+from ...cluster import ray_private
+
+log = logging.getLogger("rehost")
+
+Key = tuple[str, str]  # an endpoint's name, and its output
+Outputs = dict[Key, Async]
+
+_IN_CLUSTER = "async-outputs"
+
+
+class KnownOutputs:
+    """The cluster's copy outlasts a deploy, and each node's copy a restart. All of it blocks."""
+
+    def __init__(self) -> None:
+        self._on_disk: str | None = None
+
+    def update(self, current: Mapping[Key, Async], ended: Collection[Key]) -> Outputs:
+        """Two replicas may overwrite each other here, which their next updates repair."""
+        # Servers share a node's cache, and must never take each other's requests.
+        server = cache.digest(f"{ray_private.launch_folder()}:{ray_private.http_port()}")
+        in_cluster = ray_private.recall(_IN_CLUSTER)
+        known = _parsed(in_cluster)
+        if self._on_disk is None:
+            with suppress(SourceError):  # Where the cache is unusable, nothing was ever saved.
+                known = _parsed((_disk().read(server) or b"").decode()) | known
+        known = {key: each for key, each in known.items() if key not in ended} | dict(current)
+        text = _as_text(known)
+        if text != in_cluster:
+            ray_private.remember(_IN_CLUSTER, text)
+        if ended or text != (self._on_disk or ""):
+            try:
+                _disk().write(server, io.BytesIO(text.encode()))
+            except SourceError as error:
+                log.warning("async.output will not be remembered past a restart: %s", error)
+        self._on_disk = text
+        return known
+
+
+def _disk() -> places.Place:
+    return places.at(str(cache.folder("async-outputs")), is_private=True)
+
+
+def _as_text(outputs: Outputs) -> str:
+    """One line of JSON for each output."""
+    return "".join(
+        json.dumps({"endpoint": key[0], "async": outputs[key].model_dump(exclude_none=True)}) + "\n"
+        for key in sorted(outputs)
+    )
+
+
+def _parsed(text: str) -> Outputs:
+    lines = map(json.loads, text.splitlines())
+    return {(each["endpoint"], each["async"]["output"]): Async(**each["async"]) for each in lines}
