@@ -64,11 +64,10 @@ _callers: list[_Caller] = []
 
 
 def answer(handle: Callable[[Request], Response], request: Request, options: Options) -> Response:
-    caller = _Caller(request, options)
-    with _answering(caller):
+    with answering(request, options):
         response = handle(request)
     if isinstance(response.chunks, Iterator):
-        response.chunks = _streamed(response.chunks, caller)
+        response.chunks = _streamed(response.chunks, request, options)
     return response
 
 
@@ -78,16 +77,16 @@ def guard() -> None:
 
 
 @contextmanager
-def _answering(caller: _Caller) -> Iterator[None]:
-    _callers.append(caller)
+def answering(request: Request, options: Options) -> Iterator[None]:
+    _callers.append(caller := _Caller(request, options))
     try:
         yield
     finally:
         _callers.remove(caller)
 
 
-def _streamed(chunks: Iterator[bytes], caller: _Caller) -> Iterator[bytes]:
-    with _answering(caller):
+def _streamed(chunks: Iterator[bytes], request: Request, options: Options) -> Iterator[bytes]:
+    with answering(request, options):
         yield from chunks
 
 

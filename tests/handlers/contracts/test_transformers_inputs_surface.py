@@ -202,6 +202,17 @@ def test_an_endpoint_handler(load, tmp_path, places):
     assert model({"inputs": f"{places.url}/open/a.png"}).json == [16, 16]
 
 
+def test_the_toolkits_own_service(load, tmp_path, places):
+    code = """
+    from sagemaker_huggingface_inference_toolkit.handler_service import HuggingFaceHandlerService
+    class Service(HuggingFaceHandlerService): pass
+    """
+    tiny.captioner(write(tmp_path / "m", {"service.py": code}))
+    model = load(tmp_path / "m", env={"SAGEMAKER_HANDLER": "service"}, allow_inputs=places.open)
+    assert all(is_refused(model({"inputs": name})) for name in places.shut)
+    assert model({"inputs": f"{places.url}/open/a.png"}).status == 200
+
+
 def test_sound_in_a_worker(spawn, tmp_path, places):
     import transformers as t
 
