@@ -221,7 +221,8 @@ def test_an_endpoint_handler(load, tmp_path):
     assert model(method="GET", path="/health").status == 200
 
 
-def test_code_from_the_hub_needs_trust(load, tmp_path, monkeypatch):
+def test_code_from_the_hub_needs_trust(monkeypatch, load, tmp_path):
+    # `monkeypatch` comes first so that it ends last. Unloading puts back the variable that it set.
     from huggingface_hub import constants
 
     code = "def model_fn(d): pass\ndef predict_fn(data, model): return 1"
