@@ -92,7 +92,7 @@ class Batch(Settings):
     max_size: PositiveInt | None = None
     max_wait_ms: NonNegativeFloat = 0
     merge: bool = False
-    retry: bool = False
+    retry: bool | None = None
 
 
 class MultiModel(Settings):

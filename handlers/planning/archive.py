@@ -20,7 +20,7 @@ class BatchOptions:
     max_size: int | None
     max_wait_ms: float
     merge: bool
-    retry: bool = False
+    retry: bool | None = None
 
 
 @dataclass(frozen=True)

@@ -57,18 +57,20 @@ def as_decoder(name: str, hook: Hook, passing: tuple[type, ...] = _NOT_THE_CALLE
 
 def one_at_a_time(predict_batch: Hook, batch: BatchOptions, context: Context) -> Hook:
     """A `predict_fn` whose concurrent calls reach `predict_batch_fn` together."""
+    # This hook is rehost's own, and a script that defines it accepts that a failed batch is halved.
+    retry = batch.retry is not False
 
     def run(calls: list[tuple[Any, Any, Exchange]]) -> Any:
         items = [item for item, _, _ in calls]
         context.stand_for([exchange for _, _, exchange in calls])
-        if batch.retry and len(items) > 1:  # The hook may edit its items before it fails.
+        if retry and len(items) > 1:  # The hook may edit its items before it fails.
             items = copy.deepcopy(items)
         results = predict_batch(items, calls[0][1])
         if isinstance(results, (str, bytes, dict)) or not hasattr(results, "__len__"):
             raise Miscounted("predict_batch_fn must return a list with one result an item.")
         return results
 
-    batched = BatchedCall(run, batch.max_size or DEFAULT_MAX_ROWS, retry=batch.retry)
+    batched = BatchedCall(run, batch.max_size or DEFAULT_MAX_ROWS, retry=retry)
     return lambda item, model: batched((item, model, context.request_processor[0]))
 
 

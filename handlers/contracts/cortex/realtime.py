@@ -39,7 +39,8 @@ class RealtimeHandler(Handler):
             self.batching = f"server-side: up to {size} rows share a call of the model"
         else:
             self.batched = True
-            self._lists = BatchedCall(self._predict_lists, size, retry=archive.options.batch.retry)
+            retry = bool(archive.options.batch.retry)
+            self._lists = BatchedCall(self._predict_lists, size, retry=retry)
             self.batching = f"server-side: the predictor gets lists of up to {size}"
         after = predictor.post_predict.names if predictor.post_predict else frozenset()
         self._wanted = {verb: method.names | after for verb, method in predictor.methods.items()}

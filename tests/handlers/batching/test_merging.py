@@ -69,15 +69,17 @@ def test_predict_batch_fn_sees_each_item_once(script):
     assert model("1").json == [1, 3, 0, 1]
 
 
-def test_predict_batch_fn_takes_lists_and_with_retry_a_bad_item_fails_alone(script):
+def test_predict_batch_fn_takes_lists_and_a_bad_item_fails_alone(script):
     code = """
         def model_fn(d): return 12
         def predict_batch_fn(items, model): return [[model // int(item), len(items)] for item in items]
     """
-    model = script(code, batch={"retry": True})
+    model = script(code)
     assert [a.json for a in model.together([request("3"), request("4")])] == [[4, 2], [3, 2]]
     good, bad = model.together([request("3"), request("0")])
     assert (good.json, bad.status) == ([4, 1], 500)
+    once = script(code, batch={"retry": False})
+    assert [each.status for each in once.together([request("3"), request("0")])] == [500, 500]
 
 
 def test_predict_batch_fn_has_each_items_context_and_may_exit(script):
@@ -87,7 +89,7 @@ def test_predict_batch_fn_has_each_items_context_and_may_exit(script):
             if 0 in items: raise SystemExit
             return [[context.get_request_header(n, "who")] for n in range(len(items))]
     """
-    model = script(code, batch={"retry": True})
+    model = script(code)
     a, b, c = (request(str(n), headers={"who": who}) for n, who in [(1, "a"), (2, "b"), (0, "c")])
     assert [each.json for each in model.together([a, b])] == [["a"], ["b"]]
     good, bad = model.together([a, c])
