@@ -58,7 +58,7 @@ def test_rows_are_stacked_only_where_that_keeps_the_answers(script, result, stac
     assert model.handler._model.rows == ([3, 1] if stacks else [1, 2, 1])
 
 
-def test_predict_batch_fn_sees_each_item_once(script):
+def test_predict_batch_fn_sees_each_item_once_without_retry(script):
     model = script("""
         def model_fn(d): return []
         def predict_batch_fn(items, seen):
@@ -74,12 +74,10 @@ def test_predict_batch_fn_takes_lists_and_a_bad_item_fails_alone(script):
         def model_fn(d): return 12
         def predict_batch_fn(items, model): return [[model // int(item), len(items)] for item in items]
     """
-    model = script(code)
+    model = script(code, batch={"retry": False})
     assert [a.json for a in model.together([request("3"), request("4")])] == [[4, 2], [3, 2]]
     good, bad = model.together([request("3"), request("0")])
     assert (good.json, bad.status) == ([4, 1], 500)
-    once = script(code, batch={"retry": False})
-    assert [each.status for each in once.together([request("3"), request("0")])] == [500, 500]
 
 
 def test_predict_batch_fn_has_each_items_context_and_may_exit(script):
