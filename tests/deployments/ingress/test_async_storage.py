@@ -18,7 +18,7 @@ from support.faulty_s3 import FaultyS3
 from support.ingress_alone import IngressAlone
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def storage(s3):
     with FaultyS3() as storage:
         yield storage
@@ -29,6 +29,8 @@ def ingress(storage, monkeypatch, tmp_path):
     ingress = IngressAlone(monkeypatch, tmp_path)
     yield ingress
     ingress.kill(storage.heal)
+    storage.heal()
+    storage.calls.clear()
 
 
 @pytest.fixture
@@ -277,7 +279,7 @@ def test_a_record_of_version_1_is_answered(ingress, root, s3):
 @pytest.mark.parametrize("filename", [None, "named"])
 @pytest.mark.parametrize("fails_first", [False, True])
 @pytest.mark.parametrize(
-    "step", ["GET .pending/e/[0-9a-f]", "PUT /(out|failed)/[^.]", "DELETE e/[0-9a-f]"]
+    "step", ["GET .pending/e/[0-9a-f]", "PUT /(out|failed)/[^.]", "DELETE /e/[0-9a-f]"]
 )
 def test_a_kill_at_each_step_leaves_one_outcome(
     ingress, storage, root, s3, outcomes, step, fails_first, filename

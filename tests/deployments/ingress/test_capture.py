@@ -25,7 +25,7 @@ sys.stdin.read()
 """
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def storage(s3):
     with FaultyS3() as storage:
         yield storage
@@ -36,6 +36,8 @@ def ingress(storage, monkeypatch, tmp_path):
     ingress = IngressAlone(monkeypatch, tmp_path)
     yield ingress
     ingress.kill(storage.heal)
+    storage.heal()
+    storage.calls.clear()
 
 
 @pytest.fixture
