@@ -59,12 +59,13 @@ def test_rows_are_stacked_only_where_that_keeps_the_answers(script, result, stac
 
 
 def test_predict_batch_fn_sees_each_item_once_without_retry(script):
-    model = script("""
+    code = """
         def model_fn(d): return []
         def predict_batch_fn(items, seen):
             seen += map(int, items)
             return [[1 // int(item), *seen] for item in items]
-    """)
+    """
+    model = script(code, batch={"retry": False})
     assert [a.status for a in model.together([request("3"), request("0")])] == [500, 500]
     assert model("1").json == [1, 3, 0, 1]
 
@@ -74,7 +75,7 @@ def test_predict_batch_fn_takes_lists_and_a_bad_item_fails_alone(script):
         def model_fn(d): return 12
         def predict_batch_fn(items, model): return [[model // int(item), len(items)] for item in items]
     """
-    model = script(code, batch={"retry": False})
+    model = script(code)
     assert [a.json for a in model.together([request("3"), request("4")])] == [[4, 2], [3, 2]]
     good, bad = model.together([request("3"), request("0")])
     assert (good.json, bad.status) == ([4, 1], 500)
