@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -23,7 +23,7 @@ _MAX_REPLY_MB = 1024
 _CRASHED, _HUNG = 502, 504
 # A model is hopeless once it has lost this many workers in a row, on this many files. Beyond that,
 # each restart waits for many seconds.
-_HOPELESS_LOSSES, _HOPELESS_FILES = 8, 3
+_HOPELESS_LOSSES, _HOPELESS_FILES = 8, 2
 
 
 @dataclass(slots=True)
@@ -116,21 +116,28 @@ class Scorer:
         return sum(model.pool.restarts for model in self._models) - self._restarts_at_answer
 
     async def _output(self, piece: Piece, group: list[Record]) -> bytes:
-        send = partial(self._reply, piece, group[0].number)
-        reply, retries = await send(group), self._job.max_retries
+        reply = await self._reply(piece, group[0].number, group, is_alone=False)
         if reply.status >= 300:
-            # A crash fails all that the worker had begun, so only a request alone shows the cause.
-            async with self._one_at_a_time if reply.status == _CRASHED else nullcontext():
-                while reply.status >= 500 and retries and self._losses <= self._job.max_retries:
-                    reply, retries = await send(group), retries - 1
+            # A crash or a failed batch takes other requests with it, so each is tried again alone.
+            send = partial(self._reply, piece, group[0].number, is_alone=True)
+            async with self._one_at_a_time:
+                for tries in range(self._job.max_retries):
+                    if reply.status < 500 or (tries and self._losses > self._job.max_retries):
+                        break
+                    reply = await send(group)
                 if reply.status >= 300:
                     raise await _culprit(group, reply, send)
         return self._processing.output(group, piece.layout, reply)
 
-    async def _reply(self, piece: Piece, line: int, group: list[Record]) -> Response:
+    async def _reply(
+        self, piece: Piece, line: int, group: list[Record], is_alone: bool
+    ) -> Response:
         """`line` is the first one that the request could show to be at fault."""
 
-        def require_wanted() -> None:
+        async def wait_for_turn() -> None:
+            if not is_alone and self._one_at_a_time.locked():
+                async with self._one_at_a_time:
+                    pass
             if self._is_hopeless or (piece.failure and piece.failure[1] < line):
                 raise _Unwanted
 
@@ -139,7 +146,7 @@ class Scorer:
             accept = self._processing.accept if model is self._models[-1] else None
             named = {"content-type": reply.content_type, "accept": accept}
             headers = {name: value for name, value in named.items() if value}
-            reply = await _call(model, reply.body, headers, require_wanted)
+            reply = await _call(model, reply.body, headers, wait_for_turn)
             if reply.status >= 300:
                 break
         if reply.status >= 500 and (reply.status in (_CRASHED, _HUNG) or self._cannot_reload):
@@ -187,11 +194,14 @@ async def _culprit(
 
 
 async def _call(
-    model: RunningModel, body: bytes, headers: dict[str, str], require_wanted: Callable[[], None]
+    model: RunningModel,
+    body: bytes,
+    headers: dict[str, str],
+    wait_for_turn: Callable[[], Awaitable[None]],
 ) -> Response:
     """A request that had not begun is not to blame, and is sent again."""
     while True:
-        require_wanted()
+        await wait_for_turn()
         relay = Relay(b"")
         try:
             reply = await relay.exchange(Request(body, headers), model.queue.submit)

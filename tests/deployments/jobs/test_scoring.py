@@ -67,6 +67,26 @@ def test_a_model_that_crashes_on_every_record_stops_with_the_file(scorer):
     assert (bool(score(["crash"] * 5000)[0].failure), pool.restarts) == (True, 3)
 
 
+def test_single_records_do_not_each_wait_for_a_crash(scorer):
+    score, pool = scorer(batch_strategy="SingleRecord")
+    assert (score(["crash"] * 5000)[0].failure[1:], pool.restarts <= 9) == ((1, 1), True)
+
+
+def test_records_that_share_a_failed_batch_are_not_blamed(spawn, tmp_path):
+    code = """
+        def handle(data, context):
+            return data and [str(int(bytes(each["body"]))) for each in data]
+    """
+    manifest = '{"runtime": "python", "model": {"modelName": "m", "handler": "service:handle"}}'
+    folder = write(tmp_path, {"service.py": code, "MAR-INF/MANIFEST.json": manifest})
+    model = spawn(folder, workers=1, batch={"max_size": 8})
+    job = {"input": "in", "output": "out", "split_type": "Line", "batch_strategy": "SingleRecord"}
+    pieces = [Piece(0, b"1\n2\nseven\n4\n"), Piece(1, b"5\n6\n")]
+    model.run(Scorer([model.running], Transform.parse(job)).score(pieces)).result(100)
+    message, *lines = pieces[0].failure
+    assert ("seven" in message, lines, pieces[1].data) == (True, [3, 3], b"56")
+
+
 def test_it_stops_the_job_once_it_has_crashed_on_several_files(scorer):
     score, pool = scorer(batch_strategy="SingleRecord")
     pieces = score(*[["crash"] * 5] * 200)
