@@ -21,10 +21,7 @@ WORKDIR /home/rehost
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 EXPOSE 8000
 
-# Captured records wait here until they are sent, so a volume keeps them through a restart.
-RUN mkdir -m 700 -p .cache/rehost
-VOLUME /home/rehost/.cache/rehost
-
+# Captured records wait in ~/.cache/rehost until they are sent, so give that folder a volume.
 # Callers outside the container are refused, unless it has REHOST_API_KEY or REHOST_ALLOW_ANONYMOUS=1.
 # The command is what to serve: archives, S3 addresses, or a Serve config.
 ENTRYPOINT ["rehost", "serve", "--host", "0.0.0.0"]

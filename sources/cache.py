@@ -216,27 +216,42 @@ def evict() -> None:
 
 def with_room(work: Callable[[], Result]) -> Result:
     """Repeats `work` for as long as it finds the disk full and room can be made."""
+    removed: set[Path] = set()
     while True:
         try:
             return work()
         except Exception as error:
-            make_room_after(error)
+            make_room_after(error, removed)
 
 
-def make_room_after(error: Exception) -> None:
-    """Raises `error` unless a full disk caused it, and `DiskFull` if nothing can be removed."""
+def make_room_after(error: Exception, removed: set[Path]) -> None:
+    """Raises `error` unless a full disk caused it, and `DiskFull` if nothing can be removed.
+
+    `removed` gathers what went for one piece of work. That work may make an entry again, such as
+    the installer's downloads, and removing it a second time gains nothing.
+    """
     # By its text, since it may come from the installer or from a worker.
     is_full = any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
-    if not is_full or isinstance(error, DiskFull):
+    if not is_full or isinstance(error, DiskFull) or _names_another_disk(str(error)):
         raise error
     entries = _entries()
     # How much is needed is unknown. Taking a quarter each time keeps the repeats few.
-    if not _remove_oldest(entries, max(sum(size for _, size, _ in entries) / 4, 1)):
+    wanted_bytes = max(sum(size for _, size, _ in entries) / 4, 1)
+    gone = _remove_oldest([each for each in entries if each[2] not in removed], wanted_bytes)
+    removed |= gone
+    if not gone:
         raise DiskFull(
             f"{str(error).rstrip('.')}. The cache has nothing unused left to remove. Free some "
             "space, or set REHOST_CACHE to a folder on a larger disk."
         ) from None
     log.warning("The disk is full, so unused entries of the cache were removed.")
+
+
+def _names_another_disk(message: str) -> bool:
+    """A worker's /tmp and its container's folders are on the cache's disk, whatever their names."""
+    named = [Path(path) for path in re.findall(r"'(/(?!tmp\b|opt/|mnt/project)[^']+)'", message)]
+    existing = [next(filter(os.path.exists, path.parents), path.root) for path in named]
+    return bool(named) and all(os.stat(each).st_dev != folder().stat().st_dev for each in existing)
 
 
 def _entries() -> list[tuple[float, int, Path]]:
@@ -245,19 +260,20 @@ def _entries() -> list[tuple[float, int, Path]]:
     return sorted((0, 0, p) if p.name == "partial" else (*_measured(p), p) for p in paths)
 
 
-def _remove_oldest(entries: list[tuple[float, int, Path]], wanted_bytes: float) -> bool:
-    """Says whether any could be removed. A `partial` whose home is not locked was abandoned."""
-    pinned, has_removed = _pinned(), False
+def _remove_oldest(entries: list[tuple[float, int, Path]], wanted_bytes: float) -> set[Path]:
+    """Returns those that could be removed. A `partial` whose home is not locked was abandoned."""
+    pinned, removed = _pinned(), set()
     for _, size, path in entries:
         if wanted_bytes <= 0:
             break
         home = os.open(path.parent, os.O_RDONLY)
         try:
             if _entry_name(path) not in pinned and try_lock(home) and _remove_if_unused(path):
-                wanted_bytes, has_removed = wanted_bytes - size, True
+                wanted_bytes -= size
+                removed.add(path)
         finally:
             os.close(home)
-    return has_removed
+    return removed
 
 
 def _lacking_spare() -> float:

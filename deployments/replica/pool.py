@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Protocol
 
 from ...configs import LoadError, ModelArgs
@@ -122,11 +123,12 @@ class WorkerPool:
         await self._launcher.close()
 
     async def _load(self) -> tuple[Worker, protocol.Ready]:
+        removed: set[Path] = set()
         while True:
             try:
                 return await self._load_once()
             except (LoadError, OSError) as error:
-                await asyncio.to_thread(cache.make_room_after, error)
+                await asyncio.to_thread(cache.make_room_after, error, removed)
 
     async def _load_once(self) -> tuple[Worker, protocol.Ready]:
         worker, limit_s = None, self._args.load_timeout_s

@@ -1,3 +1,4 @@
+import errno
 import os
 import subprocess
 import sys
@@ -162,3 +163,28 @@ def test_on_a_full_disk_a_multi_model_replica_unloads_to_serve_every_archive(tmp
             assert len(models.description["multiModel"]["loaded"]) < 4
     """
     on_a_small_disk(tmp_path, code)
+
+
+def test_an_install_that_never_fits_ends():
+    tries = []
+
+    def install(folder):
+        tries.append(folder)
+        assert len(tries) < 10
+        with cache.downloads() as downloads:
+            (downloads / "wheel").write_bytes(bytes(1000))
+        raise SourceError("Failed to extract torch: No space left on device (os error 28).")
+
+    with pytest.raises(cache.DiskFull, match="nothing unused left"):
+        cache.cached("environment", "1", install)
+
+
+def test_another_full_disk_costs_the_cache_nothing():
+    def write():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), "/dev/shm/tensor")
+
+    get("a")
+    cache.release()
+    with pytest.raises(OSError, match="/dev/shm/tensor"):
+        cache.with_room(write)
+    assert kept("a") == "a"

@@ -9,7 +9,7 @@ from functools import partial
 
 from ....configs.endpoint import Async
 from ....handlers import Request, RequestError, Response
-from ....handlers.errors import BadRequest, TimedOut, Unavailable, summary
+from ....handlers.errors import BadRequest, ModelNotFound, TimedOut, Unavailable, summary
 from ....sources import SourceError, places
 from ...background import blocking, spawn
 from ...budget import Budget, Hold
@@ -60,6 +60,7 @@ class Backlog:
         self._owners: dict[str, str | None] = {}  # of the others' records; None if unreadable
         self._changed, self._rights_tried = asyncio.Event(), asyncio.Event()
         self._busy_at = time.monotonic()
+        self._is_current = is_current
         self.lacking_right: str | None = None
         self._tasks = {spawn(self._dispatch()), spawn(self._keep_sweeping())}
         if is_current:
@@ -266,6 +267,8 @@ class Backlog:
 
     async def _adopt_orphans(self) -> None:
         """Of the ingress's replicas, the eldest takes over from those that have gone."""
+        if not (self._is_current or await self._has_models()):
+            return  # Its requests are another server's by now, or wait for the name to come back.
         listed = await blocking(lambda: list(self._records.ids()))
         if listed:
             self._busy_at = time.monotonic()
@@ -281,6 +284,14 @@ class Backlog:
             owner = self._owners.get(request_id)
             if owner is not None and owner not in living - {peers.own_id()}:
                 self._enqueue(request_id, True)
+
+    async def _has_models(self) -> bool:
+        try:
+            for model in self._leaves:
+                await self._models.named(model)
+        except ModelNotFound:
+            return False
+        return True
 
     async def _find_owner(self, request_id: str) -> None:
         try:

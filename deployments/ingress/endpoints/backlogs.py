@@ -8,7 +8,7 @@ from ....configs.endpoint import Async
 from ....handlers.errors import summary
 from ...background import blocking, spawn
 from .backlog import Backlog
-from .outputs import Key, KnownOutputs
+from .outputs import Key, KnownOutputs, key_of
 
 log = logging.getLogger("rehost")
 
@@ -23,7 +23,7 @@ class Backlogs:
     ) -> None:
         self.current = {name: start(name, each, True) for name, each in settings.items()}
         self._former: dict[Key, Backlog] = {}
-        self._settings = {(name, each.output): each for name, each in settings.items()}
+        self._settings = {key_of(name, each): each for name, each in settings.items()}
         self._start, self._known = start, KnownOutputs()
         # No request is accepted before the first try to remember its output.
         self.is_noted = asyncio.Event()

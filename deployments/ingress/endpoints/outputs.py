@@ -46,6 +46,11 @@ class KnownOutputs:
         return known
 
 
+def key_of(name: str, settings: Async) -> Key:
+    """With or without a final slash it is one place, which two backlogs must not both work on."""
+    return name, settings.output.rstrip("/")
+
+
 def _disk() -> places.Place:
     return places.at(str(cache.folder("async-outputs")), is_private=True)
 
@@ -60,4 +65,5 @@ def _as_text(outputs: Outputs) -> str:
 
 def _parsed(text: str) -> Outputs:
     lines = map(json.loads, text.splitlines())
-    return {(each["endpoint"], each["async"]["output"]): Async(**each["async"]) for each in lines}
+    found = [(each["endpoint"], Async(**each["async"])) for each in lines]
+    return {key_of(name, settings): settings for name, settings in found}

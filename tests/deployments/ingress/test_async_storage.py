@@ -11,7 +11,7 @@ from contextlib import suppress
 import pytest
 from rehost.configs import ConfigError, IngressArgs
 from rehost.deployments.ingress.endpoints import backlogs
-from rehost.handlers.errors import BadRequest, Forbidden, Unavailable
+from rehost.handlers.errors import BadRequest, Forbidden, ModelNotFound, Unavailable
 from rehost.sources import places
 from support import eventually
 from support.faulty_s3 import FaultyS3
@@ -230,6 +230,36 @@ def test_a_changed_config_strands_nothing(ingress, root, ended, monkeypatch, tmp
     }
     ingress.start(changed[new])
     assert list(map(ended, receipts)) == [(b"1", None), (None, b"fail")]
+
+
+def test_requests_of_a_name_that_has_gone_wait_for_it(ingress, root, ended, outcomes, monkeypatch):
+    asked = []
+
+    async def named(name):
+        asked.append(name)
+        raise ModelNotFound("There is no such model.")
+
+    ingress.model.is_open = False
+    ingress.start(endpoint(f"{root}/a"))
+    receipt = ingress.accept(b"1")
+    ingress.kill()
+    ingress.model.is_open = True
+    with monkeypatch.context() as gone:
+        gone.setattr(ingress.model, "named", named)
+        ingress.start({})
+        eventually(lambda: len(asked) > 3, 20)
+        assert outcomes(receipt) == (None, None)
+        ingress.kill()
+    ingress.start(endpoint(f"{root}/a"))
+    assert ended(receipt) == (b"1", None)
+
+
+def test_a_final_slash_makes_no_second_backlog(ingress, root, ended):
+    ingress.start(endpoint(f"{root}/a"))
+    assert ended(ingress.accept(b"0")) == (b"0", None)
+    ingress.start(endpoint(f"{root}/a/"))
+    assert ended(ingress.accept(b"1")) == (b"1", None)
+    assert len(ingress.router._backlogs.of("e")) == 1
 
 
 def test_another_servers_output_is_left_alone_and_an_empty_one_is_forgotten(
