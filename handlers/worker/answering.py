@@ -17,7 +17,7 @@ from ..batching.scheduler import Scheduler, give_way
 from ..errors import MethodNotAllowed, NotFound, RequestError, as_request_error
 from ..exiting import exit_on
 from ..interface import OPENAI_PATHS, Handler, Request, Response
-from . import device, protocol, repairs
+from . import device, in_flight, protocol, repairs
 from .protocol import Begun, Broken, Chunk, Finished, Message, Responded, StreamEnded, Submit
 
 log = logging.getLogger("rehost")
@@ -133,6 +133,7 @@ def _announce(calls: Sequence[Call]) -> None:
 
 def _respond(handler: Handler, call: Call) -> None:
     last: list[Message] = []  # These share one write with `Finished`.
+    in_flight.requests[id(call)] = call.request
     try:
         if call.cancelled:
             return
@@ -157,6 +158,7 @@ def _respond(handler: Handler, call: Call) -> None:
         else:
             last.append(head)
     finally:
+        del in_flight.requests[id(call)]
         call.send(*last, *([] if call.afterwards else _closing(call)))
 
 

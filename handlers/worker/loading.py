@@ -23,7 +23,7 @@ from ..jobs import Jobs
 from ..metrics import Metrics
 from ..planning.archive import MODEL, Archive, Options
 from ..planning.launch import SHARED_FOLDER_VARIABLE, Launch
-from . import device, imports, repairs, usercode
+from . import device, imports, in_flight, repairs, usercode
 from .placement import Placement
 
 log = logging.getLogger("rehost")
@@ -62,6 +62,7 @@ def load(
     handler, reasons = None, []
     try:
         archive, workspace = _move_in(launch, folder, not_mounted)
+        in_flight.options = archive.options
         loader = import_module(f"..contracts.{recipe.loader}", __package__)
         with repairs.loading(plan, archive), imports.rarely_collecting():
             handler = loader.load(archive, archive.located(recipe.script), placement, workspace)

@@ -93,7 +93,6 @@ class Context(Partial):
         manifest: dict[str, Any] | None = None,
         batch_size: int = 1,
     ) -> None:
-        self.rehost_options = archive.options  # for the toolkits' stand-ins, which get only this
         self.model_name = placement.name
         self.manifest = manifest or {"model": {"modelName": placement.name}}
         self.model_yaml_config: dict[str, Any] = {}

@@ -25,7 +25,7 @@ from ..container import guess
 from ..container.defaults import Defaults
 from ..container.handler import ScriptHandler
 from ..container.process import enter_container
-from . import bounds, download, named_inputs, payloads, settings
+from . import bounds, download, payloads, settings
 
 _SCRIPT = "code/inference.py"
 _NO_CSV = ("zero-shot-classification", "table-question-answering")
@@ -36,7 +36,6 @@ def load(
     archive: Archive, script: Path | None, placement: Placement, workspace: Workspace
 ) -> Handler:
     enter_container(archive, script, placement)
-    named_inputs.guard()
     defaults = HuggingFaceDefaults(archive, placement)
     defaults.model_dir = download.model_dir(archive, workspace, runs_code=bool(script))
     remote = defaults.model_dir / _SCRIPT
@@ -57,7 +56,7 @@ class _Handler(ScriptHandler):
 
     def handle(self, request: Request) -> Response:
         if not request.path:
-            return named_inputs.answer(super().handle, request, self._defaults.archive.options)
+            return super().handle(request)
         from . import openai
 
         return openai.answer(request, self._model, self._defaults.model_dir)

@@ -19,7 +19,7 @@ from ...planning.archive import Archive
 from ...worker import usercode
 from ...worker.placement import Placement
 from ..container.process import enter_container
-from . import named_inputs, payloads, settings
+from . import payloads, settings
 
 _AUDIO_TASKS = ("automatic-speech-recognition", "audio-classification")
 _JSON_OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
@@ -30,7 +30,6 @@ def load(
 ) -> Handler:
     assert script
     enter_container(archive, script, placement)
-    named_inputs.guard()
     return EndpointAdapter(script, archive)
 
 
@@ -41,7 +40,6 @@ class EndpointAdapter(Handler):
         module = usercode.import_file(script)
         self._name = settings.endpoint_class(script)
         self._endpoint = getattr(module, self._name)(str(archive.root))
-        self._options = archive.options
         self._takes_audio = archive.env.get("HF_TASK") in _AUDIO_TASKS
         self._speedup = acceleration.accelerate(self._endpoint, archive.options, module)
         if self._speedup.merging:
@@ -53,9 +51,6 @@ class EndpointAdapter(Handler):
     def handle(self, request: Request) -> Response:
         if request.path == "/health":
             return Response(b"Ok", "text/plain")
-        return named_inputs.answer(self._predict, request, self._options)
-
-    def _predict(self, request: Request) -> Response:
         timing.stage("decode")
         data = payloads.decode(request.body, request.content_type)
         if not isinstance(data, dict) or not {"inputs", "instances"} & data.keys():

@@ -1,31 +1,31 @@
 """Keeps transformers from opening a file or a URL that a caller names, outside `allow_inputs`.
 
 Only a pipeline knows which of its inputs is an image and which is text, so the guards are on the
-functions that load. A name that is not in the request is the script's own, and is left alone.
+functions that load, under any contract. A name that is not in the request is the script's own, and
+is left alone.
 """
 
 from __future__ import annotations
 
+import csv
 import inspect
 import io
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property, partial, wraps
+from contextlib import ExitStack, suppress
+from functools import partial, wraps
 from types import ModuleType
 from typing import Any
 from urllib.parse import unquote_plus
 
 import numpy as np
 
-from ...codecs import media, text
+from ...codecs import arrays, media, text
 from ...errors import BadRequest, RequestError
-from ...interface import Request, Response
-from ...planning.archive import Options
-from ...worker import imports
-from . import payloads
+from ...interface import Request
+from ...worker import imports, in_flight
 from .allowed import Allowed, refusal
 
 _BASE64 = re.compile(r"(data:[^,]*,)?[\w+/=\s-]*", re.ASCII)
@@ -41,53 +41,26 @@ _PARAMETERS = {
 }
 
 
-class _Caller:
-    def __init__(self, request: Request, options: Options) -> None:
-        self._request, self.options = request, options
-
-    @cached_property
-    def texts(self) -> set[str]:
-        """The request is decoded anew, since a script may have changed what it was given."""
-        body, kind = self._request.body, self._request.content_type
-        found = {body.decode(errors="replace"), unquote_plus(self._request.query)}
-        with suppress(RequestError):
-            is_table = media.essence(kind) in (media.CSV, media.NPY)
-            found.update(_texts((payloads.decode if is_table else text.read_json)(body, kind)))
-        return found
-
-    def sent(self, value: str) -> bool:
-        return value in self.texts or any(value in each for each in self.texts)
-
-
-# All who are being answered, since a batch or a script's thread may load for any of them.
-_callers: list[_Caller] = []
-
-
-def answer(handle: Callable[[Request], Response], request: Request, options: Options) -> Response:
-    with answering(request, options):
-        response = handle(request)
-    if isinstance(response.chunks, Iterator):
-        response.chunks = _streamed(response.chunks, request, options)
-    return response
-
-
 def guard() -> None:
     for module, functions in _LOADERS.items():
         imports.after_import(f"transformers.{module}", partial(_guard_module, functions))
 
 
-@contextmanager
-def answering(request: Request, options: Options) -> Iterator[None]:
-    _callers.append(caller := _Caller(request, options))
-    try:
-        yield
-    finally:
-        _callers.remove(caller)
-
-
-def _streamed(chunks: Iterator[bytes], request: Request, options: Options) -> Iterator[bytes]:
-    with answering(request, options):
-        yield from chunks
+def _sent_texts(request: Request) -> Iterator[str]:
+    """The request is decoded anew, since a script may have changed what it was given."""
+    body, kind = request.body.decode(errors="replace"), media.essence(request.content_type)
+    yield from (body, unquote_plus(request.query))
+    with suppress(RequestError, csv.Error):
+        if kind == media.FORM:
+            yield unquote_plus(body)
+        if kind == media.CSV:
+            yield from _texts(
+                list(csv.reader(io.StringIO(text.decode(request.body, request.content_type))))
+            )
+        elif kind == media.NPY:
+            yield from _texts(arrays.from_npy(request.body))
+        else:
+            yield from _texts(text.read_json(request.body, request.content_type))
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -102,8 +75,12 @@ def _texts(value: Any) -> Iterator[str]:
 
 def _rules_for(value: Any) -> Allowed | None:
     """None unless the value is a text that a caller sent."""
-    callers = list(_callers) if isinstance(value, str) else []
-    return next((Allowed(each.options) for each in callers if each.sent(value)), None)
+    requests = list(in_flight.requests.values()) if isinstance(value, str) else []
+    # The raw bodies come first, which usually spares decoding any.
+    is_sent = any(value.encode(errors="replace") in request.body for request in requests) or any(
+        value in each for request in requests for each in _sent_texts(request)
+    )
+    return Allowed(in_flight.options) if is_sent and in_flight.options else None
 
 
 # Each guard gets the function to call with what is to be loaded, and the value that was given.

@@ -14,7 +14,7 @@ from ...codecs import media, text
 from ..container import entry, hooks
 from ..container.partial import Partial, modules
 from ..sagemaker.toolkit import CONTENT_TYPES, Environment
-from . import named_inputs, payloads, settings
+from . import payloads, settings
 from .defaults import build_pipeline
 
 _STEPS = {
@@ -60,7 +60,6 @@ class HuggingFaceHandlerService(Partial):
         self.model = self.context = self.manifest = self.error = None
         self.model_dir, self.device, self.batch_size = os.getcwd(), -1, 1
         self.environment = Environment()
-        named_inputs.guard()
 
     def get_device(self) -> int:
         return 0 if _is_gpu_available() else -1
@@ -89,9 +88,7 @@ class HuggingFaceHandlerService(Partial):
             accept = context.get_request_header(index, "accept")
             accept = media.JSON if accept in (None, "", "*/*") else accept
             body = text.decode(body) if kind in (media.JSON, media.CSV) else body
-            request = context.request_processor[index].request
-            with named_inputs.answering(request, context.rehost_options):
-                results.append(self.transform_fn(self.model, body, kind, accept))
+            results.append(self.transform_fn(self.model, body, kind, accept))
             context.set_response_content_type(index, media.label(accept, media.JSON))
         return results
 

@@ -190,6 +190,20 @@ def test_a_script_still_opens_what_it_names_itself(script, places):
     assert places.asked == []
 
 
+@pytest.mark.parametrize("contract", ["pytorch", "mms"])
+def test_a_script_of_another_contract(spawn, tmp_path, places, contract):
+    code = {
+        "pytorch": "def model_fn(d): pass\ndef transform_fn(m, body, c, a): return size(body)",
+        "mms": "def handle(data, context): return data and [size(data[0]['body'])]",
+    }[contract]
+    helper = "import os\nfrom transformers.image_utils import load_image\ndef size(name): return str(load_image(os.fsdecode(name if isinstance(name, str) else bytes(name))).size)\n"
+    model = spawn(write(tmp_path / "m", {"inference.py": helper + code}), contract=contract)
+    assert model(base64.b64encode(PNG), "text/plain").text == "(16, 16)"
+    for name in places.shut:
+        assert is_refused(model(name, "text/plain"))
+    assert places.asked == []
+
+
 def test_an_endpoint_handler(load, tmp_path, places):
     code = """
     from transformers.image_utils import load_image
