@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -119,7 +120,7 @@ class Storage:
         else:
             bucket, key = self._bucket(address)
             with closing(bucket.open(key)) as body:
-                yield body.iter_lines(1 << 20)
+                yield io.BufferedReader(body)
 
     def _bucket(self, address: str) -> tuple[Bucket, str]:
         from ....sources import s3
