@@ -30,13 +30,19 @@ def is_at_top(archive: Archive) -> bool:
 
 def refuse_unknown(archive: Archive) -> None:
     """For an archive whose settings name no contract. A script of its own may serve any files."""
+    signs = (
+        (path, family, way_out)
+        for patterns, (family, way_out) in _FAMILIES.items()
+        for pattern in patterns
+        for path in archive.root.glob(pattern)
+    )
+    if archive.from_hub or not (sign := next(signs, None)):
+        return
     find_script = registry.conventions().find_script
-    for patterns, (family, way_out) in _FAMILIES.items():
-        found = [path for pattern in patterns for path in archive.root.glob(pattern)]
-        if not found or archive.from_hub or registry.detected(archive, in_any_image=True):
-            continue
-        if not (find_script and find_script(archive)):
-            raise ConfigError(
-                f"{found[0].relative_to(archive.root)} shows that this is {family}, which rehost "
-                f"does not serve. {way_out}"
-            )
+    if registry.detected(archive, in_any_image=True) or (find_script and find_script(archive)):
+        return
+    path, family, way_out = sign
+    raise ConfigError(
+        f"{path.relative_to(archive.root)} shows that this is {family}, which rehost does not "
+        f"serve. {way_out}"
+    )

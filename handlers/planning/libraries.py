@@ -59,19 +59,7 @@ def choose(
         return found, _mismatches(named or saved, image, pins)
     if image and (image.known_tags or (script and not lines and not args.python)):
         raise _unknown(image)
-    # A pin with a marker, or in a file of constraints, decides too, and is held on any Python.
-    stated, releases, reasons = requirements.pins(requirements.unconditional(lines)), {}, []
-    for library in sorted({name for each in saved.values() for name in each.versions} - {*pins}):
-        if library in stated:
-            releases[library] = stated[library]
-            continue
-        path = _deciding_file(library, named, saved)
-        releases[library] = saved[path].versions[library]
-        reasons.append(f"{path.name} was saved by {library} {releases[library]}")
-        if library == _SKLEARN:
-            _require_wheels(releases[library], f"{path.name} was saved by")
-    reason = "; ".join(reasons) or "no image or saved model names others than the server's"
-    return Libraries(reason, pickled, releases, _SKLEARN not in stated, written_for), []
+    return replace(_of_files(named, saved, lines), pickled=pickled, written_for=written_for), []
 
 
 def requirement_lines(args: ModelArgs, archive: Archive, recipe: Recipe) -> list[str]:
@@ -104,6 +92,25 @@ def _of_image(image: Image, recipe: Recipe, script: Path | None) -> Libraries:
         held=() if is_bare else [*image.libraries, *image.has, *for_training],
         cuda=image.cuda,
     )
+
+
+def _of_files(
+    named: Mapping[Path, marks.Marks], saved: Mapping[Path, marks.Marks], lines: list[str]
+) -> Libraries:
+    pins = requirements.pins(lines)
+    # A pin with a marker, or in a file of constraints, decides too, and is held on any Python.
+    stated, releases, reasons = requirements.pins(requirements.unconditional(lines)), {}, []
+    for library in sorted({name for each in saved.values() for name in each.versions} - {*pins}):
+        if library in stated:
+            releases[library] = stated[library]
+            continue
+        path = _deciding_file(library, named, saved)
+        releases[library] = saved[path].versions[library]
+        reasons.append(f"{path.name} was saved by {library} {releases[library]}")
+        if library == _SKLEARN:
+            _require_wheels(releases[library], f"{path.name} was saved by")
+    reason = "; ".join(reasons) or "no image or saved model names others than the server's"
+    return Libraries(reason, releases=releases, checks_release=_SKLEARN not in stated)
 
 
 def _unknown(image: Image) -> ConfigError:

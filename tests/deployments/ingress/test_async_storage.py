@@ -14,23 +14,6 @@ from rehost.deployments.ingress.endpoints import backlogs
 from rehost.handlers.errors import BadRequest, Forbidden, ModelNotFound, Unavailable
 from rehost.sources import places
 from support import eventually
-from support.faulty_s3 import FaultyS3
-from support.ingress_alone import IngressAlone
-
-
-@pytest.fixture(scope="module")
-def storage(s3):
-    with FaultyS3() as storage:
-        yield storage
-
-
-@pytest.fixture
-def ingress(storage, monkeypatch, tmp_path):
-    ingress = IngressAlone(monkeypatch, tmp_path)
-    yield ingress
-    ingress.kill(storage.heal)
-    storage.heal()
-    storage.calls.clear()
 
 
 @pytest.fixture

@@ -9,8 +9,6 @@ import uuid
 import pytest
 from rehost.deployments.ingress.endpoints import capture
 from support import eventually
-from support.faulty_s3 import FaultyS3
-from support.ingress_alone import IngressAlone
 
 KILLED_WHILE_WRITING = """
 import os, signal, sys
@@ -23,21 +21,6 @@ spool.append("AllTraffic/2027/01/01/00", line[:20], 1e6)
 print(flush=True)
 sys.stdin.read()
 """
-
-
-@pytest.fixture(scope="module")
-def storage(s3):
-    with FaultyS3() as storage:
-        yield storage
-
-
-@pytest.fixture
-def ingress(storage, monkeypatch, tmp_path):
-    ingress = IngressAlone(monkeypatch, tmp_path)
-    yield ingress
-    ingress.kill(storage.heal)
-    storage.heal()
-    storage.calls.clear()
 
 
 @pytest.fixture
