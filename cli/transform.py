@@ -21,7 +21,7 @@ from ..deployments.jobs.transform.processing import Processing
 from ..deployments.jobs.transform.writing import Outcome
 from ..handlers import RequestError
 from ..handlers.codecs import text
-from ..handlers.planning import registry
+from ..handlers.planning.detection import registry
 from ..handlers.planning.plan import Plan
 from ..sources import places
 from . import output

@@ -7,9 +7,10 @@ from typing import Any
 from ray import serve
 
 from ..configs import Autoscaling, IngressArgs, LoadError
-from . import applications, as_typed, logs
 from .cluster import autoscaling, ray_private, resources
+from .control import applications, as_typed
 from .ingress.app import Ingress
+from .telemetry import logs
 
 
 def model(args: Mapping[str, Any]) -> serve.Application:

@@ -1,7 +1,7 @@
 """A folder, archive, S3 address or Hub address becomes a local, cached folder."""
 
 from .errors import Outage, SourceError
-from .fetching import fetch, fetch_version, version
-from .versions import keep
+from .fetching.fetcher import fetch, fetch_version, version
+from .fetching.versions import keep
 
 __all__ = ["Outage", "SourceError", "fetch", "fetch_version", "keep", "version"]

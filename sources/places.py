@@ -14,7 +14,7 @@ from . import layout
 from .errors import Missing, SourceError
 
 if TYPE_CHECKING:
-    from .s3 import Bucket
+    from .fetching.s3 import Bucket
 
 
 @dataclass(frozen=True)
@@ -182,7 +182,7 @@ class _Prefix(Place):
 
     @cached_property
     def _bucket(self) -> "Bucket":
-        from .s3 import Bucket  # boto3 is slow to import.
+        from .fetching.s3 import Bucket  # boto3 is slow to import.
 
         return Bucket(self._name, self._env)
 

@@ -33,7 +33,7 @@ OLD_SDK = ["sagemaker==2.243.2", "graphene"]  # The first imports the second wit
 
 
 def old_python():
-    from rehost.sources import pythons
+    from rehost.sources.environments import pythons
 
     python = pythons.find("3.8").executable
     fetch = [python, "-m", "pip", "download", "--quiet", "--prefer-binary", *OLD_WHEELS]
@@ -46,7 +46,7 @@ def old_releases():
     """Installs once, as rehost would, what the tests install again from uv's cache."""
     from rehost.configs import ModelArgs
     from rehost.handlers.planning import packages, planner
-    from rehost.sources import pythons
+    from rehost.sources.environments import pythons
     from support import REPOSITORY, releases, write
 
     def prepare(source, **args):

@@ -12,8 +12,8 @@ from ...configs.errors import IsEndpoint, Unsupported, suggest
 from ...handlers.errors import reason
 from ...handlers.planning import collection, discovery, planner
 from ...handlers.planning.planner import Fetched
-from ...sources import mounts
-from ...sources.fixed_paths import REPLACE_TMP_VARIABLE, TMP
+from ...sources.workspace import mounts
+from ...sources.workspace.fixed_paths import REPLACE_TMP_VARIABLE, TMP
 from .. import output
 from . import naming, needs, scanning
 from .finding import Finding

@@ -5,7 +5,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from ...sources import archives
+from ...sources.fetching import archives
 
 _RESERVED = ("ingress",)
 

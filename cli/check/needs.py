@@ -5,15 +5,17 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from ...handlers.planning import images, packages, wanted
-from ...handlers.planning.names import package_for
+from ...handlers.planning import packages, wanted
+from ...handlers.planning.libraries import images
+from ...handlers.planning.libraries.names import package_for
 from ...handlers.planning.planner import Fetched
 from ...handlers.planning.wanted import library_of
 from ...handlers.worker import usercode
-from ...sources import Outage, environment, installed, pythons, requirements
-from ...sources.building import Wanted
-from ...sources.installer import Installer
-from ...sources.pythons import Python
+from ...sources import Outage
+from ...sources.environments import environment, installed, pythons, requirements
+from ...sources.environments.building import Wanted
+from ...sources.environments.installer import Installer
+from ...sources.environments.pythons import Python
 from .finding import Finding
 from .scanning import Needs
 

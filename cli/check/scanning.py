@@ -11,11 +11,12 @@ from functools import cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from ...handlers.planning import outline
 from ...handlers.planning.archive import Archive
+from ...handlers.planning.detection import outline
 from ...handlers.worker import imports
-from ...sources import layout, pythons
-from ...sources.pythons import Python
+from ...sources import layout
+from ...sources.environments import pythons
+from ...sources.environments.pythons import Python
 
 _MACHINE_PATH = re.compile(r"/(app|data|efs|home|mnt|models?|opt|root|srv|tmp|var|Users)(/\S*)?")
 _ASKS_FOR_GPU = ("is_available", "device_count", "num_gpus")

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ...handlers import secrets
-from ...handlers.planning import registry
+from ...handlers.planning.detection import registry
 from . import given_config
 
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from ...handlers.errors import Busy
 from ...handlers.worker.protocol import Cancel, Message, Submit, Taken
-from ..pending import PendingRequest
+from ..requests.pending import PendingRequest
 from . import messages
 from .connection import SILENT_AFTER, Connection
 from .messages import Address, Answer, Draining, Load, Question

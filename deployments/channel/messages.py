@@ -6,7 +6,7 @@ from typing import Any
 from ...handlers import RequestError, Response
 from ...handlers.errors import Busy, ModelNotFound, NotReady, TimedOut, Unavailable
 from ...handlers.worker.protocol import Begun, Chunk, Message, Responded
-from ..pending import Began, Delayed, End, Head, Outcome
+from ..requests.pending import Began, Delayed, End, Head, Outcome
 
 _ERRORS = {each.__name__: each for each in (Busy, ModelNotFound, NotReady, Unavailable, TimedOut)}
 

@@ -14,8 +14,8 @@ from typing import Any, Protocol
 from ...handlers import Request, RequestError, Response
 from ...handlers.errors import Busy, Unavailable, summary
 from ...handlers.worker.protocol import Cancel, Message, Submit, Taken
-from ..budget import Budget, Hold
-from ..pending import Began, End, Outcome, PendingRequest
+from ..requests.budget import Budget, Hold
+from ..requests.pending import Began, End, Outcome, PendingRequest
 from . import messages
 from .connection import Connection
 from .messages import Address, Answer, Backlog, Counted, Draining, Heartbeat, Load, Question

@@ -9,7 +9,7 @@ import ray
 
 from ...configs import Autoscaling, ModelArgs
 from ...handlers.worker.placement import Placement
-from .metrics import UserMetrics
+from ..telemetry.metrics import UserMetrics
 from .ray_private import HEAD_NODE_RESOURCE, PER_NODE_RESOURCE
 
 log = logging.getLogger("rehost")

@@ -7,8 +7,6 @@ from starlette import responses
 
 from ...configs import IngressArgs, LoadError
 from ...handlers import Request, RequestError, Response
-from .. import logs
-from ..budget import Budget
 from ..cluster.ray_private import short_path
 from ..protocols import network, routing, web
 from ..protocols.access import Access
@@ -21,6 +19,8 @@ from ..protocols.routing import Protocol, Route
 from ..protocols.sagemaker_runtime import RuntimeApi
 from ..protocols.torchserve.inference import TorchServeApi
 from ..protocols.torchserve.management import TorchServeManagement
+from ..requests.budget import Budget
+from ..telemetry import logs
 from .endpoints.router import EndpointRouter
 from .loader import ModelLoader
 from .registry import ModelRegistry

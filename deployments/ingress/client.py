@@ -10,12 +10,12 @@ from functools import partial
 
 from ...handlers import RequestError
 from ...handlers.errors import Busy, ModelNotFound, NotReady, Unavailable, summary
-from .. import targets
-from ..background import spawn
 from ..channel.link import Link
 from ..channel.messages import Address, Backlog
 from ..cluster.state import State
-from ..pending import Delayed, PendingRequest, queue_full, timed_out
+from ..requests import targets
+from ..requests.background import spawn
+from ..requests.pending import Delayed, PendingRequest, queue_full, timed_out
 
 log = logging.getLogger("rehost")
 

@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ..cluster import traffic
+from ..telemetry import traffic
 from .client import ModelClient
 
 _FAILED_UPDATE = (

@@ -16,8 +16,8 @@ from ...handlers.errors import BadRequest, Conflict, Forbidden, ModelNotFound, T
 from ...handlers.planning import planner
 from ...sources import cache
 from ...sources.errors import Missing
-from .. import applications
 from ..cluster import ray_private, status
+from ..control import applications
 from .registry import ModelRegistry
 
 Result = TypeVar("Result")

@@ -14,11 +14,12 @@ from ...configs.errors import suggest
 from ...handlers import Request, RequestError, Response
 from ...handlers.errors import BadRequest, ModelNotFound
 from ..channel.messages import Address, Counted
-from ..cluster import ray_private, series, status
-from ..cluster.metrics import RequestCounts
+from ..cluster import ray_private, status
 from ..cluster.model_info import MODEL_DEPLOYMENT
 from ..cluster.state import State
-from ..senders import Sender
+from ..requests.senders import Sender
+from ..telemetry import series
+from ..telemetry.metrics import RequestCounts
 from . import describing
 from .client import ModelClient
 

@@ -9,8 +9,8 @@ from ...configs import ModelArgs
 from ...handlers import secrets
 from ...handlers.jobs import Job, Jobs, JobStatus
 from ...handlers.planning.plan import Plan
-from .. import logs
 from ..cluster import ray_private, resources
+from ..telemetry import logs
 from .run import ActorSpec, JobRun
 
 KEPT_JOBS = 1000

@@ -11,11 +11,11 @@ from ...handlers import Request, RequestError, Response, secrets
 from ...handlers.jobs import COMPLETE, RUN
 from ...handlers.planning import planner
 from ...handlers.planning.plan import Plan
-from .. import logs
 from ..cluster import resources
-from ..exchange import Exchange
 from ..replica.launcher import DiedLoading
 from ..replica.model import RunningModel
+from ..requests.exchange import Exchange
+from ..telemetry import logs
 
 _NO_TIMEOUT_S = 10**8  # A batch may take as long as its job may.
 

@@ -10,9 +10,9 @@ from starlette.types import Message, Send
 
 from ...handlers import Request, Response
 from ...handlers.errors import TooSlow
-from ..budget import BLOCK, Budget, Hold
-from ..exchange import Exchange, Submit
-from ..senders import too_large
+from ..requests.budget import BLOCK, Budget, Hold
+from ..requests.exchange import Exchange, Submit
+from ..requests.senders import too_large
 from . import web
 
 # The HTTP server buffers all that it is handed, so a large reply is handed over in slices.

@@ -7,7 +7,7 @@ from urllib.parse import parse_qs, parse_qsl
 from ...configs.model import NAME
 from ...handlers import Request, Response
 from ...handlers.errors import BadRequest, Unavailable
-from .. import targets
+from ..requests import targets
 from . import json_bodies, web
 from .caller import Caller
 from .models import Loader, Models, Router

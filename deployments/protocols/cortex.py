@@ -7,7 +7,7 @@ from functools import partial, update_wrapper
 from ...handlers import Request, Response
 from ...handlers.codecs import media
 from ...handlers.errors import BadRequest, NotFound
-from ..deferred import Order
+from ..requests.deferred import Order
 from . import json_bodies, web
 from .caller import Caller
 from .models import Router

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 from ...configs.endpoint import Endpoint
 from ...handlers import Request, Response
 from ..cluster.state import State
-from ..deferred import Order, Progress, Receipt
-from ..senders import Sender
+from ..requests.deferred import Order, Progress, Receipt
+from ..requests.senders import Sender
 
 
 class Router(Protocol):

@@ -9,8 +9,8 @@ from ...handlers import Request, RequestError, Response
 from ...handlers.codecs import media
 from ...handlers.errors import BadRequest, ModelNotFound
 from ...handlers.interface import OPENAI_PATHS
-from ..exchange import StreamBroken
-from ..senders import Relay, whole
+from ..requests.exchange import StreamBroken
+from ..requests.senders import Relay, whole
 from . import json_bodies, web
 from .caller import Caller
 from .models import Models, Router

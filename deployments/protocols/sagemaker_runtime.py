@@ -10,9 +10,9 @@ from typing import Any
 from ...configs.endpoint import DEFAULT_VARIANT
 from ...handlers import Request, RequestError, Response
 from ...handlers.errors import BadRequest, Forbidden, ModelNotFound, NotReady, Unavailable
-from .. import targets
-from ..deferred import Order
-from ..exchange import StreamBroken
+from ..requests import targets
+from ..requests.deferred import Order
+from ..requests.exchange import StreamBroken
 from . import web
 from .caller import Caller
 from .container import TARGET_MODEL

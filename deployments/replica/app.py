@@ -18,15 +18,15 @@ from ...handlers.errors import Unavailable
 from ...handlers.jobs import Jobs
 from ...handlers.planning import planner
 from ...handlers.planning.plan import Plan
-from .. import logs
-from ..budget import Budget
 from ..channel.server import ChannelServer
-from ..cluster import autoscaling, ray_private, resources, series
-from ..cluster.metrics import ModelMetrics
+from ..cluster import autoscaling, ray_private, resources
 from ..cluster.ray_private import short_path
 from ..protocols import container, network, web
 from ..protocols.access import Access
 from ..protocols.caller import Caller
+from ..requests.budget import Budget
+from ..telemetry import logs, series
+from ..telemetry.metrics import ModelMetrics
 from . import pins
 from .model import RunningModel
 from .multi_model import MultiModel

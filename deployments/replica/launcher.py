@@ -18,7 +18,7 @@ from ...handlers.planning.planner import Fetched
 from ...handlers.planning.snapshot import Snapshot
 from ...handlers.worker.permits import Permits
 from ...handlers.worker.placement import Placement
-from ...sources.environment import Environment
+from ...sources.environments.environment import Environment
 from .output import Output
 from .parents import Parent, Parents
 

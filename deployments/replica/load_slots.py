@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from ..background import blocking, spawn
+from ..requests.background import blocking, spawn
 from . import sizing
 from .pool import WorkerPool
 

@@ -18,9 +18,9 @@ from ...handlers.planning import collection, planner
 from ...handlers.worker.placement import Placement
 from ...sources import Outage, cache
 from ...sources.errors import Missing, NoCredentials
-from .. import targets
-from ..background import blocking, spawn
-from ..pending import Delayed, PendingRequest, queue_full
+from ..requests import targets
+from ..requests.background import blocking, spawn
+from ..requests.pending import Delayed, PendingRequest, queue_full
 from . import gpu_memory, sizing
 from .load_slots import Load, LoadSlots
 from .model import RunningModel

@@ -15,8 +15,8 @@ from typing import Any
 
 from ...handlers import worker
 from ...handlers.planning.launch import Launch
-from ...sources import environment
-from ...sources.environment import Environment
+from ...sources.environments import environment
+from ...sources.environments.environment import Environment
 from .janitor import Janitor
 from .output import Output
 

@@ -15,7 +15,7 @@ from ...handlers import RequestError, Response
 from ...handlers.errors import Busy, Unavailable
 from ...handlers.metrics import QueueMetrics
 from ...handlers.worker import protocol
-from ..pending import Began, Delayed, End, Head, PendingRequest, queue_full, timed_out
+from ..requests.pending import Began, Delayed, End, Head, PendingRequest, queue_full, timed_out
 from .pace import Pace
 from .pool import WorkerPool
 from .worker import Call, Worker

@@ -14,7 +14,7 @@ from ...handlers.jobs import Job
 from ...handlers.worker import protocol
 from ...handlers.worker.placement import Placement
 from ...handlers.worker.protocol import Message
-from ..pending import PendingRequest
+from ..requests.pending import PendingRequest
 from .ahead import TAKEN_BACK_AFTER_S, SendAhead
 from .hangs import HangWatch
 from .launcher import WorkerProcess

@@ -50,7 +50,7 @@ def preload(options: Options) -> None:
 @lru_cache(maxsize=None)
 def _warm_up_sklearn() -> None:
     for module in ("estimators", "trees"):
-        import_module(f"{__package__}.{module}")
+        import_module(f"{__package__}.tabular.{module}")
     # Its first check of an input scans the installed packages, which would cost each worker 1.5 MB.
     import_module("sklearn.utils").check_array(import_module("numpy").zeros((1, 1), "float32"))
 
@@ -67,7 +67,7 @@ def _is_late_4s_encoder(model: Any) -> bool:
     )
     if sys.version_info < (3, 10) or torch < (2, 6) or transformers < (4, 49):
         return False
-    from .layouts import LAYOUTS
+    from .encoders.layouts import LAYOUTS
 
     return model.device.type == "cpu" and model.config.model_type in LAYOUTS
 
@@ -102,7 +102,7 @@ class Speedup:
         return self._answers.get(id(found), False)
 
     def _estimator(self, model: Any) -> bool:
-        from . import estimators
+        from .tabular import estimators
 
         if not estimators.is_row_wise(model):
             return self._ensemble(model)
@@ -112,7 +112,7 @@ class Speedup:
         return True
 
     def _ensemble(self, model: Any) -> bool:
-        from . import trees
+        from .tabular import trees
 
         name = type(model).__name__
         if is_fast := trees.install(model, self._on_off(name)):

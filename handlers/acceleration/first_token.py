@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from . import Unsuited, guard, overriding
+from . import Unsuited
+from .guard import guarded, overriding
 
 is_enough = ContextVar("first_only", default=False)
 
 
-def probe(model: Any, watching: guard.Guard, compare: Callable[[bool], None]) -> str:
+def probe(model: Any, watching: guarded.Guard, compare: Callable[[bool], None]) -> str:
     """`compare` is told whether to look only at what a head reads. Gives words for the description.
 
     Among an image's 200 tokens, the stock model's own rounding can pass the tolerance. That should
@@ -31,7 +32,7 @@ def probe(model: Any, watching: guard.Guard, compare: Callable[[bool], None]) ->
 
 def _classifies(model: Any) -> bool:
     kinds = "ForSequenceClassification", "ForImageClassification"
-    return type(model).__name__.endswith(kinds) and guard.has_stock_forward(model)
+    return type(model).__name__.endswith(kinds) and guarded.has_stock_forward(model)
 
 
 def mark_calls_of(model: Any) -> None:
@@ -44,12 +45,12 @@ def mark_calls_of(model: Any) -> None:
     def forward(*values: Any, **named: Any) -> Any:
         # Any code on the way that is not stock may read the other tokens.
         between = model.base_model, model.classifier
-        is_stock = between[0] is base and all(map(guard.has_stock_forward, between))
+        is_stock = between[0] is base and all(map(guarded.has_stock_forward, between))
         if gets_every_token:
             is_stock = is_stock and type(model.classifier).__name__.endswith(
                 "RobertaClassificationHead"
             )
-        previous = is_enough.set(is_stock and not any(map(guard.is_watched, between)))
+        previous = is_enough.set(is_stock and not any(map(guarded.is_watched, between)))
         try:
             return stock(*values, **named)
         finally:

@@ -5,7 +5,12 @@ from typing import Any
 
 import torch
 
-from . import Unsuited, generation, gpu, guard, indices, layouts, packing, resnet, vit
+from . import Unsuited
+from .encoders import layouts, packing
+from .generation import greedy
+from .gpu import batches, indices
+from .guard import guarded
+from .vision import resnet, vit
 
 
 def install(
@@ -13,12 +18,12 @@ def install(
 ) -> tuple[str, str | None]:
     """Returns what was done, and how calls are batched. Raises `Unsuited` with the model intact."""
     is_encoder = model.config.model_type in layouts.LAYOUTS
-    if gpu.is_in_use(model) and not is_encoder:
+    if batches.is_in_use(model) and not is_encoder:
         indices.check_embeddings(model)
     try:
         return _install(model, max_rows, precision, on_off)
     except Exception:
-        if gpu.is_in_use(model) and is_encoder:  # Only its fast path checks indices itself.
+        if batches.is_in_use(model) and is_encoder:  # Only its fast path checks indices itself.
             indices.check_embeddings(model)
         raise
 
@@ -36,14 +41,14 @@ def _install(
         )
     if len({weight.device for weight in model.parameters()}) > 1:
         raise Unsuited("it is spread over several devices")
-    guard.remember_mode()
-    is_image_model = kind in gpu.IMAGE_ARCHITECTURES and "Backbone" not in type(model).__name__
-    if gpu.is_in_use(model) and (kind in layouts.LAYOUTS or is_image_model):
-        return gpu.install(model, max_rows, on_off)
+    guarded.remember_mode()
+    is_image_model = kind in batches.IMAGE_ARCHITECTURES and "Backbone" not in type(model).__name__
+    if batches.is_in_use(model) and (kind in layouts.LAYOUTS or is_image_model):
+        return batches.install(model, max_rows, on_off)
     if kind in layouts.LAYOUTS:
         return packing.install(model, max_rows, on_off)
-    if kind in generation.ARCHITECTURES:
-        installer = generation.install
+    if kind in greedy.ARCHITECTURES:
+        installer = greedy.install
     elif is_image_model and kind in ("resnet", "vit"):
         installer = resnet.install if kind == "resnet" else vit.install
     else:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from ...configs import LoadError
-from . import has_transformers_5, overriding
+from . import has_transformers_5
+from .guard import overriding
 
 
 def of(model: Any) -> str:

@@ -5,9 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...configs import LoadError, ModelArgs
-from ...sources import archives, places
+from ...sources import places
 from ...sources.errors import Missing
-from . import planner, registry
+from ...sources.fetching import archives
+from . import planner
+from .detection import registry
 
 _MAX_KEY_BYTES = 1024  # S3's limit
 

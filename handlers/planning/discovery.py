@@ -5,9 +5,11 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from ...configs import LoadError, ModelArgs
-from ...sources import archives, layout
-from . import families, fetching, planner, registry
+from ...sources import layout
+from ...sources.fetching import archives
+from . import fetching, planner
 from .archive import Archive, Options
+from .detection import families, registry
 
 _DOCUMENTS = (".md", ".txt", ".json", ".jsonl", ".csv", ".log")
 
@@ -110,7 +112,7 @@ def code_beside(args: ModelArgs) -> str | None:
 
 
 def _on_s3(args: ModelArgs) -> list[str]:
-    from ...sources import s3
+    from ...sources.fetching import s3
 
     markers = registry.conventions().markers  # Only names can be read without a download.
 

@@ -10,8 +10,8 @@ from pathspec import GitIgnoreSpec
 from ... import sources
 from ...configs import LoadError, ModelArgs
 from ...sources import layout
-from . import registry
 from .archive import Archive, Options
+from .detection import registry
 
 
 def archive(args: ModelArgs, version: str | None = None) -> tuple[Archive, str]:

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ...sources import Outage, SourceError, environment, installed, pythons, requirements
-from ...sources.building import Wanted
-from ...sources.environment import Environment
-from ...sources.installed import Installed, name_of
-from ...sources.installer import Installer
+from ...sources import Outage, SourceError
+from ...sources.environments import environment, installed, pythons, requirements
+from ...sources.environments.building import Wanted
+from ...sources.environments.environment import Environment
+from ...sources.environments.installed import Installed, name_of
+from ...sources.environments.installer import Installer
 from . import wanted
 from .planner import Fetched
 

@@ -6,10 +6,12 @@ from typing import Any, Self
 
 from ...configs import ConfigError, LoadError, ModelArgs
 from .. import secrets
-from . import families, fetching, images, libraries, outline, preload, registry
+from . import fetching
 from .archive import Archive, Options
-from .contract import Contract
-from .images import Image
+from .detection import families, outline, registry
+from .detection.contract import Contract
+from .libraries import choice, images, preload
+from .libraries.images import Image
 from .plan import Plan
 
 
@@ -57,7 +59,7 @@ def plan(given: ModelArgs) -> Fetched:
     if image and not args.gpus_per_replica:
         args = args.with_defaults({"workers": "auto"})
     _check_syntax(archive.located(recipe.script), args)
-    chosen, doubts = libraries.choose(args, image, archive, recipe)
+    chosen, doubts = choice.choose(args, image, archive, recipe)
     made = Plan(
         given=given.model_dump(exclude_unset=True),
         settings=args.model_dump(),

@@ -6,7 +6,8 @@ from typing import Any
 
 from pathspec import GitIgnoreSpec
 
-from ...sources import cache, layout, workspace
+from ...sources import cache, layout
+from ...sources.workspace import views
 from . import planner
 from .archive import MODEL, SCRIPT
 from .launch import Launch
@@ -70,11 +71,11 @@ class Snapshot:
         target.mkdir(parents=True)
         entries, skipped = list(layout.below(folder)), set[str]()
         only_reads, onnx_data = self._model.plan.recipe.only_reads, set[os.DirEntry[str]]()
-        if has_many := len(entries) > workspace.MAX_COPIED_COUNT:
+        if has_many := len(entries) > views.MAX_COPIED_COUNT:
             self._overlaid.append(target.name)
-            onnx_data = workspace.onnx_data_among(entries)
+            onnx_data = views.onnx_data_among(entries)
         for entry in entries:
-            name = workspace.relative(entry, folder)
+            name = views.relative(entry, folder)
             copy = f"{target}/{name}"
             if left_out and (
                 os.path.dirname(name) in skipped or left_out.match_file(name + "/" * entry.is_dir())
@@ -83,9 +84,9 @@ class Snapshot:
             elif entry.is_dir():
                 os.mkdir(copy)
             elif entry not in onnx_data and (
-                only_reads or (has_many and entry.stat().st_size <= workspace.ALWAYS_COPIED)
+                only_reads or (has_many and entry.stat().st_size <= views.ALWAYS_COPIED)
             ):
-                workspace.link(entry.path, copy)
+                views.link(entry.path, copy)
             else:
                 self._copy(Path(entry), Path(copy))
 

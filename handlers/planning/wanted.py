@@ -4,11 +4,11 @@ import platform
 import sys
 from collections.abc import Collection, Iterable, Mapping
 
-from ...sources import installed, pythons, requirements
-from ...sources.building import Wanted
-from ...sources.installed import Installed, name_of
-from ...sources.installer import index_settings
-from . import images, libraries
+from ...sources.environments import installed, pythons, requirements
+from ...sources.environments.building import Wanted
+from ...sources.environments.installed import Installed, name_of
+from ...sources.environments.installer import index_settings
+from .libraries import choice, images
 from .planner import Fetched
 
 _WORKER_PACKAGES = ("numpy", "greenlet", "threadpoolctl", "python-mimeparse")
@@ -35,7 +35,7 @@ _NEWEST_MINOR = 14
 def of(model: Fetched) -> Wanted:
     args, recipe, chosen = model.args, model.plan.recipe, model.plan.libraries
     server = Installed(pythons.servers())
-    lines = libraries.requirement_lines(args, model.archive, recipe)
+    lines = choice.requirement_lines(args, model.archive, recipe)
     releases = dict(chosen.releases)
     versions = chosen.written_for if chosen.python else {}
     limits, held = _pins(versions), list(chosen.held)

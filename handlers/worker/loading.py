@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from ...configs import LoadError
-from ...sources import layout, mounts
+from ...sources import layout
 from ...sources.compat import is_relative_to
-from ...sources.fixed_paths import TMP, FixedPaths
-from ...sources.workspace import Workspace
+from ...sources.workspace import mounts
+from ...sources.workspace.fixed_paths import TMP, FixedPaths
+from ...sources.workspace.views import Workspace
 from .. import secrets
 from ..interface import Handler
 from ..jobs import Jobs

@@ -14,8 +14,8 @@ from typing import Any
 from ...configs import LoadError
 from ...sources.compat import is_relative_to
 from ..errors import summary
-from ..planning import outline
-from ..planning.names import package_for
+from ..planning.detection import outline
+from ..planning.libraries.names import package_for
 from . import repairs
 
 

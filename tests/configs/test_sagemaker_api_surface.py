@@ -9,7 +9,7 @@ import pytest
 from rehost.configs import ConfigError, transform
 from rehost.configs.imported import Imported
 from rehost.configs.sagemaker import Unreadable, bounds, fields, instances, translate
-from rehost.sources import archives
+from rehost.sources.fetching import archives
 
 API = botocore.session.get_session().get_service_model("sagemaker")
 KINDS = "Endpoint", "EndpointConfig", "Model", "ModelPackage", "InferenceComponent"

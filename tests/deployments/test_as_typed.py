@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import yaml
 from rehost.configs import ConfigError, IngressArgs, ModelArgs
-from rehost.deployments import as_typed
+from rehost.deployments.control import as_typed
 from support.cluster import ENVIRONMENT, Bare, config, model
 
 

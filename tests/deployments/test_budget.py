@@ -3,7 +3,7 @@ from contextlib import suppress
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from rehost.deployments.budget import BLOCK, Budget, Hold
+from rehost.deployments.requests.budget import BLOCK, Budget, Hold
 from rehost.handlers.errors import Unavailable
 
 MB = 1 << 20

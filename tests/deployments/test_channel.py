@@ -5,12 +5,12 @@ import socket
 from collections import Counter
 
 import pytest
-from rehost.deployments.budget import Budget
 from rehost.deployments.channel.server import ChannelServer
 from rehost.deployments.cluster.model_info import ModelInfo
 from rehost.deployments.cluster.state import State
-from rehost.deployments.exchange import Exchange
 from rehost.deployments.ingress.client import ModelClient
+from rehost.deployments.requests.budget import Budget
+from rehost.deployments.requests.exchange import Exchange
 from rehost.handlers.worker import protocol
 from support import eventually, orders
 from support.local import request

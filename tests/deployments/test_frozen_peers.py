@@ -11,19 +11,19 @@ from dataclasses import asdict
 
 import pytest
 from rehost.configs import ModelArgs
-from rehost.deployments.budget import Budget
 from rehost.deployments.channel import connection
 from rehost.deployments.channel.messages import Address
 from rehost.deployments.channel.server import ChannelServer
 from rehost.deployments.cluster.model_info import ModelInfo
 from rehost.deployments.cluster.state import State
 from rehost.deployments.ingress.client import ModelClient
+from rehost.deployments.requests.budget import Budget
 from support import eventually
 from support.workers import Callers
 
 PEER = """
 import asyncio, dataclasses, json, os, sys
-from rehost.deployments.budget import Budget
+from rehost.deployments.requests.budget import Budget
 from rehost.deployments.channel import connection, link, messages, server
 from rehost.handlers import Response
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from rehost.handlers.acceleration import generation
+from rehost.handlers.acceleration.generation import greedy as generation
 from support import NPY, from_npy, npy, tiny, write
 from support.local import request
 from support.models import assert_same, texts

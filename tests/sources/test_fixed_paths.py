@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from rehost.configs import LoadError
-from rehost.sources.fixed_paths import REPLACE_TMP_VARIABLE, FixedPaths
+from rehost.sources.workspace.fixed_paths import REPLACE_TMP_VARIABLE, FixedPaths
 from support import REPOSITORY, cortex, write
 
 FOLDERS = {"/opt/ml/model": Path("/own/m"), "/tmp": Path("/own/t")}

@@ -8,7 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from rehost import sources
-from rehost.sources import SourceError, hub
+from rehost.sources import SourceError
+from rehost.sources.fetching import hub
 from support import SENTIMENT
 
 

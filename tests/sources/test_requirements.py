@@ -4,7 +4,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from rehost.sources import SourceError, requirements
+from rehost.sources import SourceError
+from rehost.sources.environments import requirements
 from support import OFFLINE_PIP, indexes, write
 from support.installs import python_with
 from support.wheels import wheel

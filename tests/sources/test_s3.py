@@ -9,8 +9,9 @@ from moto.server import ThreadedMotoServer
 from rehost import sources
 from rehost.configs import ModelArgs
 from rehost.handlers.planning import planner
-from rehost.sources import Outage, SourceError, cache, fetching
-from rehost.sources.s3 import Bucket
+from rehost.sources import Outage, SourceError, cache
+from rehost.sources.fetching import fetcher
+from rehost.sources.fetching.s3 import Bucket
 from sklearn.linear_model import LinearRegression
 from support import free_port, tar, write
 
@@ -119,7 +120,7 @@ def test_a_passing_outage_is_waited_out(s3, tmp_path, monkeypatch):
             server.start()
 
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-    monkeypatch.setattr(fetching.log, "handlers", [StartsAtFirstOutage(logging.WARNING)])
+    monkeypatch.setattr(fetcher.log, "handlers", [StartsAtFirstOutage(logging.WARNING)])
     folder = fetch(address, {"AWS_ENDPOINT_URL_S3": f"http://127.0.0.1:{port}"})
     server.stop()
     assert (folder / "v").read_text() == "1"

@@ -7,7 +7,8 @@ import types
 import numpy as np
 import sklearn
 from rehost.handlers import acceleration
-from rehost.handlers.acceleration import forest_copy, trust
+from rehost.handlers.acceleration.guard import trust
+from rehost.handlers.acceleration.tabular import forest_copy
 from sklearn import ensemble
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler

@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 from rehost.configs import IngressArgs
-from rehost.deployments import background
-from rehost.deployments.budget import Budget
 from rehost.deployments.cluster import peers, ray_private
-from rehost.deployments.deferred import Order
 from rehost.deployments.ingress.endpoints import backlog, backlogs, capture, delivery
 from rehost.deployments.ingress.endpoints.router import EndpointRouter
-from rehost.deployments.senders import Relay
+from rehost.deployments.requests import background
+from rehost.deployments.requests.budget import Budget
+from rehost.deployments.requests.deferred import Order
+from rehost.deployments.requests.senders import Relay
 from rehost.handlers import Request, Response
 
 

@@ -5,9 +5,9 @@ import sys
 import sysconfig
 import venv
 
-from rehost.sources import environment
-from rehost.sources.building import Wanted
-from rehost.sources.installer import Installer
+from rehost.sources.environments import environment
+from rehost.sources.environments.building import Wanted
+from rehost.sources.environments.installer import Installer
 
 from . import REPOSITORY
 

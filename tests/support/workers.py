@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator
 from contextlib import contextmanager
 
 from rehost.configs import ModelArgs
-from rehost.deployments.exchange import Exchange, StreamBroken
 from rehost.deployments.protocols import web
 from rehost.deployments.replica.model import RunningModel
 from rehost.deployments.replica.multi_model import MultiModel
+from rehost.deployments.requests.exchange import Exchange, StreamBroken
 from rehost.handlers import RequestError
 from rehost.handlers.worker.placement import Placement
 

@@ -19,7 +19,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from ..metrics import sample
+from ...telemetry.metrics import sample
 
 Deployment = Callable[[Request], Awaitable[Response]]
 

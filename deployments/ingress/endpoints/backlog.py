@@ -11,12 +11,12 @@ from ....configs.endpoint import Async
 from ....handlers import Request, RequestError, Response
 from ....handlers.errors import BadRequest, ModelNotFound, TimedOut, Unavailable, summary
 from ....sources import SourceError, places
-from ...background import blocking, spawn
-from ...budget import Budget, Hold
 from ...cluster import peers
-from ...deferred import Order, Progress, Receipt
 from ...protocols.models import Router
-from ...senders import Relay, too_large, whole
+from ...requests.background import blocking, spawn
+from ...requests.budget import Budget, Hold
+from ...requests.deferred import Order, Progress, Receipt
+from ...requests.senders import Relay, too_large, whole
 from ..registry import ModelRegistry
 from .counts import Counts
 from .delivery import Delivery, pauses

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from ....configs.endpoint import Async
 from ....handlers.errors import summary
-from ...background import blocking, spawn
+from ...requests.background import blocking, spawn
 from .backlog import Backlog
 from .outputs import Key, KnownOutputs, key_of
 

@@ -16,9 +16,9 @@ from ....configs.endpoint import Capture
 from ....handlers.codecs import media
 from ....handlers.errors import summary
 from ....sources import SourceError
-from ... import targets
-from ...background import blocking, spawn
 from ...cluster import ray_private
+from ...requests import targets
+from ...requests.background import blocking, spawn
 from .copies import Copy
 from .counts import Counts
 from .spool import Spool

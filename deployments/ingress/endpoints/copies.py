@@ -8,8 +8,8 @@ from typing import Protocol
 
 from ....handlers import Request, Response
 from ....handlers.errors import Unavailable
-from ...background import spawn
-from ...budget import Budget, Hold
+from ...requests.background import spawn
+from ...requests.budget import Budget, Hold
 
 BUDGET_MB = 64
 MAX_BODY_MB = 6  # as on SageMaker

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections import Counter
 
-from ...cluster.series import Series
+from ...telemetry.series import Series
 
 log = logging.getLogger("rehost")
 

@@ -7,8 +7,8 @@ from contextlib import nullcontext
 
 from ....handlers import RequestError, Response
 from ....handlers.errors import summary
-from ...background import blocking
-from ...deferred import Order
+from ...requests.background import blocking
+from ...requests.deferred import Order
 from .records import Records, Result, is_refusal
 
 PAUSES_S = (0.5, 1, 2, 4, 8)

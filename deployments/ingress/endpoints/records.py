@@ -13,7 +13,7 @@ from ....handlers.errors import BadRequest, Forbidden
 from ....sources import Outage, SourceError, places
 from ....sources.errors import NoCredentials
 from ....sources.places import Place
-from ...deferred import Order, Progress, Receipt
+from ...requests.deferred import Order, Progress, Receipt
 
 Result = Literal["answered", "failed"]
 

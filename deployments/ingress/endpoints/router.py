@@ -12,11 +12,11 @@ from ....configs.endpoint import DEFAULT_VARIANT, Async, Endpoint, is_model, mod
 from ....configs.errors import suggest
 from ....handlers import Request, RequestError, Response
 from ....handlers.errors import BadRequest, ModelNotFound, NotFound, TimedOut, Unavailable
-from ... import targets
-from ...budget import Budget
 from ...cluster.model_info import ModelInfo
-from ...deferred import Order, Progress, Receipt
-from ...senders import Relay, Sender, whole
+from ...requests import targets
+from ...requests.budget import Budget
+from ...requests.deferred import Order, Progress, Receipt
+from ...requests.senders import Relay, Sender, whole
 from ..registry import ModelRegistry
 from . import copies
 from .backlog import Backlog

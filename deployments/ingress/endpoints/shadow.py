@@ -12,7 +12,7 @@ from dataclasses import replace
 from ....configs.endpoint import Shadow
 from ....handlers import Request, RequestError, Response
 from ....handlers.comparing import Comparison
-from ...senders import Relay, Sender, whole
+from ...requests.senders import Relay, Sender, whole
 from .copies import MAX_BODY_MB, Copy
 from .counts import Counts
 

@@ -12,7 +12,8 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 
 from ....configs import LoadError
-from ....sources import SourceError, s3
+from ....sources import SourceError
+from ....sources.fetching import s3
 from ....sources.places import Place
 from .files import LOCK
 

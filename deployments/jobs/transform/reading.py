@@ -12,7 +12,8 @@ from typing import IO, Any
 
 from ....configs.transform import Transform
 from ....handlers.errors import reason
-from ....sources import SourceError, places, s3
+from ....sources import SourceError, places
+from ....sources.fetching import s3
 from . import columns, records
 from .files import InputFile
 from .records import BadRecord

@@ -11,7 +11,7 @@ from ....configs.transform import Transform
 from ....handlers import Request, RequestError, Response
 from ....handlers.codecs import media
 from ...replica.model import RunningModel
-from ...senders import Relay, whole
+from ...requests.senders import Relay, whole
 from . import records
 from .columns import Layout
 from .processing import Processing

@@ -14,9 +14,9 @@ from ....configs.model import NAME
 from ....handlers import Request, RequestError, Response
 from ....handlers.codecs import media
 from ....handlers.errors import BadRequest, Conflict, Forbidden
-from ...background import spawn
 from ...cluster.state import State
-from ...senders import Relay, whole
+from ...requests.background import spawn
+from ...requests.senders import Relay, whole
 from .. import json_bodies, web
 from ..caller import Caller
 from ..models import Loader, Models

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ....configs import ConfigError
 from ...planning.archive import Archive
-from ...planning.contract import Contract
+from ...planning.detection.contract import Contract
 from ...planning.plan import Recipe
 from ..container import own
 from ..container.contract import own_container_recipe

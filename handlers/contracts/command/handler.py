@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ....configs import LoadError
-from ....sources.workspace import Workspace
+from ....sources.workspace.views import Workspace
 from ...errors import RequestError, TimedOut, Unhealthy, summary
 from ...interface import Handler, Request, Response
 from ...planning.archive import Archive

@@ -16,7 +16,7 @@ import psutil
 
 from ....configs import LoadError
 from ....sources import layout
-from ....sources.fixed_paths import FixedPaths
+from ....sources.workspace.fixed_paths import FixedPaths
 from ...planning.archive import Archive
 from . import words
 

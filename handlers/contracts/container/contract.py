@@ -3,9 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ...planning import outline
 from ...planning.archive import MODEL, SCRIPT, Archive
-from ...planning.contract import Conventions
+from ...planning.detection import outline
+from ...planning.detection.contract import Conventions
 from ...planning.plan import Recipe
 from . import entry, variables
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from ....configs import LoadError
 from ....sources import layout
 from ....sources.compat import removeprefix, removesuffix
-from ...planning import outline
 from ...planning.archive import Archive
+from ...planning.detection import outline
 
 MODEL_DIR = "/opt/ml/model"
 CODE_DIR = "/opt/ml/code"  # where a script from outside the archive was put

@@ -9,8 +9,8 @@ from typing import Any
 
 from ....configs import LoadError
 from ...errors import BadRequest
-from ...planning import outline
 from ...planning.archive import Archive
+from ...planning.detection import outline
 from . import signatures
 
 WAY_OUT = "Set the model's `image` to the endpoint's image, or its `contract` to"

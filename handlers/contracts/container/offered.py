@@ -6,7 +6,7 @@ import ast
 from collections.abc import Collection
 from pathlib import Path
 
-from ...planning import outline
+from ...planning.detection import outline
 
 
 def problems(script: Path | None, package: str, offered: Collection[str]) -> list[str]:

@@ -8,7 +8,7 @@ from inspect import Parameter, Signature
 from pathlib import Path
 
 from ....configs import LoadError
-from ...planning import outline
+from ...planning.detection import outline
 
 ARGUMENTS = {
     "pre_model_fn": ("model_dir",),

@@ -6,9 +6,9 @@ from dotenv import dotenv_values
 from pathspec import GitIgnoreSpec
 
 from ....configs import LoadError, cortex
-from ...planning import outline
 from ...planning.archive import MODEL, Archive
-from ...planning.contract import Contract, Conventions
+from ...planning.detection import outline
+from ...planning.detection.contract import Contract, Conventions
 from ...planning.plan import Recipe
 from ...runtimes import TENSORFLOW_PACKAGES
 from .project import api_of, yaml_file, yaml_files

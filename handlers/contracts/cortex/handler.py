@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ....sources.workspace import Workspace
+from ....sources.workspace.views import Workspace
 from ...interface import Handler
 from ...planning.archive import Archive
 from ...worker.placement import Placement

@@ -16,7 +16,7 @@ from ....sources.compat import removeprefix, removesuffix
 from ...planning.archive import Archive
 
 if TYPE_CHECKING:
-    from ....sources.s3 import Bucket
+    from ....sources.fetching.s3 import Bucket
 
 
 @dataclass(frozen=True, order=True)
@@ -98,7 +98,7 @@ class Storage:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path / file.name, target)
             return
-        from ....sources.s3 import Object
+        from ....sources.fetching.s3 import Object
 
         bucket, key = self._bucket(address.rstrip("/"))
         objects = [Object(f"{key}/{f.name}".strip("/"), f.size, f.tag, f.modified) for f in files]
@@ -123,7 +123,7 @@ class Storage:
                 yield io.BufferedReader(body)
 
     def _bucket(self, address: str) -> tuple[Bucket, str]:
-        from ....sources import s3
+        from ....sources.fetching import s3
 
         name, key = s3.split(address)
         if name not in self._buckets:

@@ -11,7 +11,8 @@ from google.protobuf import json_format
 
 from ....configs import LoadError
 from ....configs.cortex import Api
-from ....sources import archives, layout
+from ....sources import layout
+from ....sources.fetching import archives
 from ...batching.scheduler import BatchedCall
 from ...errors import BadRequest
 from ...planning.archive import Archive

@@ -7,9 +7,9 @@ from typing import Any
 
 from .... import sources
 from ....configs import LoadError
-from ...planning import outline
 from ...planning.archive import Archive
-from ...planning.contract import Contract, Conventions
+from ...planning.detection import outline
+from ...planning.detection.contract import Contract, Conventions
 from ...planning.plan import Recipe
 from ...worker.repairs.for_transformers import unread_settings
 from ..container import entry, signatures

@@ -13,7 +13,7 @@ from typing import Any
 from ....configs import LoadError
 from ....configs.errors import suggest
 from ....sources.compat import removeprefix
-from ....sources.workspace import Workspace
+from ....sources.workspace.views import Workspace
 from ...codecs import media, text
 from ...errors import BadRequest, RequestError, summary
 from ...interface import OPENAI_PATHS, Handler, Request, Response

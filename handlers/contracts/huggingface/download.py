@@ -16,7 +16,7 @@ from pathlib import Path
 from .... import sources
 from ....configs import LoadError
 from ....sources import cache, layout
-from ....sources.workspace import Workspace, link
+from ....sources.workspace.views import Workspace, link
 from ...planning.archive import Archive
 from ...planning.launch import SERVER_PYTHON_VARIABLE, SHARED_FOLDER_VARIABLE
 from ..container.variables import is_multi_model
@@ -67,7 +67,7 @@ def _replicas_copy(address: str, copy: Callable[[Path, Path], object]) -> Path:
 
 
 if __name__ == "__main__":
-    from ....sources.hub import PICKLES_VARIABLE
+    from ....sources.fetching.hub import PICKLES_VARIABLE
 
     variables = {**os.environ, PICKLES_VARIABLE: "".join(sys.argv[2:])}
     try:

@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl
 
 import orjson
 
-from ....sources.workspace import Workspace
+from ....sources.workspace.views import Workspace
 from ... import acceleration, timing
 from ...codecs import media, text
 from ...errors import BadRequest, RequestError

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from ....configs import LoadError
-from ...planning import outline
 from ...planning.archive import Archive
-from ...planning.contract import Contract, Conventions
+from ...planning.detection import outline
+from ...planning.detection.contract import Contract, Conventions
 from ...planning.plan import Recipe
 from ..container import entry, variables
 from ..container.contract import FORM_PACKAGES, container_recipe

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 import re
 
-from ...planning import outline
 from ...planning.archive import Archive
+from ...planning.detection import outline
 from ..pytorch.files import is_torchscript
 from . import manifest
 

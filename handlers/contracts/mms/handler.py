@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import parse_qsl
 
-from ....sources.workspace import Workspace
+from ....sources.workspace.views import Workspace
 from ... import acceleration, timing
 from ...batching.scheduler import BatchedCall, Miscounted
 from ...codecs import media

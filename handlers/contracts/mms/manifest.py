@@ -11,8 +11,8 @@ import yaml
 
 from ....configs import LoadError
 from ....sources.compat import removesuffix
-from ...planning import outline
 from ...planning.archive import Archive
+from ...planning.detection import outline
 from ..container import entry
 
 PATH = "MAR-INF/MANIFEST.json"

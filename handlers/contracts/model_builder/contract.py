@@ -3,7 +3,7 @@ from dataclasses import replace
 
 from ....configs import LoadError
 from ...planning.archive import Archive
-from ...planning.contract import Contract
+from ...planning.detection.contract import Contract
 from ...planning.plan import Recipe
 from ..container.contract import container_recipe
 from ..container.variables import refuse

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ....sources import layout
-from ....sources.workspace import Workspace
+from ....sources.workspace.views import Workspace
 from ... import acceleration, timing
 from ...codecs import media, text
 from ...interface import Handler, Request, Response

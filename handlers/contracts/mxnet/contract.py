@@ -1,8 +1,8 @@
 from dataclasses import replace
 
-from ...planning import outline
 from ...planning.archive import Archive
-from ...planning.contract import Contract
+from ...planning.detection import outline
+from ...planning.detection.contract import Contract
 from ...planning.plan import Recipe
 from ..container import entry, offered, signatures
 from ..container.contract import script_recipe

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from ....configs import LoadError
-from ....sources.workspace import Workspace
+from ....sources.workspace.views import Workspace
 from ...interface import Handler
 from ...planning.archive import Archive
 from ...worker import usercode

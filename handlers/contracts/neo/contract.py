@@ -2,9 +2,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ....configs import LoadError
-from ...planning import outline
 from ...planning.archive import Archive
-from ...planning.contract import Contract
+from ...planning.detection import outline
+from ...planning.detection.contract import Contract
 from ...planning.plan import Recipe
 from ..container import entry
 from ..container.contract import FORM_PACKAGES, container_recipe

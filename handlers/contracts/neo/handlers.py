@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ....configs import LoadError
-from ....sources.workspace import Workspace
+from ....sources.workspace.views import Workspace
 from ... import timing
 from ...batching.scheduler import BatchedCall
 from ...codecs import libsvm, limits, media, tables, text

@@ -1,9 +1,9 @@
 from dataclasses import replace
 
 from ....configs import LoadError
-from ...planning import outline
 from ...planning.archive import Archive
-from ...planning.contract import Contract
+from ...planning.detection import outline
+from ...planning.detection.contract import Contract
 from ...planning.plan import Recipe
 from ..container import entry, variables
 from ..sagemaker.contract import family_recipe

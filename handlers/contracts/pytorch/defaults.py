@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from ....configs import LoadError
-from ....sources.workspace import Workspace
+from ....sources.workspace.views import Workspace
 from ...codecs import arrays, text
 from ...errors import BadRequest, summary
 from ...interface import Handler, Response
-from ...planning import outline
 from ...planning.archive import Archive
+from ...planning.detection import outline
 from ...worker import usercode
 from ...worker.placement import Placement
 from ..container import entry, guess

@@ -4,9 +4,9 @@ from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
-from ...planning import outline
 from ...planning.archive import Archive
-from ...planning.contract import Contract
+from ...planning.detection import outline
+from ...planning.detection.contract import Contract
 from ...planning.plan import Recipe
 from ..container import entry, guess, signatures
 from ..container.contract import CONVENTIONS, script_recipe

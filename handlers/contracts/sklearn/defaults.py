@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from ....configs import LoadError
-from ....sources.workspace import Workspace
+from ....sources.workspace.views import Workspace
 from ...codecs import arrays, media, tables, text
 from ...errors import BadRequest
 from ...interface import Handler, Request, Response
-from ...planning import outline
 from ...planning.archive import Archive
+from ...planning.detection import outline
 from ...worker import usercode
 from ...worker.placement import Placement
 from ..container import entry, guess

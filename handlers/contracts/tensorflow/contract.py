@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from ....configs import LoadError
-from ...planning import outline
 from ...planning.archive import Archive
-from ...planning.contract import Contract, Conventions
+from ...planning.detection import outline
+from ...planning.detection.contract import Contract, Conventions
 from ...planning.plan import Recipe
 from ...runtimes import TENSORFLOW_PACKAGES, custom_ops
 from ..container import entry, variables

@@ -13,7 +13,7 @@ from urllib.parse import quote
 import requests
 
 from ....configs import LoadError
-from ....sources.workspace import Workspace
+from ....sources.workspace.views import Workspace
 from ... import timing
 from ...codecs import media, text
 from ...errors import BadRequest, RequestError, text_of

@@ -5,9 +5,9 @@ from itertools import islice
 from pathlib import Path
 
 from ....configs import ConfigError
-from ...planning import outline
 from ...planning.archive import Archive
-from ...planning.contract import Contract
+from ...planning.detection import outline
+from ...planning.detection.contract import Contract
 from ...planning.plan import Recipe
 from ..container import entry, own
 from ..container.contract import own_container_recipe

@@ -14,7 +14,7 @@ from typing import Any
 
 from ....configs import LoadError
 from ....sources.compat import removesuffix
-from ....sources.workspace import Workspace
+from ....sources.workspace.views import Workspace
 from ...interface import Handler
 from ...planning.archive import Archive
 from ...worker import usercode

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ....configs import LoadError
-from ....sources.workspace import Workspace
+from ....sources.workspace.views import Workspace
 from ... import timing
 from ...errors import BadRequest, RequestError, UnsupportedContentType
 from ...interface import Handler, Request, Response

@@ -17,7 +17,7 @@ import xgboost
 from ....configs import LoadError
 from ...batching.scheduler import BatchedCall
 from ...errors import BadRequest, text_of
-from ...planning import marks
+from ...planning.libraries import marks
 from . import release, rows
 
 xgb: Any = xgboost

@@ -2,9 +2,9 @@ import re
 from dataclasses import replace
 
 from ....configs import ConfigError, LoadError
-from ...planning import outline
 from ...planning.archive import Archive
-from ...planning.contract import Contract
+from ...planning.detection import outline
+from ...planning.detection.contract import Contract
 from ...planning.plan import Recipe
 from ..container import entry, offered, signatures, variables
 from ..container.contract import container_recipe, script_recipe

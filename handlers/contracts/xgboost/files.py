@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ....configs import LoadError
 from ....sources import layout
-from ...planning import marks
 from ...planning.archive import Archive
+from ...planning.libraries import marks
 
 ENSEMBLE_VARIABLE = "SAGEMAKER_INFERENCE_ENSEMBLE"
 _FIRST_WITH_ENSEMBLES = (1, 2, 2)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Tuple
 
 from ....configs import LoadError
-from ...planning import marks
 from ...planning.archive import Archive
+from ...planning.libraries import marks
 from . import files
 
 Version = Tuple[int, ...]

@@ -8,11 +8,11 @@ from typing import Any
 
 from ....configs import LoadError
 from ....sources import layout
-from ....sources.workspace import Workspace
+from ....sources.workspace.views import Workspace
 from ...codecs import arrays, media, text
 from ...interface import Handler
-from ...planning import marks
 from ...planning.archive import Archive
+from ...planning.libraries import marks
 from ...worker import usercode
 from ...worker.placement import Placement
 from ..container.handler import ScriptHandler

@@ -1,5 +1,5 @@
-from rehost.deployments.cluster import series
-from rehost.deployments.cluster.metrics import UserMetrics
+from rehost.deployments.telemetry import series
+from rehost.deployments.telemetry.metrics import UserMetrics
 
 
 def test_a_scripts_labels_do_not_clash_with_those_that_are_set_for_it():

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from rehost.deployments.protocols import json_bodies
 from rehost.deployments.protocols.openai import OpenAiApi
 from rehost.deployments.protocols.routing import dispatch
-from rehost.deployments.senders import Relay
+from rehost.deployments.requests.senders import Relay
 from rehost.handlers import Request
 from rehost.handlers.errors import BadRequest, ModelNotFound, TooLarge
 

@@ -2,7 +2,8 @@
 
 import pytest
 from rehost.configs import LoadError
-from rehost.handlers.acceleration import finding, packing
+from rehost.handlers.acceleration import finding
+from rehost.handlers.acceleration.encoders import packing
 from support import SENTIMENT, close_to, cortex, tiny, write
 from support.local import request
 from support.models import texts

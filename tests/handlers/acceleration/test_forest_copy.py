@@ -4,7 +4,8 @@ import pickle
 import numpy as np
 import pytest
 from rehost.handlers import acceleration
-from rehost.handlers.acceleration import forest_copy, trees, trust
+from rehost.handlers.acceleration.guard import trust
+from rehost.handlers.acceleration.tabular import forest_copy, trees
 from sklearn import ensemble, exceptions, tree
 from support.compare_ensembles import LABELS, OPTIONS, ROWS, X
 

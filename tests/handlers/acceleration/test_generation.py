@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 import transformers
-from rehost.handlers.acceleration import generation
+from rehost.handlers.acceleration.generation import greedy
 from support import tiny
 from support.local import request
 
@@ -14,13 +14,13 @@ GREEDY = {"do_sample": False, "max_new_tokens": 8}
 @pytest.fixture
 def batches(monkeypatch):
     """The number of texts in each joined call."""
-    seen, real = [], generation._BatchedGenerate._together
+    seen, real = [], greedy._BatchedGenerate._together
 
     def counting(self, prompts):
         seen.append(len(prompts))
         return real(self, prompts)
 
-    monkeypatch.setattr(generation._BatchedGenerate, "_together", counting)
+    monkeypatch.setattr(greedy._BatchedGenerate, "_together", counting)
     return seen
 
 
@@ -51,7 +51,7 @@ def test_real_models_write_together_what_they_write_alone(load, batches, source,
     assert batches == [4]
 
 
-@pytest.mark.parametrize("model_type", generation.ARCHITECTURES)
+@pytest.mark.parametrize("model_type", greedy.ARCHITECTURES)
 def test_every_architecture(load, tmp_path, batches, model_type):
     folder = tiny.generator(tmp_path, model_type)
     requests = [request({"inputs": text, "parameters": GREEDY}) for text in PROMPTS]
@@ -68,10 +68,8 @@ def test_a_near_tie_is_settled_alone(load, tmp_path, monkeypatch):
         tied.lm_head.weight.zero_()
     tied.save_pretrained(tmp_path)
     model, redone = load(tmp_path), []
-    real = generation._BatchedGenerate._alone
-    monkeypatch.setattr(
-        generation._BatchedGenerate, "_alone", lambda *a: redone.append(1) or real(*a)
-    )
+    real = greedy._BatchedGenerate._alone
+    monkeypatch.setattr(greedy._BatchedGenerate, "_alone", lambda *a: redone.append(1) or real(*a))
     model.together([request({"inputs": text, "parameters": GREEDY}) for text in PROMPTS])
     assert len(redone) == 4 + 1  # The first batch is also checked against a lone call.
 

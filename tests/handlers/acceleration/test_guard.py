@@ -11,7 +11,9 @@ import pytest
 import torch
 import transformers as t
 from rehost.handlers import acceleration
-from rehost.handlers.acceleration import graph, guard, packing, resnet
+from rehost.handlers.acceleration.encoders import graph, packing
+from rehost.handlers.acceleration.guard import guarded
+from rehost.handlers.acceleration.vision import resnet
 from support import SENTIMENT, tiny, write
 from support.local import request
 from support.models import options
@@ -117,7 +119,7 @@ def fast_calls(monkeypatch):
 
 def pair(kind, monkeypatch):
     """With no comparing in service, which would hide what the guard misses."""
-    monkeypatch.setattr(guard.Guard, "wants_check", lambda _: False)
+    monkeypatch.setattr(guarded.Guard, "wants_check", lambda _: False)
     fast, stock = built(kind), built(kind)
     speedup = acceleration.accelerate(fast, OPTIONS)
     assert "ONNX" in speedup.notes[0] or "fused" in speedup.notes[0], speedup.notes
@@ -136,7 +138,7 @@ def test_each_change_shows_at_once(kind, name, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("name", ["data", "one element", "pointer", "assign", "state", "hook"])
 def test_a_change_shows_at_once_in_bfloat16(name, monkeypatch, tmp_path, fast_calls):
-    monkeypatch.setattr(guard.Guard, "wants_check", lambda _: False)
+    monkeypatch.setattr(guarded.Guard, "wants_check", lambda _: False)
     fast, stock = built("bert"), built("bert").bfloat16()
     acceleration.accelerate(fast, options(precision="bfloat16"))
     fast_calls.clear()

@@ -8,7 +8,7 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from rehost.handlers.acceleration import attention, encoder, layouts, packing
+from rehost.handlers.acceleration.encoders import attention, encoder, layouts, packing
 from support import CSV, REPOSITORY, SENTIMENT, close_to, tiny
 from support.local import request
 from support.models import TASKS, assert_same, texts

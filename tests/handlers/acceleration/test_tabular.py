@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from rehost.handlers import RequestError, acceleration
-from rehost.handlers.acceleration import estimators, trees
+from rehost.handlers.acceleration.tabular import estimators, trees
 from rehost.handlers.batching.stacking import Stacking
 from rehost.handlers.codecs import tables
 from sklearn import compose, dummy, ensemble, linear_model, neighbors, preprocessing

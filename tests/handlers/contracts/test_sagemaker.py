@@ -3,7 +3,7 @@ import os
 
 import pytest
 from rehost.configs import LoadError
-from rehost.sources import workspace
+from rehost.sources.workspace import views
 from support import CSV, JSON, local, tar, write
 
 MODEL = "def model_fn(model_dir): return None\n"
@@ -213,7 +213,7 @@ def test_the_users_folder_is_never_altered_and_weights_are_not_copied(load, tmp_
         "linked = os.stat('big').st_nlink > 1; open('big', 'ab').write(b'!'); open('small', 'w').write('new'); "
         "open('made', 'w'); return [linked, os.path.getsize('big')]"
     )
-    size = workspace.MAX_COPIED_FILE + 1
+    size = views.MAX_COPIED_FILE + 1
     write(tmp_path, {"code/inference.py": code, "big": bytes(size), "small": "old"})
     before = {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
     assert load(tmp_path)("1").json == [True, size + 1]

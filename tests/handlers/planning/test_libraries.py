@@ -11,7 +11,8 @@ import sklearn
 from hypothesis import given
 from hypothesis import strategies as st
 from rehost.configs import LoadError
-from rehost.handlers.planning import images, marks, wanted
+from rehost.handlers.planning import wanted
+from rehost.handlers.planning.libraries import images, marks
 from sklearn.linear_model import LinearRegression
 from support import REPOSITORY, close_to, indexes, releases, write
 from support.local import planned

@@ -5,7 +5,8 @@ from dataclasses import asdict
 
 import pytest
 from rehost.configs import LoadError
-from rehost.handlers.planning import outline, planner, registry
+from rehost.handlers.planning import planner
+from rehost.handlers.planning.detection import outline, registry
 from rehost.handlers.planning.plan import Plan
 from support import tar, write
 from support.local import planned

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from rehost.configs import LoadError
 from rehost.handlers.planning import planner
-from rehost.sources import workspace
+from rehost.sources.workspace import views
 from support import cortex, tar, write
 from support.local import planned
 
@@ -106,12 +106,12 @@ def transform_fn(seen, body, c, a): return [os.getpid(), os.path.ismount("."), *
 
 
 def with_many_files(path, files):
-    return tar(path, {f"data/{n}": str(n) for n in range(workspace.MAX_COPIED_COUNT)} | files)
+    return tar(path, {f"data/{n}": str(n) for n in range(views.MAX_COPIED_COUNT)} | files)
 
 
 def test_many_files_are_not_copied_and_what_a_worker_writes_is_its_own(spawn, tmp_path):
     source = with_many_files(tmp_path / "m.tar.gz", {"inference.py": EDITS, "weights": "a" * LARGE})
-    expected = [True, "0", "1", "a", "X", workspace.MAX_COPIED_COUNT - 1]
+    expected = [True, "0", "1", "a", "X", views.MAX_COPIED_COUNT - 1]
     model = spawn(source)
     pid, *seen = model("1").json
     psutil.Process(pid).kill()
@@ -120,7 +120,7 @@ def test_many_files_are_not_copied_and_what_a_worker_writes_is_its_own(spawn, tm
 
 
 def test_without_a_namespace_many_files_are_copied(load, tmp_path, monkeypatch):
-    monkeypatch.setattr(workspace, "MAX_COPIED_TOTAL", 0)
+    monkeypatch.setattr(views, "MAX_COPIED_TOTAL", 0)
     source = with_many_files(tmp_path / "m.tar.gz", {"inference.py": EDITS, "weights": "a"})
     assert load(source)("1").json[1:6] == [False, "0", "1", "a", "X"]
     assert (planned(source).archive.root / "data/0").read_text() == "0"

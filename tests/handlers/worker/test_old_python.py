@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 from rehost.configs import LoadError
-from rehost.sources import pythons
+from rehost.sources.environments import pythons
 from support import ASSETS, CSV, NPY, OLD_PIP, REPOSITORY, close_to, cortex, from_npy, npy, write
 from support.local import request
 

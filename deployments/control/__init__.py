@@ -1,0 +1,1 @@
+"""Owns what should be running: a store of revisions, and a reconciler that makes Serve match it."""

@@ -1,0 +1,159 @@
+"""An encoder's layers as one ONNX graph over packed tokens, for a CPU."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy
+import torch
+from torch import Tensor
+
+from ..graphs.sessions import Sessions
+from .layouts import Parts
+
+_ACTIVATIONS = {
+    "GELUActivation": "Gelu",
+    "NewGELUActivation": 'Gelu <approximate = "tanh">',
+    "ReLU": "Relu",
+}
+
+# `asking` picks the tokens whose last output is wanted, and `heard` those that others attend to.
+# With a mask in its place, attention would hold the square of a sequence's length in memory.
+# A lone sequence is spared each layer's loop over sequences. Both branches use the same weights.
+_GRAPH = """
+encoder (
+    float[tokens, {width}] x0, int64[rows] lengths,
+    int64[asked] asking, int64[rows] asking_lengths, int64[keys] heard, int64[rows] heard_lengths
+) => (float[asked, {width}] hidden) {{
+    first = Constant <value_ints = [0]> ()
+    one = Constant <value_int = 1> ()
+    count = Size (lengths)
+    is_alone = Equal (count, one)
+    hidden = If (is_alone) <
+        then_branch = alone () => (float[asked, {width}] x{depth}) {{ {alone} }},
+        else_branch = several () => (float[asked, {width}] x{depth}) {{ {several} }}
+    >
+}}
+"""
+# Each @ becomes the layer's number.
+_ATTENTION = """
+    in@ = {pick} ({source}{asking})
+    from@ = Gather ({source}, heard)
+    q@ = Gemm <transB = 1> (in@, query_weight@, query_bias@)
+    k@ = Gemm <transB = 1> (from@, key_weight@, key_bias@)
+    v@ = Gemm <transB = 1> (from@, value_weight@, value_bias@)
+    qb@ = Unsqueeze (q@, first)
+    kb@ = Unsqueeze (k@, first)
+    vb@ = Unsqueeze (v@, first)
+    {over}
+    attended@ = Squeeze (batched@, first)
+    merged@ = Gemm <transB = 1> (attended@, merge_weight@, merge_bias@)
+"""
+_OVER_ONE = "batched@ = com.microsoft.MultiHeadAttention <num_heads = {heads}> (qb@, kb@, vb@)"
+_OVER_EACH = """
+    qs@ = SplitToSequence <axis = 1> (qb@, {query_lengths})
+    ks@ = SplitToSequence <axis = 1> (kb@, heard_lengths)
+    vs@ = SplitToSequence <axis = 1> (vb@, heard_lengths)
+    pieces@ = SequenceMap (qs@, ks@, vs@) <body = attend@ (
+        float[1, a, {width}] qi@, float[1, n, {width}] ki@, float[1, n, {width}] vi@
+    ) => (float[1, a, {width}] piece@) {{
+        piece@ = com.microsoft.MultiHeadAttention <num_heads = {heads}> (qi@, ki@, vi@)
+    }}>
+    batched@ = ConcatFromSequence <axis = 1> (pieces@)
+"""
+_FEED_FORWARD = """
+    wide@ = Gemm <transB = 1> (normal@, expand_weight@, expand_bias@)
+    active@ = {activation} (wide@)
+    narrow@ = Gemm <transB = 1> (active@, contract_weight@, contract_bias@)
+"""
+_NORM_LAST = """
+    {attention}
+    sum@ = Add (merged@, in@)
+    normal@ = {attention_norm} (sum@, attention_norm_weight@, attention_norm_bias@)
+    {feed_forward}
+    total@ = Add (narrow@, normal@)
+    x{next} = {output_norm} (total@, output_norm_weight@, output_norm_bias@)
+"""
+_NORM_FIRST = """
+    seen@ = {attention_norm} (x@, attention_norm_weight@, attention_norm_bias@)
+    {attention}
+    kept@ = {pick} (x@{asking})
+    sum@ = Add (merged@, kept@)
+    normal@ = {output_norm} (sum@, output_norm_weight@, output_norm_bias@)
+    {feed_forward}
+    x{next} = Add (narrow@, sum@)
+"""
+
+
+def suits(layers: Sequence[Parts]) -> bool:
+    return all(
+        parts.query.weight.dtype == torch.float32
+        and type(parts.activation).__name__ in _ACTIVATIONS
+        for parts in layers
+    )
+
+
+class GraphLayers:
+    def __init__(self, layers: Sequence[Parts], heads: int, norm_first: bool = False) -> None:
+        def branch(over: str) -> str:
+            return "".join(
+                _layer(parts, number, number == len(layers) - 1, heads, norm_first, over)
+                for number, parts in enumerate(layers)
+            )
+
+        text = _GRAPH.format(
+            width=len(layers[0].query.bias),
+            depth=len(layers),
+            alone=branch(_OVER_ONE),
+            several=branch(_OVER_EACH),
+        )
+        weights = {
+            f"{role}_{kind}{number}": weight
+            for number, parts in enumerate(layers)
+            for role, part in parts._asdict().items()
+            for kind, weight in (part.named_parameters() if role != "activation" else ())
+        }
+        self._run = Sessions(text, weights)
+
+    def __call__(
+        self, tokens: Tensor, lengths: list[int], masks: Sequence[Tensor | None], first_only: bool
+    ) -> Tensor:
+        *starts, count = accumulate(lengths, initial=0)
+        every = numpy.arange(count)
+        heard = [
+            every[start : start + length] if mask is None else start + mask.numpy().nonzero()[0]
+            for start, length, mask in zip(starts, lengths, masks, strict=True)
+        ]
+        inputs = {
+            "x0": tokens.numpy(),
+            "lengths": numpy.array(lengths),
+            "asking": numpy.array(starts) if first_only else every,
+            "asking_lengths": numpy.array([1] * len(lengths) if first_only else lengths),
+            "heard": numpy.concatenate(heard),
+            "heard_lengths": numpy.array([len(each) for each in heard]),
+        }
+        return self._run(inputs)
+
+
+def _layer(
+    parts: Parts, number: int, is_last: bool, heads: int, norm_first: bool, over: str
+) -> str:
+    picking = {"pick": "Gather" if is_last else "Identity", "asking": ", asking" * is_last}
+    attention = _ATTENTION.format(
+        source="seen@" if norm_first else "x@",
+        over=over.format(
+            query_lengths="asking_lengths" if is_last else "lengths",
+            heads=heads,
+            width=len(parts.query.bias),
+        ),
+        **picking,
+    )
+    activation = _ACTIVATIONS[type(parts.activation).__name__]
+    text = (_NORM_FIRST if norm_first else _NORM_LAST).format(
+        attention=attention,
+        feed_forward=_FEED_FORWARD.format(activation=activation),
+        attention_norm=f"LayerNormalization <epsilon = {parts.attention_norm.eps:e}>",
+        output_norm=f"LayerNormalization <epsilon = {parts.output_norm.eps:e}>",
+        next=number + 1,
+        **picking,
+    )
+    return text.replace("@", str(number))

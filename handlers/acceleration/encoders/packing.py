@@ -1,0 +1,141 @@
+"""Routes a stock encoder's calls on a CPU through the packed one. Its head stays the same."""
+
+import inspect
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_outputs import (
+    BaseModelOutput,
+    BaseModelOutputWithPoolingAndCrossAttentions,
+)
+
+from ...batching.scheduler import DEFAULT_MAX_ROWS, BatchedCall
+from ...errors import summary
+from .. import Unsuited, first_token
+from ..guard import guarded, overriding
+from ..lanes import CpuLanes
+from ..memory import page_out, reuse_activations
+from . import bfloat16, graph
+from .encoder import Layers, Rows, TorchLayers, encode
+from .layouts import layers_of, stack_of
+
+log = logging.getLogger("rehost")
+
+_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+
+
+def install(model: Any, max_rows: int | None, on_off: Callable[[str], None]) -> tuple[str, str]:
+    base = model.base_model
+    if base.config.to_dict().get("is_decoder") or not guarded.has_stock_forward(base):
+        raise Unsuited("it is set up as a decoder, or its forward is replaced")
+    watching = guarded.Guard(base, on_off)
+    forward = _PackedForward(base, max_rows or DEFAULT_MAX_ROWS, watching)
+    limit = first_token.probe(model, watching, forward.comparison())
+    watching.release()
+    on_graph = isinstance(forward.layers, graph.GraphLayers)
+    if on_graph:
+        page_out(base.embeddings.parameters())
+    reuse_activations()
+    overriding.override(base, "forward", forward)
+    watching.skip_idle_eval()
+    first_token.mark_calls_of(model)
+    call = forward.batched
+    return (
+        ("packed tokens, on ONNX Runtime" if on_graph else "packed tokens") + limit,
+        f"packed: up to {call.max_rows} rows or {call.max_tokens} tokens share a forward pass",
+    )
+
+
+def _fastest_layers(base: Any, watching: guarded.Guard) -> Layers:
+    layers, heads = layers_of(base), base.config.num_attention_heads
+    if graph.suits(layers):
+        try:
+            watching.watch(stack_of(base))
+            return graph.GraphLayers(layers, heads)
+        except Exception as error:  # Also a full disk, or a model's own pins.
+            log.warning("ONNX Runtime cannot run the encoder, so torch will: %s", summary(error))
+    elif bfloat16.suits(layers):
+        try:
+            watching.watch(stack_of(base))
+            return TorchLayers(bfloat16.laid_out(layers), heads)
+        except Exception as error:
+            log.warning("The encoder's weights keep torch's slower layout: %s", summary(error))
+    return TorchLayers(layers, heads)
+
+
+def _max_tokens(base: Any) -> int:
+    """A CPU's rate stops rising at a few hundred. More would only take memory and delay callers."""
+    return 768 if base.config.hidden_size < 768 else 384
+
+
+class _PackedForward:
+    def __init__(self, base: Any, max_rows: int, watching: guarded.Guard) -> None:
+        self._base, self._device, self._guard = base, base.device, watching
+        self._stock = overriding.stock_method(base, "forward")
+        self._names = list(inspect.signature(base.forward).parameters)
+        self.layers = _fastest_layers(base, watching)
+        self.batched = BatchedCall(self._run, max_rows, _max_tokens(base), CpuLanes())
+
+    def __call__(self, *values: Any, **named: Any) -> Any:
+        given = dict(zip(self._names, values, strict=False)) | named
+        if not self._suits(given):
+            return self._stock(*values, **named)
+        rows = self._embed(given, first_token.is_enough.get())
+        count, length, _ = rows.embedded.shape
+        stock = self._stock(*values, **named) if self._guard.wants_check() else None
+        with guarded.pausable():
+            hidden = self.batched(rows, key=rows.first_only, rows=count, tokens=count * length)
+        if stock and not self._guard.agrees(hidden, stock[0][:, : hidden.shape[1]]):
+            return stock
+        if not hasattr(self._base, "pooler"):
+            return BaseModelOutput(last_hidden_state=hidden)  # pyright: ignore[reportArgumentType]
+        pooled = self._base.pooler(hidden) if self._base.pooler else None
+        return BaseModelOutputWithPoolingAndCrossAttentions(hidden, pooled)  # pyright: ignore[reportArgumentType]
+
+    @torch.no_grad()
+    def comparison(self) -> Callable[[bool], None]:
+        """With the stock model on batched calls of mixed lengths, one padded, and on one alone."""
+        generator = torch.Generator().manual_seed(0)
+        calls = []
+        for shape in ((1, 5), (2, 12)):
+            ids = torch.randint(self._base.config.vocab_size, shape, generator=generator)
+            mask = torch.ones_like(ids)
+            mask[1:, 7:] = 0
+            calls.append({"input_ids": ids, "attention_mask": mask})
+        wanted = [self._stock(**call)[0] for call in calls]
+
+        def compare(first_only: bool) -> None:
+            rows = [self._embed(call, first_only) for call in calls]
+            found = self._run(rows) + self._run(rows[:1])
+            for fast, stock in zip(found, wanted + wanted[:1], strict=True):
+                guarded.require_same(fast, stock[:, :1] if first_only else stock)
+
+        return compare
+
+    def _run(self, calls: list[Rows]) -> list[Tensor]:
+        return encode(self.layers, calls)
+
+    def _suits(self, given: dict[str, Any]) -> bool:
+        ids, mask = given.get("input_ids"), given.get("attention_mask")
+        options = {name: value for name, value in given.items() if name not in _INPUTS}
+        return (
+            isinstance(ids, Tensor)
+            and ids.ndim == 2
+            and ids.numel() > 0
+            and (mask is None or (mask.shape == ids.shape and bool(mask.any(1).all())))
+            and guarded.wants_usual_output(self._base.config, options)
+            and guarded.is_plain_inference(self._device)
+            and self._guard.allows()
+        )
+
+    def _embed(self, given: dict[str, Any], first_only: bool) -> Rows:
+        """Runs before the call is batched, so that an input out of range fails its caller alone."""
+        inputs = {"input_ids": given["input_ids"]}
+        if "token_type_ids" in self._names:
+            inputs["token_type_ids"] = given.get("token_type_ids")
+        mask = given.get("attention_mask")
+        mask = None if mask is None or bool(mask.all()) else mask.bool()
+        return Rows(self._base.embeddings(**inputs), mask, first_only)

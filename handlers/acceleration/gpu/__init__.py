@@ -1,0 +1,1 @@
+"""Batches a whole model's calls on a GPU."""

@@ -1,0 +1,1 @@
+"""ONNX Runtime graphs, which the fast paths for encoders and images share."""

@@ -1,0 +1,1 @@
+"""Keeps each fast path to the stock model's answers."""

@@ -1,0 +1,1 @@
+"""Fast paths for scikit-learn's estimators and other models of rows."""

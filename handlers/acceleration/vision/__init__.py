@@ -1,0 +1,1 @@
+"""Fast paths for image models on a CPU."""

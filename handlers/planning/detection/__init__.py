@@ -1,0 +1,1 @@
+"""Finds out which contract an archive was written for."""

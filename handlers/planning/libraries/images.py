@@ -1,0 +1,105 @@
+"""What an image's name says of a model. The facts are in images.toml, and no image is pulled."""
+
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ....configs import ConfigError
+from ....configs.errors import Unsupported
+
+_DEVICE = re.compile(r"-(graviton|arm64|eia|cpu)$")
+
+
+@dataclass(frozen=True)
+class Image:
+    name: str
+    contract: str | None = None
+    version: Sequence[int] = ()  # empty if rehost does not know what the image holds
+    python: str | None = None
+    libraries: Mapping[str, str] = field(default_factory=dict)  # a version may end in `.*`
+    has: Sequence[str] = ()  # its other packages, whose versions are open
+    for_training: Sequence[str] = ()  # see images.toml
+    is_lean: bool = False  # likewise
+    cuda: str | None = None
+    known_tags: Sequence[str] = ()
+
+
+def read(uri: str, contract_is_named: bool) -> Image:
+    name = uri.strip().partition("@")[0].rpartition("/")[2]
+    repository, _, tag = name.partition(":")
+    repository = _DEVICE.sub("", repository)
+    family = next((f for f in _table()["family"] if repository in f["repositories"]), None)
+    if family is None:
+        return _unknown(name, repository, contract_is_named)
+    rows: dict[str, list[str]] = {}
+    for keys, row in family["rows"].items():
+        for key in keys.split():
+            rows.setdefault(key, []).extend(row.split())
+    said = re.match(family["tag"], tag)
+    version = numbers(said["version"]) if said else ()
+    keys = [key for key in rows if version[: len(numbers(key))] == numbers(key)]
+    if not (said and keys):
+        return Image(name, family["contract"], known_tags=list(rows))
+    key = max(keys, key=len)
+    libraries = dict(pin.split("==") for pin in rows[key])
+    libraries |= {k: v for k, v in said.groupdict().items() if v and k != "version"}
+    python = libraries.pop("python")
+    if (minor := re.search(r"-py3(\d+)", tag)) and int(minor[1]) >= 8:
+        python = f"3.{minor[1]}"
+    named_cuda = re.search(r"-(cu\d+)", tag)
+    return Image(
+        name,
+        family["contract"],
+        numbers(key),
+        python,
+        libraries,
+        [*_table()["everywhere"], *family["has"]],
+        family.get("for_training", ()),
+        family.get("lean", False),
+        named_cuda[1] if named_cuda else _before(_table()["cuda"], libraries.get("torch", "99")),
+    )
+
+
+def packages_of_any() -> set[str]:
+    families = _table()["family"]
+    rows = [row for family in families for row in family["rows"].values()]
+    lines = [*" ".join(rows).split(), *(name for family in families for name in family["has"])]
+    return {re.split("[<=]", line)[0] for line in [*lines, *_table()["everywhere"]]}
+
+
+def companions(library: str, version: str) -> list[str]:
+    """The packages that come with this release where there is no image, with their limits."""
+    return _before(_table()["companions"].get(library, {}), version) or []
+
+
+def numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)))
+
+
+def _before(rows: Mapping[str, Any], version: str) -> Any:
+    return next((row for end, row in rows.items() if numbers(version) < numbers(end)), None)
+
+
+def _unknown(name: str, repository: str, contract_is_named: bool) -> Image:
+    if re.search(r"-neuronx?$", repository):
+        raise Unsupported(f"args.image: {name} is for Inferentia, which rehost cannot run.")
+    if contract_is_named:
+        return Image(name)
+    if repository in _table()["algorithms"]:
+        raise Unsupported(f"args.image: {name} is a built-in algorithm, whose code is closed.")
+    if reason := _table()["refused"].get(repository):
+        raise ConfigError(f"args.image: {name} {reason}.")
+    known = ", ".join(family["repositories"][0] for family in _table()["family"])
+    raise ConfigError(
+        f"args.image: {name} is not an image that rehost knows. For a copy, name its original, one "
+        f"of {known}. For your own container, set `app` or `command`. Otherwise remove `image`."
+    )
+
+
+@cache
+def _table() -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_suffix(".toml").read_text())

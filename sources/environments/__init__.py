@@ -1,0 +1,1 @@
+"""Builds the Python environments in which models run."""

@@ -1,0 +1,183 @@
+"""A model's Python environment: built once a node, and shared by models that want the same.
+
+Ray's `pip` and `uv` runtime environments clone the whole base environment, which is gigabytes
+with torch. These hold only what differs. Over one lies an empty layer for each replica, which
+takes whatever the model's own code installs.
+"""
+
+import json
+import logging
+import re
+import shlex
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from .. import cache, layout
+from ..errors import Outage, SourceError
+from . import building, installed, pythons, requirements
+from .building import Wanted
+from .installed import Installed, name_of
+from .installer import Installer, without_credentials
+from .pythons import Python
+
+log = logging.getLogger("rehost")
+
+T = TypeVar("T")
+
+_RECORD = "environment.json"
+_MAY_SUIT_ANOTHER_PYTHON = re.compile(r"wheel|Python|Failed to build")
+
+
+@dataclass(frozen=True)
+class Environment:
+    base: Python
+    python: Python  # the same, if it has all that is wanted
+
+
+def unmet(wanted: Wanted, python: Python) -> list[str]:
+    """What `python` lacks. It may have all of it even so, which only the installer can tell."""
+    packages, found = Installed(python), []
+    for step in wanted.steps:
+        lines = [*step.packages, *requirements.packages(step.requirements)]
+        asked = [each for each in installed.parsed(lines) if name_of(each) not in step.left_out]
+        found += [line for line in lines if not any(installed.parsed([line]))]
+        found += [line for line in step.requirements if re.match("-[rc]|--req.*t |--con", line)]
+        if step.constraints or any(each.extras for each in asked):
+            asked = packages.closure(asked)
+        else:
+            asked = list(filter(packages.applies, asked))
+        names = set(map(name_of, asked)) - set(step.left_out)
+        asked += [each for each in installed.parsed(step.constraints) if name_of(each) in names]
+        found += [str(each) for each in asked if not packages.has(each)]
+    return list(dict.fromkeys(map(without_credentials, found)))
+
+
+def existing(wanted: Wanted) -> Environment | None:
+    """The environment, if it needs no installing."""
+    home = _home(wanted)
+    if home and not unmet(wanted, home):
+        return Environment(home, home)
+    folder = cache.place(*_key(wanted))
+    return _read(folder) if folder.exists() else None
+
+
+def obtain(wanted: Wanted, installer: Installer) -> Environment:
+    """Nothing is fetched if it was built before. Raises `SourceError` with uv's reason."""
+    home = _home(wanted)
+    if home and not unmet(wanted, home):
+        return Environment(home, home)
+    folder = cache.cached(*_key(wanted), lambda at: _build(at, wanted, installer), _read)
+    found = _read(folder)
+    assert found
+    return found
+
+
+def foresee(wanted: Wanted, installer: Installer) -> tuple[Python, set[str]]:
+    """The Python that `obtain` would take, and the packages that it would fetch, without them."""
+
+    def plan(base: Python) -> tuple[Python, set[str]]:
+        with tempfile.TemporaryDirectory(dir=cache.folder("scratch")) as folder:
+            return base, building.foresee(Path(folder), base, wanted, installer)
+
+    return _on_first_python(plan, wanted, installer)
+
+
+def private(folder: Path, below: Environment) -> Python:
+    """An empty layer, whose `bin` has pip and the programs of the packages below it."""
+    Installer({}).create(folder, below.base.executable)
+    python = building.inside(folder, below.base)
+    # addsitedir also runs their .pth files, which editable installs depend on.
+    Path(python.sites[0], "base.pth").write_text(
+        "".join(f"import site; site.addsitedir({each!r})\n" for each in below.python.sites)
+    )
+    building.link_data(below.python, folder)
+    commands = {name: ["-m", "pip"] for name in ("pip", "pip3", f"pip{python.minor}")}
+    if below.python != below.base:
+        programs = Path(below.python.executable).parent.iterdir()
+        commands |= {path.name: [str(path)] for path in programs if _is_python_program(path)}
+    for name, arguments in commands.items():
+        command = shlex.join([python.executable, *arguments])
+        (folder / "bin" / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        (folder / "bin" / name).chmod(0o755)
+    return python
+
+
+def _is_python_program(path: Path) -> bool:
+    if not path.is_file() or path.is_symlink():
+        return False
+    with path.open("rb") as file:
+        start = file.read(1024)
+    return start.startswith(b"#!") and b"/bin/python" in start
+
+
+def _home(wanted: Wanted) -> Python | None:
+    """The Python that serves as it is, if it has what is wanted."""
+    return pythons.find(None if None in wanted.pythons else wanted.pythons[0])
+
+
+def _key(wanted: Wanted) -> tuple[str, str]:
+    files = [
+        file
+        for path in requirements.local_paths(wanted.requirements)
+        for file in (layout.files(path) if path.is_dir() else filter(Path.exists, [path]))
+    ]
+    name = json.dumps(["environment", sys.prefix, asdict(wanted)])
+    return name, json.dumps([file.stat().st_mtime_ns for file in files])
+
+
+def _read(folder: Path) -> Environment | None:
+    """None if the Python that it lies over has gone, or has other packages by now."""
+    record = json.loads((folder / _RECORD).read_text())
+    try:
+        base = pythons.describe(record["base"], record["is_servers"])
+    except SourceError:
+        return None
+    if Installed(base).fingerprint != record["fingerprint"]:
+        return None
+    return Environment(base, building.inside(folder, base))
+
+
+def _build(folder: Path, wanted: Wanted, installer: Installer) -> None:
+    def build(base: Python) -> None:
+        log.info("Installing %s for Python %s.", ", ".join(unmet(wanted, base)), base.version)
+        shutil.rmtree(folder)
+        building.build(folder, base, wanted, installer)
+        record = {"base": base.executable, "is_servers": base.is_servers}
+        record["fingerprint"] = Installed(base).fingerprint
+        (folder / _RECORD).write_text(json.dumps(record))
+
+    _on_first_python(build, wanted, installer)
+
+
+def _on_first_python(work: Callable[[Python], T], wanted: Wanted, installer: Installer) -> T:
+    """Does the work on the first of the wanted Pythons that has the wheels."""
+    failures: dict[str, SourceError] = {}
+    for base in _bases(wanted, installer):
+        try:
+            return work(base)
+        except SourceError as error:
+            failures[base.minor] = error
+            if isinstance(error, Outage) or not _MAY_SUIT_ANOTHER_PYTHON.search(str(error)):
+                raise
+    first, *others = failures
+    also = f" It fails on Python {', '.join(others)} too." if others else ""
+    raise SourceError(f"On Python {first}: {failures[first]}{also}")
+
+
+def _bases(wanted: Wanted, installer: Installer) -> Iterator[Python]:
+    """Those that this machine has come first."""
+    absent = []
+    for version in wanted.pythons:
+        if python := pythons.find(version):
+            yield python
+        elif version:
+            absent.append(version)
+    for version in absent:
+        if len(wanted.pythons) == 1 or building.resolves(version, wanted, installer):
+            yield pythons.fetch(version, installer)
+            return

@@ -1,0 +1,119 @@
+"""Gathers a requirements file for the installer, which alone judges what its lines mean."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+
+from ..errors import SourceError
+from .installed import name_of, parsed
+
+_FILE_OPTION = re.compile(r"(-[rcf]|--requirement|--constraint|--find-links)[\s=]*(.+)")
+_LOCAL_FILE = re.compile(r"(?:[./]|\S+\.(?:whl|tar\.gz|zip)\b)")
+
+
+def read(
+    path: Path, fixed_paths: Mapping[str, Path] | None = None, _including: tuple[Path, ...] = ()
+) -> Iterator[str]:
+    """Its lines, with includes expanded and paths made absolute, so that they hold anywhere.
+
+    `fixed_paths` tells where the folders are that the file knows by an absolute path.
+    """
+    locate = partial(_located, folder=path.parent, fixed_paths=fixed_paths or {})
+    if not path.is_file() or path.resolve() in _including:
+        raise SourceError(f"The requirements file {path.name} is missing, or includes itself.")
+    text = path.read_text("utf-8-sig", errors="replace")
+    if "\0" in text:  # `pip freeze > requirements.txt` in PowerShell writes this.
+        raise SourceError(f"{path.name} is saved as UTF-16. Save it as UTF-8.")
+    for line in re.sub(r"\\\r?\n", " ", text).splitlines():
+        # An editable install would run the files of the source, and not those of its snapshot.
+        line = re.sub(r"(^|\s)#.*|^\s*(-e|--editable)[\s=]+", "", line).strip()
+        if option := _FILE_OPTION.fullmatch(line):
+            place = locate(option[2].strip("'\""))
+            if option[1] in ("-r", "--requirement") and "://" not in place:
+                yield from read(path.parent / place, fixed_paths, (*_including, path.resolve()))
+            else:
+                yield f"{option[1]} {place}"
+        elif "file:///" in line:
+            yield re.sub(r"(?<=file://)/\S+", lambda found: locate(found[0]), line)
+        elif _LOCAL_FILE.match(line):
+            place, *rest = re.split(r"(\[|\s*;|\s+--)", line, maxsplit=1)
+            yield "".join([locate(place), *rest])
+        elif line:
+            yield line
+
+
+def with_variables(
+    lines: list[str], env: Mapping[str, str], folder: Path, fixed_paths: Mapping[str, Path]
+) -> list[str]:
+    """The lines as pip would take them with a model's `env`."""
+
+    def places(variable: str) -> list[str]:
+        return [_located(each, folder, fixed_paths) for each in env.get(variable, "").split()]
+
+    if lines:  # pip passes over a folder of links that is missing.
+        links = [f"-f {place}" for place in places("PIP_FIND_LINKS") if os.path.exists(place)]
+        lines = [*lines, *links, *(f"-c {place}" for place in places("PIP_CONSTRAINT"))]
+    values = {**os.environ, **env}
+
+    def expanded(found: re.Match[str]) -> str:
+        return values.get(found[1], found[0])
+
+    # Two values then give two environments. An address may hold a secret, and is left to uv.
+    return [line if "://" in line else re.sub(r"\$\{(\w+)\}", expanded, line) for line in lines]
+
+
+def named(lines: Iterable[str]) -> set[str]:
+    return set(map(name_of, parsed(packages(lines))))
+
+
+def pins(lines: Iterable[str]) -> dict[str, str]:
+    """The packages that the lines hold to one release on any Python, with its version."""
+    found = {}
+    for line in packages(lines):
+        with suppress(InvalidWheelFilename):
+            name, version, *_ = parse_wheel_filename(line.rpartition("/")[2])
+            found[name] = str(version)
+        for each in parsed([line]):
+            if not each.marker and (
+                pin := re.fullmatch(r"===?(\d+\.\d[^,]*)", str(each.specifier))
+            ):
+                found[name_of(each)] = pin[1]
+    return found
+
+
+def unconditional(lines: Sequence[str]) -> Iterator[str]:
+    """The requirements and constraints that hold on the server's Python, without their markers."""
+    files = [path for line in lines if line[0] == "-" for path in local_paths([line])]
+    for line in packages(
+        [*lines, *(each for path in files if path.is_file() for each in read(path))]
+    ):
+        if all(not each.marker or each.marker.evaluate() for each in parsed([line])):
+            yield line.partition(";")[0].strip()
+
+
+def packages(lines: Iterable[str]) -> list[str]:
+    """The lines that ask for a package, without their hashes."""
+    return [re.split(r"\s+--", line)[0] for line in lines if not line.startswith("-")]
+
+
+def local_paths(lines: Iterable[str]) -> list[Path]:
+    """The wheels, projects and files of constraints that the lines name."""
+    pattern = re.compile(r"(?:^|^-c |^--constraint |file://)(/.*?)(?:\[|\s*;|\s+--|$)")
+    return [Path(found[1]) for line in lines if (found := pattern.search(line))]
+
+
+def _located(location: str, folder: Path, fixed_paths: Mapping[str, Path]) -> str:
+    if location.startswith("file:///"):
+        location = location.removeprefix("file://")
+    if "://" in location:
+        return location
+    for fixed, real in fixed_paths.items():
+        if Path(location).is_relative_to(fixed):
+            return str(real / Path(location).relative_to(fixed))
+    candidates = [base / location for base in (folder, folder.parent)]
+    return str(next(filter(Path.exists, candidates), candidates[0]))

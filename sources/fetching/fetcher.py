@@ -1,0 +1,85 @@
+"""Picks the way to fetch an address, and waits out a passing outage."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from .. import cache
+from ..errors import Missing, Outage, SourceError
+from . import archives, versions
+
+log = logging.getLogger("rehost")
+
+RETRY_PAUSES_S = (1, 2, 4, 8, 15, 30, 30)
+
+
+def fetch(
+    address: str, env: Mapping[str, str], max_bytes: int, scripts: Collection[str] = ()
+) -> Path:
+    """The local folder for `address`, or the file if it names one that is no archive.
+
+    The result is shared, and may be the user's own: never write to it. A Hub repository that has
+    one of `scripts` is fetched whole.
+    """
+    for pause in RETRY_PAUSES_S:
+        try:
+            return _fetch_once(address, env, max_bytes, scripts)
+        except Outage as outage:
+            log.warning("%s Trying again in %s s.", outage, pause)
+            time.sleep(pause)
+    return _fetch_once(address, env, max_bytes, scripts)
+
+
+def version(fetched: Path) -> str:
+    """Names what `fetch` or `keep` gave: the cache names a folder so, and the Hub by its commit."""
+    return (fetched if fetched.is_dir() else fetched.parent).name
+
+
+def fetch_version(
+    address: str, wanted: str, env: Mapping[str, str], scripts: Collection[str]
+) -> Path | None:
+    """The folder of that version, if it can be had without asking which is the latest."""
+    if address.startswith("hf://"):
+        return fetch(f"{address.partition('@')[0]}@{wanted}", env, 0, scripts)
+    return cache.find(address, wanted)
+
+
+def _fetch_once(
+    address: str, env: Mapping[str, str], max_bytes: int, scripts: Collection[str]
+) -> Path:
+    scheme, separator, _ = address.partition("://")
+    if not separator:
+        return _fetch_local(Path(address).absolute(), max_bytes)
+    if scheme == "s3":
+        from . import s3
+
+        return s3.fetch(address, env, max_bytes)
+    if scheme == "hf":
+        from . import hub
+
+        return hub.fetch(address, env, scripts)
+    raise SourceError(
+        f"rehost cannot fetch {scheme}:// addresses. Use a local path, s3://bucket/key "
+        "or hf://owner/name."
+    )
+
+
+def _fetch_local(path: Path, max_bytes: int) -> Path:
+    if not path.exists():
+        raise Missing(
+            f"{path} does not exist. Relative paths start where the server was started. On a "
+            "cluster a local path must exist on every node; otherwise use an s3:// address. "
+            "A Hub model is written hf://owner/name."
+        )
+    if path.is_dir() or not archives.is_archive(path):
+        return path
+    try:
+        content = versions.of_file(path)
+    except OSError as error:
+        raise SourceError(f"{path} cannot be read: {error.strerror}") from None
+    return cache.cached(
+        str(path), content, lambda folder: archives.unpack(path, folder, max_bytes, str(path))
+    )
