@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable
 from functools import partial, wraps
-from typing import Any
+from typing import Any, Callable, Dict
 
 Replacement = Callable[..., Any]
 
 _KEY = "_rehost_overrides"
 
 
-class _Overrides(dict[str, Replacement]):
+class _Overrides(Dict[str, Replacement]):
     def __init__(self, owner: Any) -> None:
         self.owner = owner  # A shallow copy has this too, and is not its owner.
 

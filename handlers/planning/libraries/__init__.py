@@ -1,1 +1,1 @@
-"""Chooses a model's Python and packages, and gets them on a node."""
+"""Chooses a model's Python and packages."""
