@@ -21,9 +21,9 @@ def having(pattern, paths=SOURCE):
     }
 
 
-def test_rays_private_modules_are_imported_in_one_folder():
+def test_rays_private_modules_are_imported_in_one_file():
     found = having(r"^\s*(from|import) ray\.\S*(?<=\.)_")
-    assert {path.rpartition("/")[0] for path in found} == {"deployments/cluster/ray_private"}
+    assert found == {"deployments/cluster/ray_private.py"}
 
 
 def test_a_contracts_quirks_stay_in_its_folder():

@@ -1,7 +1,7 @@
 """A Ray cluster of this process's own, which can finish its requests before it stops."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import ray
@@ -27,15 +27,13 @@ def validated(config: Mapping[str, Any]) -> ServeDeploySchema:
 
 @contextmanager
 def running(config: ServeDeploySchema) -> Iterator[None]:
-    runtime_env = config.controller_options and config.controller_options.runtime_env
-    with closing(ray_private.fork_server((runtime_env or {}).get("env_vars", {}))) as forks:
-        ray_private.start_for_serving(forks)
-        try:
-            _deploy(config)
-            yield
-            serve.shutdown()
-        finally:
-            ray.shutdown()
+    ray.init(address="local", namespace="serve")
+    try:
+        _deploy(config)
+        yield
+        serve.shutdown()
+    finally:
+        ray.shutdown()
 
 
 def _deploy(config: ServeDeploySchema) -> None:

@@ -13,7 +13,6 @@ from ...handlers.errors import reason
 from ...handlers.planning import collection, planner
 from ..cluster import autoscaling, ray_private, resources
 from ..cluster.model_info import MODEL_DEPLOYMENT, ModelInfo
-from ..cluster.ray_private import short_path
 from ..jobs import RayJobs
 from ..replica import pins
 from ..replica.app import ModelReplica
@@ -21,7 +20,7 @@ from . import as_typed
 
 COMMON_OPTIONS: dict[str, Any] = {
     # Ray's default of 5 would starve batches. rehost applies `max_queue` itself.
-    "max_ongoing_requests": short_path.NO_LIMIT,
+    "max_ongoing_requests": 1_000_000,
     "graceful_shutdown_wait_loop_s": 0.5,
     # An update starts the new replicas before it stops the old ones.
     "max_surge_percent": 100,

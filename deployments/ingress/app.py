@@ -7,7 +7,6 @@ from starlette import responses
 
 from ...configs import IngressArgs, LoadError
 from ...handlers import Request, RequestError, Response
-from ..cluster.ray_private import short_path
 from ..protocols import network, routing, web
 from ..protocols.access import Access
 from ..protocols.caller import Caller
@@ -54,7 +53,6 @@ class Ingress:
         ]
         self._routes = [route for protocol in self._protocols for route in protocol.routes]
         self._routes.append(Route("GET", "/openapi.json", self._openapi, {200: "This description"}))
-        short_path.install(self)
         for name in settings.endpoints:
             if problem := router.describe(name)["lastError"]:
                 log.error("%s", problem)

@@ -20,7 +20,6 @@ from ...handlers.planning import planner
 from ...handlers.planning.plan import Plan
 from ..channel.server import ChannelServer
 from ..cluster import autoscaling, ray_private, resources
-from ..cluster.ray_private import short_path
 from ..protocols import container, network, web
 from ..protocols.access import Access
 from ..protocols.caller import Caller
@@ -69,7 +68,6 @@ class ModelReplica:
         }
         self._channel = ChannelServer(self._queue, self._budget, topics, self._metrics.count)
         self._address = await self._channel.listen(ray.util.get_node_ip_address())
-        short_path.install(self)
         log.info("Ready after %.1f s.", self._model.load_seconds)
 
     async def __call__(self, incoming: web.HttpRequest) -> responses.Response:

@@ -1,4 +1,4 @@
-"""Every use of Ray that is not public API. Check this folder and `forking` on an upgrade."""
+"""Every use of Ray that is not public API. Check this file on an upgrade."""
 
 import asyncio
 import time
@@ -9,12 +9,8 @@ from typing import TYPE_CHECKING, Any
 import ray
 import requests
 from ray import serve
-from ray._private import services
-from ray._private.node import Node
-from ray._private.runtime_env.context import RuntimeEnvContext
 from ray._private.state import available_resources_per_node, jobs
 from ray._private.worker import global_worker
-from ray._private.workers import setup_worker
 from ray._raylet import IMPLICIT_RESOURCE_PREFIX  # pyright: ignore[reportAttributeAccessIssue]
 from ray.experimental import internal_kv
 from ray.serve._private import constants
@@ -26,49 +22,12 @@ from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import ServeDeploySchema
 
-from ..forking import ForkServer
-
 if TYPE_CHECKING:
     from ray.dashboard.modules.serve.sdk import ServeSubmissionClient
 
 HEAD_NODE_RESOURCE = "node:__internal_head__"
 # Every node has exactly 1 of any resource whose name starts with this.
 PER_NODE_RESOURCE: str = IMPLICIT_RESOURCE_PREFIX
-
-# Each is a process. These serve Ray's own commands, the logs and the dashboard's usual pages.
-_DASHBOARD_MODULES = "JobHead,MetricsHead,NodeHead,ReportHead,ServeHead,StateHead,UsageStatsHead"
-_PRELOADED = ("ray._private.workers.default_worker", "ray.serve._private.controller", "uvloop")
-_NO_IDLE_WORKERS = {
-    "enable_worker_prestart": False,
-    "prestart_worker_first_driver": False,
-    "num_workers_soft_limit": 0,
-}
-
-
-def fork_server(variables: dict[str, str]) -> ForkServer:
-    """For the processes of a Serve whose controller is given these variables."""
-    context = RuntimeEnvContext(env_vars=variables).serialize()
-    return ForkServer(setup_worker.__file__, context, _PRELOADED)
-
-
-def start_for_serving(forks: ForkServer) -> None:
-    """One node, without the processes that Serve has no use for."""
-    start_process, start_autoscaler = services.start_ray_process, Node.start_monitor
-
-    def start_leaner(command: list[str], process_type: str, *rest: Any, **more: Any) -> Any:
-        if process_type == "gcs_server":  # The first. By now Ray has set its own variables.
-            forks.start()
-        elif process_type == "raylet":
-            command = forks.used_by(command)
-        elif process_type == "dashboard":
-            command = [*command, f"--modules-to-load={_DASHBOARD_MODULES}"]
-        return start_process(command, process_type, *rest, **more)
-
-    services.start_ray_process, Node.start_monitor = start_leaner, lambda self: None
-    try:
-        ray.init(address="local", namespace="serve", _system_config=_NO_IDLE_WORKERS)
-    finally:
-        services.start_ray_process, Node.start_monitor = start_process, start_autoscaler
 
 
 def applications() -> dict[str, dict[str, Any]]:
