@@ -97,6 +97,11 @@ class ModelRegistry:
             raise ModelNotFound(f"The model {state.name!r} was unloaded.")
         return await caller.exchange(request, client.submit)
 
+    def can_serve(self, name: str) -> bool:
+        """Whether the model has a replica, or is idle until a request wakes it."""
+        client = self._clients.get(name)
+        return bool(client and (client.links or client.state.status == "idle"))
+
     def capacity(self, name: str, each: int | None) -> int:
         """How many requests its workers take at once, or its replicas at `each` apiece."""
         if not (client := self._clients.get(name)):
