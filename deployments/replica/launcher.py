@@ -76,8 +76,18 @@ class Launcher:
     async def start(self) -> WorkerProcess:
         async with self._restoring:
             written = await asyncio.to_thread(self._snapshot.restore)
-        parent = self._parent = self._parents.fitting(self._launch, self._packages)
-        parent.users.add(self)
+        while True:
+            parent = self._parent = self._parents.fitting(self._launch, self._packages)
+            parent.users.add(self)
+            try:
+                return await self._fork(parent, written)
+            except DiedLoading:
+                # A killed process looks alive until the kernel has torn it down. So the death of
+                # a parent that worked earlier says nothing about this load, and a new one is tried.
+                if not parent.has_answered:
+                    raise
+
+    async def _fork(self, parent: Parent, written: list[str]) -> WorkerProcess:
         folder = self._folder / str(next(self._numbers))
         gpu = min(range(self._launch.gpus), key=_workers_by_gpu.__getitem__, default=0)
         # The launch holds secrets, so it is neither an argument nor a file on disk.

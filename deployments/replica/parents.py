@@ -44,19 +44,22 @@ class Parent:
             )
         self.output = Output(reading)
         self.users: set[object] = set()
+        self.has_answered = False
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="launcher")
 
     @property
     def is_alive(self) -> bool:
         return self.process.poll() is None
 
-    async def ask(self, order: dict[str, Any], descriptors: list[int]) -> int | None:
-        """None if the process has ended. The descriptors are closed here."""
+    async def ask(self, command: dict[str, Any], descriptors: list[int]) -> int | None:
+        """Return its answer, or None if the process has ended. Close the descriptors either way."""
 
         def exchange() -> int | None:
             try:
-                socket.send_fds(self._control, [json.dumps(order).encode()], descriptors)
-                return int(self._control.recv(64))
+                socket.send_fds(self._control, [json.dumps(command).encode()], descriptors)
+                answer = int(self._control.recv(64))
+                self.has_answered = True
+                return answer
             except (OSError, ValueError):
                 return None
             finally:

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 from rehost.configs import LoadError
-from rehost.deployments.replica import pool, sizing
+from rehost.deployments.replica import parents, pool, sizing
 from rehost.handlers.worker.placement import Placement
 from support import eventually, is_alive, orders, tiny, write
 from support.cluster import PUPPET
@@ -71,6 +71,24 @@ def test_workers_outlive_their_parent_and_another_takes_its_place(spawn, tmp_pat
     assert model({}).json["pid"] == worker
     assert model({"exit": 1}).status == 502
     assert model({}).json["pid"] != worker
+
+
+def test_a_parent_that_dies_just_before_it_is_asked_to_fork_fails_no_request(
+    spawn, tmp_path, monkeypatch
+):
+    model = spawn(orders.plain(tmp_path))
+    (worker,) = pids(model)
+    first, ask = psutil.Process(worker).ppid(), parents.Parent.ask
+
+    def kill_and_ask(parent, command, descriptors):
+        if "fork" in command and parent.process.pid == first:
+            os.kill(first, signal.SIGKILL)
+        return ask(parent, command, descriptors)
+
+    monkeypatch.setattr(parents.Parent, "ask", kill_and_ask)
+    assert model({"exit": 1}).status == 502
+    assert psutil.Process(model({}).json["pid"]).ppid() != first
+    assert "cannot be restarted" not in model.description["lastError"]
 
 
 def test_a_successor_loads_what_the_first_worker_did_and_not_what_it_left(spawn, tmp_path):
