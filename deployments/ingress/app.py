@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from collections.abc import Iterator
 
 from starlette import responses
 
@@ -51,8 +52,7 @@ class Ingress:
             OpenAiApi(router, models),
             CortexApi(router),
         ]
-        self._routes = [route for protocol in self._protocols for route in protocol.routes]
-        self._routes.append(Route("GET", "/openapi.json", self._openapi, {200: "This description"}))
+        self._own_route = Route("GET", "/openapi.json", self._openapi, {200: "This description"})
         for name in settings.endpoints:
             if problem := router.describe(name)["lastError"]:
                 log.error("%s", problem)
@@ -64,9 +64,9 @@ class Ingress:
         try:
             if path != "/ping":
                 self._access.check(request, incoming.scope.get("client"))
-            response = await routing.dispatch(self._routes, caller, request)
+            response = await routing.dispatch(self._routes(), caller, request)
         except RequestError as error:
-            protocol = next((p for p in self._protocols if p.words_errors(path)), Protocol())
+            protocol = next((p for p in self._protocols if p.formats_errors(path)), Protocol())
             response = protocol.error_response(error, request.id)
         return caller.reply(response, request.id)
 
@@ -74,6 +74,12 @@ class Ingress:
         if router := vars(self).pop("_router", None):
             await router.close()
 
+    def _routes(self) -> Iterator[Route]:
+        """Read anew for each request, since endpoints' own routes follow the routing table."""
+        for protocol in self._protocols:
+            yield from protocol.routes
+        yield self._own_route
+
     async def _openapi(self, caller: Caller, request: Request) -> Response:
         """Describe these routes."""
-        return web.json_response(routing.openapi(self._routes))
+        return web.json_response(routing.openapi(self._routes()))

@@ -32,7 +32,7 @@ class OpenAiApi(Protocol):
             *(Route("POST", path, self._invoke, INVOKE_STATUSES) for path in OPENAI_PATHS),
         ]
 
-    def words_errors(self, path: str) -> bool:
+    def formats_errors(self, path: str) -> bool:
         return path.startswith("/v1/") and not path.endswith((":predict", ":explain"))
 
     def error_response(self, error: RequestError, request_id: str) -> Response:

@@ -1,11 +1,10 @@
-"""A route table that both dispatches requests and describes itself as OpenAPI."""
+"""Routes, which Starlette matches, and their description as OpenAPI."""
 
-import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from importlib import metadata
 from typing import Any
+
+from starlette import convertors, routing
 
 from ...handlers import Request, RequestError, Response
 from ...handlers.errors import MethodNotAllowed, NotFound
@@ -29,43 +28,60 @@ INVOKE_STATUSES = {
 }
 
 
-@dataclass(frozen=True)
-class Route:
-    method: str
-    template: str
-    serve: Callable[..., Awaitable[Response]]  # its docstring is the route's summary
-    statuses: Mapping[int, str]
-    inputs: Mapping[str, str] = field(default_factory=dict)  # name: "header" or "query"
-    # The model chooses which methods, and which paths below this one, it takes.
-    open_ended: bool = False
-    any_method: bool = False
+class _Subpath(convertors.PathConvertor):
+    """Matches nothing, or a slash and all that follows it."""
 
-    @cached_property
-    def pattern(self) -> re.Pattern[str]:
-        escaped = re.sub(r"\\{\w+\\}", "([^/]+)", re.escape(self.template))
-        return re.compile(f"{escaped}(/.*|)" if self.open_ended else escaped, re.DOTALL)
+    regex = "(?s:/.*)?"
+
+
+convertors.register_url_convertor("subpath", _Subpath())
+
+
+class Route(routing.Route):
+    """Calls `serve(caller, request, *path_parameters)`, whose docstring is the route's summary.
+
+    `inputs` says of each further parameter whether it is a "header" or in the "query". An
+    `open_ended` route takes any method and any path below it, which is its last parameter.
+    """
+
+    def __init__(
+        self,
+        method: str,
+        template: str,
+        serve: Callable[..., Awaitable[Response]],
+        statuses: Mapping[int, str],
+        inputs: Mapping[str, str] | None = None,
+        open_ended: bool = False,
+        any_method: bool = False,
+    ) -> None:
+        path = template + "{subpath:subpath}" if open_ended else template
+        super().__init__(path, serve, methods=[] if open_ended or any_method else [method])
+        self.method, self.template, self.statuses = method, template, statuses
+        in_path = [name for name in self.param_convertors if name != "subpath"]
+        self.inputs = dict.fromkeys(in_path, "path") | dict(inputs or {})
 
 
 class Protocol:
     """The routes that one kind of caller knows, and the shape of its errors."""
 
-    routes: Sequence[Route]
+    routes: Sequence[Route]  # read for each request, so a protocol may replace them
 
-    def words_errors(self, path: str) -> bool:
-        """Whether errors on this path get its shape, and not the server's own."""
+    def formats_errors(self, path: str) -> bool:
+        """Whether errors on this path have this protocol's format, instead of the server's."""
         return False
 
     def error_response(self, error: RequestError, request_id: str) -> Response:
         return web.error_response(error, request_id)
 
 
-def dispatch(routes: Sequence[Route], caller: Caller, request: Request) -> Awaitable[Response]:
-    methods = []
+def dispatch(routes: Iterable[Route], caller: Caller, request: Request) -> Awaitable[Response]:
+    """Calls the first route that matches."""
+    scope, methods = {"type": "http", "method": request.method, "path": request.path}, []
     for route in routes:
-        if found := route.pattern.fullmatch(request.path):
-            takes_any = route.open_ended or route.any_method
-            if takes_any or route.method == request.method.replace("HEAD", "GET"):
-                return route.serve(caller, request, *found.groups())
+        match, found = route.matches(scope)
+        if match is routing.Match.FULL:
+            return route.endpoint(caller, request, *found["path_params"].values())
+        if match is routing.Match.PARTIAL:
             methods.append(route.method)
     if methods:
         hint = f" {_HOW_TO_CALL}." if request.method == "POST" else ""
@@ -77,12 +93,11 @@ def dispatch(routes: Sequence[Route], caller: Caller, request: Request) -> Await
     )
 
 
-def openapi(routes: Sequence[Route]) -> dict[str, Any]:
+def openapi(routes: Iterable[Route]) -> dict[str, Any]:
     paths: dict[str, dict[str, Any]] = {}
     for route in routes:
-        inputs = dict.fromkeys(re.findall(r"{(\w+)}", route.template), "path") | {**route.inputs}
         paths.setdefault(route.template, {})[route.method.lower()] = {
-            "summary": route.serve.__doc__,
+            "summary": route.endpoint.__doc__,
             "parameters": [
                 {
                     "name": name,
@@ -90,7 +105,7 @@ def openapi(routes: Sequence[Route]) -> dict[str, Any]:
                     "required": place == "path",
                     "schema": {"type": "string"},
                 }
-                for name, place in inputs.items()
+                for name, place in route.inputs.items()
             ],
             **({"requestBody": _ANY_BODY} if route.method == "POST" else {}),
             "responses": {

@@ -56,7 +56,7 @@ class RuntimeApi(Protocol):
             ),
         ]
 
-    def words_errors(self, path: str) -> bool:
+    def formats_errors(self, path: str) -> bool:
         return path.startswith("/endpoints/") and path.count("/") > 2
 
     def error_response(self, error: RequestError, request_id: str) -> Response:
