@@ -1,5 +1,6 @@
 """A folder or an S3 prefix, in which a file appears whole or not at all."""
 
+import io
 import os
 import shutil
 from abc import ABC, abstractmethod
@@ -12,6 +13,7 @@ from typing import IO, TYPE_CHECKING
 
 from . import layout
 from .errors import Missing, SourceError
+from .locks import FileLock, Lease, Lock
 
 if TYPE_CHECKING:
     from .fetching.s3 import Bucket
@@ -57,6 +59,8 @@ def stays_inside(key: str) -> bool:
 class Place(ABC):
     """Its methods block, and raise `SourceError`."""
 
+    is_local: bool
+
     def __init__(self, root: str) -> None:
         self.root = root.rstrip("/")
 
@@ -91,10 +95,24 @@ class Place(ABC):
         """Once it returns, the file outlasts a loss of power."""
 
     @abstractmethod
-    def delete(self, key: str) -> None: ...
+    def swap(self, key: str, content: bytes, etag: str | None) -> bool:
+        """Writes only over that ETag, or with None only a new file. Returns whether it wrote.
+
+        A folder has no ETags and always writes, so its callers must hold a lock.
+        """
+
+    @abstractmethod
+    def delete(self, key: str, etag: str | None = None) -> None:
+        """With `etag`, no other version of an S3 object is deleted."""
+
+    @abstractmethod
+    def lock(self, key: str, expiry_s: float) -> Lock:
+        """A lock in that file, not yet acquired. On S3 a killed holder has it for `expiry_s`."""
 
 
 class _Folder(Place):
+    is_local = True
+
     def __init__(self, root: str, is_private: bool) -> None:
         super().__init__(root)
         self._folder_mode, self._file_mode = (0o700, 0o600) if is_private else (0o777, 0o666)
@@ -136,7 +154,9 @@ class _Folder(Place):
     def entries(self, prefix: str = "") -> Iterator[Entry]:
         folder = Path(self.address(prefix))
         with self._explained(prefix):
-            paths = sorted(layout.files(folder)) if folder.is_dir() else []
+            # A root that is a file is an error, and not an empty folder.
+            is_there = folder.is_dir() if prefix else folder.exists()
+            paths = sorted(layout.files(folder)) if is_there else []
         keys = [str(path.relative_to(self.address(""))) for path in paths]
         return filter(None, map(self.find, keys))
 
@@ -160,9 +180,20 @@ class _Folder(Place):
             finally:
                 os.close(folder)
 
-    def delete(self, key: str) -> None:
+    def swap(self, key: str, content: bytes, etag: str | None) -> bool:
+        self.write(key, io.BytesIO(content))
+        return True
+
+    def delete(self, key: str, etag: str | None = None) -> None:
         with self._explained(key):
             Path(self.address(key)).unlink(missing_ok=True)
+
+    def lock(self, key: str, expiry_s: float) -> Lock:
+        try:
+            self._make(Path(self.address(key)).parent)
+        except OSError as error:
+            raise SourceError(f"{self.root} cannot be written to: {error.strerror}.") from None
+        return FileLock(self.address(key), self._file_mode)
 
     @contextmanager
     def _explained(self, key: str) -> Iterator[None]:
@@ -175,6 +206,8 @@ class _Folder(Place):
 
 
 class _Prefix(Place):
+    is_local = False
+
     def __init__(self, address: str, env: Mapping[str, str], kms_key: str | None) -> None:
         super().__init__(address)
         self._name, _, self._prefix = self.address("").removeprefix("s3://").partition("/")
@@ -208,5 +241,11 @@ class _Prefix(Place):
     def write(self, key: str, content: IO[bytes], content_type: str | None = None) -> None:
         self._bucket.upload(self._prefix + key, content, content_type, self._kms_key)
 
-    def delete(self, key: str) -> None:
-        self._bucket.delete(self._prefix + key)
+    def swap(self, key: str, content: bytes, etag: str | None) -> bool:
+        return bool(self._bucket.swap(self._prefix + key, content, etag))
+
+    def delete(self, key: str, etag: str | None = None) -> None:
+        self._bucket.delete(self._prefix + key, etag)
+
+    def lock(self, key: str, expiry_s: float) -> Lock:
+        return Lease(self._bucket, self._prefix + key, expiry_s)

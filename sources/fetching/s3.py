@@ -133,9 +133,10 @@ class Bucket:
                 extra.update(ServerSideEncryption="aws:kms", SSEKMSKeyId=kms_key)
             self._client.upload_fileobj(content, self.name, key, extra)
 
-    def delete(self, key: str) -> None:
+    def delete(self, key: str, etag: str | None = None) -> None:
+        condition = {"IfMatch": etag} if etag else {}
         with self._explained(key):
-            self._client.delete_object(Bucket=self.name, Key=key)
+            self._client.delete_object(Bucket=self.name, Key=key, **condition)
 
     def download(self, objects: Sequence[Object], prefix: str, folder: Path) -> None:
         """Writes each object below `folder`, at its key less `prefix`."""

@@ -1,0 +1,155 @@
+"""Locks that give a folder or an S3 prefix one writer, and that a killed holder loses."""
+
+import fcntl
+import json
+import os
+import socket
+import threading
+import time
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from .errors import InUse, Outage, SourceError
+
+if TYPE_CHECKING:
+    from .fetching.s3 import Bucket
+
+RENEW_S = 2.0
+_MAX_OUTAGE_S = 600
+
+
+class Lock(ABC):
+    """Can be tried until it is acquired. After `release`, take a new one from `Place.lock`."""
+
+    @abstractmethod
+    def acquire(self) -> None:
+        """Tries once. Raises `InUse` if the lock has another holder."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raises `SourceError` if the lock is lost, and `Outage` while that cannot be told."""
+
+    @abstractmethod
+    def release(self) -> None: ...
+
+
+class FileLock(Lock):
+    """An `flock`, which the kernel frees when its process dies."""
+
+    def __init__(self, path: str, mode: int) -> None:
+        self._path, self._mode, self._descriptor = path, mode, -1
+
+    def acquire(self) -> None:
+        try:
+            self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, self._mode)
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # The last holder removes the file, and a lock on a removed file excludes nobody.
+            if self._is_in_place():
+                return
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            self._close()
+            raise SourceError(f"{self._path} cannot be locked: {error.strerror}.") from None
+        self._close()
+        raise InUse(self._path)
+
+    def check(self) -> None:
+        if not self._is_in_place():
+            raise SourceError(f"The lock {self._path} was removed while it was held.")
+
+    def release(self) -> None:
+        if self._is_in_place():
+            with suppress(OSError):
+                os.unlink(self._path)
+        self._close()
+
+    def _is_in_place(self) -> bool:
+        try:
+            return os.path.samestat(os.fstat(self._descriptor), os.stat(self._path))
+        except OSError:
+            return False
+
+    def _close(self) -> None:
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+        self._descriptor = -1
+
+
+class Lease(Lock):
+    """An S3 object that its holder keeps rewriting, each time only over its own last version.
+
+    A contender takes it over once its own tries have found the same version for `expiry_s`, so no
+    two machines' clocks are compared. The holder frees it by emptying it, which needs no right to
+    delete.
+    """
+
+    def __init__(self, bucket: "Bucket", key: str, expiry_s: float) -> None:
+        self._bucket, self._key, self._expiry_s = bucket, key, expiry_s
+        self._address, self._id = f"s3://{bucket.name}/{key}", os.urandom(8).hex()
+        self._etag: str | None = None
+        self._first_seen_at = self._renewed_at = 0.0
+        self._ended = threading.Event()
+        self._renewing = threading.Thread(target=self._keep_renewing, daemon=True)
+
+    def acquire(self) -> None:
+        if self._first_seen_at or not self._renew():
+            self._take_over()
+        self._renewing.start()
+
+    def check(self) -> None:
+        if self._ended.is_set():
+            raise InUse(self._address)
+        # Within half of the expiry, no contender can have taken the lease.
+        if (age_s := time.monotonic() - self._renewed_at) >= self._expiry_s / 2:
+            kind = Outage if age_s < _MAX_OUTAGE_S else SourceError
+            raise kind(f"The lock {self._address} cannot be renewed. Try again once S3 answers.")
+
+    def release(self) -> None:
+        self._ended.set()
+        if self._renewing.is_alive():
+            self._renewing.join(self._expiry_s)  # After that long, the lease has expired anyway.
+
+    def _take_over(self) -> None:
+        etag, holder = self._current()
+        was_renewed = bool(self._first_seen_at) and etag != self._etag
+        if was_renewed or not self._first_seen_at:
+            self._first_seen_at = time.monotonic()
+        self._etag = etag
+        has_expired = time.monotonic() - self._first_seen_at >= self._expiry_s
+        if holder and holder.get("id") != self._id and not has_expired:
+            raise InUse(self._address, holder.get("holder", ""), may_expire=not was_renewed)
+        if not self._renew():
+            raise InUse(self._address)
+
+    def _keep_renewing(self) -> None:
+        while not self._ended.wait(RENEW_S):
+            with suppress(SourceError):  # Meanwhile `check` holds back the holder's writes.
+                if not self._renew():
+                    self._ended.set()
+                    return
+        with suppress(SourceError):
+            self._bucket.swap(self._key, b"", self._etag)
+
+    def _renew(self) -> bool:
+        began, this = time.monotonic(), f"process {os.getpid()} on {socket.gethostname()}"
+        content = json.dumps({"id": self._id, "holder": this, "renewal": began})
+        if etag := self._bucket.swap(self._key, content.encode(), self._etag):
+            self._etag, self._renewed_at = etag, began
+            return True
+        # An earlier write of this holder may have taken effect although its reply was lost.
+        etag, holder = self._current()
+        if holder.get("id") != self._id:
+            return False
+        self._etag = etag
+        return self._renew()
+
+    def _current(self) -> tuple[str | None, dict[str, str]]:
+        """The ETag, and then the object's content, which is therefore no older."""
+        if not (found := self._bucket.find(self._key)):
+            return None, {}
+        try:
+            return found.etag, dict(json.loads(self._bucket.read(self._key) or "{}"))
+        except (TypeError, ValueError):
+            raise SourceError(f"{self._address} is not a lock of rehost's. Remove it.") from None
