@@ -24,6 +24,12 @@ from .errors import ConfigError
 from .settings import Settings
 
 NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)  # of a model that is loaded, or an endpoint
+STATE_KEY_VARIABLE = "REHOST_STATE_KEY"  # encrypts all models' secrets in a store on S3
+
+
+def inherited_variables() -> dict[str, str]:
+    """The variables of this process that a model's code and its requirements may see."""
+    return {name: value for name, value in os.environ.items() if name != STATE_KEY_VARIABLE}
 
 
 class FromEnv(Settings):
@@ -32,6 +38,11 @@ class FromEnv(Settings):
     from_env: str = Field(min_length=1)
 
     def read(self, name: str) -> str:
+        if self.from_env == STATE_KEY_VARIABLE:
+            raise ConfigError(
+                f"args.env.{name} cannot be read from {STATE_KEY_VARIABLE}, which guards the "
+                "secrets of all models. Name another variable."
+            )
         if self.from_env not in os.environ:
             raise ConfigError(
                 f"args.env.{name} is to be read from the variable {self.from_env}, which is "

@@ -8,12 +8,16 @@ import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
-_LITTER = {"__MACOSX", ".DS_Store", ".ipynb_checkpoints", "__pycache__", ".git", "Thumbs.db"}
+_LITTER = {
+    *("__MACOSX", ".DS_Store", ".ipynb_checkpoints", "__pycache__", ".git", "Thumbs.db"),
+    "lost+found",  # It lies at the top of a volume, and only root can list it.
+    ".rehost",  # The default store, which a server that starts in a model's folder puts there.
+}
 _FICLONE = 0x40049409
 
 
 def is_litter(path: str) -> bool:
-    """Whether a relative path is, or lies in, something that a desktop or notebook left behind."""
+    """Whether a relative path is, or lies in, something that a desktop or a tool left behind."""
     return any(part in _LITTER or part.startswith("._") for part in path.split("/"))
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
+from ...configs.model import inherited_variables
 from .. import cache
 from ..errors import Outage, SourceError
 
@@ -134,7 +135,7 @@ class Installer:
             found["UV_HTTP_TIMEOUT"] = timeout.partition(".")[0]
         found["UV_INDEX_STRATEGY"] = "unsafe-best-match"  # pip's rule: the best of all indexes.
         found = {name: " ".join(value.split()) for name, value in found.items() if value}
-        return {**os.environ, **found, **self._env}
+        return {**inherited_variables(), **found, **self._env}
 
     @cached_property
     def _pip_settings(self) -> dict[str, str]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
+from ...configs.model import inherited_variables
 from .. import cache
 from ..errors import SourceError
 from .installer import Installer
@@ -121,4 +122,4 @@ def _candidates(name: str) -> Iterator[str]:
 
 def _variables(is_servers: bool) -> dict[str, str]:
     dropped = () if is_servers else ("PYTHONPATH", "PYTHONHOME")
-    return {name: value for name, value in os.environ.items() if name not in dropped}
+    return {name: value for name, value in inherited_variables().items() if name not in dropped}

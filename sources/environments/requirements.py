@@ -9,6 +9,7 @@ from pathlib import Path
 
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
+from ...configs.model import inherited_variables
 from ..errors import SourceError
 from .installed import name_of, parsed
 
@@ -58,7 +59,7 @@ def with_variables(
     if lines:  # pip passes over a folder of links that is missing.
         links = [f"-f {place}" for place in places("PIP_FIND_LINKS") if os.path.exists(place)]
         lines = [*lines, *links, *(f"-c {place}" for place in places("PIP_CONSTRAINT"))]
-    values = {**os.environ, **env}
+    values = {**inherited_variables(), **env}
 
     def expanded(found: re.Match[str]) -> str:
         return values.get(found[1], found[0])
