@@ -135,16 +135,27 @@ def release(name: str | None = None) -> None:
 
 
 def pin(model: str, node_pid: int) -> None:
-    """Keeps what this process holds, in place of that model's earlier pin, while `node_pid` runs.
+    """Keeps what this process holds, and the model's previous revision, while `node_pid` runs.
 
-    A lock cannot do that, since a deployed model may have no process.
+    A lock cannot do that, since a deployed model may have no process. A pin is two lines of
+    entries' names: the current revision's, and the previous one's.
     """
-    names = "\n".join(_entry_name(path) for path, _ in _held)
+    held = {_entry_name(path) for path, _ in _held}
 
     def write() -> None:
         home = folder("pins", _process_name(node_pid))
         with locked(home.parent):
-            (home / "partial").write_text(names)
+            current, previous = set(), set()
+            with suppress(FileNotFoundError):
+                first, _, second = (home / digest(model)).read_text().partition("\n")
+                current, previous = set(first.split()), set(second.split())
+            # Replicas of one revision may differ: the one that built an environment holds more.
+            lines = (
+                (held | current, previous)
+                if held <= current or current <= held
+                else (held, current)
+            )
+            (home / "partial").write_text("\n".join(map(" ".join, lines)))
             (home / "partial").rename(home / digest(model))
 
     with_room(write)

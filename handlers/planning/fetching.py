@@ -9,7 +9,7 @@ from pathspec import GitIgnoreSpec
 
 from ... import sources
 from ...configs import LoadError, ModelArgs
-from ...sources import layout
+from ...sources import SourceError, layout
 from .archive import Archive, Options
 from .detection import registry
 
@@ -45,7 +45,13 @@ def _get(args: ModelArgs, address: str, version: str, is_script: bool) -> Path:
     if version and (kept := sources.fetch_version(name, version, env, conventions.hub_scripts)):
         is_one_file = file_name.lower().endswith(".py" if is_script else conventions.project_files)
         return kept / file_name if is_one_file and (kept / file_name).is_file() else kept
-    found = sources.fetch(address, env, int(args.max_unpacked_gb * 1e9), conventions.hub_scripts)
+    try:
+        max_bytes = int(args.max_unpacked_gb * 1e9)
+        found = sources.fetch(address, env, max_bytes, conventions.hub_scripts)
+    except SourceError as error:
+        if not version:
+            raise
+        raise type(error)(f"This node has no copy of version {version}, and {error}") from None
     if found == Path(name) and found.is_dir():
         found = sources.keep(name, found, _not_ignored(found))
     elif found == Path(name):
@@ -59,8 +65,8 @@ def _get(args: ModelArgs, address: str, version: str, is_script: bool) -> Path:
     if version and sources.version(found) != version:
         raise LoadError(
             f"{address} has changed since the deploy, and this node has no copy of the version "
-            "that the model's other replicas serve. Put that back, or change the model's `args` "
-            "to deploy the new one."
+            f"that was deployed ({version}). Put that content back, or deploy the present content "
+            "as a new revision."
         )
     return found
 

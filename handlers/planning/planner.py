@@ -32,11 +32,15 @@ class Fetched:
         return replace(self, args=self.args.model_copy(update=changes))
 
 
-def plan(given: ModelArgs) -> Fetched:
+def plan(given: ModelArgs, version: str | None = None) -> Fetched:
+    """Plans that version of the source and script, or else the latest.
+
+    Raises `LoadError` if neither this node's cache nor the source has that version.
+    """
     if given.contract:
         registry.named(given.contract)  # A typo should not wait for a download.
     args = with_fetch_settings(given)
-    archive, version = fetching.archive(args)
+    archive, version = fetching.archive(args, version)
     advice = registry.advice(archive)
     try:
         contract, reason, image = _contract(args, archive)

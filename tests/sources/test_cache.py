@@ -77,7 +77,7 @@ def test_a_new_version_does_not_remove_an_earlier_one():
     assert cache.find("a", first.name) == first
 
 
-@pytest.mark.parametrize("ending", ["updated", "deleted", "node stopped"])
+@pytest.mark.parametrize("ending", ["deleted", "node stopped"])
 def test_what_a_deployed_model_needs_stays_with_no_process_to_hold_it(ending):
     def fill(names):
         for name in names:
@@ -90,14 +90,25 @@ def test_what_a_deployed_model_needs_stays_with_no_process_to_hold_it(ending):
         cache.unpin_all_but(lambda: ["churn"], node.pid)
         fill("bcde")
         assert kept("abcde") == "ade"
-        if ending == "updated":
-            cache.pin("churn", node.pid)
-        elif ending == "deleted":
+        if ending == "deleted":
             cache.unpin_all_but(list, node.pid)
         else:
             node.communicate()
         fill("f")
         assert kept("adef") == "def"
+
+
+def test_a_models_previous_revision_stays_however_many_replicas_start():
+    def start_replica(*names):
+        for name in names:
+            get(name)
+        cache.pin("churn", os.getpid())
+        cache.release()
+
+    for names in ("a", "b", "cd", "c", "cd"):
+        start_replica(*names)
+    get("e")
+    assert kept("abcde") == "bcde"
 
 
 def on_a_small_disk(folder, code):
