@@ -57,7 +57,7 @@ class Store:
         """The documents by key, as `write` got them, and by key why each other is unreadable."""
         documents, unreadable = {}, {}
         with self._mutex, self._explained("read"), ThreadPoolExecutor(16) as pool:
-            files = [each.key for each in self._place.entries() if each.key.endswith(_SUFFIX)]
+            files = [each.key for each in self._place.entries() if _is_document(each.key)]
             contents = [pool.submit(self._place.read, file) for file in files]
             for file, future in zip(files, contents, strict=True):
                 try:
@@ -186,6 +186,11 @@ class Store:
                 f"The store {self.address} cannot be {action}. {error} Mend that, or set the "
                 "ingress's `state` to another folder or s3:// prefix."
             ) from None
+
+
+def _is_document(file: str) -> bool:
+    """`rehost serve --env` keeps its secrets in `variables/` of the default store's folder."""
+    return file.endswith(_SUFFIX) and not file.startswith("variables/")
 
 
 def _file_of(key: str) -> str:

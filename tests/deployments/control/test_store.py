@@ -66,6 +66,7 @@ def test_documents_outlast_their_writer(address, store):
     store.write("endpoints/a", {})
     store.write("models/b", {})
     store.delete("models/b")
+    put(address, "variables/of-rehost-serve.json", b"{}")
     store.delete("models/never written")
     store.release()
     assert Store(address).read() == ({"models/a": {"serving": 2}, "endpoints/a": {}}, {})
