@@ -18,7 +18,7 @@ def archive(args: ModelArgs, version: str | None = None) -> tuple[Archive, str]:
     """The archive, and its version: the one that is asked for, or else the latest."""
     conventions, options = registry.conventions(), Options.of(args.model_dump())
     content = [marker.partition("/")[0] for marker in conventions.markers]
-    of_source, _, of_script = (version or "").partition("+")
+    of_source, _, of_script = (version or "").partition("@")[0].partition("+")
     source = _get(args, args.source, of_source, is_script=False)
     if source.is_file() and source.suffix.lower() not in conventions.project_files:
         source = source.parent  # One S3 object, which the old server put alone in its folder.

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ...configs import ConfigError, LoadError, ModelArgs
+from ...sources import HUB_COMMIT_VARIABLE
 from .. import secrets
 from . import fetching
 from .archive import Archive, Options
@@ -40,6 +41,9 @@ def plan(given: ModelArgs, version: str | None = None) -> Fetched:
     if given.contract:
         registry.named(given.contract)  # A typo should not wait for a download.
     args = with_fetch_settings(given)
+    version, _, commit = (version or "").partition("@")
+    if commit:
+        args = args.with_defaults({"env": {HUB_COMMIT_VARIABLE: commit}})
     archive, version = fetching.archive(args, version)
     advice = registry.advice(archive)
     try:
@@ -58,6 +62,8 @@ def plan(given: ModelArgs, version: str | None = None) -> Fetched:
             f"{advice} To serve the model's file alone, set `contract: {contract.name}`."
         )
     args = args.with_defaults(recipe.settings)
+    if commit := args.env.get(HUB_COMMIT_VARIABLE):
+        version += f"@{commit}"
     if args.envelope and not recipe.registered_as:
         raise ConfigError(f"args.envelope is for a TorchServe handler, not for {contract.name}.")
     if image and not args.gpus_per_replica:

@@ -14,6 +14,8 @@ from . import archives, versions
 log = logging.getLogger("rehost")
 
 RETRY_PAUSES_S = (1, 2, 4, 8, 15, 30, 30)
+# A plan sets it to the commit of a Hub model that a variable names, beside the model's source.
+HUB_COMMIT_VARIABLE = "REHOST_HUB_COMMIT"
 
 
 def fetch(

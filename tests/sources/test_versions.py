@@ -3,9 +3,10 @@
 import shutil
 
 import pytest
+from rehost import sources
 from rehost.configs import LoadError, ModelArgs
 from rehost.handlers.planning import planner
-from support import write
+from support import SENTIMENT, write
 
 SCRIPT = "def model_fn(folder): return 1\ndef transform_fn(m, b, c, a): return {!r}"
 
@@ -38,3 +39,14 @@ def test_a_store_in_a_models_folder_is_not_part_of_the_model(tmp_path):
     write(tmp_path, {".rehost/models/a.json": "{}"})
     again = planner.plan(args)
     assert again.plan.version == version and not (again.archive.root / ".rehost").exists()
+
+
+def test_a_version_names_the_commit_of_a_hub_model_that_a_variable_names(tmp_path):
+    args = ModelArgs(source=str(tmp_path), env={"HF_MODEL_ID": SENTIMENT.removeprefix("hf://")})
+    made = planner.plan(args).plan
+    files, _, commit = made.version.partition("@")
+    assert commit == sources.fetch(SENTIMENT, {}, 0).name
+    assert planner.fetch(made).plan == made
+    earlier = planner.plan(args, f"{files}@{'0' * 40}")
+    assert earlier.archive.env[sources.HUB_COMMIT_VARIABLE] == "0" * 40
+    assert earlier.plan.version == f"{files}@{'0' * 40}"
