@@ -5,13 +5,22 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .addresses import Address
 from .errors import ConfigError, LoadError
 
 if TYPE_CHECKING:
     from .ingress import IngressArgs
     from .model import Autoscaling, Batch, ModelArgs
 
-__all__ = ["Autoscaling", "Batch", "ConfigError", "IngressArgs", "LoadError", "ModelArgs"]
+__all__ = [
+    "Address",
+    "Autoscaling",
+    "Batch",
+    "ConfigError",
+    "IngressArgs",
+    "LoadError",
+    "ModelArgs",
+]
 
 
 def __getattr__(name: str) -> Any:

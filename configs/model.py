@@ -20,6 +20,7 @@ from pydantic import (
     model_validator,
 )
 
+from .addresses import Address
 from .errors import ConfigError
 from .settings import Settings
 
@@ -330,6 +331,6 @@ class ModelArgs(Settings):
 
 
 def anchor(address: str, folder: Path) -> str:
-    if "://" in address:
+    if not Address(address).is_local:
         return address
     return os.path.normpath(folder / os.path.expanduser(address))
