@@ -7,13 +7,14 @@ import copy
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ...handlers import secrets
 from ...handlers.planning.detection import registry
+from .. import output
 from . import given_config
 
 
@@ -33,12 +34,9 @@ def set_aside(config: Mapping[str, Any], file: Path) -> tuple[dict[str, Any], di
     """A config that names `file` in place of each marked value, and what that file must hold."""
     made, values = copy.deepcopy(dict(config)), {}
     for model, args in given_config.applications(made, given_config.MODEL_PATH):
-        env = args.get("env") if isinstance(args, dict) else None
-        for name, value in env.items() if isinstance(env, dict) else ():
-            if isinstance(value, dict) and "hidden" in value:
-                key = f"{model}/{name}"
-                values[key] = value["hidden"]
-                args["env"] = args["env"] | {name: {"from_file": str(file), "key": key}}
+        for name, value in _marked(args).items():
+            values[key := f"{model}/{name}"] = value
+            args["env"] = args["env"] | {name: {"from_file": str(file), "key": key}}
     return made, values
 
 
@@ -51,10 +49,43 @@ def write(file: Path, values: Mapping[str, str]) -> None:
         os.replace(draft, file)
 
 
-@contextmanager
-def kept_aside(config: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """For a config that is served on this machine, and never written."""
-    with tempfile.TemporaryDirectory(prefix="rehost-") as folder:
-        made, values = set_aside(config, file := Path(folder, "secrets"))
+def kept_aside(config: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """A config that names a private file in `folder` in place of each marked value.
+
+    The same values get the same file at every start, so a restart does not look like a change of
+    the model's entry. No file is rewritten or removed, since an earlier revision may name it.
+    """
+    made = copy.deepcopy(dict(config))
+    for _, args in given_config.applications(made, given_config.MODEL_PATH):
+        if values := _marked(args):
+            file = str(_file_with(values, folder))
+            args["env"] = args["env"] | {name: {"from_file": file, "key": name} for name in values}
+    return made
+
+
+def _marked(args: Any) -> dict[str, str]:
+    env = args.get("env") if isinstance(args, dict) else None
+    return {
+        name: value["hidden"]
+        for name, value in (env.items() if isinstance(env, dict) else ())
+        if isinstance(value, dict) and "hidden" in value
+    }
+
+
+def _file_with(values: Mapping[str, str], folder: Path) -> Path:
+    for file in sorted(folder.glob("*.json")):
+        with suppress(OSError, ValueError):
+            if json.loads(file.read_bytes()) == values:
+                return file
+    # The name is random, because Ray logs it, and a digest would let a reader test guesses.
+    file = folder / f"{os.urandom(8).hex()}.json"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (folder / ".gitignore").write_text("*\n")
         write(file, values)
-        yield made
+    except OSError as error:
+        raise output.Unable(
+            f"The variables' values cannot be kept in {folder}: {error.strerror}. Start the server "
+            "in a folder that you can write, or use a Serve config with `from_env`."
+        ) from None
+    return file

@@ -5,6 +5,7 @@ import signal
 import socket
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from ...configs import ModelArgs
@@ -25,8 +26,7 @@ def run(sources: Sequence[str], host: str | None, port: int | None, **options: A
     _warn_if_closed(http["host"])
     _warn_of_endpoints(config)
     config.setdefault("logging_config", {"log_level": "WARNING"})
-    with variables.kept_aside(config) as config:
-        return _serve(config)
+    return _serve(variables.kept_aside(config, Path.cwd() / ".rehost/variables"))
 
 
 def _config_for(sources: Sequence[str], shared: dict[str, Any]) -> dict[str, Any] | None:
