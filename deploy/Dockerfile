@@ -14,14 +14,16 @@ COPY . /tmp/rehost
 RUN pip install --no-cache-dir --constraint /tmp/rehost/constraints.txt "/tmp/rehost[${EXTRAS}]" \
     && rm -rf /tmp/rehost
 
-RUN useradd --create-home rehost
-USER rehost
+# Kubernetes's runAsNonRoot accepts only a numeric user. That user owns the working folder.
+RUN useradd --create-home --user-group --uid 1000 rehost
+USER 1000:1000
 WORKDIR /home/rehost
 # With this, NVIDIA's container runtime lends the driver to an image that is not its own.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 EXPOSE 8000
 
-# Captured records wait in ~/.cache/rehost until they are sent, so give that folder a volume.
+# Give /home/rehost a volume. What has been deployed is recorded in .rehost there, and captured
+# records wait in .cache/rehost until they are sent.
 # Callers outside the container are refused, unless it has REHOST_API_KEY or REHOST_ALLOW_ANONYMOUS=1.
 # The command is what to serve: archives, S3 addresses, or a Serve config.
 ENTRYPOINT ["rehost", "serve", "--host", "0.0.0.0"]
