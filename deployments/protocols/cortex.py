@@ -1,6 +1,6 @@
 """An endpoint's own route, as Cortex's TrafficSplitter and AsyncAPI had one."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from datetime import UTC, datetime
 from functools import partial, update_wrapper
 
@@ -10,7 +10,7 @@ from ...handlers.errors import BadRequest, NotFound
 from ..requests.deferred import Order
 from . import json_bodies, web
 from .caller import Caller
-from .models import Router
+from .models import Router, Table
 from .routing import INVOKE_STATUSES, Protocol, Route
 
 _STATUSES = {
@@ -23,18 +23,30 @@ _STATUSES = {
 
 class CortexApi(Protocol):
     def __init__(self, router: Router) -> None:
-        self._router, self.routes = router, []
-        # The longest first, since one may lie below another.
-        named = sorted(router.endpoints.items(), key=lambda pair: -len(pair[1].route_prefix or ""))
+        self._router = router
+        self._table: Table | None = None
+        self._routes: list[Route] = []
+
+    @property
+    def routes(self) -> list[Route]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        """The routes of the current routing table."""
+        if self._table is not self._router.table:
+            self._table = self._router.table
+            self._routes = list(self._routes_of(self._table))
+        return self._routes
+
+    def _routes_of(self, table: Table) -> Iterator[Route]:
+        # The longest prefix comes first, since one may lie below another.
+        named = sorted(table.endpoints.items(), key=lambda pair: -len(pair[1].route_prefix or ""))
         for name, endpoint in named:
             if not (prefix := endpoint.route_prefix):
                 continue
             invoke, accept, ask = (_for(name, f) for f in (self._invoke, self._accept, self._ask))
             if endpoint.asynchronous:
-                self.routes.append(Route("POST", prefix, accept, {200: "Its id", 503: "Full"}))
-                self.routes.append(Route("GET", prefix + "/{id}", ask, {200: "Its status"}))
+                yield Route("POST", prefix, accept, {200: "Its id", 503: "Full"})
+                yield Route("GET", prefix + "/{id}", ask, {200: "Its status"})
             else:
-                self.routes.append(Route("POST", prefix, invoke, INVOKE_STATUSES, open_ended=True))
+                yield Route("POST", prefix, invoke, INVOKE_STATUSES, open_ended=True)
 
     async def _invoke(self, name: str, caller: Caller, request: Request, rest: str) -> Response:
         """Call this endpoint."""
@@ -44,8 +56,9 @@ class CortexApi(Protocol):
     async def _accept(self, name: str, caller: Caller, request: Request) -> Response:
         """Hand in a request, to be answered later."""
         headers = {k: v for k, v in request.headers.items() if k in ("content-type", "accept")}
-        order = Order(headers, await caller.read_body(self._router.max_body_mb(name)))
-        await self._router.accept(name, order)
+        table = self._router.table
+        order = Order(headers, await caller.read_body(table.max_body_mb(name)))
+        await self._router.accept(name, order, table.endpoints)
         return web.json_response({"id": order.id})
 
     async def _ask(self, name: str, caller: Caller, request: Request, request_id: str) -> Response:

@@ -10,20 +10,37 @@ from ..requests.deferred import Order, Progress, Receipt
 from ..requests.senders import Sender
 
 
-class Router(Protocol):
-    """A name here is an endpoint's or a model's."""
+class Table(Protocol):
+    """One version of the routing table. A route that waits before it calls holds on to one."""
 
-    endpoints: Mapping[str, Endpoint]
+    @property
+    def endpoints(self) -> Mapping[str, Endpoint]: ...
 
     async def invoke(self, name: str, sender: Sender, request: Request) -> Response: ...
 
-    async def accept(self, name: str, order: Order) -> Receipt: ...
+    def models_of(self, name: str) -> list[str]: ...
+
+    def max_body_mb(self, name: str | None = None) -> float: ...
+
+
+class Router(Protocol):
+    """Routes by the current table. A name here is an endpoint's or a model's."""
+
+    @property
+    def table(self) -> Table: ...
+
+    @property
+    def endpoints(self) -> Mapping[str, Endpoint]: ...
+
+    async def invoke(self, name: str, sender: Sender, request: Request) -> Response: ...
+
+    async def accept(
+        self, name: str, order: Order, endpoints: Mapping[str, Endpoint]
+    ) -> Receipt: ...
 
     async def progress(self, name: str, request_id: str) -> Progress: ...
 
     async def has_own_targets(self, name: str) -> bool: ...
-
-    def max_body_mb(self, name: str | None = None) -> float: ...
 
     def describe(self, name: str) -> dict[str, Any]: ...
 

@@ -34,11 +34,12 @@ class NativeApi(Protocol):
 
     async def _describe(self, caller: Caller, request: Request, name: str) -> Response:
         """Describe an endpoint."""
+        if name in self._router.endpoints:
+            await self._models.fresh()
         if name not in (known := self._router.endpoints):
             raise NotFound(
                 f"There is no endpoint named {name[:200]!r}. {suggest(name[:200], known)}"
             )
-        await self._models.fresh()
         return web.json_response(self._router.describe(name))
 
     async def _metrics(self, caller: Caller, request: Request) -> Response:

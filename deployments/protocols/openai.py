@@ -13,7 +13,7 @@ from ..requests.exchange import StreamBroken
 from ..requests.senders import Relay, whole
 from . import json_bodies, web
 from .caller import Caller
-from .models import Models, Router
+from .models import Models, Router, Table
 from .routing import INVOKE_STATUSES, Protocol, Route
 
 _MAX_ERROR_MB = 1
@@ -48,21 +48,22 @@ class OpenAiApi(Protocol):
     async def _describe(self, caller: Caller, request: Request, *parts: str) -> Response:
         """Describe a model, for OpenAI's clients."""
         await self._models.fresh()
-        await self._resolved(name := "/".join(parts))
+        await self._resolved(name := "/".join(parts), self._router.table)
         return web.json_response(_model(name))
 
     async def _invoke(self, caller: Caller, request: Request) -> Response:
         """Call the model that the body names, as OpenAI's clients do."""
+        table = self._router.table
         if not self._models.states:
             await self._models.fresh()
-        body = await caller.read_body(self._router.max_body_mb())
+        body = await caller.read_body(table.max_body_mb())
         if not (name := await json_bodies.find_model(body, request.content_type)):
             raise BadRequest(
                 'The body must be a JSON object with a "model". GET /v1/models lists them.'
             )
         relay = Relay(body, caller)
         del body
-        response = await self._router.invoke(await self._resolved(name), relay, request)
+        response = await table.invoke(await self._resolved(name, table), relay, request)
         if response.status >= 400:
             return _reworded(await whole(response, _MAX_ERROR_MB))
         is_events = media.essence(response.content_type) == "text/event-stream"
@@ -70,8 +71,8 @@ class OpenAiApi(Protocol):
             response.chunks = _ending_in_its_error(response.chunks)
         return response
 
-    async def _resolved(self, name: str) -> str:
-        if name in self._router.endpoints:
+    async def _resolved(self, name: str, table: Table) -> str:
+        if name in table.endpoints:
             return name
         # Clients often know a model by its name on the Hub.
         states = self._models.states.values()

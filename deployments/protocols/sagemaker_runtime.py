@@ -16,7 +16,7 @@ from ..requests.exchange import StreamBroken
 from . import web
 from .caller import Caller
 from .container import TARGET_MODEL
-from .models import Models, Router
+from .models import Models, Router, Table
 from .routing import Protocol, Route
 
 _PREFIX = "x-amzn-sagemaker-"
@@ -71,8 +71,8 @@ class RuntimeApi(Protocol):
 
     async def _invoke(self, caller: Caller, request: Request, name: str) -> Response:
         """InvokeEndpoint."""
-        request.path = ""
-        response = await self._router.invoke(await self._resolved(name, request), caller, request)
+        request.path, table = "", self._router.table
+        response = await table.invoke(await self._resolved(name, request, table), caller, request)
         if response.status >= 300:  # A redirect holds no answer either.
             if isinstance(response.chunks, AsyncIterator):
                 async for chunk in response.chunks:
@@ -85,9 +85,9 @@ class RuntimeApi(Protocol):
             response.headers.append((targets.INVOKED_VARIANT, DEFAULT_VARIANT))
         return response
 
-    async def _resolved(self, name: str, request: Request) -> str:
+    async def _resolved(self, name: str, request: Request, table: Table) -> str:
         """Unless the name has targets of its own, TargetModel may name any model of the server."""
-        if name in self._router.endpoints:
+        if name in table.endpoints:
             return name
         usual = {targets.VARIANT: DEFAULT_VARIANT, targets.COMPONENT: "", targets.CONTAINER: ""}
         for header, allowed in usual.items():
@@ -115,6 +115,7 @@ class RuntimeApi(Protocol):
 
     async def _accept(self, caller: Caller, request: Request, name: str) -> Response:
         """InvokeEndpointAsync."""
+        table = self._router.table
         said = {
             key.removeprefix(_PREFIX): value
             for key, value in request.headers.items()
@@ -137,7 +138,8 @@ class RuntimeApi(Protocol):
         said.setdefault("inference-id", order.id)
         kept = {"inference-id", "custom-attributes"} & said.keys()
         order.headers |= {_PREFIX + key: said[key] for key in kept}
-        receipt = await self._router.accept(await self._resolved(name, request), order)
+        name = await self._resolved(name, request, table)
+        receipt = await self._router.accept(name, order, table.endpoints)
         response = web.json_response({"InferenceId": said["inference-id"]})
         response.status = 202
         response.headers += [

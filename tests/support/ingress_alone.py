@@ -26,6 +26,9 @@ class Echo:
     async def named(self, name):
         return SimpleNamespace(name=name)
 
+    def can_serve(self, name):
+        return True
+
     def capacity(self, name, each):
         return each or 1
 
@@ -83,6 +86,12 @@ class IngressAlone:
 
         self.router = self.run(build())
 
+    def update(self, endpoints):
+        async def update():
+            self.router.update(IngressArgs.parse({"endpoints": endpoints}).endpoints)
+
+        self.run(update())
+
     def kill(self, release=lambda: None):
         """No further step is taken. Calls that have left still land, once `release` lets them."""
         if not self.loop:
@@ -102,7 +111,9 @@ class IngressAlone:
         return asyncio.run_coroutine_threadsafe(work, self.loop).result(60)
 
     def accept(self, body=b"", name="e", headers=None, **more):
-        return self.run(self.router.accept(name, Order(headers or {}, body, **more)))
+        return self.run(
+            self.router.accept(name, Order(headers or {}, body, **more), self.router.endpoints)
+        )
 
     def invoke(self, body, name="e"):
         request = Request(headers={"content-type": "text/csv"})

@@ -3,16 +3,16 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Coroutine
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from ....configs.endpoint import Async
 from ....handlers import Request, RequestError, Response
 from ....handlers.errors import BadRequest, ModelNotFound, TimedOut, Unavailable, summary
 from ....sources import SourceError, places
 from ...cluster import peers
-from ...protocols.models import Router
 from ...requests.background import blocking, spawn
 from ...requests.budget import Budget, Hold
 from ...requests.deferred import Order, Progress, Receipt
@@ -21,6 +21,7 @@ from ..registry import ModelRegistry
 from .counts import Counts
 from .delivery import Delivery, pauses
 from .records import Records, is_refusal
+from .table import Table
 
 _SWEEP_S = 5
 # Without the right to delete, the listing grows. It may take this share of the time.
@@ -33,38 +34,67 @@ _MAX_DEATHS = 3
 
 
 class Backlog:
+    """Serves one endpoint's `async.output`.
+
+    Once the routing table no longer has that output, the backlog is no longer current, and only
+    finishes what was accepted.
+    """
+
     def __init__(
         self,
         name: str,
         settings: Async,
-        leaves: Sequence[str],
-        router: Router,
+        table: Table,
+        *,
         models: ModelRegistry,
         budget: Budget,
         counts: Counts,
-        is_current: bool = True,
     ) -> None:
-        """A backlog that is not current only finishes what an earlier config accepted."""
-        self._name, self._settings, self._leaves = name, settings, leaves
-        self._router, self._models, self._budget, self._counts = router, models, budget, counts
+        self._name, self.settings, self._table = name, settings, table
+        self._models, self._budget, self._counts = models, budget, counts
         self._report = partial(counts.report, name)
         self._records = Records(name, settings)
-        self._delivery, self._aside_budget = (
-            Delivery(self._records, self._report),
-            Budget(_SET_ASIDE_MB),
-        )
+        self._delivery = Delivery(self._records, self._report)
+        self._aside_budget = Budget(_SET_ASIDE_MB)
         self._mine: set[str] = set()  # being stored, waiting, running or set aside
         self._waiting: deque[tuple[str, bool]] = deque()  # each with whether it may have ended
         self._running: set[str] = set()
         self._aside: set[str] = set()  # They have run, and wait for the store without a slot.
         self._owners: dict[str, str | None] = {}  # of the others' records; None if unreadable
         self._changed, self._rights_tried = asyncio.Event(), asyncio.Event()
+        # No request is accepted before the first try to remember the output for later ingresses.
+        self.is_remembered = asyncio.Event()
+        self.is_remembered.set()
         self._busy_at = time.monotonic()
-        self._is_current = is_current
+        self.is_current = False
         self.lacking_right: str | None = None
-        self._tasks = {spawn(self._dispatch()), spawn(self._keep_sweeping())}
-        if is_current:
-            self._tasks.add(spawn(self._try_rights()))
+        self._trying_rights: asyncio.Task[None] | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._start(self._dispatch())
+        self._start(self._keep_sweeping())
+
+    def activate(self, settings: Async) -> None:
+        """Makes the backlog current, with these settings for its output."""
+        if self.is_current and settings == self.settings:
+            return
+        self._records = Records(self._name, settings)
+        self._delivery = Delivery(self._records, self._report)
+        self.settings, self.is_current, self.lacking_right = settings, True, None
+        self.is_remembered.clear()
+        self._rights_tried.clear()
+        if self._trying_rights:
+            self._trying_rights.cancel()
+        self._trying_rights = self._start(self._try_rights())
+
+    def retire(self) -> None:
+        if self.is_current:
+            self.is_current, self._busy_at = False, time.monotonic()
+
+    def route_by(self, table: Table) -> None:
+        """If its endpoint was removed, the backlog finishes under the last table that had it."""
+        if self._name in table.endpoints or self._name not in self._table.endpoints:
+            self._table = table
+            self._changed.set()
 
     @property
     def size(self) -> int:
@@ -77,12 +107,13 @@ class Backlog:
 
     async def accept(self, order: Order) -> Receipt:
         self._records.require_allowed(order)
+        await self.is_remembered.wait()
         await self._rights_tried.wait()
         if self.lacking_right:
             raise Unavailable(f"The request is not accepted. {self.lacking_right}")
-        if self.size - len(self._aside) >= self._settings.max_backlog:
+        if self.size - len(self._aside) >= self.settings.max_backlog:
             raise Unavailable(
-                f"{self._name} already has max_backlog ({self._settings.max_backlog}) unfinished "
+                f"{self._name} already has max_backlog ({self.settings.max_backlog}) unfinished "
                 "requests. Try again later, or give its model more replicas."
             )
         order.owner = peers.own_id()
@@ -103,12 +134,19 @@ class Backlog:
         while pending := [task for task in self._tasks if task.cancel()]:
             await asyncio.wait(pending, timeout=1)
 
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = spawn(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
     async def _try_rights(self) -> None:
         """Until they are found whole. An outage says nothing about them, and refuses nobody."""
         for pause_s in pauses():
             try:
                 await blocking(self._records.try_rights)
                 self.lacking_right = None
+                self._rights_tried.set()
                 return
             except Exception as error:
                 if is_refusal(error):
@@ -117,8 +155,9 @@ class Backlog:
                         f"and `async.failure`, with any `async.kms_key`: {error}"
                     )
                     self._report(self.lacking_right)
-            finally:
-                self._rights_tried.set()
+            self._rights_tried.set()
+            if not self.is_current:
+                return
             await asyncio.sleep(pause_s)
 
     async def _store(self, order: Order) -> Receipt:
@@ -141,20 +180,22 @@ class Backlog:
 
     async def _dispatch(self) -> None:
         """Only as many as the workers take at once, so other callers queue behind no more."""
-        label = f"{self._name} {self._settings.output}"
+        output, models = self.settings.output, []
+        label = f"{self._name} {output}"
         while True:
             self._changed.clear()
-            each = self._settings.max_concurrency
-            room = min(self._models.capacity(model, each) for model in self._leaves)
+            each = self.settings.max_concurrency
+            earlier_models, models = models, self._table.models_of(self._name)
+            room = min((self._models.capacity(model, each) for model in models), default=0)
             while self._waiting and len(self._running) < room:
                 request_id, may_have_ended = self._waiting.popleft()
                 self._running.add(request_id)
-                task = spawn(self._run(request_id, may_have_ended))
-                self._tasks.add(task)
-                task.add_done_callback(self._tasks.discard)
-            self._counts.backlog(self._name, self._settings.output, self.size)
-            for model in self._leaves:
-                self._models.note_backlog(model, label, len(self._waiting))
+                self._start(self._run(request_id, may_have_ended))
+            self._counts.backlog(self._name, output, self.size)
+            for model in {*earlier_models, *models}:
+                self._models.note_backlog(
+                    model, label, len(self._waiting) if model in models else 0
+                )
             with suppress(TimeoutError):  # Replicas come and go.
                 await asyncio.wait_for(self._changed.wait(), 1 if self._waiting else None)
 
@@ -220,7 +261,7 @@ class Backlog:
         request = Request(headers=dict(order.headers), id=order.id)
         try:
             async with asyncio.timeout(order.timeout_s):
-                response = await self._router.invoke(self._name, relay, request)
+                response = await self._table.invoke(self._name, relay, request)
                 return await whole(response, self._budget.limit / 2**20)
         except TimeoutError:
             raise TimedOut(
@@ -231,7 +272,7 @@ class Backlog:
         if not order.input:
             return order.body
         place, key = places.of_file(order.input)
-        max_mb = self._router.max_body_mb(self._name)
+        max_mb = self._table.max_body_mb(self._name)
         missing = BadRequest(f"The InputLocation {order.input} does not exist.")
         try:
             if not (entry := await blocking(place.find, key)):
@@ -267,7 +308,7 @@ class Backlog:
 
     async def _adopt_orphans(self) -> None:
         """Of the ingress's replicas, the eldest takes over from those that have gone."""
-        if not (self._is_current or await self._has_models()):
+        if not (self.is_current or await self._has_models()):
             return  # Its requests are another server's by now, or wait for the name to come back.
         listed = await blocking(lambda: list(self._records.ids()))
         if listed:
@@ -287,7 +328,7 @@ class Backlog:
 
     async def _has_models(self) -> bool:
         try:
-            for model in self._leaves:
+            for model in self._table.models_of(self._name):
                 await self._models.named(model)
         except ModelNotFound:
             return False

@@ -1,59 +1,116 @@
-"""An ingress's backlogs: those of its config, and those that earlier configs left behind."""
+"""An ingress's backlogs: those of its routing table, and those that earlier tables left behind."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import suppress
 
 from ....configs.endpoint import Async
-from ....handlers.errors import summary
+from ....handlers.errors import Unavailable, summary
 from ...requests.background import blocking, spawn
 from .backlog import Backlog
 from .outputs import Key, KnownOutputs, key_of
+from .table import Table
 
 log = logging.getLogger("rehost")
 
 _EVERY_S = 5
-# An ingress of the earlier config may still accept requests, and Cortex's callers fetch results.
+# An ingress with an earlier table may still accept requests, and Cortex's callers fetch results.
 _FORGET_AFTER_S = 24 * 3600
 
 
 class Backlogs:
-    def __init__(
-        self, settings: Mapping[str, Async], start: Callable[[str, Async, bool], Backlog]
-    ) -> None:
-        self.current = {name: start(name, each, True) for name, each in settings.items()}
-        self._former: dict[Key, Backlog] = {}
-        self._settings = {key_of(name, each): each for name, each in settings.items()}
-        self._start, self._known = start, KnownOutputs()
-        # No request is accepted before the first try to remember its output.
-        self.is_noted = asyncio.Event()
+    def __init__(self, table: Table, create: Callable[[str, Async, Table], Backlog]) -> None:
+        self._create, self._known = create, KnownOutputs()
+        self._backlogs: dict[Key, Backlog] = {}
+        self._problems: dict[Key, str] = {}  # of the outputs that could not be set up
+        self._updated = asyncio.Event()
+        self.update(table)
         self._loop = spawn(self._keep_watching())
 
+    def update(self, table: Table) -> None:
+        self._table = table
+        wanted = {
+            key_of(name, each.asynchronous): each.asynchronous
+            for name, each in table.endpoints.items()
+            if each.asynchronous
+        }
+        for key, backlog in self._backlogs.items():
+            backlog.route_by(table)
+            if key not in wanted:
+                backlog.retire()
+        for key, settings in wanted.items():
+            self._set_up(key, settings, is_current=True)
+        self._updated.set()
+
+    def find(self, name: str, settings: Async) -> Backlog:
+        """The backlog of these settings, which may have been retired a moment ago."""
+        key = key_of(name, settings)
+        if key in self._problems:
+            raise Unavailable(f"The request is not accepted. {self._problems[key]}")
+        return self._backlogs[key]
+
     def of(self, name: str) -> list[Backlog]:
-        """The current one first."""
-        former = [each for key, each in self._former.items() if key[0] == name]
-        return [self.current[name], *former] if name in self.current else former
+        """The endpoint's backlogs, with the current one first."""
+        found = [each for key, each in self._backlogs.items() if key[0] == name]
+        return sorted(found, key=lambda each: not each.is_current)
+
+    def problem(self, name: str) -> str | None:
+        """Why this endpoint of the current table refuses asynchronous requests, if it does."""
+        if not (settings := self._table.endpoints[name].asynchronous):
+            return None
+        key = key_of(name, settings)
+        return self._problems.get(key) or self._backlogs[key].lacking_right
 
     async def close(self) -> None:
         self._loop.cancel()
-        everything = [*self.current.values(), *self._former.values()]
-        await asyncio.gather(*[each.close() for each in everything])
+        await asyncio.gather(*[each.close() for each in self._backlogs.values()])
+
+    def _set_up(self, key: Key, settings: Async, is_current: bool) -> None:
+        try:
+            if key not in self._backlogs:
+                self._backlogs[key] = self._create(key[0], settings, self._table)
+            if is_current:
+                self._backlogs[key].activate(settings)
+            self._problems.pop(key, None)
+        except Exception as error:
+            problem = f"The `async` settings of {key[0]} cannot be used: {summary(error)}"
+            if self._problems.get(key) != problem:
+                log.warning("%r", problem)
+            self._problems[key] = problem
 
     async def _keep_watching(self) -> None:
         last_problem = None
         while True:
+            self._updated.clear()
+            # A retired backlog may still get a request whose upload began under its table.
+            to_remember = {
+                key: each.settings
+                for key, each in self._backlogs.items()
+                if each.is_current or not each.is_remembered.is_set()
+            }
             try:
-                await self._watch()
+                await self._watch(to_remember)
             except Exception as error:
                 if last_problem != (last_problem := summary(error)):
                     log.warning("Earlier values of async.output are not known: %s", last_problem)
-            self.is_noted.set()
-            await asyncio.sleep(_EVERY_S)
+            for key, settings in to_remember.items():
+                if self._backlogs[key].settings == settings:
+                    self._backlogs[key].is_remembered.set()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_EVERY_S):
+                    await self._updated.wait()
 
-    async def _watch(self) -> None:
-        ended = [key for key, each in self._former.items() if each.idle_s > _FORGET_AFTER_S]
-        known = await blocking(self._known.update, self._settings, ended)
+    async def _watch(self, to_remember: dict[Key, Async]) -> None:
+        """Forgets the outputs that have long been empty, and takes up those of other ingresses."""
+        ended = [
+            key
+            for key, each in self._backlogs.items()
+            if key not in to_remember and each.idle_s > _FORGET_AFTER_S
+        ]
+        known = await blocking(self._known.update, to_remember, ended)
         for key in ended:
-            await self._former.pop(key).close()
-        for key in known.keys() - self._settings.keys() - self._former.keys():
-            self._former[key] = self._start(key[0], known[key], False)
+            if self._backlogs[key].is_remembered.is_set():  # Or a table has just brought it back.
+                await self._backlogs.pop(key).close()
+        for key in known.keys() - self._backlogs.keys():
+            self._set_up(key, known[key], is_current=False)

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
+from weakref import WeakSet
 
 from ....configs.endpoint import Capture
 from ....handlers.codecs import media
@@ -40,15 +41,27 @@ _METADATA = {
 class Captures:
     """Sends what this ingress captures, and what earlier ones left on this node's disk."""
 
-    def __init__(self, settings: Mapping[str, Capture], counts: Counts) -> None:
+    def __init__(self, counts: Counts) -> None:
         self._server, self._counts = str(ray_private.launch_folder()), counts
-        self.capturers = {
-            name: Capturer(Spool(self._server, name, each.destination, each.kms_key), each, counts)
-            for name, each in settings.items()
-        }
-        self._own = {each.spool.name: each.spool for each in self.capturers.values()}
+        self._own: dict[str, Spool] = {}  # by name
+        # A capturer lives for as long as a table, or a request in flight, refers to it.
+        self._capturers: WeakSet[Capturer] = WeakSet()
         self._sending: dict[str, asyncio.Task[None]] = {}  # by spool
         self._loop = spawn(self._keep_sending())
+
+    def update(self, settings: Mapping[str, Capture]) -> dict[str, "Capturer"]:
+        """Returns each endpoint's capturer. An unchanged destination keeps its spool."""
+        capturers = {}
+        for name, each in settings.items():
+            try:
+                spool = Spool(self._server, name, each.destination, each.kms_key)
+            except Exception as error:
+                self._counts.report(name, f"Nothing is captured: {summary(error)}")
+            else:
+                spool = self._own.setdefault(spool.name, spool)
+                capturers[name] = Capturer(spool, each, self._counts)
+        self._capturers.update(capturers.values())
+        return capturers
 
     async def close(self) -> None:
         """What cannot be sent in time stays on disk."""
@@ -60,11 +73,14 @@ class Captures:
 
     async def _keep_sending(self) -> None:
         while True:
+            spools = await self._left_behind() | self._own
+            in_use = {each.spool.name for each in self._capturers}
             # Each spool has its own task, so that one stalled destination holds up no other.
             self._sending = {name: task for name, task in self._sending.items() if not task.done()}
-            for name, spool in (await self._left_behind() | self._own).items():
-                if name not in self._sending:
-                    self._sending[name] = spawn(self._send(spool))
+            for name in spools.keys() - self._sending.keys():
+                self._sending[name] = spawn(self._send(spools[name]))
+                if name not in in_use:  # If this last send fails, it is found on disk again.
+                    self._own.pop(name, None)
             await asyncio.sleep(_EVERY_S)
 
     async def _left_behind(self) -> dict[str, Spool]:
@@ -103,7 +119,7 @@ class Capturer:
     def skip(self) -> None:
         self._counts.result("captured", self.spool.endpoint, "skipped")
 
-    async def follow(self, copy: Copy) -> None:
+    async def consume(self, copy: Copy) -> None:
         if copy.response.status >= 300:  # A record has no status, and would replay as a success.
             return
         try:

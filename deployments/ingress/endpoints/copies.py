@@ -16,10 +16,10 @@ MAX_BODY_MB = 6  # as on SageMaker
 _OVERHEAD = 4096  # so that tiny requests are bounded too
 
 
-class Follower(Protocol):
+class Consumer(Protocol):
     percent: float
 
-    async def follow(self, copy: "Copy") -> None: ...
+    async def consume(self, copy: "Copy") -> None: ...
 
     def skip(self) -> None: ...
 
@@ -28,16 +28,16 @@ class Copy:
     response: Response
     variant: str
 
-    def __init__(self, request: Request, followers: Sequence[Follower], budget: Budget) -> None:
+    def __init__(self, request: Request, consumers: Sequence[Consumer], budget: Budget) -> None:
         self.request, self.time = replace(request, headers=dict(request.headers)), time.time()
-        self._followers, self._hold = followers, Hold(budget)
+        self._consumers, self._hold = consumers, Hold(budget)
         self._keep(_OVERHEAD + len(request.body), len(request.body))
 
     def drop(self) -> None:
         self._hold.release()
-        self._followers, self.request.body = (), b""
+        self._consumers, self.request.body = (), b""
 
-    def follow(self, response: Response, variant: str) -> None:
+    def add_response(self, response: Response, variant: str) -> None:
         """Hands both on once the answer is whole, and after it is on its way."""
         self.response, self.variant = replace(response, chunks=None), variant
         self._keep(len(response.body), len(response.body))
@@ -55,24 +55,24 @@ class Copy:
         async for chunk in chunks:
             yield chunk
             self._keep(len(chunk), len(body) + len(chunk))
-            if self._followers:
+            if self._consumers:
                 body += chunk
         self.response.body, self._is_streaming = bytes(body), False
         spawn(self._hand_on())
 
     def _keep(self, size: int, of_body: int) -> None:
         try:
-            if self._followers and of_body <= MAX_BODY_MB * 2**20:
+            if self._consumers and of_body <= MAX_BODY_MB * 2**20:
                 self._hold.take_for_body(size)
                 return
         except Unavailable:
             pass
-        for each in self._followers:
+        for each in self._consumers:
             each.skip()
         self.drop()
 
     async def _hand_on(self) -> None:
         try:
-            await asyncio.gather(*[each.follow(self) for each in self._followers])
+            await asyncio.gather(*[each.consume(self) for each in self._consumers])
         finally:
             self.drop()

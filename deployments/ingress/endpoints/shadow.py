@@ -17,7 +17,7 @@ from .copies import MAX_BODY_MB, Copy
 from .counts import Counts
 
 # A shadow that falls behind loses copies, and so cannot fill the ingress or its own queue.
-_AT_ONCE = 64
+MAX_IN_FLIGHT = 64
 _COMPARING = ThreadPoolExecutor(1, thread_name_prefix="shadow")
 # A parser keeps the GIL until it is done, so longer replies are compared by a process of their own.
 _LARGE_BYTES = 128 << 10
@@ -32,20 +32,21 @@ class Shadower:
         endpoint: str,
         settings: Shadow,
         call: Callable[[Sender, Request], Awaitable[Response]],
+        slots: asyncio.Semaphore,
         counts: Counts,
     ) -> None:
         self.percent = settings.percent
         self._endpoint, self._call, self._counts = endpoint, call, counts
-        self._room = asyncio.Semaphore(_AT_ONCE)
+        self._slots = slots
 
     def skip(self) -> None:
         self._counts.result("shadow", self._endpoint, "skipped")
 
-    async def follow(self, copy: Copy) -> None:
-        if self._room.locked():
+    async def consume(self, copy: Copy) -> None:
+        if self._slots.locked():
             self.skip()
             return
-        async with self._room:
+        async with self._slots:
             self._counts.result("shadow", self._endpoint, await self._compared(copy))
 
     async def _compared(self, copy: Copy) -> str:

@@ -1,6 +1,5 @@
 """TorchServe's inference API, with the addresses that it has for KServe."""
 
-from ....configs.endpoint import models_of
 from ....handlers import Request, Response
 from ....handlers.errors import BadRequest
 from ..caller import Caller
@@ -55,6 +54,5 @@ class TorchServeApi(Protocol):
         return await self._router.invoke(name, caller, request)
 
     def _explains(self, name: str) -> bool:
-        endpoints, states = self._router.endpoints, self._models.states
-        names = models_of(name, endpoints) if name in endpoints else [name]
+        names, states = self._router.table.models_of(name), self._models.states
         return all(states[each].info.contract in ("mms", None) for each in names if each in states)

@@ -1,0 +1,283 @@
+"""One version of the routing table, which takes a request from an endpoint's name to a model."""
+
+import asyncio
+import random
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+
+from ....configs import ModelArgs
+from ....configs.endpoint import DEFAULT_VARIANT, Endpoint, is_model, models_of
+from ....configs.errors import suggest
+from ....handlers import Request, RequestError, Response
+from ....handlers.errors import BadRequest, ModelNotFound, NotFound, TimedOut, Unavailable
+from ...cluster.model_info import ModelInfo
+from ...requests import targets
+from ...requests.budget import Budget
+from ...requests.senders import Relay, Sender, whole
+from ..registry import ModelRegistry
+from .copies import Consumer, Copy
+from .counts import Counts
+from .resending import ModelGone, Resendable
+
+Headers = dict[str, str]
+
+_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"
+_BODY_HEADERS = ("content-type", "content-length", "content-encoding")
+_UNKNOWN_MODEL = ModelInfo.of(ModelArgs(source="?"))
+
+
+class Table:
+    """A table never changes, so a request finishes under the one that it began with.
+
+    Throughout, `target_headers` are the request's headers, such as TargetVariant, that no endpoint
+    on its way has honoured yet.
+    """
+
+    def __init__(
+        self,
+        endpoints: Mapping[str, Endpoint],
+        models: ModelRegistry,
+        counts: Counts,
+        copies_budget: Budget,
+        latest: Callable[[], "Table"],
+    ) -> None:
+        self.endpoints, self._models = dict(endpoints), models
+        self._counts, self._copies_budget, self._latest = counts, copies_budget, latest
+        self.copy_consumers: dict[str, list[Consumer]] = {name: [] for name in endpoints}
+        self.problems: dict[str, str] = {}  # for the endpoints that cannot serve
+        self._answering: dict[str, list[str]] = {}
+        for name in endpoints:
+            try:
+                models_of(name, endpoints, shadows=True)
+                self._answering[name] = models_of(name, endpoints)
+            except RecursionError:
+                self._answering[name] = []
+                self.problems[name] = (
+                    f"The endpoint {name} leads to endpoints that form a cycle. Change one of them."
+                )
+
+    def models_of(self, name: str) -> list[str]:
+        """The models that may have a part in this name's answers."""
+        return self._answering.get(name, [name])
+
+    def max_body_mb(self, name: str | None = None) -> float:
+        """The largest limit among this name's models, or among all models."""
+        names = self.models_of(name) if name else self._models.states
+        return max((self.model_info(each).max_body_mb for each in names), default=1)
+
+    async def invoke(self, name: str, sender: Sender, request: Request) -> Response:
+        if name not in self.endpoints:
+            return await self._models.invoke(await self._models.named(name), sender, request)
+        if name in self.problems:
+            raise Unavailable(self.problems[name])
+        target_headers = {
+            key: request.headers[key] for key in targets.NAMES if key in request.headers
+        }
+        sender = Resendable(sender)
+        try:
+            return await self._call_endpoint(name, sender, request, target_headers)
+        except ModelGone:
+            # A release may replace an endpoint's model during an upload. A model that was only a
+            # part of the endpoint, such as one stage, must not answer for all of it.
+            latest = self._latest()
+            is_now_a_model = name in self._models.states and name not in self.models_of(name)
+            if (
+                sender.has_begun
+                or latest is self
+                or not (name in latest.endpoints or is_now_a_model)
+            ):
+                raise
+        return await latest.invoke(name, sender, request)
+
+    async def call_shadow(
+        self, owner: str, reference: str, sender: Sender, request: Request
+    ) -> Response:
+        accepted = self._accepted_headers(owner, reference) - {targets.VARIANT}
+        target_headers = {key: request.headers[key] for key in accepted if key in request.headers}
+        return await self._call(owner, reference, sender, request, target_headers)
+
+    async def _call(
+        self, owner: str, reference: str, sender: Sender, request: Request, target_headers: Headers
+    ) -> Response:
+        if not is_model(reference, owner, self.endpoints):
+            return await self._call_endpoint(reference, sender, request, target_headers)
+        try:
+            state = await self._models.named(reference)
+            self._require_honoured(owner, [reference], target_headers)
+            return await self._models.invoke(state, sender, request)
+        except ModelNotFound:
+            if self.model_info(reference).multi_model and self._models.can_serve(reference):
+                raise  # The model exists, and lacks the archive that the caller named.
+            raise ModelGone(self.missing_model(owner, reference)) from None
+
+    async def _call_endpoint(
+        self, name: str, sender: Sender, request: Request, target_headers: Headers
+    ) -> Response:
+        variant, reference, target_headers = self._choose(name, target_headers)
+        tried = [variant] if variant else []
+        consumers = [
+            each
+            for each in self.copy_consumers[name]
+            if request.method == "POST" and random.random() * 100 < each.percent
+        ]
+        copy = None
+        try:
+            if consumers:
+                sender.timeout_s = self._longest_timeout_s(name)
+                body = await sender.read_body(self.max_body_mb(name))
+                copy = Copy(replace(request, body=body), consumers, self._copies_budget)
+                sender = Relay(body, sender)
+                del body
+            if self.endpoints[name].variants and not variant:
+                response = await self._call_by_weight(name, sender, request, target_headers, tried)
+            elif reference:
+                response = await self._call(name, reference, sender, request, target_headers)
+            else:
+                response = await self._run_pipeline(name, sender, request, target_headers)
+        except BaseException as error:
+            if copy:
+                copy.drop()
+            if isinstance(error, RequestError):
+                self._counts.request(name, tried[-1] if tried else DEFAULT_VARIANT, error.status)
+            raise
+        inner = dict(response.headers).get(targets.INVOKED_VARIANT, DEFAULT_VARIANT)
+        default = inner if reference in self.endpoints else DEFAULT_VARIANT
+        variant = tried[-1] if tried else default
+        response.headers = [pair for pair in response.headers if pair[0] != targets.INVOKED_VARIANT]
+        response.headers.append((targets.INVOKED_VARIANT, variant))
+        self._counts.request(name, variant, response.status)
+        if copy:
+            copy.add_response(response, variant)
+        return response
+
+    def _choose(self, name: str, target_headers: Headers) -> tuple[str | None, str | None, Headers]:
+        """The variant that the caller named, the model or endpoint to call, and the headers left.
+
+        There is none to call yet if the endpoint is a pipeline, or if its weights decide.
+        """
+        endpoint, left = self.endpoints[name], dict(target_headers)
+        if (variants := endpoint.variants) and (chosen := left.pop(targets.VARIANT, "")):
+            if chosen not in variants:
+                raise targets.unknown(targets.VARIANT, chosen, name, suggest(chosen, variants))
+            return chosen, variants[chosen].model, left
+        if named := endpoint.targets:
+            header = targets.COMPONENT if targets.COMPONENT in left else targets.CONTAINER
+            if not (chosen := left.pop(header, "")):
+                raise BadRequest(
+                    f"{name} needs an InferenceComponentName or a TargetContainerHostname. "
+                    f"{suggest('', named)}"
+                )
+            if chosen not in named:
+                raise targets.unknown(header, chosen, name, suggest(chosen, named))
+            return None, named[chosen], left
+        return None, endpoint.model, left
+
+    async def _call_by_weight(
+        self, name: str, sender: Sender, request: Request, target_headers: Headers, tried: list[str]
+    ) -> Response:
+        """Draws among the variants that can serve, or among all if none can. Adds to `tried`."""
+        sender, variants = Resendable(sender), self.endpoints[name].variants
+        untried = [key for key, each in variants.items() if each.weight]
+        while True:
+            able = [
+                key for key in untried if self._can_serve(name, variants[key].model, target_headers)
+            ]
+            candidates = able or untried
+            chosen = random.choices(candidates, [variants[key].weight for key in candidates])[0]
+            tried.append(chosen)
+            try:
+                return await self._call(
+                    name, variants[chosen].model, sender, request, target_headers
+                )
+            except ModelGone:
+                untried.remove(chosen)
+                if sender.has_begun or not untried:
+                    raise
+
+    def _can_serve(self, owner: str, reference: str, target_headers: Headers) -> bool:
+        if is_model(reference, owner, self.endpoints):
+            return self._models.can_serve(reference)
+        endpoint = self.endpoints[reference]
+        can_serve = partial(self._can_serve, reference, target_headers=target_headers)
+        if endpoint.variants:
+            return any(can_serve(each.model) for each in endpoint.variants.values() if each.weight)
+        if endpoint.targets:
+            chosen = target_headers.get(
+                targets.COMPONENT, target_headers.get(targets.CONTAINER, "")
+            )
+            # An unknown target is the caller's mistake, and is refused by name.
+            return chosen not in endpoint.targets or can_serve(endpoint.targets[chosen])
+        return all(map(can_serve, endpoint.answering))
+
+    async def _run_pipeline(
+        self, name: str, sender: Sender, request: Request, target_headers: Headers
+    ) -> Response:
+        endpoint = self.endpoints[name]
+        if request.path or request.method != "POST":
+            raise NotFound(f"{name} is a pipeline, which takes only a POST of its input.")
+        self._require_honoured(name, endpoint.pipeline, target_headers)
+        limit_s = endpoint.timeout_s or self._longest_timeout_s(name)
+        sender.timeout_s, max_mb = limit_s, self.max_body_mb(name)
+        response = Response(await sender.read_body(max_mb))
+        accept = {key: value for key, value in request.headers.items() if key == "accept"}
+        headers = {key: value for key, value in request.headers.items() if key != "accept"}
+        stage = endpoint.pipeline[0]
+        try:
+            async with asyncio.timeout(limit_s):
+                for number, stage in enumerate(endpoint.pipeline, 1):
+                    is_last = number == len(endpoint.pipeline)
+                    step = replace(request, headers=headers | accept if is_last else headers)
+                    accepted = self._accepted_headers(name, stage)
+                    own = {key: value for key, value in target_headers.items() if key in accepted}
+                    relay, response.body = Relay(response.body, sender), b""
+                    response = await self._call(name, stage, relay, step, own)
+                    if is_last or response.status >= 300:
+                        break
+                    headers = _next_stage_headers(headers, await whole(response, max_mb))
+        except TimeoutError:
+            raise TimedOut(
+                f"The pipeline was still at {stage} after its timeout_s ({limit_s:g} s)."
+            ) from None
+        return response
+
+    def _require_honoured(self, owner: str, references: list[str], target_headers: Headers) -> None:
+        for header, value in target_headers.items():
+            is_default = (header, value) == (targets.VARIANT, DEFAULT_VARIANT)
+            if not (
+                is_default
+                or any(header in self._accepted_headers(owner, each) for each in references)
+            ):
+                raise targets.unknown(header, value, owner)
+
+    def _accepted_headers(self, owner: str, reference: str) -> set[str]:
+        """The target headers that this model or endpoint can honour."""
+        if is_model(reference, owner, self.endpoints):
+            return {targets.MODEL} if self.model_info(reference).multi_model else set()
+        endpoint = self.endpoints[reference]
+        return set().union(
+            {targets.VARIANT} if endpoint.variants else (),
+            {targets.COMPONENT, targets.CONTAINER} if endpoint.targets else (),
+            *(self._accepted_headers(reference, each) for each in endpoint.answering),
+        )
+
+    def _longest_timeout_s(self, name: str) -> float:
+        return max(self.model_info(each).timeout_s for each in self.models_of(name))
+
+    def model_info(self, model: str) -> ModelInfo:
+        state = self._models.states.get(model)
+        return state.info if state else _UNKNOWN_MODEL
+
+    def missing_model(self, owner: str, model: str) -> str:
+        return (
+            f"The endpoint {owner} names the model {model!r}, which does not exist. "
+            f"{suggest(model, self._models.states)}"
+        )
+
+
+def _next_stage_headers(headers: Mapping[str, str], reply: Response) -> dict[str, str]:
+    """The headers of the request that a stage's reply becomes."""
+    kept = {key: value for key, value in headers.items() if key not in _BODY_HEADERS}
+    replied = {key.lower(): value for key, value in reply.headers}
+    replied["content-type"] = reply.content_type or ""
+    return kept | {key: replied[key] for key in (*_BODY_HEADERS, _ATTRIBUTES) if replied.get(key)}
