@@ -29,36 +29,36 @@ def files(folder: Path) -> Iterator[Path]:
     return (Path(entry) for entry in below(folder) if entry.is_file())
 
 
-def below(folder: Path, passed_over: frozenset[Path] = frozenset()) -> Iterator[os.DirEntry[str]]:
+def below(folder: Path, skipped: frozenset[Path] = frozenset()) -> Iterator[os.DirEntry[str]]:
     """All files and folders below it, following links but not their loops.
 
-    These entries know their kind without a system call, which counts with 100,000 of them.
+    A `DirEntry` knows its type without a system call, which matters with 100,000 files.
     """
-    passed_over |= {folder.resolve()}
+    skipped |= {folder.resolve()}
     for entry in _scan(folder):
         if entry.is_file():
             yield entry
-        elif entry.is_dir() and Path(entry).resolve() not in passed_over:
+        elif entry.is_dir() and Path(entry).resolve() not in skipped:
             yield entry
-            yield from below(Path(entry), passed_over)
+            yield from below(Path(entry), skipped)
 
 
 def walk(
     paths: Iterable[Path],
-    passed_over: frozenset[Path],
+    skipped: frozenset[Path],
     is_wanted: Callable[[Path], bool] | None = None,
 ) -> Iterator[Path]:
     """These files and folders and all below them, following links but not their loops."""
     for path in filter(is_wanted, paths):
         if path.is_file():
             yield path
-        elif path.is_dir() and (real := path.resolve()) not in passed_over:
+        elif path.is_dir() and (real := path.resolve()) not in skipped:
             yield path
-            yield from walk(entries(path), passed_over | {real}, is_wanted)
+            yield from walk(entries(path), skipped | {real}, is_wanted)
 
 
 def copy_file(original: Path, copy: Path) -> None:
-    """On a file system that can, the two share their blocks until one is written to."""
+    """Makes a copy-on-write clone where the file system can, and a plain copy elsewhere."""
     try:
         with original.open("rb") as source, copy.open("wb") as target:
             fcntl.ioctl(target, _FICLONE, source.fileno())
@@ -68,9 +68,9 @@ def copy_file(original: Path, copy: Path) -> None:
 
 
 def unwrap(folder: Path, content: Collection[str] = ()) -> Path:
-    """Steps into the one top folder that an archive gets when it is packed from outside.
+    """Descends into the single top folder that an archive has if its parent folder was packed.
 
-    A folder with a name in `content` belongs to the model, and is not stepped into.
+    A folder with a name in `content` belongs to the model, and is not entered.
     """
     visible = [path for path in entries(folder) if not path.name.startswith(".")]
     if len(visible) != 1 or visible[0].name in content or visible[0].is_symlink():

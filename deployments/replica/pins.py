@@ -17,7 +17,7 @@ def keep(name: str) -> None:
 
 
 def drop_deleted() -> None:
-    """Serve tells no node that a model was deleted, so this comes before a load takes up room."""
+    """Unpins deleted models. Call it before a load, since Serve tells no node of a deletion."""
     if raylet := os.environ.get(_RAYLET_VARIABLE):  # A driver is not given it.
         cache.unpin_all_but(_deployed, int(raylet))
 

@@ -1,10 +1,10 @@
-"""Fills a virtual environment over a Python's own packages, in the two steps of a container.
+"""Builds a virtual environment on top of a base Python, in the same two steps as a container.
 
-First comes what the image held. The requirements are then installed over that, and change only
-what they must.
+The first step installs the image's packages. The second installs the model's requirements, and
+changes only the packages that they conflict with.
 
-uv is shown the Python's packages as stubs, and so fetches only what must differ. Those that still
-fit are then linked in, and those that no longer do are left out.
+uv sees the base Python's packages as stubs, so it fetches only those that must differ. Afterwards
+each base package that is still compatible is linked in, and the others are left out.
 """
 
 import json
@@ -26,13 +26,13 @@ from .installed import Installed
 from .installer import Installer
 from .pythons import Python
 
-# Building one of these takes long and mostly fails, where another Python has a wheel.
+# Building these from source is slow and mostly fails. It is better to try another Python's wheel.
 _ONLY_AS_WHEELS = (
     "grpcio", "h5py", "llvmlite", "matplotlib", "numpy", "opencv-python", "opencv-python-headless",
     "pandas", "pillow", "pyarrow", "scikit-image", "scikit-learn", "scipy", "sentencepiece",
     "spacy", "tokenizers", "xgboost",
 )  # fmt: skip
-# These need a recent numpy without saying so, and libraries import them if they are there.
+# These need a recent numpy without declaring it, and other libraries import them when installed.
 _IMPORTED_IF_PRESENT = ("pyarrow", "onnx")
 _STANDARD_FOLDERS = ("bin", "sbin", "include", "lib", "lib64", "libexec", "conda-meta", "pkgs")
 _ALL_HASHED = "--require-hashes"
@@ -40,37 +40,37 @@ _ALL_HASHED = "--require-hashes"
 
 @dataclass(frozen=True)
 class Wanted:
-    pythons: tuple[str | None, ...] = (None,)  # to try in turn, as `pythons.find` takes them
+    pythons: tuple[str | None, ...] = (None,)  # versions or paths, tried in this order
     packages: tuple[str, ...] = ()  # what rehost needs, in both steps
     constraints: tuple[str, ...] = ()  # in both steps
     preinstalled: tuple[str, ...] = ()  # more packages for the first step
     preinstalled_limits: tuple[str, ...] = ()  # constraints for the first step
     requirements: tuple[str, ...] = ()  # the lines of a requirements file, for the second step
-    left_out: tuple[str, ...] = ()  # not installed, whatever asks for them
+    left_out: tuple[str, ...] = ()  # never installed, even as a dependency
     torch_backend: str = "cpu"
     indexes: tuple[str, ...] = ()  # Two indexes may have different packages of one name.
 
     @property
     def steps(self) -> list["Wanted"]:
-        """Each has only `packages`, `constraints`, `requirements` and `left_out` to install."""
+        """A step uses only its `packages`, `constraints`, `requirements` and `left_out`."""
         first = replace(
             self,
             packages=(*self.packages, *self.preinstalled),
             constraints=(*self.constraints, *self.preinstalled_limits),
             requirements=(),
-            # Fetching a version that a pin would then replace only costs time.
+            # Skip the packages that the requirements pin, since the second step replaces them.
             left_out=(*self.left_out, *requirements.pins(self.requirements)),
         )
-        # rehost's own packages have no hashes, so hashed requirements go alone.
+        # rehost's own packages have no hashes, so hashed requirements are installed alone.
         second = replace(self, packages=()) if _ALL_HASHED in self.requirements else self
         return [first, second] if self.requirements else [first]
 
 
 def build(folder: Path, base: Python, wanted: Wanted, installer: Installer) -> None:
-    python, lender = _create(folder, base, installer), Installed(base)
+    python, base_packages = _create(folder, base, installer), Installed(base)
     site = Path(python.sites[0])
     if len(wanted.pythons) > 1 and not base.is_servers:
-        # The first step may fetch gigabytes for a Python on which the second cannot succeed.
+        # Try the last step first, so that no gigabytes are fetched for a Python that it fails on.
         _run_uv(
             "install", ["--python", python.executable, "--dry-run"], wanted.steps[-1], installer
         )
@@ -82,12 +82,16 @@ def build(folder: Path, base: Python, wanted: Wanted, installer: Installer) -> N
             _run_uv("install", ["--python", python.executable], step, installer)
     installed.remove_stubs(site)
     own = Installed(python, python.sites)
-    lender.lend(site, lender.replaced_by(own) | lender.broken_by(own))
+    base_packages.link_into(site, base_packages.replaced_by(own) | base_packages.broken_by(own))
     if "numpy" in own:
-        present = [name for name in _IMPORTED_IF_PRESENT if name in lender and name not in own]
+        present = [
+            name for name in _IMPORTED_IF_PRESENT if name in base_packages and name not in own
+        ]
         broken = [name for name in present if _import_error(python, name)]
-        lender.lend(site, lender.replaced_by(own) | lender.broken_by(own, broken))
-    if "pip" not in lender and "pip" not in own:
+        base_packages.link_into(
+            site, base_packages.replaced_by(own) | base_packages.broken_by(own, broken)
+        )
+    if "pip" not in base_packages and "pip" not in own:
         subprocess.run([python.executable, "-I", "-m", "ensurepip"], capture_output=True)
     link_data(base, folder)
 
@@ -103,7 +107,7 @@ def foresee(folder: Path, base: Python, wanted: Wanted, installer: Installer) ->
 
 
 def resolves(version: str, wanted: Wanted, installer: Installer) -> bool:
-    """Whether a Python that this machine lacks is worth fetching."""
+    """Whether the packages resolve for a version of Python that this machine does not have."""
     options = ["--python", sys.executable, "--python-version", version]
     try:
         for step in wanted.steps:
@@ -113,7 +117,7 @@ def resolves(version: str, wanted: Wanted, installer: Installer) -> bool:
     return True
 
 
-def inside(folder: Path, base: Python) -> Python:
+def python_in(folder: Path, base: Python) -> Python:
     """The Python of the virtual environment in `folder`."""
     site = str(folder / f"lib/python{base.minor}/site-packages")
     return replace(
@@ -136,17 +140,17 @@ def link_data(base: Python, folder: Path) -> None:
 
 def _create(folder: Path, base: Python, installer: Installer) -> Python:
     installer.create(folder, base.executable)
-    python = inside(folder, base)
+    python = python_in(folder, base)
     Installed(base).write_stubs(Path(python.sites[0]))
     return python
 
 
 def _run_uv(command: str, options: list[str], step: Wanted, installer: Installer) -> str:
-    """Through files, since uv expands ${TOKEN} there and `ps` does not show it."""
+    """Passes the requirements in files, where uv expands ${TOKEN} and `ps` cannot show it."""
     with tempfile.TemporaryDirectory(dir=cache.folder("scratch")) as scratch:
         lines = [line for line in step.requirements if line != _ALL_HASHED]
         for number, path in enumerate(filter(Path.is_dir, requirements.local_paths(lines))):
-            # A project is built in its own folder, and the source must stay as it is.
+            # Build a copy, since a build writes to the project's folder.
             copy = shutil.copytree(path, Path(scratch, str(number), path.name), symlinks=True)
             lines = [
                 line if line[0] == "-" else line.replace(str(path), str(copy)) for line in lines
@@ -171,7 +175,7 @@ def _run_uv(command: str, options: list[str], step: Wanted, installer: Installer
 
 
 def _needs_numpy_1(packages: Installed, site: Path) -> bool:
-    """Wheels from before numpy 2 ask for any numpy, and then cannot load with that one."""
+    """Wheels built before numpy 2 accept any version of numpy, but cannot load with numpy 2."""
     if "numpy" not in packages or packages["numpy"].version.startswith("1."):
         return False
     own = [each for each in packages.values() if not installed.is_stub(each)]

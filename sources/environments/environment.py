@@ -1,8 +1,8 @@
-"""A model's Python environment: built once a node, and shared by models that want the same.
+"""A model's Python environment: built once on each node, and shared by models with equal needs.
 
 Ray's `pip` and `uv` runtime environments clone the whole base environment, which is gigabytes
-with torch. These hold only what differs. Over one lies an empty layer for each replica, which
-takes whatever the model's own code installs.
+with torch. These environments hold only the packages that differ. Each replica adds an empty layer
+on top, which receives whatever the model's own code installs.
 """
 
 import json
@@ -36,11 +36,11 @@ _MAY_SUIT_ANOTHER_PYTHON = re.compile(r"wheel|Python|Failed to build")
 @dataclass(frozen=True)
 class Environment:
     base: Python
-    python: Python  # the same, if it has all that is wanted
+    python: Python  # equal to `base` if that already has every wanted package
 
 
 def unmet(wanted: Wanted, python: Python) -> list[str]:
-    """What `python` lacks. It may have all of it even so, which only the installer can tell."""
+    """The requirements that `python` may lack. For some, only the installer can tell."""
     packages, found = Installed(python), []
     for step in wanted.steps:
         lines = [*step.packages, *requirements.packages(step.requirements)]
@@ -58,27 +58,27 @@ def unmet(wanted: Wanted, python: Python) -> list[str]:
 
 
 def existing(wanted: Wanted) -> Environment | None:
-    """The environment, if it needs no installing."""
-    home = _home(wanted)
-    if home and not unmet(wanted, home):
-        return Environment(home, home)
-    folder = cache.place(*_key(wanted))
+    """The environment, or None if packages would have to be installed first."""
+    preferred = _preferred_python(wanted)
+    if preferred and not unmet(wanted, preferred):
+        return Environment(preferred, preferred)
+    folder = cache.place(*_cache_key(wanted))
     return _read(folder) if folder.exists() else None
 
 
 def obtain(wanted: Wanted, installer: Installer) -> Environment:
-    """Nothing is fetched if it was built before. Raises `SourceError` with uv's reason."""
-    home = _home(wanted)
-    if home and not unmet(wanted, home):
-        return Environment(home, home)
-    folder = cache.cached(*_key(wanted), lambda at: _build(at, wanted, installer), _read)
+    """Builds the environment unless it is cached. Raises `SourceError` with uv's reason."""
+    preferred = _preferred_python(wanted)
+    if preferred and not unmet(wanted, preferred):
+        return Environment(preferred, preferred)
+    folder = cache.cached(*_cache_key(wanted), lambda at: _build(at, wanted, installer), _read)
     found = _read(folder)
     assert found
     return found
 
 
 def foresee(wanted: Wanted, installer: Installer) -> tuple[Python, set[str]]:
-    """The Python that `obtain` would take, and the packages that it would fetch, without them."""
+    """A dry run of `obtain`: the Python that it would use, and the packages it would fetch."""
 
     def plan(base: Python) -> tuple[Python, set[str]]:
         with tempfile.TemporaryDirectory(dir=cache.folder("scratch")) as folder:
@@ -90,7 +90,7 @@ def foresee(wanted: Wanted, installer: Installer) -> tuple[Python, set[str]]:
 def private(folder: Path, below: Environment) -> Python:
     """An empty layer, whose `bin` has pip and the programs of the packages below it."""
     Installer({}).create(folder, below.base.executable)
-    python = building.inside(folder, below.base)
+    python = building.python_in(folder, below.base)
     # addsitedir also runs their .pth files, which editable installs depend on.
     Path(python.sites[0], "base.pth").write_text(
         "".join(f"import site; site.addsitedir({each!r})\n" for each in below.python.sites)
@@ -115,12 +115,12 @@ def _is_python_program(path: Path) -> bool:
     return start.startswith(b"#!") and b"/bin/python" in start
 
 
-def _home(wanted: Wanted) -> Python | None:
-    """The Python that serves as it is, if it has what is wanted."""
+def _preferred_python(wanted: Wanted) -> Python | None:
+    """The Python that is used without an environment, if it has every wanted package."""
     return pythons.find(None if None in wanted.pythons else wanted.pythons[0])
 
 
-def _key(wanted: Wanted) -> tuple[str, str]:
+def _cache_key(wanted: Wanted) -> tuple[str, str]:
     files = [
         file
         for path in requirements.local_paths(wanted.requirements)
@@ -131,7 +131,7 @@ def _key(wanted: Wanted) -> tuple[str, str]:
 
 
 def _read(folder: Path) -> Environment | None:
-    """None if the Python that it lies over has gone, or has other packages by now."""
+    """The environment in `folder`, or None if its base Python is gone or its packages changed."""
     record = json.loads((folder / _RECORD).read_text())
     try:
         base = pythons.describe(record["base"], record["is_servers"])
@@ -139,7 +139,7 @@ def _read(folder: Path) -> Environment | None:
         return None
     if Installed(base).fingerprint != record["fingerprint"]:
         return None
-    return Environment(base, building.inside(folder, base))
+    return Environment(base, building.python_in(folder, base))
 
 
 def _build(folder: Path, wanted: Wanted, installer: Installer) -> None:
@@ -170,7 +170,7 @@ def _on_first_python(work: Callable[[Python], T], wanted: Wanted, installer: Ins
 
 
 def _bases(wanted: Wanted, installer: Installer) -> Iterator[Python]:
-    """Those that this machine has come first."""
+    """The Pythons to try: those on this machine, and then one that has to be fetched."""
     absent = []
     for version in wanted.pythons:
         if python := pythons.find(version):

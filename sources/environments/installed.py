@@ -1,4 +1,4 @@
-"""The packages that a Python has, and lending them to an environment that lies over it."""
+"""The packages that a Python has, and how they are linked into an environment on top of it."""
 
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -43,7 +43,7 @@ class Package:
 
     @property
     def packages(self) -> set[str]:
-        """Those of its entries that are packages, and that no other shares as a namespace."""
+        """Its top-level packages, except namespace packages, which others may share."""
         return {
             each for each in self.entries if (self.record.parent / each / "__init__.py").exists()
         }
@@ -56,12 +56,12 @@ class Package:
 
 @lru_cache(maxsize=2048)
 def _package(name: str, record: Path, changed_at: int) -> Package:
-    """Reading the records takes longer than loading a small model, of which there may be many."""
+    """Cached, since reading the packages' metadata takes longer than loading a small model."""
     return Package(name, record)
 
 
 class Installed(dict[str, Package]):
-    """By canonical name."""
+    """A Python's installed packages, by canonical name."""
 
     def __init__(self, python: Python, path: Sequence[str] | None = None) -> None:
         self.python = python
@@ -94,7 +94,7 @@ class Installed(dict[str, Package]):
         return found is not None and found.fits(requirement)
 
     def needs(self, package: Package, extras: Collection[str] = ()) -> list[Requirement]:
-        """Without what it already does without, as after `pip install --no-deps`."""
+        """The package's dependencies, except those left unmet by a `pip install --no-deps`."""
         return [
             need
             for need in package.requires
@@ -102,7 +102,7 @@ class Installed(dict[str, Package]):
         ]
 
     def closure(self, requirements: Iterable[Requirement]) -> list[Requirement]:
-        """These, and all that the installed ones among them need in turn."""
+        """The requirements, with the transitive dependencies of those that are installed."""
         found, seen = list(filter(self.applies, requirements)), set()
         for requirement in found:
             key = name_of(requirement), frozenset(requirement.extras)
@@ -112,7 +112,7 @@ class Installed(dict[str, Package]):
         return found
 
     def write_stubs(self, site: Path) -> None:
-        """Records without files, from which uv learns that it need not fetch these packages."""
+        """Writes each package's metadata without its files, so that uv takes it as installed."""
         for package in self.values():
             try:
                 version = Version(package.version)
@@ -129,7 +129,7 @@ class Installed(dict[str, Package]):
             (record / "RECORD").write_text("".join(f"{record.name}/{n},,\n" for n in names))
 
     def broken_by(self, own: "Installed", broken: Collection[str] = ()) -> set[str]:
-        """Those that need another version than `own` has, or need one that does."""
+        """The packages that depend, directly or not, on a version that `own` has replaced."""
         found = set(broken)
 
         def is_broken(need: Requirement) -> bool:
@@ -144,13 +144,13 @@ class Installed(dict[str, Package]):
         return found
 
     def replaced_by(self, own: "Installed") -> set[str]:
-        """Those that `own` has too, perhaps as another build: xgboost for xgboost-cpu."""
+        """The packages that `own` has too, perhaps under another name: xgboost for xgboost-cpu."""
         taken = {entry for package in own.values() for entry in package.packages}
         sharing = [package for package in self.values() if package.entries & taken]
         return {*own, *(each.name for each in sharing if each.packages <= taken)}
 
-    def lend(self, site: Path, left_out: Collection[str]) -> None:
-        """Links everything else into `site`, in place of any earlier links."""
+    def link_into(self, site: Path, left_out: Collection[str]) -> None:
+        """Links all packages but `left_out` into `site`, and removes any earlier links."""
         for link in list(filter(Path.is_symlink, site.iterdir())):
             link.unlink()
         kept = [package for name, package in self.items() if name not in left_out]
@@ -174,7 +174,7 @@ def name_of(requirement: Requirement) -> str:
 
 
 def parsed(lines: Iterable[str]) -> Iterator[Requirement]:
-    """Those that name a package."""
+    """The lines that are valid requirements, parsed."""
     for line in lines:
         with suppress(InvalidRequirement):
             yield Requirement(line)

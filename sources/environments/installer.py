@@ -11,11 +11,12 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
+from ...configs import Address
 from ...configs.model import inherited_variables
 from .. import cache
 from ..errors import Outage, SourceError
 
-# pip's settings as uv's. They go in variables, since `ps` would show an address's password.
+# uv's variable for each of pip's settings. As an argument, `ps` would show a URL's password.
 _VARIABLES = {
     "index-url": "UV_INDEX_URL",
     "extra-index-url": "UV_EXTRA_INDEX_URL",
@@ -38,7 +39,7 @@ _UNREACHABLE = re.compile(r"Failed to fetch|error sending request|network was di
 
 class Installer:
     def __init__(self, env: Mapping[str, str]) -> None:
-        """`env` is a model's, and wins over the machine's."""
+        """`env` holds a model's variables, which override the machine's."""
         self._env = env
 
     def run(self, *arguments: str | Path) -> None:
@@ -54,25 +55,23 @@ class Installer:
         flags = [f"--{name}" for name in names if _is_on(settings.get(name, ""))]
         for name in ("no-binary", "only-binary"):
             flags += [f"--{name}={each}" for each in re.findall(r"[^\s,]+", settings.get(name, ""))]
-        # A model's own constraints are among its lines, and hashes leave none to choose.
+        # A model's own constraints are already in `lines`, and hashes fix every version.
         if "PIP_CONSTRAINT" not in self._env and "--require-hashes" not in [*flags, *arguments]:
-            flags += [
-                f"--constraints={os.path.abspath(f) if '://' not in f else f}"
-                for f in settings.get("constraint", "").split()
-            ]
+            files = settings.get("constraint", "").split()
+            flags += [f"--constraints={_absolute(each)}" for each in files]
         has_own_index = any(re.match(r"-i|--index-url|--no-index", line) for line in lines)
-        if has_own_index:  # To pip the file comes first, and to uv the variables.
+        if has_own_index:  # pip prefers the file's index, but uv prefers the variables'.
             variables = {
                 k: v for k, v in variables.items() if k not in ("UV_INDEX_URL", "UV_DEFAULT_INDEX")
             }
         elif lines and self._env.get("CA_REPOSITORY_ARN"):
             variables["UV_INDEX_URL"] = self._codeartifact_index
         whole = ["pip", command, *flags, *arguments]
-        # An operator's own index is a policy, which a second one would go round.
+        # Add PyTorch's index only if no index is set, since an operator's choice is a policy.
         if not (has_own_index or "--no-index" in flags or variables.keys() & _OWN_INDEX):
             try:
                 return self._run([*whole, f"--torch-backend={torch_backend}"], variables)
-            except SourceError as error:  # The usual index has the same versions, in one build.
+            except SourceError as error:  # The default index has each version too, in one build.
                 if "torch" not in str(error):
                     raise
         return self._run(whole, variables)
@@ -127,10 +126,8 @@ class Installer:
         found = {name: settings[key] for key, name in _VARIABLES.items() if settings.get(key)}
         if links := settings.get("find-links", "").split():
             # pip passes over a folder that is missing, and uv does not.
-            places = [each for each in links if "://" in each or os.path.exists(each)]
-            found["UV_FIND_LINKS"] = ",".join(
-                p if "://" in p else os.path.abspath(p) for p in places
-            )
+            usable = [each for each in links if not Address(each).is_local or os.path.exists(each)]
+            found["UV_FIND_LINKS"] = ",".join(map(_absolute, usable))
         if timeout := settings.get("timeout") or settings.get("default-timeout"):
             found["UV_HTTP_TIMEOUT"] = timeout.partition(".")[0]
         found["UV_INDEX_STRATEGY"] = "unsafe-best-match"  # pip's rule: the best of all indexes.
@@ -154,12 +151,16 @@ class Installer:
 
 
 def index_settings(env: Mapping[str, str]) -> tuple[str, ...]:
-    """Those of a model's variables that choose where its packages come from."""
+    """The model's variables that choose a package index, without their credentials."""
     return tuple(without_credentials(f"{name}={env[name]}") for name in _INDEXES if env.get(name))
 
 
 def without_credentials(text: str) -> str:
     return re.sub(r"://[^/\s]+@", "://***@", text)
+
+
+def _absolute(location: str) -> str:
+    return os.path.abspath(location) if Address(location).is_local else location
 
 
 def _is_on(value: str) -> bool:

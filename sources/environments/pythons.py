@@ -17,7 +17,7 @@ from .installer import Installer
 
 OLDEST = (3, 8)
 
-# It must run on Pythons that are too old, to tell that they are.
+# The probe must also run on an unsupported Python, so that the error can name its version.
 _PROBE = """
 import sys
 if sys.path[:1] == [""]: del sys.path[0]
@@ -45,7 +45,7 @@ class Python:
         return ".".join(map(str, self.release[:2]))
 
     def variables(self) -> dict[str, str]:
-        """This process's environment, less what would lead another Python to our packages."""
+        """This process's variables, without those that point another Python at our packages."""
         return _variables(self.is_servers)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
+from ...configs import Address
 from ...configs.model import inherited_variables
 from ..errors import SourceError
 from .installed import name_of, parsed
@@ -20,9 +21,9 @@ _LOCAL_FILE = re.compile(r"(?:[./]|\S+\.(?:whl|tar\.gz|zip)\b)")
 def read(
     path: Path, fixed_paths: Mapping[str, Path] | None = None, _including: tuple[Path, ...] = ()
 ) -> Iterator[str]:
-    """Its lines, with includes expanded and paths made absolute, so that they hold anywhere.
+    """The file's lines, with includes expanded and paths made absolute.
 
-    `fixed_paths` tells where the folders are that the file knows by an absolute path.
+    `fixed_paths` maps the container's folders that the file may name to their real locations.
     """
     locate = partial(_located, folder=path.parent, fixed_paths=fixed_paths or {})
     if not path.is_file() or path.resolve() in _including:
@@ -35,7 +36,7 @@ def read(
         line = re.sub(r"(^|\s)#.*|^\s*(-e|--editable)[\s=]+", "", line).strip()
         if option := _FILE_OPTION.fullmatch(line):
             place = locate(option[2].strip("'\""))
-            if option[1] in ("-r", "--requirement") and "://" not in place:
+            if option[1] in ("-r", "--requirement") and Address(place).is_local:
                 yield from read(path.parent / place, fixed_paths, (*_including, path.resolve()))
             else:
                 yield f"{option[1]} {place}"
@@ -64,8 +65,11 @@ def with_variables(
     def expanded(found: re.Match[str]) -> str:
         return values.get(found[1], found[0])
 
-    # Two values then give two environments. An address may hold a secret, and is left to uv.
-    return [line if "://" in line else re.sub(r"\$\{(\w+)\}", expanded, line) for line in lines]
+    # Expand variables here, so that each value gets its own environment. Those in a URL may be
+    # secrets, and are left for uv to expand.
+    return [
+        re.sub(r"\$\{(\w+)\}", expanded, line) if Address(line).is_local else line for line in lines
+    ]
 
 
 def named(lines: Iterable[str]) -> set[str]:
@@ -73,7 +77,7 @@ def named(lines: Iterable[str]) -> set[str]:
 
 
 def pins(lines: Iterable[str]) -> dict[str, str]:
-    """The packages that the lines hold to one release on any Python, with its version."""
+    """The version of each package that the lines pin exactly and unconditionally."""
     found = {}
     for line in packages(lines):
         with suppress(InvalidWheelFilename):
@@ -111,7 +115,7 @@ def local_paths(lines: Iterable[str]) -> list[Path]:
 def _located(location: str, folder: Path, fixed_paths: Mapping[str, Path]) -> str:
     if location.startswith("file:///"):
         location = location.removeprefix("file://")
-    if "://" in location:
+    if not Address(location).is_local:
         return location
     for fixed, real in fixed_paths.items():
         if Path(location).is_relative_to(fixed):

@@ -29,7 +29,7 @@ _CORRUPT = (
 
 
 def is_archive(path: Path) -> bool:
-    """Goes by content too, since S3 keys and downloads often lose their ending."""
+    """Checks the content too, since S3 keys and downloads often have no file extension."""
     name = path.name.lower()
     if name.endswith(SUFFIXES):
         return not name.endswith((".pt.tar", ".pth.tar"))  # These are torch's checkpoints.
@@ -61,9 +61,8 @@ def unpack(archive: Path, folder: Path, max_bytes: int, label: str) -> None:
                 f"{label} has an entry that points outside the archive: {entry.name!r}. "
                 "Pack it again with relative paths and real files (tar -h)."
             ) from None
-        reason = str(error).partition(":\n")[
-            0
-        ]  # tarfile goes on to list each format that it tried.
+        # After its first line, tarfile's message lists each format that it tried.
+        reason = str(error).partition(":\n")[0]
         raise SourceError(
             f"{label} is truncated, or is not a tar or zip file ({reason}). Copy or pack it again."
         ) from None

@@ -1,4 +1,4 @@
-"""Names the content of local files, alike on every node, and keeps a folder's as it is now."""
+"""Versions local files by their content, which every node agrees on, and snapshots folders."""
 
 from __future__ import annotations
 
@@ -11,22 +11,22 @@ from pathlib import Path
 from .. import cache, layout
 from ..errors import SourceError
 
-_REMEMBERED_FROM = 1 << 20  # bytes; a smaller file is quicker to read again
+_MIN_SIZE_TO_SAVE_DIGEST = 1 << 20  # bytes; a smaller file is hashed again each time
 _TRIES = 3
 
 
 def of_file(path: Path) -> str:
     stat = path.stat()
-    if stat.st_size < _REMEMBERED_FROM:
+    if stat.st_size < _MIN_SIZE_TO_SAVE_DIGEST:
         return _digest(path)
-    note = cache.with_room(lambda: cache.folder("digests")) / cache.digest(
+    saved = cache.with_room(lambda: cache.folder("digests")) / cache.digest(
         f"{path}{_signature(stat)}"
     )
-    if note.exists() and (known := note.read_text()):
+    if saved.exists() and (known := saved.read_text()):
         return known
     found = _digest(path)
-    with suppress(OSError):  # The disk is full, and the note only saves time.
-        note.write_text(found)
+    with suppress(OSError):  # The disk is full, and the saved digest is only a shortcut.
+        saved.write_text(found)
     return found
 
 
@@ -55,8 +55,8 @@ class _Changed(Exception):
 
 
 def _keep(name: str, folder: Path, is_wanted: Callable[[Path], bool]) -> Path:
-    passed_over = frozenset({folder.resolve(), cache.folder().resolve()})
-    paths = list(layout.walk(layout.entries(folder), passed_over, is_wanted))
+    skipped = frozenset({folder.resolve(), cache.folder().resolve()})
+    paths = list(layout.walk(layout.entries(folder), skipped, is_wanted))
     before = {path: _signature(path.stat()) for path in paths if path.is_file()}
     listing = [(str(p.relative_to(folder)), of_file(p) if p in before else None) for p in paths]
 

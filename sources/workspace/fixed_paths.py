@@ -27,7 +27,10 @@ class FixedPaths:
     def __init__(
         self, folders: Mapping[str, Path], not_mounted: str = "", keeps_tmp_content: bool = False
     ) -> None:
-        """`not_mounted` is the reason. `keeps_tmp_content` copies in what is named in /tmp."""
+        """`not_mounted` says why the folders could not be mounted.
+
+        With `keeps_tmp_content`, what the text names in /tmp is copied to the private folder.
+        """
         self._folders, self._not_mounted = folders, not_mounted
         self._keeps_tmp_content = keeps_tmp_content
         choices = "|".join(map(re.escape, sorted(folders, key=len, reverse=True)))
@@ -35,7 +38,7 @@ class FixedPaths:
         self._pattern = re.compile(rf"{starts_a_path}({choices})(?![\w-]|\.\w)([\w./@+-]*)")
 
     def in_text(self, text: str, name: str = "The model") -> str:
-        # In one pass, since a replacement may itself start with a fixed path.
+        # Replace in one pass, since a replacement may itself start with a fixed path.
         if not self._folders:
             return text
         return self._pattern.sub(lambda found: self._replacement(*found.groups(), name=name), text)

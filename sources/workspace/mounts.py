@@ -31,7 +31,7 @@ def enter(
     hidden: Collection[str],
     overlaid: Collection[Path] = (),
 ) -> str | None:
-    """Returns why this node does not allow it, or None. The process must have one thread.
+    """Enters the namespace, or returns why this node forbids it. The process must have one thread.
 
     Each key of `places` becomes a name for its folder. /tmp shows the machine's, less the names in
     `hidden`, and what is written there goes to `folder`. `cache` stays shared, wherever it is.
@@ -42,7 +42,7 @@ def enter(
     try:
         _prepare_tmp(folder, hidden)
         _unshare()
-        os.chdir(folder)  # The options cannot hold a path that has a comma.
+        os.chdir(folder)  # Mount options cannot hold a comma, so their paths are relative.
         for lower in overlaid:
             for suffix in ("", "-written", "-work"):
                 os.mkdir(lower.name + suffix)
@@ -67,10 +67,10 @@ def enter(
 
 
 def obstacle() -> str | None:
-    """Why this node does not allow `enter`, as far as that can be told beforehand."""
+    """Why `enter` would fail on this node, or None if no reason is known beforehand."""
     if mounted := re.search(r"^\S+ (/tmp/\S+)", Path("/proc/self/mounts").read_text(), re.M):
         return f"{mounted[1]} is a mount, which an overlay on /tmp would hide"
-    # A child tries, since a policy may kill it, or leave it in a namespace where it is no user.
+    # Try in a child, since a policy may kill the process or leave it without a user id.
     if not (pid := os.fork()):
         try:
             _unshare()
@@ -101,9 +101,9 @@ def _prepare_tmp(folder: Path, hidden: Collection[str]) -> None:
         _copy_others_folders(TMP, written)
 
 
-def _copy_others_folders(machines: Path, written: Path) -> None:
+def _copy_others_folders(original: Path, written: Path) -> None:
     """In a user namespace, an overlay cannot copy another owner's folder to write in it."""
-    for path in machines.iterdir():
+    for path in original.iterdir():
         with suppress(OSError):  # It is hidden or unreadable, or has just been removed.
             found = path.lstat()
             is_others = (found.st_uid, found.st_gid) != (os.geteuid(), os.getegid())

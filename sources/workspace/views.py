@@ -61,7 +61,7 @@ def link(original: Path | str, copy: Path | str) -> None:
 
 
 def onnx_data_among(entries: list[os.DirEntry[str]]) -> set[os.DirEntry[str]]:
-    """What may be external data, which ONNX refuses if it is a link of either kind."""
+    """The files that may be a graph's external data, which ONNX refuses to read through a link."""
     folders = {os.path.dirname(entry) for entry in entries if entry.name.endswith(".onnx")}
     return {
         entry
