@@ -48,6 +48,9 @@ def applications(config: Mapping[str, Any], import_path: str) -> list[tuple[str,
     return [
         (str(each.get("name", "default")), each.get("args") or {})
         for each in (listed if isinstance(listed, list) else [])
-        if isinstance(each, dict)
-        and str(each.get("import_path")).replace(":", ".") == import_path.replace(":", ".")
+        if isinstance(each, dict) and is_built_by(each, import_path)
     ]
+
+
+def is_built_by(application: Mapping[str, Any], import_path: str) -> bool:
+    return str(application.get("import_path")).replace(":", ".") == import_path.replace(":", ".")
