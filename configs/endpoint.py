@@ -1,6 +1,5 @@
 """An endpoint: a name that routes to models. docs/endpoints.md describes each key."""
 
-import re
 from collections.abc import Mapping
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -15,41 +14,44 @@ from pydantic import (
     model_validator,
 )
 
+from .addresses import Address
 from .model import NAME, anchor
 from .settings import Settings
 
 DEFAULT_VARIANT = "AllTraffic"
-_WAYS = ("model", "variants", "pipeline", "targets")
+_ROUTING_KEYS = ("model", "variants", "pipeline", "targets")
 
 
-def _usable(name: str) -> str:
-    """It goes into URLs, headers and the paths of captures."""
+def _check_name(name: str) -> str:
+    """A name goes into URLs, headers and the paths of captures."""
     if not NAME.fullmatch(name):
         raise ValueError(f"{name[:200]!r} is no name. Use up to 128 letters, digits and any of ._-")
     return name
 
 
-def _writable(address: str) -> str:
-    if not address or "://" in address.removeprefix("s3://") or address == "s3://":
+def _check_place(address: str) -> str:
+    parsed = Address(address)
+    if not (parsed.is_local or parsed.is_s3) or not parsed.path or "://" in parsed.path:
         raise ValueError(f"use a folder or an s3:// prefix, not {address!r}")
     return address
 
 
-def _on_s3(address: str) -> str:
-    if not re.fullmatch(r"s3://[^/*]+(/[^*]*)?", address):
+def _check_s3_prefix(address: str) -> str:
+    parsed = Address(address)
+    if not (parsed.is_s3 and parsed.bucket) or "*" in address:
         raise ValueError(f"use an s3:// prefix with no `*`, not {address!r}")
     return address
 
 
 def _require_s3(kms_key: str | None, *addresses: str | None) -> None:
     for address in addresses:
-        if kms_key and address and not address.startswith("s3://"):
+        if kms_key and address and not Address(address).is_s3:
             raise ValueError(f"kms_key cannot encrypt the folder {address}. Use an s3:// prefix")
 
 
-Name = Annotated[str, AfterValidator(_usable)]
+Name = Annotated[str, AfterValidator(_check_name)]
 Reference = Annotated[str, Field(min_length=1)]
-Place = Annotated[str, AfterValidator(_writable)]
+Place = Annotated[str, AfterValidator(_check_place)]
 KmsKey = Annotated[str, Field(min_length=1)]
 Percent = Annotated[float, Field(ge=0, le=100)]
 
@@ -75,7 +77,7 @@ class Capture(Settings):
     kms_key: KmsKey | None = None
 
     @model_validator(mode="after")
-    def _encryptable(self) -> Self:
+    def _check_kms_key(self) -> Self:
         _require_s3(self.kms_key, self.destination)
         return self
 
@@ -83,20 +85,22 @@ class Capture(Settings):
 class Async(Settings):
     output: Place
     failure: Place | None = None
-    inputs: list[Annotated[str, AfterValidator(_on_s3)]] | None = None
+    inputs: list[Annotated[str, AfterValidator(_check_s3_prefix)]] | None = None
     kms_key: KmsKey | None = None
     max_concurrency: PositiveInt | None = None
     max_backlog: PositiveInt = 10_000
 
     @model_validator(mode="after")
-    def _encryptable(self) -> Self:
+    def _check_kms_key(self) -> Self:
         _require_s3(self.kms_key, self.output, self.failure)
         return self
 
     @property
     def allowed_inputs(self) -> list[str]:
         """Each ends in a slash, so that `s3://logs` does not allow `s3://logs-of-others`."""
-        given = re.findall(r"^s3://[^/]+", self.output) if self.inputs is None else self.inputs
+        output = Address(self.output)
+        default = [f"s3://{output.bucket}"] if output.is_s3 and output.bucket else []
+        given = default if self.inputs is None else self.inputs
         return [f"{each.rstrip('/')}/" for each in given]
 
 
@@ -112,9 +116,9 @@ class Endpoint(Settings):
     route_prefix: str | None = Field(default=None, pattern=r"^(/[^/{}?#\s]+)+$")
 
     @model_validator(mode="after")
-    def _one_way(self) -> Self:
-        if sum(bool(getattr(self, way)) for way in _WAYS) != 1:
-            raise ValueError(f"set exactly one of {', '.join(_WAYS)}")
+    def _check_routing(self) -> Self:
+        if sum(bool(getattr(self, key)) for key in _ROUTING_KEYS) != 1:
+            raise ValueError(f"set exactly one of {', '.join(_ROUTING_KEYS)}")
         if self.variants and not any(each.weight for each in self.variants.values()):
             raise ValueError("give one of the variants a weight above 0")
         if self.timeout_s and not self.pipeline:
@@ -136,9 +140,13 @@ class Endpoint(Settings):
         if capture := self.capture:
             destination = anchor(capture.destination, folder)
             update["capture"] = capture.model_copy(update={"destination": destination})
-        if later := self.asynchronous:
-            output, failure = (anchor(p or later.output, folder) for p in (None, later.failure))
-            update["asynchronous"] = later.model_copy(update={"output": output, "failure": failure})
+        if asynchronous := self.asynchronous:
+            output, failure = (
+                anchor(p or asynchronous.output, folder) for p in (None, asynchronous.failure)
+            )
+            update["asynchronous"] = asynchronous.model_copy(
+                update={"output": output, "failure": failure}
+            )
         return self.model_copy(update=update)
 
 
@@ -156,6 +164,7 @@ def models_of(name: str, endpoints: Mapping[str, Endpoint], shadows: bool = Fals
 
 
 def require_sound(endpoints: Mapping[str, Endpoint]) -> None:
+    """Raises `ValueError` for a cycle, or for a route_prefix that two endpoints have."""
     graph = {name: set(each.references) - {name} for name, each in endpoints.items()}
     try:
         TopologicalSorter(graph).prepare()

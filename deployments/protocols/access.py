@@ -15,11 +15,11 @@ from ...handlers.errors import Forbidden, Unauthorized
 KEY_VARIABLE, ANONYMOUS_VARIABLE = "REHOST_API_KEY", "REHOST_ALLOW_ANONYMOUS"
 CALLER_HEADER = "x-rehost-caller"  # HAProxy adds its caller's address, after any that was sent.
 
-_WAY_OUT = (
+_ADVICE = (
     f"Set {KEY_VARIABLE} before Ray starts, and send it as `Authorization: Bearer KEY`; or set "
     f"{ANONYMOUS_VARIABLE}=1 to serve anyone who can reach the port."
 )
-_ADDRESSES_LAST_S = 10
+_ADDRESS_CACHE_S = 10
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Network:
 
     own_addresses: Callable[[], Collection[str]]  # of this machine and the cluster's other nodes
     proxy_names_caller: bool = False  # in `CALLER_HEADER`
-    proxy_hides_caller: bool = False  # It takes other machines' requests, and passes for local.
+    proxy_hides_caller: bool = False  # Other machines' requests then look like local ones.
 
 
 class Access:
@@ -40,7 +40,7 @@ class Access:
         secrets.register([self._key])
 
     def check(self, request: Request, peer: tuple[str, int] | None) -> None:
-        """Also takes the key out of the request, so that no script sees or logs it."""
+        """Refuses a caller who may not call, and removes the key so that no script sees it."""
         named = request.headers.pop(CALLER_HEADER, None)
         if self._key:
             self._require_key(request)
@@ -64,9 +64,9 @@ class Access:
             raise Forbidden(
                 "This server has no key, and HAProxy does not tell it who is calling. To serve "
                 "this machine, copy RAY_SERVE_HAPROXY_RETRY_ON from rehost's serve_config.yaml. "
-                + _WAY_OUT
+                + _ADVICE
             )
-        # Each proxy adds its caller at the end. A header can only refuse, since all must be local.
+        # Each proxy appends its caller. All must be local, so a forged header cannot grant access.
         chains = [
             peer[0] if peer else "",
             forwarded,
@@ -74,15 +74,13 @@ class Access:
         ]
         last = (chain.rpartition(",")[2].strip() for chain in chains if chain is not None)
         if not all(map(self._is_own, last)):
-            raise Forbidden(
-                f"This server has no key, so it serves only its own machine. {_WAY_OUT}"
-            )
+            raise Forbidden(f"This server has no key, so it serves only its own machine. {_ADVICE}")
 
     def _is_own(self, address: str) -> bool:
         if is_loopback(address):
             return True
-        # Nodes come and go, but a stranger's requests must not each cost a call to Ray.
-        if time.monotonic() - self._asked_at > _ADDRESSES_LAST_S:
+        # The cluster's addresses change, but are cached so that refusals cost no calls to Ray.
+        if time.monotonic() - self._asked_at > _ADDRESS_CACHE_S:
             self._own, self._asked_at = self._network.own_addresses(), time.monotonic()
         return address.removeprefix("::ffff:") in self._own
 
@@ -95,5 +93,5 @@ def is_loopback(host: str) -> bool:
 
 
 def is_closed() -> bool:
-    """Whether other machines are refused, for want of a key."""
+    """Whether other machines are refused because the server has no key."""
     return not os.environ.get(KEY_VARIABLE) and os.environ.get(ANONYMOUS_VARIABLE) != "1"

@@ -16,8 +16,8 @@ from .routing import INVOKE_STATUSES, Protocol, Route
 TARGET_MODEL = "X-Amzn-SageMaker-Target-Model"
 
 _PAGE = 100
-# Batch transform uses this when nothing else is said, and allows 100 MB across all its calls.
-_USUAL_PAYLOAD_MB = 6
+# This is batch transform's default. It allows 100 MB across all of its concurrent calls.
+_DEFAULT_PAYLOAD_MB = 6
 
 
 class ContainerApi(Protocol):
@@ -51,9 +51,9 @@ class ContainerApi(Protocol):
         if target and target in self._router.endpoints:
             request.headers.pop(targets.MODEL, None)
             return await self._router.invoke(target, caller, request)
-        return await self._router.invoke(await self._chosen(target), caller, request)
+        return await self._router.invoke(await self._model_for(target), caller, request)
 
-    async def _chosen(self, target: str | None) -> str:
+    async def _model_for(self, target: str | None) -> str:
         """A target that names no model is an archive of the multi-model one, if there is one."""
         states = self._models.states
         hosts = [name for name, state in states.items() if state.info.multi_model]
@@ -126,12 +126,12 @@ def execution_parameters(
 ) -> Response:
     """What batch transform asks a container before it sends work."""
     workers = max(replicas, 1) * (description.get("maxWorkers") or 1)
-    usual = {
-        "MaxConcurrentTransforms": min(workers, 100 // _USUAL_PAYLOAD_MB),
+    defaults = {
+        "MaxConcurrentTransforms": min(workers, 100 // _DEFAULT_PAYLOAD_MB),
         "BatchStrategy": "MULTI_RECORD",
-        "MaxPayloadInMB": max(min(int(max_body_mb), _USUAL_PAYLOAD_MB), 1),
+        "MaxPayloadInMB": max(min(int(max_body_mb), _DEFAULT_PAYLOAD_MB), 1),
     }
-    return web.json_response(description.get("executionParameters") or usual)
+    return web.json_response(description.get("executionParameters") or defaults)
 
 
 def _target(request: Request) -> str | None:

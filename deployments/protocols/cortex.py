@@ -41,10 +41,12 @@ class CortexApi(Protocol):
         for name, endpoint in named:
             if not (prefix := endpoint.route_prefix):
                 continue
-            invoke, accept, ask = (_for(name, f) for f in (self._invoke, self._accept, self._ask))
+            invoke, accept, status = (
+                _bind(name, f) for f in (self._invoke, self._accept, self._status)
+            )
             if endpoint.asynchronous:
                 yield Route("POST", prefix, accept, {200: "Its id", 503: "Full"})
-                yield Route("GET", prefix + "/{id}", ask, {200: "Its status"})
+                yield Route("GET", prefix + "/{id}", status, {200: "Its status"})
             else:
                 yield Route("POST", prefix, invoke, INVOKE_STATUSES, open_ended=True)
 
@@ -61,7 +63,9 @@ class CortexApi(Protocol):
         await self._router.accept(name, order, table.endpoints)
         return web.json_response({"id": order.id})
 
-    async def _ask(self, name: str, caller: Caller, request: Request, request_id: str) -> Response:
+    async def _status(
+        self, name: str, caller: Caller, request: Request, request_id: str
+    ) -> Response:
         """Give a request's status, and its result once there is one."""
         progress = await self._router.progress(name, request_id)
         if progress.state == "unknown":
@@ -75,7 +79,8 @@ class CortexApi(Protocol):
         return Response(json_bodies.with_member(found, "result", progress.result), media.JSON)
 
 
-def _for(
+def _bind(
     name: str, serve: Callable[..., Awaitable[Response]]
 ) -> Callable[..., Awaitable[Response]]:
+    """Binds the endpoint's name, and keeps the docstring for OpenAPI."""
     return update_wrapper(partial(serve, name), serve)

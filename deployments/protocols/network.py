@@ -1,4 +1,4 @@
-"""What Ray tells of the way by which requests reach this process."""
+"""Finds out from Ray how requests reach this process."""
 
 import re
 

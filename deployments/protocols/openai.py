@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
+from ...configs import Address
 from ...handlers import Request, RequestError, Response
 from ...handlers.codecs import media
 from ...handlers.errors import BadRequest, ModelNotFound
@@ -48,7 +49,7 @@ class OpenAiApi(Protocol):
     async def _describe(self, caller: Caller, request: Request, *parts: str) -> Response:
         """Describe a model, for OpenAI's clients."""
         await self._models.fresh()
-        await self._resolved(name := "/".join(parts), self._router.table)
+        await self._resolve(name := "/".join(parts), self._router.table)
         return web.json_response(_model(name))
 
     async def _invoke(self, caller: Caller, request: Request) -> Response:
@@ -63,21 +64,21 @@ class OpenAiApi(Protocol):
             )
         relay = Relay(body, caller)
         del body
-        response = await table.invoke(await self._resolved(name, table), relay, request)
+        response = await table.invoke(await self._resolve(name, table), relay, request)
         if response.status >= 400:
-            return _reworded(await whole(response, _MAX_ERROR_MB))
+            return _as_openai_error(await whole(response, _MAX_ERROR_MB))
         is_events = media.essence(response.content_type) == "text/event-stream"
         if is_events and isinstance(response.chunks, AsyncIterator):
-            response.chunks = _ending_in_its_error(response.chunks)
+            response.chunks = _with_error_event(response.chunks)
         return response
 
-    async def _resolved(self, name: str, table: Table) -> str:
+    async def _resolve(self, name: str, table: Table) -> str:
         if name in table.endpoints:
             return name
         # Clients often know a model by its name on the Hub.
-        states = self._models.states.values()
-        hosts = [each for each in states if each.info.source.partition("@")[0] == f"hf://{name}"]
-        return hosts[0].name if len(hosts) == 1 else (await self._models.named(name)).name
+        sources = {key: Address(each.info.source) for key, each in self._models.states.items()}
+        hosts = [key for key, each in sources.items() if each.is_hub and each.repository == name]
+        return hosts[0] if len(hosts) == 1 else (await self._models.named(name)).name
 
 
 def _model(name: str) -> dict[str, Any]:
@@ -93,8 +94,8 @@ def _error(error: RequestError, message: str) -> bytes:
     return json.dumps({"error": found}).encode()
 
 
-def _reworded(response: Response) -> Response:
-    """A model's error, unless it has OpenAI's shape already."""
+def _as_openai_error(response: Response) -> Response:
+    """Gives a model's error OpenAI's format, unless it has that format already."""
     message = response.body[:2000].decode(errors="replace")
     with suppress(ValueError, AttributeError, RecursionError):
         # A larger error is cut short, fails to parse, and is passed on as text.
@@ -107,8 +108,8 @@ def _reworded(response: Response) -> Response:
     return response
 
 
-async def _ending_in_its_error(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    """The clients raise on such an event, and would take a stream that just stops as complete."""
+async def _with_error_event(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """Ends a broken stream with an error event. Without one, clients take it as complete."""
     try:
         async for chunk in chunks:
             yield chunk

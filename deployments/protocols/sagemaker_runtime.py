@@ -7,6 +7,7 @@ import zlib
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
+from ...configs import Address
 from ...configs.endpoint import DEFAULT_VARIANT
 from ...handlers import Request, RequestError, Response
 from ...handlers.errors import BadRequest, Forbidden, ModelNotFound, NotReady, Unavailable
@@ -72,7 +73,7 @@ class RuntimeApi(Protocol):
     async def _invoke(self, caller: Caller, request: Request, name: str) -> Response:
         """InvokeEndpoint."""
         request.path, table = "", self._router.table
-        response = await table.invoke(await self._resolved(name, request, table), caller, request)
+        response = await table.invoke(await self._resolve(name, request, table), caller, request)
         if response.status >= 300:  # A redirect holds no answer either.
             if isinstance(response.chunks, AsyncIterator):
                 async for chunk in response.chunks:
@@ -85,12 +86,12 @@ class RuntimeApi(Protocol):
             response.headers.append((targets.INVOKED_VARIANT, DEFAULT_VARIANT))
         return response
 
-    async def _resolved(self, name: str, request: Request, table: Table) -> str:
+    async def _resolve(self, name: str, request: Request, table: Table) -> str:
         """Unless the name has targets of its own, TargetModel may name any model of the server."""
         if name in table.endpoints:
             return name
-        usual = {targets.VARIANT: DEFAULT_VARIANT, targets.COMPONENT: "", targets.CONTAINER: ""}
-        for header, allowed in usual.items():
+        defaults = {targets.VARIANT: DEFAULT_VARIANT, targets.COMPONENT: "", targets.CONTAINER: ""}
+        for header, allowed in defaults.items():
             if (value := request.headers.get(header, allowed)) != allowed:
                 raise targets.unknown(header, value, f"{name[:200]}, which is one model")
         target = request.headers.get(targets.MODEL)
@@ -116,31 +117,32 @@ class RuntimeApi(Protocol):
     async def _accept(self, caller: Caller, request: Request, name: str) -> Response:
         """InvokeEndpointAsync."""
         table = self._router.table
-        said = {
+        options = {
             key.removeprefix(_PREFIX): value
             for key, value in request.headers.items()
             if key.startswith(_PREFIX) and value
         }
-        location, body = said.get("inputlocation"), await caller.read_body(1)
+        location, body = options.get("inputlocation"), await caller.read_body(1)
         if bool(location) == bool(body) or len(body) > _MAX_INLINE:
             raise BadRequest("Give either an InputLocation or a Body of up to 128,000 bytes.")
-        if location and not re.fullmatch("s3://[^/]+/.+", location):
+        address = Address(location or "")
+        if location and not (address.is_s3 and address.bucket and address.key):
             raise BadRequest("InputLocation must be the s3:// address of an object.")
         order = Order(
-            {key: said[key] for key in ("content-type", "accept") if key in said},
+            {key: options[key] for key in ("content-type", "accept") if key in options},
             body,
             location,
-            said.get("s3outputpathextension", "").strip("/"),
-            said.get("filename"),
-            _seconds(said, "RequestTTLSeconds") or Order.ttl_s,
-            _seconds(said, "InvocationTimeoutSeconds"),
+            options.get("s3outputpathextension", "").strip("/"),
+            options.get("filename"),
+            _seconds(options, "RequestTTLSeconds") or Order.ttl_s,
+            _seconds(options, "InvocationTimeoutSeconds"),
         )
-        said.setdefault("inference-id", order.id)
-        kept = {"inference-id", "custom-attributes"} & said.keys()
-        order.headers |= {_PREFIX + key: said[key] for key in kept}
-        name = await self._resolved(name, request, table)
+        options.setdefault("inference-id", order.id)
+        kept = {"inference-id", "custom-attributes"} & options.keys()
+        order.headers |= {_PREFIX + key: options[key] for key in kept}
+        name = await self._resolve(name, request, table)
         receipt = await self._router.accept(name, order, table.endpoints)
-        response = web.json_response({"InferenceId": said["inference-id"]})
+        response = web.json_response({"InferenceId": options["inference-id"]})
         response.status = 202
         response.headers += [
             (f"{_PREFIX}outputlocation", receipt.output),
@@ -149,8 +151,8 @@ class RuntimeApi(Protocol):
         return response
 
 
-def _seconds(said: Mapping[str, str], name: str) -> int | None:
-    value = said.get(name.lower())
+def _seconds(options: Mapping[str, str], name: str) -> int | None:
+    value = options.get(name.lower())
     if value and not re.fullmatch("[1-9][0-9]{0,6}", value):
         raise BadRequest(f"{name} must be a whole number above 0.")
     return int(value) if value else None

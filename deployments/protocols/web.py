@@ -1,4 +1,4 @@
-"""HTTP's heads and small replies, the same on the ingress and on a model's own route."""
+"""Reads request headers and builds small replies, for the ingress and a model's own route."""
 
 import json
 import os

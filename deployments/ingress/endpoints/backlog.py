@@ -24,13 +24,13 @@ from .records import Records, is_refusal
 from .table import Table
 
 _SWEEP_S = 5
-# Without the right to delete, the listing grows. It may take this share of the time.
+# Without permission to delete records, their listing grows. It may take this share of the time.
 _SWEEP_SHARE = 0.05
 _REQUEUE_S = 2
-# Results that cannot be stored wait in this much memory, each with its task.
+# Results that cannot be stored yet may fill this much memory. Each also counts its task's size.
 _SET_ASIDE_MB, _TASK_BYTES = 32, 4096
-# A request may be what ends each process that gets it.
-_MAX_DEATHS = 3
+# The request itself may be what crashes its worker, so it is tried only this many times.
+_MAX_CRASHES = 3
 
 
 class Backlog:
@@ -56,19 +56,19 @@ class Backlog:
         self._records = Records(name, settings)
         self._delivery = Delivery(self._records, self._report)
         self._aside_budget = Budget(_SET_ASIDE_MB)
-        self._mine: set[str] = set()  # being stored, waiting, running or set aside
-        self._waiting: deque[tuple[str, bool]] = deque()  # each with whether it may have ended
+        self._unfinished: set[str] = set()  # being stored, waiting, running or set aside
+        self._waiting: deque[tuple[str, bool]] = deque()  # id, and whether it may have a result
         self._running: set[str] = set()
-        self._aside: set[str] = set()  # They have run, and wait for the store without a slot.
-        self._owners: dict[str, str | None] = {}  # of the others' records; None if unreadable
-        self._changed, self._rights_tried = asyncio.Event(), asyncio.Event()
+        self._awaiting_store: set[str] = set()  # These have run, and no longer take a slot.
+        self._owners: dict[str, str | None] = {}  # of other replicas' records; None if unreadable
+        self._changed, self._permissions_checked = asyncio.Event(), asyncio.Event()
         # No request is accepted before the first try to remember the output for later ingresses.
         self.is_remembered = asyncio.Event()
         self.is_remembered.set()
         self._busy_at = time.monotonic()
         self.is_current = False
-        self.lacking_right: str | None = None
-        self._trying_rights: asyncio.Task[None] | None = None
+        self.missing_permission: str | None = None
+        self._permissions_check: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._start(self._dispatch())
         self._start(self._keep_sweeping())
@@ -79,12 +79,12 @@ class Backlog:
             return
         self._records = Records(self._name, settings)
         self._delivery = Delivery(self._records, self._report)
-        self.settings, self.is_current, self.lacking_right = settings, True, None
+        self.settings, self.is_current, self.missing_permission = settings, True, None
         self.is_remembered.clear()
-        self._rights_tried.clear()
-        if self._trying_rights:
-            self._trying_rights.cancel()
-        self._trying_rights = self._start(self._try_rights())
+        self._permissions_checked.clear()
+        if self._permissions_check:
+            self._permissions_check.cancel()
+        self._permissions_check = self._start(self._check_permissions())
 
     def retire(self) -> None:
         if self.is_current:
@@ -98,26 +98,26 @@ class Backlog:
 
     @property
     def size(self) -> int:
-        return len(self._mine)
+        return len(self._unfinished)
 
     @property
     def idle_s(self) -> float:
-        """For how long its store has been seen to hold no request."""
-        return 0 if self._mine else time.monotonic() - self._busy_at
+        """How long the store has been seen to hold no request for this endpoint."""
+        return 0 if self._unfinished else time.monotonic() - self._busy_at
 
     async def accept(self, order: Order) -> Receipt:
         self._records.require_allowed(order)
         await self.is_remembered.wait()
-        await self._rights_tried.wait()
-        if self.lacking_right:
-            raise Unavailable(f"The request is not accepted. {self.lacking_right}")
-        if self.size - len(self._aside) >= self.settings.max_backlog:
+        await self._permissions_checked.wait()
+        if self.missing_permission:
+            raise Unavailable(f"The request is not accepted. {self.missing_permission}")
+        if self.size - len(self._awaiting_store) >= self.settings.max_backlog:
             raise Unavailable(
                 f"{self._name} already has max_backlog ({self.settings.max_backlog}) unfinished "
                 "requests. Try again later, or give its model more replicas."
             )
         order.owner = peers.own_id()
-        self._mine.add(order.id)
+        self._unfinished.add(order.id)
         # If the caller leaves, a record that was written must still be run.
         return await asyncio.shield(spawn(self._store(order)))
 
@@ -130,7 +130,7 @@ class Backlog:
             raise Unavailable(str(error)) from None
 
     async def close(self) -> None:
-        """What is unfinished stays stored, for whichever ingress comes next."""
+        """Stops all work. Unfinished requests stay stored, and the next ingress takes them over."""
         while pending := [task for task in self._tasks if task.cancel()]:
             await asyncio.wait(pending, timeout=1)
 
@@ -140,22 +140,22 @@ class Backlog:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _try_rights(self) -> None:
-        """Until they are found whole. An outage says nothing about them, and refuses nobody."""
+    async def _check_permissions(self) -> None:
+        """Repeats until the check passes. An outage is not a refusal, and blocks no request."""
         for pause_s in pauses():
             try:
-                await blocking(self._records.try_rights)
-                self.lacking_right = None
-                self._rights_tried.set()
+                await blocking(self._records.check_permissions)
+                self.missing_permission = None
+                self._permissions_checked.set()
                 return
             except Exception as error:
                 if is_refusal(error):
-                    self.lacking_right = (
+                    self.missing_permission = (
                         f"{self._name} must be able to write, read and list its `async.output` "
                         f"and `async.failure`, with any `async.kms_key`: {error}"
                     )
-                    self._report(self.lacking_right)
-            self._rights_tried.set()
+                    self._report(self.missing_permission)
+            self._permissions_checked.set()
             if not self.is_current:
                 return
             await asyncio.sleep(pause_s)
@@ -164,7 +164,7 @@ class Backlog:
         try:
             receipt = await blocking(self._records.add, order)
         except Exception as error:
-            self._mine.discard(order.id)
+            self._unfinished.discard(order.id)
             if not isinstance(error, SourceError):
                 raise
             raise Unavailable(
@@ -174,12 +174,12 @@ class Backlog:
         return receipt
 
     def _enqueue(self, request_id: str, may_have_ended: bool) -> None:
-        self._mine.add(request_id)
+        self._unfinished.add(request_id)
         self._waiting.append((request_id, may_have_ended))
         self._changed.set()
 
     async def _dispatch(self) -> None:
-        """Only as many as the workers take at once, so other callers queue behind no more."""
+        """Starts only as many requests as the workers take at once, so live callers wait little."""
         output, models = self.settings.output, []
         label = f"{self._name} {output}"
         while True:
@@ -196,7 +196,7 @@ class Backlog:
                 self._models.note_backlog(
                     model, label, len(self._waiting) if model in models else 0
                 )
-            with suppress(TimeoutError):  # Replicas come and go.
+            with suppress(TimeoutError):  # The capacity changes with the model's replicas.
                 await asyncio.wait_for(self._changed.wait(), 1 if self._waiting else None)
 
     async def _run(self, request_id: str, may_have_ended: bool) -> None:
@@ -210,7 +210,7 @@ class Backlog:
                     return False
                 hold.release()
                 self._running.remove(request_id)
-                self._aside.add(request_id)
+                self._awaiting_store.add(request_id)
                 self._changed.set()
             return True
 
@@ -223,20 +223,20 @@ class Backlog:
                 )
                 self._counts.result("async", self._name, result)
             await blocking(records.remove, request_id)
-            self._mine.discard(request_id)
-        except Exception as error:  # It gives up its slot, so that it holds up no other request.
+            self._unfinished.discard(request_id)
+        except Exception as error:  # The request gives up its slot, so that it delays no other.
             self._report(f"The record {request_id} is tried again: {summary(error)}")
             asyncio.get_running_loop().call_later(_REQUEUE_S, self._enqueue, request_id, True)
         finally:
             hold.release()
             aside.release()
             self._running.discard(request_id)
-            self._aside.discard(request_id)
+            self._awaiting_store.discard(request_id)
             self._changed.set()
 
     async def _outcome(self, order: Order, hold: Hold) -> Response:
-        """What is no fault of the request is waited out, for as long as it may wait."""
-        deaths, cause = 0, "others were before it"
+        """Retries failures that are not the request's fault, until its TTL has passed."""
+        crashes, cause = 0, "others were before it"
         for pause_s in pauses():
             if time.time() > order.accepted_at + order.ttl_s:
                 break
@@ -245,9 +245,9 @@ class Backlog:
                 relay = Relay(await self._input(order, hold))
                 return await self._invoke(order, relay)
             except RequestError as error:
-                deaths += error.status == 502
-                is_innocent = error.status == 503 or (error.status == 504 and not relay.has_begun)
-                if not (is_innocent or (error.status == 502 and deaths < _MAX_DEATHS)):
+                crashes += error.status == 502
+                is_transient = error.status == 503 or (error.status == 504 and not relay.has_begun)
+                if not (is_transient or (error.status == 502 and crashes < _MAX_CRASHES)):
                     return Response.of_error(error, order.id)
                 cause = error.message
             finally:
@@ -299,7 +299,7 @@ class Backlog:
             except Exception as error:
                 if not is_refusal(error):
                     self._busy_at = time.monotonic()
-                if not self.lacking_right:
+                if not self.missing_permission:
                     self._report(f"Its records cannot be listed: {summary(error)}")
                 await asyncio.sleep(_SWEEP_S)
             else:
@@ -307,23 +307,23 @@ class Backlog:
                 await asyncio.sleep(min(max(pause_s, _SWEEP_S), 12 * _SWEEP_S))
 
     async def _adopt_orphans(self) -> None:
-        """Of the ingress's replicas, the eldest takes over from those that have gone."""
+        """The ingress's oldest replica takes over the requests of replicas that have gone."""
         if not (self.is_current or await self._has_models()):
-            return  # Its requests are another server's by now, or wait for the name to come back.
+            return  # The requests now belong to another server, or wait for the name to return.
         listed = await blocking(lambda: list(self._records.ids()))
         if listed:
             self._busy_at = time.monotonic()
-        others = [each for each in listed if each not in self._mine]
-        # After the listing, so that the owner of every record in it is known to Serve.
-        living = await blocking(peers.if_eldest) if others else None
-        if living is None:
+        others = [each for each in listed if each not in self._unfinished]
+        # Ask Serve after the listing, so that it already knows the owner of every listed record.
+        live_replicas = await blocking(peers.if_eldest) if others else None
+        if live_replicas is None:
             return
         self._owners = {each: self._owners[each] for each in others if each in self._owners}
         for request_id in others:
             if request_id not in self._owners:
                 await self._find_owner(request_id)
             owner = self._owners.get(request_id)
-            if owner is not None and owner not in living - {peers.own_id()}:
+            if owner is not None and owner not in live_replicas - {peers.own_id()}:
                 self._enqueue(request_id, True)
 
     async def _has_models(self) -> bool:

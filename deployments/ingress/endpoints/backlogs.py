@@ -60,7 +60,7 @@ class Backlogs:
         if not (settings := self._table.endpoints[name].asynchronous):
             return None
         key = key_of(name, settings)
-        return self._problems.get(key) or self._backlogs[key].lacking_right
+        return self._problems.get(key) or self._backlogs[key].missing_permission
 
     async def close(self) -> None:
         self._loop.cancel()

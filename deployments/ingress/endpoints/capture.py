@@ -28,7 +28,7 @@ log = logging.getLogger("rehost")
 
 _EVERY_S = 5
 _CLOSING_S = 10
-# Not the storage threads, which a stalled S3 can fill while records wait in memory.
+# Records have their own thread, since a stalled S3 can occupy all of the storage threads.
 _SPOOLING = ThreadPoolExecutor(1, thread_name_prefix="capture")
 _METADATA = {
     "x-amzn-sagemaker-inference-id": "inferenceId",
@@ -64,7 +64,7 @@ class Captures:
         return capturers
 
     async def close(self) -> None:
-        """What cannot be sent in time stays on disk."""
+        """Sends the last records. Those that cannot be sent in time stay on disk."""
         self._loop.cancel()
         with suppress(TimeoutError):
             async with asyncio.timeout(_CLOSING_S):
@@ -84,7 +84,7 @@ class Captures:
             await asyncio.sleep(_EVERY_S)
 
     async def _left_behind(self) -> dict[str, Spool]:
-        """An unrelated server's are left alone, since it may reach another S3 than this one."""
+        """The spools on disk, except those of unrelated servers, which may use a different S3."""
         try:
             found = await blocking(list, Spool.on_disk())
         except Exception as error:

@@ -1,4 +1,4 @@
-"""What endpoints measure, and the last thing that went wrong beside their requests."""
+"""Endpoints' metrics, and each one's last error in a capture, a shadow or a backlog."""
 
 import asyncio
 import logging

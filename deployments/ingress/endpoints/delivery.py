@@ -31,29 +31,29 @@ class Delivery:
         self, order: Order, response: Response, set_aside: Callable[[int], bool]
     ) -> Result:
         """`set_aside` frees the request's slot, if that many bytes may wait in memory."""
-        refusals, pauses_s, turn = 0, pauses(), nullcontext()
+        refusals, pauses_s, retry_slot = 0, pauses(), nullcontext()
         while True:
             try:
-                async with turn:
+                async with retry_slot:
                     return await self._store(order, response)
             except Exception as error:
                 refusals = refusals + 1 if is_refusal(error) else 0
                 problem = f"The result of {order.id} cannot be stored: {summary(error)}"
             self._report(problem)
-            has_room, turn = set_aside(len(order.body) + len(response.body)), self._retrying
+            has_room, retry_slot = set_aside(len(order.body) + len(response.body)), self._retrying
             if refusals >= _MAX_REFUSALS and response.status < 300:
                 failure = Response.of_error(RequestError(problem), order.id)
                 try:
-                    async with turn:
+                    async with retry_slot:
                         return await self._store(order, failure)
                 except Exception:
-                    # If the failure is refused too, the answer keeps its chance while it has room.
+                    # The failure was refused too. Go on trying the answer, if it fits in memory.
                     response = response if has_room else failure
             await asyncio.sleep(next(pauses_s))
 
     async def _store(self, order: Order, response: Response) -> Result:
         records, has_failed = self._records, response.status >= 300
-        # A write whose reply was lost may have taken effect, and must not get a rival.
+        # A write whose reply was lost may have succeeded. Do not store a second outcome.
         if (has_failed or order.digest) and (stored := await blocking(records.result, order)):
             return stored
         await blocking(records.announce, order, response)

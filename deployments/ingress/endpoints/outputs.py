@@ -1,4 +1,4 @@
-"""A server's memory of each `async.output` that it has used, since requests may wait there."""
+"""Remembers each `async.output` that a server has used, since requests may still wait there."""
 
 import io
 import json
@@ -19,13 +19,13 @@ _IN_CLUSTER = "async-outputs"
 
 
 class KnownOutputs:
-    """The cluster's copy outlasts a deploy, and each node's copy a restart. All of it blocks."""
+    """Keeps one copy in the cluster, for a deploy, and one on disk, for a restart. It blocks."""
 
     def __init__(self) -> None:
         self._on_disk: str | None = None
 
     def update(self, current: Mapping[Key, Async], ended: Collection[Key]) -> Outputs:
-        """Two replicas may overwrite each other here, which their next updates repair."""
+        """Returns all known outputs. If replicas overwrite each other, later updates repair it."""
         # Servers share a node's cache, and must never take each other's requests.
         server = cache.digest(f"{ray_private.launch_folder()}:{ray_private.http_port()}")
         in_cluster = ray_private.recall(_IN_CLUSTER)
@@ -47,7 +47,7 @@ class KnownOutputs:
 
 
 def key_of(name: str, settings: Async) -> Key:
-    """With or without a final slash it is one place, which two backlogs must not both work on."""
+    """Ignores a final slash, so that two backlogs never work on the same place."""
     return name, settings.output.rstrip("/")
 
 

@@ -1,4 +1,4 @@
-"""Where an endpoint's asynchronous requests and their results are stored. All of it blocks."""
+"""Stores an endpoint's asynchronous requests and their results. Every call here blocks."""
 
 import hashlib
 import io
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
+from ....configs import Address
 from ....configs.endpoint import Async
 from ....handlers import Response
 from ....handlers.errors import BadRequest, Forbidden
@@ -22,7 +23,7 @@ _ID = re.compile(r"[0-9a-f-]{36}")
 
 
 def is_refusal(error: Exception) -> bool:
-    """Whether the store said no, as opposed to being out of reach."""
+    """Whether the store refused the call, as opposed to being unreachable."""
     return isinstance(error, SourceError) and not isinstance(error, Outage | NoCredentials)
 
 
@@ -32,7 +33,7 @@ class Records:
         self._outputs = self._place(settings.output)
         self._failures = self._place(settings.failure or settings.output)
 
-    def try_rights(self) -> None:
+    def check_permissions(self) -> None:
         """Makes each kind of call that a request will need, and raises if one fails."""
         key = f"{self._folder}rights"
         for place in {each.root: each for each in (self._outputs, self._failures)}.values():
@@ -68,7 +69,7 @@ class Records:
         )
 
     def ids(self) -> Iterator[str]:
-        """The oldest first."""
+        """The ids of the unfinished requests, oldest first."""
         for entry in sorted(self._outputs.entries(self._folder), key=lambda each: each.modified):
             if entry.size and _ID.fullmatch(name := entry.key.removeprefix(self._folder)):
                 yield name
@@ -96,7 +97,7 @@ class Records:
             return None
 
     def announce(self, order: Order, response: Response) -> None:
-        """Notes in the record what `finish` will write, where the file alone would not tell."""
+        """Saves the result's digest in the record, if the file's name will not identify it."""
         if order.filename or response.status >= 300:
             digest = _digest(response.body)
             if digest != order.digest:
@@ -115,7 +116,7 @@ class Records:
     def progress(self, request_id: str) -> Progress:
         if not _ID.fullmatch(request_id):
             return Progress("unknown")
-        # The record first, since it goes only after the result has come.
+        # Look for the record first, since it is deleted only after the result is written.
         record, order = self._outputs.find(self._folder + request_id), Order({}, id=request_id)
         if entry := self._outputs.find(order.output_key):
             return Progress("answered", self._outputs.read(entry.key) or b"", entry.modified)
@@ -129,7 +130,7 @@ class Records:
     def _failures_of(self, order: Order) -> Place:
         """The place that the receipt named, though the config may have changed since."""
         # Whoever can write to the bucket must not be able to aim a record at this node's disk.
-        is_trusted = order.failure.startswith("s3://") or "://" not in self._outputs.root
+        is_trusted = Address(order.failure).is_s3 or Address(self._outputs.root).is_local
         return self._place(order.failure) if order.failure and is_trusted else self._failures
 
     def _place(self, address: str) -> Place:
@@ -159,5 +160,5 @@ def _remove(place: Place, key: str) -> None:
     except SourceError as error:
         if not is_refusal(error):
             raise
-        # AWS's policy for asynchronous endpoints lacks s3:DeleteObject. An empty record is done.
+        # AWS's policy for asynchronous endpoints lacks s3:DeleteObject. Empty marks it as done.
         place.write(key, io.BytesIO())

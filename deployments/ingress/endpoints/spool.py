@@ -1,4 +1,4 @@
-"""Captured records on a node's disk, from when they are made until they are sent. It all blocks."""
+"""Keeps captured records on a node's disk until they are sent. Every call here blocks."""
 
 import fcntl
 import io
@@ -24,8 +24,8 @@ _EMPTY_FOR_S = 3600
 class Spool:
     """One folder for each endpoint and destination, which the node's ingresses share.
 
-    A process locks the files that it appends to. Any may send the others, under the keys that
-    their names give, so a file that is sent twice is still stored once.
+    A process locks the files that it appends to. Any process may send an unlocked file. A file's
+    name gives its key, so a file that is sent twice is still stored once.
     """
 
     def __init__(self, server: str, endpoint: str, destination: str, kms_key: str | None) -> None:
@@ -72,12 +72,12 @@ class Spool:
             self._size = size
 
     def sealed(self) -> list[Path]:
-        """In random order, so that a file which cannot be sent does not hold up the rest."""
+        """The files, in random order so that one unsendable file does not block the rest."""
         paths = list(self._folder().glob("*.jsonl"))
         return random.sample(paths, len(paths))
 
     def send(self, path: Path) -> int:
-        """Returns how many records went. A file that another process holds is left to it."""
+        """Returns how many records were sent. Skips a file that another process has locked."""
         with suppress(FileNotFoundError), path.open("rb") as file:
             if not cache.try_lock(file.fileno()) or not path.exists():
                 return 0

@@ -242,6 +242,7 @@ class Table:
         return response
 
     def _require_honoured(self, owner: str, references: list[str], target_headers: Headers) -> None:
+        """Refuses a target header that none of these models or endpoints would act on."""
         for header, value in target_headers.items():
             is_default = (header, value) == (targets.VARIANT, DEFAULT_VARIANT)
             if not (

@@ -47,7 +47,7 @@ class TorchServeApi(Protocol):
             version, _, request.headers["url_path"] = rest[1:].partition("/")
         if version or name not in self._router.endpoints:
             name = (await versions.find(self._models, name, version or None)).name
-        # Any other would ignore the header, and answer with a prediction.
+        # Any other contract would ignore the header, and answer with a prediction.
         if request.headers["explain"] == "True" and not self._explains(name):
             raise BadRequest(f"{name} is not a TorchServe handler, and gives no explanations.")
         request.method, request.path = "POST", ""

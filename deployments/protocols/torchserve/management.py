@@ -27,7 +27,7 @@ log = logging.getLogger("rehost")
 
 _PAGE = 100
 _MAX_WORKERS = 9999
-_FOR_REGISTERING = (
+_REGISTER_PARAMETERS = (
     "url", "model_name", "batch_size", "max_batch_delay", "initial_workers", "synchronous",
     "response_timeout", "startup_timeout", "runtime",
 )  # fmt: skip
@@ -85,14 +85,14 @@ class TorchServeManagement(Protocol):
         """Load the archive at `url`, as TorchServe does."""
         self._loader.require_enabled()
         given = json_bodies.read_settings(await caller.read_body(1))
-        query = _Query(request, _FOR_REGISTERING, given)
+        query = _Query(request, _REGISTER_PARAMETERS, given)
         if not (url := query.get("url")):
             raise BadRequest("Parameter url is required.")
         if query.get("runtime", "python").lower() not in ("python", "python3"):
             raise BadRequest("The only runtime is python.")
         args, url = _settings(query), await self._loader.located(url)
         own_name, version = await self._loader.registration(url, args)
-        name, version = query.get("model_name") or own_name, version or versions.USUAL_VERSION
+        name, version = query.get("model_name") or own_name, version or versions.DEFAULT_VERSION
         states = await self._models.fresh(0)
         if any(
             version == versions.version_of(s)
@@ -104,7 +104,7 @@ class TorchServeManagement(Protocol):
             raise BadRequest("Give a model_name of up to 128 letters, digits and any of ._-")
         loading = self._loader.load(application, url, args)
         if not query.flag("synchronous", True):
-            spawn(_logged(loading))
+            spawn(_log_failure(loading))
             return _status(_UNDER_WAY, 202)
         await loading
         workers = (await self._models.named(application)).info.workers
@@ -138,8 +138,8 @@ class TorchServeManagement(Protocol):
         self._loader.require_enabled()
         _Query(request, ())
         state = await versions.find(self._models, name, version)
-        namesakes = [s for s in self._models.states.values() if versions.name_of(s) == name]
-        if state.name == name and len(namesakes) > 1:
+        same_name = [s for s in self._models.states.values() if versions.name_of(s) == name]
+        if state.name == name and len(same_name) > 1:
             raise Forbidden(f"Cannot remove default version for model {name}")
         await self._loader.unload(state.name)
         return _status(f'Model "{name}" unregistered')
@@ -162,11 +162,11 @@ class _Query(dict[str, str]):
             advice = suggest(key[:200], known) if known else ""
             raise BadRequest(f"rehost does not support the parameter {key[:200]!r}. {advice}")
 
-    def count(self, name: str, usual: int) -> int:
-        return web.count(self, name) if name in self else usual
+    def count(self, name: str, default: int) -> int:
+        return web.count(self, name) if name in self else default
 
-    def flag(self, name: str, usual: bool) -> bool:
-        return self[name].lower() == "true" if name in self else usual
+    def flag(self, name: str, default: bool) -> bool:
+        return self[name].lower() == "true" if name in self else default
 
 
 def _settings(query: _Query) -> dict[str, Any]:
@@ -232,7 +232,7 @@ def _status(message: str, status: int = 200) -> Response:
     return response
 
 
-async def _logged(loading: Awaitable[None]) -> None:
+async def _log_failure(loading: Awaitable[None]) -> None:
     try:
         await loading
     except RequestError as error:

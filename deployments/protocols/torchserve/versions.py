@@ -6,7 +6,7 @@ from ....handlers.errors import Conflict, ModelNotFound
 from ...cluster.state import State
 from ..models import Models
 
-USUAL_VERSION = "1.0"
+DEFAULT_VERSION = "1.0"
 
 
 class VersionNotFound(ModelNotFound):
@@ -14,7 +14,7 @@ class VersionNotFound(ModelNotFound):
 
 
 def version_of(state: State) -> str:
-    return "".join(state.info.registered_as[1:]) or USUAL_VERSION
+    return "".join(state.info.registered_as[1:]) or DEFAULT_VERSION
 
 
 def name_of(state: State) -> str:
@@ -23,7 +23,7 @@ def name_of(state: State) -> str:
 
 
 def versions(name: str, states: Mapping[str, State]) -> list[State]:
-    """Those that were given this name, or else those whose manifests have it."""
+    """The models with this name, and those with other versions whose manifests have it."""
     named = [each for each in states.values() if name in (each.name, name_of(each))]
     by_manifest = [
         each
@@ -37,9 +37,9 @@ def versions(name: str, states: Mapping[str, State]) -> list[State]:
 async def find(models: Models, name: str, version: str | None) -> State:
     if not version and (state := models.states.get(name)):
         return state
-    found = _fitting(name, version, models.states)
+    found = _matching(name, version, models.states)
     if len(found) != 1:
-        found = _fitting(name, version, await models.fresh())
+        found = _matching(name, version, await models.fresh())
     if len(found) > 1:
         raise Conflict(
             f"{name} fits several models: {', '.join(each.name for each in found)}. Give a "
@@ -52,7 +52,7 @@ async def find(models: Models, name: str, version: str | None) -> State:
     raise ModelNotFound(f"Model not found: {name[:200]}")
 
 
-def _fitting(name: str, version: str | None, states: Mapping[str, State]) -> list[State]:
+def _matching(name: str, version: str | None, states: Mapping[str, State]) -> list[State]:
     if not version and name in states:
         return [states[name]]
     return [each for each in versions(name, states) if version in (None, version_of(each))]
