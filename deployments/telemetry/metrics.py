@@ -89,9 +89,9 @@ class ModelMetrics(QueueMetrics):
         self._requests.flush()
         timings, self._timings = self._timings, []
         sizes, self._sizes = self._sizes, []
-        for size in sample(sizes):
+        for size in _sample(sizes):
             self._batches.record(size, self._tags)
-        for stages in sample(timings):
+        for stages in _sample(timings):
             self.traffic.time(sum(stages.values()))
             for stage, seconds in stages.items():
                 self._stages.record(seconds, {"model": self._model, "stage": stage})
@@ -101,8 +101,8 @@ class ModelMetrics(QueueMetrics):
             asyncio.get_running_loop().call_later(_FLUSH_S, self.flush)
 
 
-def sample(values: list[Any], most: int = _SAMPLES_PER_FLUSH) -> list[Any]:
-    return values[:: math.ceil(len(values) / most) or 1]
+def _sample(values: list[Any]) -> list[Any]:
+    return values[:: math.ceil(len(values) / _SAMPLES_PER_FLUSH) or 1]
 
 
 class UserMetrics(Metrics):
