@@ -1,4 +1,4 @@
-"""The actor that runs a model's jobs and remembers them, and a replica's way to it."""
+"""The actor that runs a model's jobs and remembers them, and a replica's client for it."""
 
 import asyncio
 from typing import Any
@@ -39,7 +39,7 @@ class RayJobs(Jobs):
             lifetime="detached",
             get_if_exists=True,
             num_cpus=0,
-            # Other nodes come and go.
+            # The ledger stays on the head node, since other nodes come and go.
             resources={ray_private.HEAD_NODE_RESOURCE: 0.001},
         ).remote(self._actor.name)
 
@@ -55,8 +55,8 @@ class Ledger:
         for job_id in ended[:-KEPT_JOBS]:
             del self._runs[job_id]
         run = JobRun(job, actor_spec)
-        self._runs[job.id] = run.status, asyncio.create_task(run.to_the_end())
-        await asyncio.sleep(0)  # Lets it begin, so that a stop finds it inside its `try`.
+        self._runs[job.id] = run.status, asyncio.create_task(run.run())
+        await asyncio.sleep(0)  # The job must be inside its `try` before a stop can cancel it.
 
     async def status(self, job_id: str) -> JobStatus | None:
         return self._runs[job_id][0] if job_id in self._runs else None

@@ -1,30 +1,25 @@
-"""One job, from its items to its final state."""
+"""One job that a model has started, from its items to its final state."""
 
 import asyncio
 import json
 import logging
 import tempfile
 import time
-from collections import Counter
-from contextlib import suppress
+from collections.abc import Awaitable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from typing import IO, Any
 
-import ray
-from ray.exceptions import RayActorError
-
+from ...configs import LoadError
 from ...handlers import secrets
 from ...handlers.errors import summary
-from ...handlers.jobs import Job, JobState, JobStatus
+from ...handlers.jobs import Job, JobStatus
 from ...handlers.planning.plan import Plan
+from .pool import DEATHS, WorkerPool
 from .worker import WorkerActor, WorkerDied
 
 log = logging.getLogger("rehost")
-
-# A batch that ends this many workers, or a start that fails this often, is the code's own doing.
-MAX_DEATHS = 3
-_DIED = (RayActorError, WorkerDied)
 
 
 @dataclass(frozen=True)
@@ -34,30 +29,20 @@ class ActorSpec:
     options: dict[str, Any]
 
 
-@dataclass
-class _Batch:
-    id: str
-    line: bytes
-    attempts: int = 0
-    deaths: int = 0
+class _EnqueueFailed(Exception):
+    pass
 
 
-class _Ended(Exception):
-    def __init__(self, state: JobState, reason: str) -> None:
-        self.state: JobState = state
-        self.reason = reason
+class _HookFailed(Exception):
+    pass
 
 
 class JobRun:
     def __init__(self, job: Job, actor_spec: ActorSpec) -> None:
         self.status = JobStatus(job.spec)
         self._job, self._actor = job, actor_spec
-        self._workers: dict[Any, str] = {}  # each actor's state
-        self._unfinished = 0
-        self._again: asyncio.Queue[_Batch] = asyncio.Queue()
-        self._finished = asyncio.Event()
 
-    async def to_the_end(self) -> None:
+    async def run(self) -> None:
         status = self.status
         try:
             # Batches wait on disk, so memory does not grow with the job.
@@ -65,11 +50,12 @@ class JobRun:
                 async with asyncio.timeout(self._job.timeout_s):
                     await asyncio.to_thread(self._enqueue, spool)
                     status.state = "running"
-                    await self._work_through(spool)
-                    await self._complete()
+                    await self._run_batches(enumerate(spool, 1))
             status.state = "completed_with_failures" if status.failed else "succeeded"
-        except _Ended as ended:
-            status.state, status.error = ended.state, secrets.hidden(ended.reason)
+        except _EnqueueFailed as error:
+            status.state, status.error = "enqueue_failed", secrets.hidden(str(error))
+        except (LoadError, _HookFailed) as error:
+            status.state, status.error = "worker_error", secrets.hidden(str(error))
         except TimeoutError:
             status.state = "timed_out"
         except asyncio.CancelledError:
@@ -77,8 +63,6 @@ class JobRun:
         except Exception as error:
             log.exception("Job %s failed.", self._job.id)
             status.state, status.error = "unexpected_error", secrets.hidden(summary(error))
-        for worker in list(self._workers):
-            self._dismiss(worker)
         status.ended, status.waiting = time.time(), 0
         log.info("Job %s ended as %s. %s", self._job.id, status.state, status.error or "")
 
@@ -88,110 +72,49 @@ class JobRun:
                 spool.write(json.dumps(batch).encode() + b"\n")
                 self.status.total += 1
         except Exception as error:
-            raise _Ended("enqueue_failed", summary(error)) from None
+            raise _EnqueueFailed(summary(error)) from None
         if not self.status.total:
-            raise _Ended("enqueue_failed", "No file matches, or the files hold no items.")
-        self._unfinished = self.status.waiting = self.status.total
+            raise _EnqueueFailed("No file matches, or the files hold no items.")
+        self.status.waiting = self.status.total
         spool.seek(0)
 
-    async def _work_through(self, spool: IO[bytes]) -> None:
-        """Ends with the last batch, even if some workers never found a place to run."""
-        slots = [
-            asyncio.create_task(self._slot(spool))
-            for _ in range(min(self._job.workers, self.status.total))
-        ]
-        finished = asyncio.create_task(self._finished.wait())
-        waiting = {finished, *slots}
+    async def _run_batches(self, batches: Iterator[tuple[int, bytes]]) -> None:
+        actor, status = self._actor, self.status
+        load_args = actor.name, actor.plan, self._job.spec | {"total_batch_count": status.total}
+        show_workers = partial(setattr, status, "workers")
+        pool = WorkerPool(WorkerActor, lambda: actor.options, load_args, show_workers)
+        size = min(self._job.workers, status.total)
         try:
-            while not finished.done():
-                done, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
-                for task in done:
-                    task.result()
+            await pool.run(size, *(self._feed(pool, batches) for _ in range(size)))
+            await _complete(await pool.last_worker())
         finally:
-            for task in waiting:
-                task.cancel()
+            pool.close()
 
-    async def _slot(self, spool: IO[bytes]) -> None:
-        """One worker's place, which another takes if it dies."""
-        worker = await self._new_worker()
-        while True:
-            batch = await self._next_batch(spool)
+    async def _feed(self, pool: WorkerPool, batches: Iterator[tuple[int, bytes]]) -> None:
+        """Runs one batch after another. All the feeders of a job share the iterator."""
+        status = self.status
+        for number, line in batches:
             try:
-                seconds = await worker.run.remote(batch.id, batch.line)
-            except _DIED:
-                log.warning("A worker of job %s died during batch %s.", self._job.id, batch.id)
-                self._dismiss(worker)
-                batch.deaths += 1
-                if batch.deaths == MAX_DEATHS:
-                    self.status.failed += 1
-                # To whichever worker is free: the cluster may have no room for a new one.
-                self._settle(batch, again=batch.deaths < MAX_DEATHS)
-                worker = await self._new_worker()
-                continue
-            if seconds is None:
-                batch.attempts += 1
-                self.status.failed += 1
-            else:
-                self.status.succeeded += 1
-                self.status.seconds += seconds
-            self._settle(batch, again=seconds is None and batch.attempts < self._job.attempts)
+                for _ in range(self._job.attempts):
+                    if (seconds := await pool.call(partial(self._send, number, line))) is not None:
+                        status.succeeded += 1
+                        status.seconds += seconds
+                        break
+                    status.failed += 1
+            except WorkerDied:
+                log.warning("Batch %s-%s has killed too many workers.", self._job.id, number)
+                status.failed += 1
 
-    async def _next_batch(self, spool: IO[bytes]) -> _Batch:
-        if self._again.empty() and (line := spool.readline()):
-            self.status.waiting -= 1
-            return _Batch(f"{self._job.id}-{self.status.total - self.status.waiting}", line)
-        return await self._again.get()
+    def _send(self, number: int, line: bytes, worker: Any) -> Awaitable[float | None]:
+        self.status.waiting = min(self.status.waiting, self.status.total - number)
+        return worker.run.remote(f"{self._job.id}-{number}", line)
 
-    def _settle(self, batch: _Batch, again: bool) -> None:
-        if again:
-            self._again.put_nowait(batch)
-            return
-        self._unfinished -= 1
-        if not self._unfinished:
-            self._finished.set()
 
-    async def _complete(self) -> None:
-        """Runs the closing hook once, on a worker that took part if one still lives."""
-        chosen = None
-        for worker, state in list(self._workers.items()):
-            if chosen is None and state == "running":
-                with suppress(*_DIED):
-                    await worker.ping.remote()
-                    chosen = worker
-                    continue
-            self._dismiss(worker)
-        try:
-            failure = await (chosen or await self._new_worker()).complete.remote()
-        except _DIED:
-            failure = "The worker died while it completed the job."
-        if failure:
-            raise _Ended("worker_error", failure)
-
-    async def _new_worker(self) -> Any:
-        actor_spec, actor = self._actor, ray.remote(WorkerActor)
-        spec = self._job.spec | {"total_batch_count": self.status.total}
-        for _ in range(MAX_DEATHS):
-            worker: Any = actor.options(**actor_spec.options).remote()
-            try:
-                self._note(worker, "pending")
-                await worker.ping.remote()
-                self._note(worker, "initializing")
-                failure = await worker.load.remote(actor_spec.name, actor_spec.plan, spec)
-            except _DIED:
-                self._dismiss(worker)
-                continue
-            if failure:
-                raise _Ended("worker_error", failure)
-            self._note(worker, "running")
-            return worker
-        raise _Ended("worker_error", f"{MAX_DEATHS} workers in a row died while they started.")
-
-    def _dismiss(self, worker: Any) -> None:
-        ray.kill(worker)
-        self._note(worker, None)
-
-    def _note(self, worker: Any, state: str | None) -> None:
-        self._workers.pop(worker, None)
-        if state:
-            self._workers[worker] = state
-        self.status.workers = dict(Counter(self._workers.values()))
+async def _complete(worker: Any) -> None:
+    """Runs the job's closing hook."""
+    try:
+        failure = await worker.complete.remote()
+    except DEATHS:
+        failure = "The worker died while it completed the job."
+    if failure:
+        raise _HookFailed(failure)

@@ -1,1 +1,1 @@
-"""Batch transform on Ray Data: files are cut into pieces, scored anywhere, and put together."""
+"""Batch transform on Ray: files are cut into pieces, scored anywhere, and put together."""

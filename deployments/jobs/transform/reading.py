@@ -21,30 +21,27 @@ from .scoring import Piece
 
 # Small files are fetched ahead, since each costs a round trip.
 _SMALL, _AHEAD = 1 << 20, 16
-_PIECES_A_PARCEL = 256
+_PIECES_PER_PARCEL = 256
 
 
-def parcels(
-    files: Sequence[InputFile], job: Transform, size: int, start: tuple[int, int] = (0, 0)
-) -> Iterator[list[Piece]]:
-    """`start` is a file, and how many of its pieces are done."""
+def parcels(files: Sequence[InputFile], job: Transform, size: int) -> Iterator[list[Piece]]:
     parcel, filled = [], 0
-    for piece in islice(_pieces(files, job, size, start[0]), start[1], None):
+    for piece in _pieces(files, job, size):
         parcel.append(piece)
         filled += len(piece.data)
-        if 2 * filled >= size or len(parcel) == _PIECES_A_PARCEL:
+        if 2 * filled >= size or len(parcel) == _PIECES_PER_PARCEL:
             yield parcel
             parcel, filled = [], 0
     if parcel:
         yield parcel
 
 
-def _pieces(files: Sequence[InputFile], job: Transform, size: int, first: int) -> Iterator[Piece]:
+def _pieces(files: Sequence[InputFile], job: Transform, size: int) -> Iterator[Piece]:
     size = job.max_payload if job.groups_records else min(size, job.max_payload)
     with ThreadPoolExecutor(_AHEAD) as pool:
-        fetches = (pool.submit(_fetched, each) for each in files[first:])
+        fetches = (pool.submit(_fetched, each) for each in files)
         ahead = deque(islice(fetches, _AHEAD))
-        for number in range(first, len(files)):
+        for number in range(len(files)):
             fetch, held = ahead.popleft(), None
             ahead.extend(islice(fetches, 1))
             failure = None

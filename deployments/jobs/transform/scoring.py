@@ -51,17 +51,20 @@ class Scorer:
         self._models, self._job, self._processing = models, job, Processing(job)
         is_batched = any(w.batched for model in models for w in model.pool.ready.values())
         self._in_flight = _IN_FLIGHT_BATCHED if is_batched else _IN_FLIGHT
-        self._failed_files: set[int] = set()  # in earlier parcels, which come in order
+        self._failed_in: dict[int, int] = {}  # by file, the number of the parcel where it failed
         self._one_at_a_time = asyncio.Lock()
         self._restarts_at_answer = 0
         self._unanswered_files: set[int] = set()  # since the last answer
         self._last_loss = ""
         self._is_hopeless = False
 
-    async def score(self, pieces: Sequence[Piece]) -> None:
-        """Puts each one's output in place of its input."""
+    async def score(self, pieces: Sequence[Piece], parcel: int = 0) -> None:
+        """Replaces each piece's input with its output.
+
+        `parcel` is their place in the job, since a lost worker's parcel arrives out of order.
+        """
         outputs: list[list[bytes]] = [[] for _ in pieces]
-        requests = self._requests(pieces, outputs)
+        requests = self._requests(pieces, outputs, parcel)
 
         async def keep_sending() -> None:
             for piece, output, place, group in requests:
@@ -78,13 +81,13 @@ class Scorer:
                 piece.failure = self._last_loss, 0, 0
             piece.data = b"" if piece.failure else b"".join(output)
             if piece.failure:
-                self._failed_files.add(piece.file)
+                self._failed_in.setdefault(piece.file, parcel)
 
     def _requests(
-        self, pieces: Sequence[Piece], outputs: list[list[bytes]]
+        self, pieces: Sequence[Piece], outputs: list[list[bytes]], parcel: int
     ) -> Iterator[tuple[Piece, list[bytes], int, list[Record]]]:
         for piece, output in zip(pieces, outputs, strict=True):
-            if piece.file in self._failed_files:
+            if piece.file in self._failed_in and self._failed_in[piece.file] <= parcel:
                 piece.failure = "An earlier part of it failed.", 0, 0
                 continue
             for place, group in enumerate(self._groups(piece)):

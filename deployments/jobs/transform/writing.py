@@ -35,24 +35,27 @@ class Writer:
         """`on_progress` gets the bytes of input that were just dealt with."""
         self._files, self._job, self._output, self._on_progress = files, job, output, on_progress
         self.outcome = Outcome()
-        self.position = 0, 0  # the next file, and how many of its pieces are in hand
+        self._has_begun = False
         self._lines = self._records = self._size = 0
         self._spool = _new_spool()
         self._pool = ThreadPoolExecutor(_AT_ONCE)
         self._writes: deque[tuple[str, int, Future[None]]] = deque()
 
-    def add(self, piece: Piece) -> None:
-        if self.outcome.is_stopped:
-            return
-        assert piece.file == self.position[0]
-        if self.position == (0, 0):
+    def add(self, parcel: Sequence[Piece]) -> None:
+        if not self._has_begun:
             # Old outputs go only now, so that a model that does not load leaves them alone.
             self._output.discard(self._files)
+            self._has_begun = True
+        for piece in parcel:
+            if not self.outcome.is_stopped:
+                self._add_piece(piece)
+
+    def _add_piece(self, piece: Piece) -> None:
         file, failures = self._files[piece.file], self.outcome.failures
         if piece.failure:
             failures.setdefault(file.name, self._located(*piece.failure))
         if piece.stops_job:
-            self.outcome.is_stopped, self.position = True, (len(self._files), 0)
+            self.outcome.is_stopped = True
             return
         if file.name not in failures:
             self._spool.write(piece.data)
@@ -60,7 +63,6 @@ class Writer:
         self._lines += piece.lines
         self._records += piece.records
         self._size += piece.input_size
-        self.position = piece.file, self.position[1] + 1
         if piece.is_last:
             self._end(file)
 
@@ -79,7 +81,6 @@ class Writer:
                 (file.name, self._records, self._pool.submit(self._write, file, spool))
             )
         self._lines = self._records = self._size = 0
-        self.position = self.position[0] + 1, 0
         if len(self._writes) > _AT_ONCE:
             self._settle()
 

@@ -45,7 +45,7 @@ def run(source, target, model="m", during=lambda piece: None, force=False, **set
                     if (data := answer(model, piece.data)) is None:
                         piece.failure = "The model failed.", 1, 1
                     piece.data = data or b""
-                    writer.add(piece)
+                    writer.add([piece])
         finally:
             writer.close()
         return writer.outcome

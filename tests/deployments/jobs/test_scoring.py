@@ -28,12 +28,12 @@ def scorer(spawn, tmp_path):
         given = {"input": "in", "output": "out", "content_type": CSV, "split_type": "Line"}
         made = Scorer([model.running], Transform.parse(given | settings))
 
-        def score(*files, first=0):
+        def score(*files, first=0, parcel=0):
             pieces = [
                 Piece(number, "\n".join(map(str, lines)).encode())
                 for number, lines in enumerate(files, first)
             ]
-            model.run(made.score(pieces)).result(100)
+            model.run(made.score(pieces, parcel)).result(100)
             return pieces
 
         return score, model.running.pool
@@ -49,6 +49,13 @@ def test_the_error_names_the_real_line(scorer, reads):
     files = [[*start, *[1] * (n - 1 - len(start)), "seven", 2, "eight", 3] for n in bad_lines]
     for line, piece in zip(bad_lines, score(*files), strict=True):
         assert ("'seven'" in piece.failure[0], *piece.failure[1:]) == (True, line, line)
+
+
+def test_a_parcel_that_comes_late_is_not_failed_for_a_later_one(scorer):
+    score, _ = scorer()
+    assert score(["seven"], parcel=2)[0].failure
+    assert score([5], parcel=3)[0].failure[0] == "An earlier part of it failed."
+    assert score([5], parcel=1)[0].data == b"5\n"
 
 
 def test_no_line_is_blamed_for_the_size_of_its_request(scorer):
