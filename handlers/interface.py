@@ -59,6 +59,7 @@ class Handler(ABC):
     is_tabular = False
     threads = 1  # above 1, `handle` is called from that many threads at once
     batching = "not batched: requests run one at a time"
+    starts_a_program = False  # another process runs the model, and may be the one to use a GPU
     stop_s = 2.0  # how long `close` may take
 
     @abstractmethod

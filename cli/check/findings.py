@@ -35,7 +35,7 @@ def examine(models: Sequence[ModelArgs]) -> list[Finding]:
             finding.warnings.append(
                 f"{routes[route]} has {route}, so this has no route of its own."
             )
-        if finding.model and finding.model.plan.recipe.is_asynchronous:
+        if finding.model and finding.model.plan.recipe.report.is_asynchronous:
             output_path = str(Path("async-results", name).absolute())
             finding.endpoint = {"model": name, "async": {"output": output_path}}
             finding.warnings.append(
@@ -138,15 +138,15 @@ def _examine(finding: Finding) -> None:
     model = finding.model = planner.plan(args)
     plan, recipe = model.plan, model.plan.recipe
     if not finding.args.multi_model:
-        finding.name, finding.route_prefix = recipe.name or "", recipe.route_prefix
+        finding.name, finding.route_prefix = recipe.report.name or "", recipe.report.route_prefix
     finding.warnings += plan.warnings
-    finding.problems += recipe.problems
+    finding.problems += recipe.report.problems
     finding.facts = {
         "contract": plan.contract,
         "reason": plan.reason,
         "script": _shown_script(model),
-        "hooks": list(recipe.hooks),
-        "task": recipe.task,
+        "hooks": list(recipe.report.hooks),
+        "task": recipe.report.task,
         "missing_packages": [],
         "fixed_paths": [],
         "gpus": model.args.gpus_per_replica,
@@ -177,7 +177,7 @@ def _workers(model: Fetched, gpus: float) -> int | str:
     is_chosen = "workers" in model.plan.given or "workers" in recipe.settings
     if gpus and not is_chosen:
         return 1
-    return "auto" if recipe.worker_a_core and not is_chosen else model.args.workers
+    return "auto" if recipe.report.worker_per_core and not is_chosen else model.args.workers
 
 
 def _judge_paths(finding: Finding, model: Fetched, paths: list[str]) -> None:

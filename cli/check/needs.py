@@ -111,7 +111,7 @@ def _may_bring(coming: set[str], package: str, model: Fetched) -> bool:
 
 def _judge_contracts_packages(finding: Finding, model: Fetched, python: Python) -> None:
     present = set(map(library_of, installed.Installed(python)))
-    for name in sorted(requirements.named(model.plan.recipe.packages) - present):
+    for name in sorted(requirements.named(model.plan.recipe.packages.needed) - present):
         finding.problems.append(
             f"The model needs {name}, which the server lacks. Remove `libraries: server`, or "
             "install it beside rehost."

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from ...sources import layout
 from ...sources.compat import is_relative_to
 
 # The names of the two folders in a plan's paths, and in a worker's private copy.
 MODEL, SCRIPT = "model", "script"
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -32,35 +34,45 @@ class CortexOptions:
 
 @dataclass(frozen=True)
 class Options:
-    """The keys of `args` that contracts read, without pydantic."""
+    """The keys of `args` that apply to every contract, without pydantic."""
 
     source: str
     contract: str | None
     image: str | None
-    api: str | None
-    app: str | None
-    command: Sequence[str] | None
     libraries: str
     python: str | None
     requirements: str | Sequence[str]
     cpus: float | None
     accelerate: bool
     precision: str
-    raw_body: bool | None
-    envelope: str | None
     allow_inputs: Sequence[str]
     timeout_s: float
     max_body_mb: float
     max_unpacked_gb: float
     batch: BatchOptions
     cortex: CortexOptions
+    every_key: Mapping[str, Any] = field(repr=False)  # for `Key` to read
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Options:
-        values = {name: settings[name] for name in cls.__dataclass_fields__}
-        values["batch"] = BatchOptions(**settings["batch"])
+        values = {**settings, "batch": BatchOptions(**settings["batch"]), "every_key": settings}
         values["cortex"] = CortexOptions(**settings["cortex"])
-        return cls(**values)
+        return cls(**{name: values[name] for name in cls.__dataclass_fields__})
+
+
+@dataclass(frozen=True)
+class Key(Generic[T]):
+    """A key of `args` that a contract owns. The contract lists it in `Contract.keys`."""
+
+    name: str  # dotted for a nested key
+    only_for: str | None = None  # if set, other contracts refuse the key, and name this as its use
+    names_server: bool = False  # the key names the code that serves, so the user needs no advice
+
+    def of(self, archive: Archive) -> T:
+        value: Any = archive.options.every_key
+        for part in self.name.split("."):
+            value = value[part]
+        return value
 
 
 @dataclass(frozen=True)

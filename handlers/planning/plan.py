@@ -7,38 +7,63 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """What a contract makes of an archive. Its files are named as `Archive.portable` gives."""
+@dataclass
+class Files:
+    """How workers see the model's files."""
 
-    loader: str  # the module below `contracts` whose `load` builds the handler
-    fixed_paths: Mapping[str, str]  # folders of the original server, which scripts hard-code
-    script: str | None = None
-    left_out: Sequence[str] = ()  # files that the model does not get, as lines of a .gitignore
-    only_reads: bool = False  # none of the user's code runs, so it may share the cache's files
-    keeps_tmp_content: bool = True  # whether what its code names in the machine's /tmp is there
+    left_out: list[str] = field(default_factory=list)  # as lines of a .gitignore
+    read_only: bool = False  # none of the user's code runs, so workers may share the cache's files
+    keeps_tmp_content: bool = True  # whether the files that its code names in /tmp stay visible
 
-    settings: Mapping[str, Any] = field(default_factory=dict)  # for the keys that are unset
-    variables: Mapping[str, str] = field(default_factory=dict)  # for those that are unset
-    worker_a_core: bool = False  # whether the original server ran that many
-    registered_as: Sequence[str] = ()  # the name and version that its old server gave it
-    states_parameters: bool = False  # whether its code may choose a batch transform's settings
-    runs_jobs: bool = False  # its resources are then for each job's workers
 
+@dataclass
+class Packages:
+    """What is installed and imported for the model, besides the packages of its image."""
+
+    needed: list[str] = field(default_factory=list)  # by the contract, so installed if missing
     requirements_file: str | None = None
     project: str | None = None  # a folder to install with the requirements, as `pip install .` does
-    replaced_packages: Sequence[str] = ()  # left out of the requirements: rehost does their job
-    packages: Sequence[str] = ()  # what the contract needs, and is installed if missing
-    preload: Sequence[str] = ()  # what its default hooks import; see `Plan.preload`
+    replaced: list[str] = field(default_factory=list)  # requirements whose job rehost does itself
+    preload: list[str] = field(default_factory=list)  # what the default hooks import
 
-    # For the operator.
+
+@dataclass
+class Report:
+    """What `rehost check` shows, and writes into a config."""
+
     name: str | None = None
     route_prefix: str | None = None
-    is_asynchronous: bool = False  # its callers get an id at `route_prefix`, and ask again
+    is_asynchronous: bool = False  # its callers get an id at `route_prefix`, and poll with it
+    worker_per_core: bool = False  # whether the original server ran one worker for each core
     task: str | None = None
-    hooks: Sequence[str] = ()
-    problems: Sequence[str] = ()  # why loading will fail, which then says so itself
-    warnings: Sequence[str] = ()
+    hooks: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # why loading will fail
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Recipe:
+    """How a contract serves an archive. The contract fills it in, and nothing changes it later.
+
+    Its paths are in the form that `Archive.portable` gives.
+    """
+
+    loader: str  # the module below `contracts` whose `load` builds the handler
+    fixed_paths: dict[str, str]  # folders of the original server, which scripts hard-code
+    script: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)  # defaults for the keys of `args`
+    variables: dict[str, str] = field(default_factory=dict)  # defaults for the environment
+    registered_as: Sequence[str] = ()  # the name and version that the original server gave it
+    has_execution_parameters: bool = False  # its code may choose a batch transform's settings
+    runs_jobs: bool = False  # its resources are then for each job's workers
+    files: Files = field(default_factory=Files)
+    packages: Packages = field(default_factory=Packages)
+    report: Report = field(default_factory=Report)
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Recipe:
+        groups = {"files": Files, "packages": Packages, "report": Report}
+        return cls(**{**data, **{name: group(**data[name]) for name, group in groups.items()}})
 
 
 @dataclass(frozen=True)
@@ -49,10 +74,7 @@ class Libraries:
     pickled: Sequence[str] = ()  # the modules that its pickles name, in full
     releases: Mapping[str, str] = field(default_factory=dict)  # that saved its files, to run on
     checks_release: bool = False  # whether an estimator that another release saved is refused
-
-    written_for: Mapping[str, str] = field(
-        default_factory=dict
-    )  # its image's versions, and its pins
+    written_for: Mapping[str, str] = field(default_factory=dict)  # by its image and its pins
     python: str | None = None  # the image's, if the model runs on the image's libraries
     held: Sequence[str] = ()  # the image's packages to install, beside the contract's
     cuda: str | None = None  # the image's build of torch for a GPU
@@ -74,5 +96,5 @@ class Plan:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Plan:
-        parts = {"recipe": Recipe(**data["recipe"]), "libraries": Libraries(**data["libraries"])}
-        return cls(**{**data, **parts})
+        recipe, libraries = Recipe.from_json(data["recipe"]), Libraries(**data["libraries"])
+        return cls(**{**data, "recipe": recipe, "libraries": libraries})

@@ -55,7 +55,7 @@ def plan(given: ModelArgs, version: str | None = None) -> Fetched:
         if advice and not isinstance(error, ConfigError):
             raise LoadError(f"{advice} Without that: {error}") from None
         raise
-    if advice and recipe.script and not recipe.hooks:
+    if advice and recipe.script and not recipe.report.hooks:
         raise LoadError(advice)
     if advice and not (recipe.script or args.contract or image):
         raise LoadError(
@@ -64,8 +64,7 @@ def plan(given: ModelArgs, version: str | None = None) -> Fetched:
     args = args.with_defaults(recipe.settings)
     if commit := args.env.get(HUB_COMMIT_VARIABLE):
         version += f"@{commit}"
-    if args.envelope and not recipe.registered_as:
-        raise ConfigError(f"args.envelope is for a TorchServe handler, not for {contract.name}.")
+    registry.refuse_others_keys(contract, archive)
     if image and not args.gpus_per_replica:
         args = args.with_defaults({"workers": "auto"})
     _check_syntax(archive.located(recipe.script), args)
@@ -79,7 +78,7 @@ def plan(given: ModelArgs, version: str | None = None) -> Fetched:
         recipe=recipe,
         libraries=chosen,
         image_version=archive.image_version,
-        warnings=[*recipe.warnings, *doubts],
+        warnings=[*recipe.report.warnings, *doubts],
         preload=preload.libraries(recipe, archive, chosen.pickled, args.workers),
     )
     return _fetched(made, args, archive)

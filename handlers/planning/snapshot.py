@@ -17,12 +17,11 @@ from .planner import Fetched
 class Snapshot:
     def __init__(self, model: Fetched, folder: Path) -> None:
         self._model, self._path = model, folder / "snapshot"
-        self._copies: dict[
-            Path, tuple[Path, int]
-        ] = {}  # with their originals, and when they were made
+        self._copies: dict[Path, tuple[Path, int]] = {}  # each copy's original and time
         self._written: list[str] = []
         self._overlaid: list[str] = []
-        archive, left_out = model.archive, GitIgnoreSpec.from_lines(model.plan.recipe.left_out)
+        archive = model.archive
+        left_out = GitIgnoreSpec.from_lines(model.plan.recipe.files.left_out)
         self._take(archive.root, self._path / MODEL, left_out)
         if script := archive.script:
             self._take(script if script.is_dir() else script.parent, self._path / SCRIPT, None)
@@ -70,7 +69,7 @@ class Snapshot:
     def _take(self, folder: Path, target: Path, left_out: GitIgnoreSpec | None) -> None:
         target.mkdir(parents=True)
         entries, skipped = list(layout.below(folder)), set[str]()
-        only_reads, onnx_data = self._model.plan.recipe.only_reads, set[os.DirEntry[str]]()
+        read_only, onnx_data = self._model.plan.recipe.files.read_only, set[os.DirEntry[str]]()
         if has_many := len(entries) > views.MAX_COPIED_COUNT:
             self._overlaid.append(target.name)
             onnx_data = views.onnx_data_among(entries)
@@ -84,7 +83,7 @@ class Snapshot:
             elif entry.is_dir():
                 os.mkdir(copy)
             elif entry not in onnx_data and (
-                only_reads or (has_many and entry.stat().st_size <= views.ALWAYS_COPIED)
+                read_only or (has_many and entry.stat().st_size <= views.ALWAYS_COPIED)
             ):
                 views.link(entry.path, copy)
             else:

@@ -45,7 +45,7 @@ def of(model: Fetched) -> Wanted:
     # The version of an image or a pin replaces the one that the contract asks for.
     packages = [
         name if (name := line.partition("==")[0]) in chosen.written_for else line
-        for line in [*_WORKER_PACKAGES, *recipe.packages, *releases]
+        for line in [*_WORKER_PACKAGES, *recipe.packages.needed, *releases]
     ]
     if args.libraries == "server" and not args.python:
         present = set(map(library_of, server))
@@ -58,7 +58,7 @@ def of(model: Fetched) -> Wanted:
         preinstalled_limits=tuple(limits),
         constraints=tuple(_pins(releases)),
         requirements=tuple(lines),
-        left_out=tuple(recipe.replaced_packages),
+        left_out=tuple(recipe.packages.replaced),
         torch_backend=(chosen.cuda or "auto") if args.gpus_per_replica else "cpu",
         indexes=index_settings(model.archive.env),
     )
@@ -88,7 +88,7 @@ def _builds(
     for_gpu = (
         _GPU_BUILDS if model.args.gpus_per_replica and model.args.libraries != "server" else {}
     )
-    others = {*listed, *requirements.named(model.plan.recipe.packages)} - _LIBRARY_OF.keys()
+    others = {*listed, *requirements.named(model.plan.recipe.packages.needed)} - _LIBRARY_OF.keys()
     for library, builds in _BUILDS.items():
         usable = builds[1:] if library in for_gpu else builds
         if library == "xgboost" and images.numbers(versions.get(library, "99")) < (2, 1, 1):

@@ -33,7 +33,7 @@ log = logging.getLogger("rehost")
 def mount(launch: Launch, folder: Path) -> str | None:
     """Gives the process its container's folders. Returns why the node cannot, or None."""
     hidden: set[str] = set()
-    if not launch.plan.recipe.keeps_tmp_content:
+    if not launch.plan.recipe.files.keeps_tmp_content:
         for path in layout.files(Path(launch.snapshot)):
             if path.suffix == ".py":
                 hidden.update(re.findall(r"/tmp/(\w[\w.@+-]*)", path.read_text(errors="replace")))
@@ -76,7 +76,7 @@ def load(
             log.error("Loading failed.", exc_info=error)
         reasons.append(usercode.explain(error, root.parent, launch.on_servers_python))
     # A GPU that cannot be used comes first, since it also explains a load that failed.
-    may_use_it_later = bool(reasons or recipe.script or plan.settings["command"])
+    may_use_it_later = bool(reasons or recipe.script or (handler and handler.starts_a_program))
     if launch.gpu and (problem := device.verify(may_use_it_later)):
         reasons.insert(0, problem)
     if reasons or handler is None:
@@ -116,7 +116,7 @@ def _move_in(launch: Launch, folder: Path, not_mounted: str | None) -> tuple[Arc
     if not_mounted:
         tmp = folder / "tmp"
         tmp.mkdir(parents=True)
-        keeps_tmp_content = launch.plan.recipe.keeps_tmp_content
+        keeps_tmp_content = launch.plan.recipe.files.keeps_tmp_content
         fixed_paths = FixedPaths({**places, TMP: tmp}, not_mounted, keeps_tmp_content)
     else:
         tmp, fixed_paths = Path(TMP), FixedPaths({})

@@ -1,5 +1,4 @@
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 from ....configs import ConfigError
@@ -7,16 +6,18 @@ from ...planning.archive import Archive
 from ...planning.detection.contract import Contract
 from ...planning.plan import Recipe
 from ..container import own
-from ..container.contract import own_container_recipe
-from . import words
+from ..container.recipes import own_container_recipe
+from . import COMMAND, words
 
 
 class CommandContract(Contract):
     name = "command"
+    order = 100
+    keys = (COMMAND,)
     overrides_image = True
 
     def detect(self, archive: Archive) -> str | None:
-        return "`command` is set" if archive.options.command else None
+        return "`command` is set" if COMMAND.of(archive) else None
 
     def advice(self, archive: Archive) -> str | None:
         for folder in own.code_folders(archive):
@@ -28,12 +29,12 @@ class CommandContract(Contract):
         return None
 
     def recipe(self, archive: Archive) -> Recipe:
-        if not (command := archive.options.command):
+        if not (command := COMMAND.of(archive)):
             raise ConfigError("The contract command needs `command`, such as [python, main.py].")
         code, files = words.own_files(archive)
         script = next(filter(words.is_python, files.values()), None)
         recipe = own_container_recipe(archive, "command.handler", code, script)
-        program, warnings = command[0], []
+        program, warnings = command[0], recipe.report.warnings
         # The server's own PATH has Ray's `serve`, which is not the one meant.
         if 0 not in files and (Path(program).name == program == "serve" or program.startswith(".")):
             raise ConfigError(
@@ -42,15 +43,11 @@ class CommandContract(Contract):
             )
         if 0 not in files and program != "python" and not shutil.which(program):
             warnings.append(f"{program} is not on this machine, unless a requirement brings it.")
-        return replace(
-            recipe,
-            hooks=[Path(program).name],
-            # The program has workers of its own, and reads those variables itself.
-            settings={**recipe.settings, "workers": 1, "batch": {}},
-            worker_a_core=False,
-            packages=["psutil"],
-            warnings=warnings,
-        )
+        # The program has workers of its own, and reads the variables for these settings itself.
+        recipe.settings |= {"workers": 1, "batch": {}}
+        recipe.packages.needed = ["psutil"]
+        recipe.report.hooks, recipe.report.worker_per_core = [Path(program).name], False
+        return recipe
 
 
 CONTRACT = CommandContract()

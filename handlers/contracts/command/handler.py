@@ -44,6 +44,7 @@ def load(
 
 
 class Supervisor(own.OwnServer):
+    starts_a_program = True
     stop_s = 30  # as SageMaker allows
 
     def __init__(self, program: Program, archive: Archive) -> None:

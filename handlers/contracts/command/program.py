@@ -18,7 +18,7 @@ from ....configs import LoadError
 from ....sources import layout
 from ....sources.workspace.fixed_paths import FixedPaths
 from ...planning.archive import Archive
-from . import words
+from . import COMMAND, words
 
 # Between the ports that Ray gives to its workers and to replicas, and below the kernel's own.
 _PORTS, _BLOCK = range(23000, 30000), 10
@@ -30,7 +30,7 @@ class Program:
         folder, files = words.own_files(archive)
         for path in {*files.values(), *filter(words.is_script, layout.files(folder))}:
             _make_runnable(path, fixed_paths)
-        given = list(archive.options.command or ())
+        given = list(COMMAND.of(archive) or ())
         port = re.compile(rf"\${words.PORT_VARIABLE}\b|\${{{words.PORT_VARIABLE}}}")
         command = [port.sub(str(self.port), fixed_paths.in_text(word)) for word in given]
         if 0 in files:

@@ -10,6 +10,7 @@ from pathlib import Path
 from ....sources.compat import is_relative_to
 from ...planning.archive import Archive
 from ..container import entry, own
+from . import COMMAND
 
 PORT_VARIABLE = "SAGEMAKER_BIND_TO_PORT"
 _CODE_FOLDER = re.compile(rf"^({entry.MODEL_DIR}|{entry.CODE_DIR}|/opt/program)/")
@@ -18,7 +19,7 @@ _CODE_FOLDER = re.compile(rf"^({entry.MODEL_DIR}|{entry.CODE_DIR}|/opt/program)/
 def own_files(archive: Archive) -> tuple[Path, dict[int, Path]]:
     """The folder that the program runs in, and the files there that words name, by position."""
     folders = own.code_folders(archive)
-    names = [_CODE_FOLDER.sub("", word) for word in archive.options.command or ()]
+    names = [_CODE_FOLDER.sub("", word) for word in COMMAND.of(archive) or ()]
     for folder in folders:
         paths = [Path(os.path.normpath(folder / name)) for name in names]
         found = {

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
+from ...planning.archive import Key
 from ...worker import imports
+
+API: Key[str | None] = Key("api")
+RELEASE: Key[str | None] = Key("cortex.release")
+MOUNTS: Key[dict[str, str]] = Key("cortex.mounts")
+POLL_S: Key[float] = Key("cortex.poll_s")
 
 
 def prepare_imports() -> None:

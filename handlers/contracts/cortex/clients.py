@@ -16,6 +16,7 @@ from ....configs.cortex.api import SINGLE_MODEL
 from ...errors import BadRequest, NotFound, summary
 from ...planning.archive import Archive
 from ...worker.placement import Placement
+from . import POLL_S
 from .cache import BrokenVersion, ModelCache
 from .storage import Storage
 from .versions import Version, Versions
@@ -53,15 +54,13 @@ class Client(ABC):
             self._load,
             api.cache_size,
             api.disk_cache_size,
-            archive.options.cortex.poll_s,
+            POLL_S.of(archive),
         )
         self._stopped = threading.Event()
         self._last_latest: dict[str, int] = {}  # by model, the version that last answered for it
         self._mirror()
         if api.dialect.reloads and not api.is_batch:
-            threading.Thread(
-                target=self._watch, args=[archive.options.cortex.poll_s], daemon=True
-            ).start()
+            threading.Thread(target=self._watch, args=[POLL_S.of(archive)], daemon=True).start()
 
     def __getattr__(self, name: str) -> Any:
         if name in _NOT_OFFERED:

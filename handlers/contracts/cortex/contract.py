@@ -9,8 +9,9 @@ from ....configs import LoadError, cortex
 from ...planning.archive import MODEL, Archive
 from ...planning.detection import outline
 from ...planning.detection.contract import Contract, Conventions
-from ...planning.plan import Recipe
+from ...planning.plan import Files, Packages, Recipe, Report
 from ...runtimes import TENSORFLOW_PACKAGES
+from . import API, MOUNTS, POLL_S, RELEASE
 from .project import api_of, yaml_file, yaml_files
 
 # A command that gets system packages in any version, which decides no answer.
@@ -20,6 +21,8 @@ _RUNTIMES = {"python": [], "onnx": ["onnxruntime"], "tensorflow": TENSORFLOW_PAC
 
 class CortexContract(Contract):
     name = "cortex"
+    order = 300
+    keys = (API, MOUNTS, POLL_S, RELEASE)
     overrides_image = True
     conventions = Conventions(
         markers=("cortex.yaml", "cortex.YAML"),
@@ -30,16 +33,14 @@ class CortexContract(Contract):
     def detect(self, archive: Archive) -> str | None:
         if archive.from_hub:
             return None
-        if archive.named_file or archive.options.api:
+        if archive.named_file or API.of(archive):
             return "`source` names a YAML file" if archive.named_file else "`api` is set"
         found = yaml_files(archive)
         return f"{found[0].name} describes a Cortex API" if found else None
 
     def parts(self, archive: Archive) -> list[dict[str, Any]]:
         names = cortex.api_names(yaml_file(archive))
-        return (
-            [{"api": name} for name in names] if len(names) > 1 and not archive.options.api else []
-        )
+        return [{"api": name} for name in names] if len(names) > 1 and not API.of(archive) else []
 
     def recipe(self, archive: Archive) -> Recipe:
         if archive.script:
@@ -58,17 +59,18 @@ class CortexContract(Contract):
             loader="cortex.handler",
             fixed_paths={"/mnt/project": f"{MODEL}/."},
             script=archive.portable(script),
-            left_out=_left_out(archive),
-            keeps_tmp_content=False,  # Constructors download to /tmp/model and its like.
             settings=api.settings | {"env": api.settings["env"] | _dotenv(archive)},
             runs_jobs=api.is_batch,
-            requirements_file=archive.portable(requirements),
-            packages=packages + _RUNTIMES[api.runtime],
-            name=api.name,
-            route_prefix=api.endpoint,
-            is_asynchronous=api.is_async,
-            hooks=sorted(hooks),
-            warnings=[*_system_packages(archive, api), *_unread(api)],
+            # Constructors download to /tmp/model and its like.
+            files=Files(left_out=_left_out(archive), keeps_tmp_content=False),
+            packages=Packages(packages + _RUNTIMES[api.runtime], archive.portable(requirements)),
+            report=Report(
+                name=api.name,
+                route_prefix=api.endpoint,
+                is_asynchronous=api.is_async,
+                hooks=sorted(hooks),
+                warnings=[*_system_packages(archive, api), *_unread(api)],
+            ),
         )
 
 

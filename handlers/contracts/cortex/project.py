@@ -7,12 +7,13 @@ from pathlib import Path
 
 from ....configs import LoadError, cortex
 from ...planning.archive import Archive
+from . import API, RELEASE
 
 _USUAL_NAMES = ("cortex.yaml", "cortex.yml", "model-server-config.yaml", "nucleus.yaml")
 
 
 def api_of(archive: Archive) -> cortex.Api:
-    return cortex.read(yaml_file(archive), archive.options.api, archive.options.cortex.release)
+    return cortex.read(yaml_file(archive), API.of(archive), RELEASE.of(archive))
 
 
 def yaml_files(archive: Archive) -> list[Path]:

@@ -1,7 +1,6 @@
 import re
 import sys
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from ...planning.detection.contract import Contract, Conventions
 from ...planning.plan import Recipe
 from ...worker.repairs.for_transformers import unread_settings
 from ..container import entry, signatures
-from ..container.contract import container_recipe, script_recipe
+from ..container.recipes import container_recipe, script_recipe
 from ..container.variables import is_multi_model, refuse
 from . import settings
 
@@ -33,6 +32,7 @@ _REFUSED = {
 
 class HuggingFaceContract(Contract):
     name = "huggingface"
+    order = 900
     conventions = Conventions(
         markers=("config.json",),
         hub_scripts=("handler.py", "pipeline.py"),
@@ -65,33 +65,31 @@ class HuggingFaceContract(Contract):
         packages += ["safetensors"] if archive.from_hub or archive.env.get("HF_MODEL_ID") else []
         if script := _endpoint_handler(archive):
             recipe = container_recipe(archive, "huggingface.endpoint", script)
-            recipe = replace(recipe, hooks=[settings.endpoint_class(script)], worker_a_core=False)
+            recipe.report.hooks = [settings.endpoint_class(script)]
+            recipe.report.worker_per_core = False
             packages.append("orjson")
         else:
             recipe = script_recipe(archive, "huggingface.defaults")
-            recipe = replace(recipe, problems=signatures.problems(archive.located(recipe.script)))
+            recipe.report.problems += signatures.problems(archive.located(recipe.script))
         if archive.from_hub and not archive.script and not trusted:
             if recipe.script:
                 raise settings.untrusted(Path(recipe.script).name)
-            recipe = replace(recipe, requirements_file=None)  # Installing runs code too.
+            recipe.packages.requirements_file = None  # Installing runs code too.
         if recipe.script is None and not archive.env.get("HF_MODEL_ID"):
-            recipe = replace(recipe, task=settings.task(archive.root, archive.env))
+            recipe.report.task = settings.task(archive.root, archive.env)
             if _runs_on_the_servers_transformers(archive, recipe):
-                recipe = replace(recipe, problems=unread_settings(settings.config(archive.root)))
-        return replace(
-            recipe,
-            # transformers 4 would import a TensorFlow that is installed for other models, and fail.
-            variables={} if "USE_TF" in archive.env else {"USE_TORCH": "1"},
-            settings={**recipe.settings, **_pinned_download(archive)},
-            only_reads=not (recipe.script or trusted),
-            packages=packages,
-            preload=["transformers:pipeline"],
-        )
+                recipe.report.problems += unread_settings(settings.config(archive.root))
+        # transformers 4 would import a TensorFlow that is installed for other models, and fail.
+        recipe.variables = {} if "USE_TF" in archive.env else {"USE_TORCH": "1"}
+        recipe.settings |= _pinned_download(archive)
+        recipe.files.read_only = not (recipe.script or trusted)
+        recipe.packages.needed, recipe.packages.preload = packages, ["transformers:pipeline"]
+        return recipe
 
 
 def _runs_on_the_servers_transformers(archive: Archive, recipe: Recipe) -> bool:
     options = archive.options
-    has_pins = recipe.requirements_file or not isinstance(options.requirements, str)
+    has_pins = recipe.packages.requirements_file or not isinstance(options.requirements, str)
     return not (archive.image_version or options.python or has_pins)
 
 

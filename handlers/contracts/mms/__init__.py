@@ -5,7 +5,11 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any
 
+from ...planning.archive import Key
 from ...worker import imports
+
+ENVELOPE: Key[str | None] = Key("envelope", only_for="a TorchServe handler")
+RAW_BODY: Key[bool | None] = Key("raw_body")
 
 _SENDERS = ("ts.handler_utils.utils", "ts.protocol.otf_message_handler")
 

@@ -1,5 +1,4 @@
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +8,8 @@ from ...planning.detection import outline
 from ...planning.detection.contract import Contract, Conventions
 from ...planning.plan import Recipe
 from ..container import entry, variables
-from ..container.contract import FORM_PACKAGES, container_recipe
-from . import faults, manifest
+from ..container.recipes import FORM_PACKAGES, container_recipe
+from . import ENVELOPE, RAW_BODY, faults, manifest
 
 _SERVER_PACKAGES = {"ts": "torchserve", "mms": "multi-model-server"}
 _TOOLKITS_OWN = re.compile(r"(.*/)?sagemaker_\w*(inference|container|toolkit)[./]")
@@ -26,6 +25,8 @@ _REFUSED = ("asyncCommunication", "continuousBatching", "parallelType", "sequenc
 
 class MmsContract(Contract):
     name = "mms"
+    order = 500
+    keys = (ENVELOPE, RAW_BODY)
     overrides_image = True
     conventions = Conventions(markers=("MAR-INF/",), model_archives=(".mar",))
 
@@ -51,25 +52,23 @@ class MmsContract(Contract):
         if name := described.get("requirementsFile"):
             if not (file := archive.root / Path(name).name).is_file():
                 raise LoadError(f"The manifest's requirementsFile {name} is missing. Add it.")
-            recipe = replace(recipe, requirements_file=archive.portable(file))
+            recipe.packages.requirements_file = archive.portable(file)
         imported = {*outline.of(point.file).imports, point.module.partition(".")[0]}
         servers = [package for module, package in _SERVER_PACKAGES.items() if module in imported]
         own, endpoints = _settings(archive), recipe.settings
-        if archive.options.envelope or "envelope" in own:
+        if ENVELOPE.of(archive) or "envelope" in own:
             servers = list({*servers, "torchserve"})
         if not point.file:
             servers += _BUILT_IN_NEEDS.get(point.module.rpartition(".")[2], [])
         if any(_TOOLKITS_OWN.match(f"{name}.") for name in imported):
             own.setdefault("raw_body", True)  # The toolkits turn the server's decoding off.
         batch = own.get("batch", {}) | endpoints.get("batch", {})
-        return replace(
-            recipe,
-            registered_as=[str(described.get(key) or "") for key in ("modelName", "modelVersion")],
-            hooks=[f"{point.module}:{point.function or 'handle'}"],
-            settings={**own, **endpoints, "batch": batch},
-            packages=["pyyaml", *FORM_PACKAGES, *servers],
-            problems=faults.of(archive, point),
-        )
+        recipe.settings = {**own, **endpoints, "batch": batch}
+        recipe.registered_as = [str(described.get(k) or "") for k in ("modelName", "modelVersion")]
+        recipe.packages.needed = ["pyyaml", *FORM_PACKAGES, *servers]
+        recipe.report.hooks = [f"{point.module}:{point.function or 'handle'}"]
+        recipe.report.problems += faults.of(archive, point)
+        return recipe
 
 
 def _settings(archive: Archive) -> dict[str, Any]:

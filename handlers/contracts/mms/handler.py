@@ -24,7 +24,7 @@ from ..container import entry, hooks, request_data
 from ..container.context import Context, Exchange
 from ..container.process import enter_container
 from ..container.results import encoded, is_tensor
-from . import manifest, streaming
+from . import ENVELOPE, RAW_BODY, manifest, streaming
 
 
 def load(
@@ -48,7 +48,7 @@ class ServiceHandler(Handler):
     def __init__(self, archive: Archive, placement: Placement) -> None:
         # Many handlers read data[0] alone, so both servers batch only when asked to.
         size = archive.options.batch.max_size or 1
-        envelope = archive.options.envelope
+        envelope = ENVELOPE.of(archive)
         # KServe's envelopes read the first request of a batch, and drop the others.
         is_kserve = envelope in ("kserve", "kservev2")
         size = 1 if is_kserve else size
@@ -65,7 +65,7 @@ class ServiceHandler(Handler):
         self._context = Context(archive, placement, described, size)
         self._context.model_yaml_config = manifest.yaml_config(archive)
         # SageMaker's images turn the server's own decoding off.
-        self._raw = archive.options.raw_body
+        self._raw = RAW_BODY.of(archive)
         if self._raw is None:
             self._raw = bool(archive.env.get("SAGEMAKER_HANDLER"))
         self._point = point = manifest.entry_point(archive)

@@ -1,11 +1,10 @@
 import sys
-from dataclasses import replace
 
 from ....configs import LoadError
 from ...planning.archive import Archive
 from ...planning.detection.contract import Contract
 from ...planning.plan import Recipe
-from ..container.contract import container_recipe
+from ..container.recipes import container_recipe
 from ..container.variables import refuse
 from . import integrity
 
@@ -16,6 +15,7 @@ _SDK = ("sagemaker", "sagemaker-core", "sagemaker-mlops", "sagemaker-serve", "sa
 
 class ModelBuilderContract(Contract):
     name = "model-builder"
+    order = 400
     overrides_image = True
 
     def detect(self, archive: Archive) -> str | None:
@@ -31,27 +31,21 @@ class ModelBuilderContract(Contract):
         _require_a_model(archive, content)
         # Its inference.py is the SDK's, and only unpickles serve.pkl.
         recipe = container_recipe(archive, "model_builder.handler", script=None)
-        recipe = replace(
-            recipe, replaced_packages=[*recipe.replaced_packages, *_SDK], packages=["cloudpickle"]
-        )
+        recipe.packages.needed = ["cloudpickle"]
+        recipe.packages.replaced += _SDK
         built, chosen = integrity.built_on(archive), archive.options.python
         if not built or "/" in (chosen or ""):  # The worker compares an interpreter's version.
             return recipe
-        running, has_bytecode = (
-            integrity.minor(chosen or sys.version),
-            integrity.holds_bytecode(content),
-        )
-        if built != running and not has_bytecode:
+        running = integrity.minor(chosen or sys.version)
+        if integrity.holds_bytecode(content):
+            if built != running and (chosen or int(built.partition(".")[2]) < 8):
+                raise integrity.other_bytecode(built, running)
+            # Also if it is the server's, so that no library takes the model to another Python.
+            recipe.settings["python"] = built
+        elif built != running:
             warning = f"The archive was built on Python {built}, and runs on Python {running}."
-            return replace(recipe, warnings=[warning])
-        if built != running and (chosen or int(built.partition(".")[2]) < 8):
-            raise integrity.other_bytecode(built, running)
-        # Also if it is the server's, so that no library takes the model to another Python.
-        return (
-            replace(recipe, settings={**recipe.settings, "python": built})
-            if has_bytecode
-            else recipe
-        )
+            recipe.report.warnings.append(warning)
+        return recipe
 
 
 def _require_a_model(archive: Archive, content: bytes) -> None:

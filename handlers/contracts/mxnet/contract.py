@@ -1,17 +1,16 @@
-from dataclasses import replace
-
 from ...planning.archive import Archive
 from ...planning.detection import outline
 from ...planning.detection.contract import Contract
 from ...planning.plan import Recipe
 from ..container import entry, offered, signatures
-from ..container.contract import script_recipe
+from ..container.recipes import script_recipe
 from . import PACKAGE
 from .checkpoint import require_checkpoint
 
 
 class MxnetContract(Contract):
     name = "mxnet"
+    order = 800
 
     def detect(self, archive: Archive) -> str | None:
         if archive.from_hub:
@@ -28,12 +27,11 @@ class MxnetContract(Contract):
             require_checkpoint(archive)
         lacking = offered.problems(script, PACKAGE, ["utils"])
         pools = ("CPU_WORKER", "CPU_PRIORITY", "KVSTORE_REDUCTION")
-        return replace(
-            script_recipe(archive, "mxnet.handler"),
-            problems=[*lacking, *signatures.problems(script)],
-            variables={f"MXNET_{pool}_NTHREADS": "1" for pool in pools},
-            packages=["mxnet==1.9.1"],
-        )
+        recipe = script_recipe(archive, "mxnet.handler")
+        recipe.variables = {f"MXNET_{pool}_NTHREADS": "1" for pool in pools}
+        recipe.packages.needed = ["mxnet==1.9.1"]
+        recipe.report.problems += [*lacking, *signatures.problems(script)]
+        return recipe
 
 
 CONTRACT = MxnetContract()

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from ...planning.archive import Key
 from ...worker import imports
+
+RAW_BODY: Key[bool | None] = Key("raw_body")
 
 
 def prepare_imports() -> None:

@@ -1,4 +1,3 @@
-from dataclasses import replace
 from pathlib import Path
 
 from ....configs import LoadError
@@ -7,8 +6,8 @@ from ...planning.detection import outline
 from ...planning.detection.contract import Contract
 from ...planning.plan import Recipe
 from ..container import entry
-from ..container.contract import FORM_PACKAGES, container_recipe
-from . import artifact
+from ..container.recipes import FORM_PACKAGES, container_recipe
+from . import RAW_BODY, artifact
 from .artifact import HOOKS
 
 _LATER_IMAGES = {"neomx", "neopytorch", "neotensorflow"}
@@ -16,6 +15,8 @@ _LATER_IMAGES = {"neomx", "neopytorch", "neotensorflow"}
 
 class NeoContract(Contract):
     name = "neo"
+    order = 600
+    keys = (RAW_BODY,)
     overrides_image = True
 
     def detect(self, archive: Archive) -> str | None:
@@ -48,12 +49,10 @@ class NeoContract(Contract):
         if missing := [hook for hook in HOOKS if script and not outline.may_define(script, hook)]:
             raise LoadError(f"The script must define {' and '.join(missing)}.")
         recipe = container_recipe(archive, "neo.handlers", script)
-        return replace(
-            recipe,
-            hooks=[hook for hook in HOOKS if hook in shown.names],
-            replaced_packages=[*recipe.replaced_packages, "dlr"],
-            packages=["dlr==1.6.0", "pillow", *FORM_PACKAGES],
-        )
+        recipe.packages.needed = ["dlr==1.6.0", "pillow", *FORM_PACKAGES]
+        recipe.packages.replaced.append("dlr")
+        recipe.report.hooks = [hook for hook in HOOKS if hook in shown.names]
+        return recipe
 
 
 def _script(archive: Archive) -> Path | None:

@@ -21,7 +21,7 @@ from ...worker import usercode
 from ...worker.placement import Placement
 from ..container import hooks, request_data
 from ..container.process import enter_container
-from . import artifact
+from . import RAW_BODY, artifact
 from .artifact import HOOKS
 from .runtime import CompiledModel
 
@@ -90,7 +90,7 @@ class ScriptedModel(_NeoHandler):
             "neo_preprocess", script.neo_preprocess, _ALWAYS_THE_MODELS
         )
         self._postprocess = script.neo_postprocess
-        self._raw = bool(archive.options.raw_body)
+        self._raw = bool(RAW_BODY.of(archive))
 
     def _answer(self, request: Request) -> Response:
         fields = request_data.parts(request)

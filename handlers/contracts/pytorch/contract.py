@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 from ....configs import LoadError
 from ...planning.archive import Archive
 from ...planning.detection import outline
@@ -12,6 +10,7 @@ from .files import saved_model
 
 class PyTorchContract(Contract):
     name = "pytorch"
+    order = 1000
 
     def detect(self, archive: Archive) -> str | None:
         script = entry.peek(archive)
@@ -30,7 +29,7 @@ class PyTorchContract(Contract):
                 saved_model(archive.root)
         except LoadError as error:
             problems.append(str(error))
-        return replace(family_recipe(archive, "pytorch.defaults", problems), packages=["torch"])
+        return family_recipe(archive, "pytorch.defaults", ["torch"], problems)
 
 
 CONTRACT = PyTorchContract()

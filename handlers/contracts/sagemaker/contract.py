@@ -1,6 +1,5 @@
 import ast
 from collections.abc import Iterator
-from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -9,7 +8,7 @@ from ...planning.detection import outline
 from ...planning.detection.contract import Contract
 from ...planning.plan import Recipe
 from ..container import entry, guess, signatures
-from ..container.contract import CONVENTIONS, script_recipe
+from ..container.recipes import CONVENTIONS, script_recipe
 
 # The stand-ins that planning can look into, since they import no model library.
 _STAND_INS = {
@@ -21,6 +20,7 @@ _STAND_INS = {
 
 class GenericContract(Contract):
     name = "sagemaker"
+    order = 1300
     conventions = CONVENTIONS
 
     def detect(self, archive: Archive) -> str | None:
@@ -30,17 +30,19 @@ class GenericContract(Contract):
     def recipe(self, archive: Archive) -> Recipe:
         predicts = ["predict_fn", "transform_fn", "predict_batch_fn"]
         problems = entry.lacking(archive, "generic", ["model_fn"], predicts)
-        return family_recipe(archive, "sagemaker.handler", problems)
+        return family_recipe(archive, "sagemaker.handler", [], problems)
 
 
-def family_recipe(archive: Archive, loader: str, problems: list[str]) -> Recipe:
+def family_recipe(archive: Archive, loader: str, needed: list[str], problems: list[str]) -> Recipe:
     """For the three families whose default input_fn gives an array or a tensor."""
     recipe = script_recipe(archive, loader)
     script = archive.located(recipe.script)
     if guess.is_guess(archive):
         guess.refuse_array_or_tensor(script)
-    problems = [*problems, *signatures.problems(script), *_lacking_imports(archive, script)]
-    return replace(recipe, problems=[*recipe.problems, *problems])
+    recipe.packages.needed = needed
+    recipe.report.problems += [*problems, *signatures.problems(script)]
+    recipe.report.problems += _lacking_imports(archive, script)
+    return recipe
 
 
 def _lacking_imports(archive: Archive, script: Path | None) -> Iterator[str]:

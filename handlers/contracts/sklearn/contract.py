@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 from ...planning.archive import Archive
 from ...planning.detection import outline
 from ...planning.detection.contract import Contract
@@ -12,6 +10,7 @@ _SIGNS = {"flask", "joblib", "sagemaker_containers", "sagemaker_sklearn_containe
 
 class SklearnContract(Contract):
     name = "sklearn"
+    order = 1200
 
     def detect(self, archive: Archive) -> str | None:
         script = entry.peek(archive)
@@ -28,8 +27,7 @@ class SklearnContract(Contract):
 
     def recipe(self, archive: Archive) -> Recipe:
         problems = entry.lacking(archive, "scikit-learn", ["model_fn"])
-        recipe = family_recipe(archive, "sklearn.defaults", problems)
-        return replace(recipe, packages=["scikit-learn"])
+        return family_recipe(archive, "sklearn.defaults", ["scikit-learn"], problems)
 
 
 CONTRACT = SklearnContract()

@@ -1,6 +1,5 @@
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from ...planning.detection.contract import Contract, Conventions
 from ...planning.plan import Recipe
 from ...runtimes import TENSORFLOW_PACKAGES, custom_ops
 from ..container import entry, variables
-from ..container.contract import container_recipe
+from ..container.recipes import container_recipe
 from . import bundles
 
 _HOOKS = ("handler", "input_handler", "output_handler")
@@ -26,6 +25,7 @@ def _fetch_settings(env: Mapping[str, str]) -> dict[str, Any]:
 
 class TensorFlowContract(Contract):
     name = "tensorflow"
+    order = 700
     conventions = Conventions(
         public_variables=(bundles.DEFAULT_VARIABLE, *_UNIVERSAL), fetch_settings=_fetch_settings
     )
@@ -56,17 +56,15 @@ class TensorFlowContract(Contract):
         code = archive.script if _shares_code(archive) else script and script.parent
         recipe = container_recipe(archive, "tensorflow.handler", script)
         if code and (code / "requirements.txt").is_file():
-            recipe = replace(recipe, requirements_file=archive.portable(code / "requirements.txt"))
+            recipe.packages.requirements_file = archive.portable(code / "requirements.txt")
         if ((code or archive.root / "code") / "lib").is_dir():
-            recipe = replace(recipe, requirements_file=None)
-        return replace(
-            recipe,
-            hooks=[hook for hook in _HOOKS if hook in outline.of(script).names],
-            settings={**recipe.settings, **_settings(archive)},
-            worker_a_core=False,
-            packages=[*TENSORFLOW_PACKAGES, "requests", *sorted(ops)],
-            warnings=[bundles.no_default(list(models))] if is_ambiguous else [],
-        )
+            recipe.packages.requirements_file = None
+        recipe.settings |= _settings(archive)
+        recipe.packages.needed = [*TENSORFLOW_PACKAGES, "requests", *sorted(ops)]
+        recipe.report.hooks = [hook for hook in _HOOKS if hook in outline.of(script).names]
+        recipe.report.worker_per_core = False
+        recipe.report.warnings = [bundles.no_default(list(models))] if is_ambiguous else []
+        return recipe
 
 
 def _shares_code(archive: Archive) -> bool:

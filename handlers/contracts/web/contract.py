@@ -1,6 +1,5 @@
 import ast
 import re
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -10,7 +9,8 @@ from ...planning.detection import outline
 from ...planning.detection.contract import Contract
 from ...planning.plan import Recipe
 from ..container import entry, own
-from ..container.contract import own_container_recipe
+from ..container.recipes import own_container_recipe
+from . import APP
 from .module import locate
 
 _FRAMEWORKS = ("Flask", "FastAPI", "Starlette", "Quart")
@@ -20,10 +20,12 @@ _MAX_FILES = 200
 
 class WebContract(Contract):
     name = "web"
+    order = 200
+    keys = (APP,)
     overrides_image = True
 
     def detect(self, archive: Archive) -> str | None:
-        return "`app` is set" if archive.options.app else None
+        return "`app` is set" if APP.of(archive) else None
 
     def advice(self, archive: Archive) -> str | None:
         folders = own.code_folders(archive)
@@ -52,15 +54,19 @@ class WebContract(Contract):
         return None
 
     def recipe(self, archive: Archive) -> Recipe:
-        if not (app := archive.options.app):
+        if not (app := APP.of(archive)):
             raise ConfigError("The contract web needs `app`, such as predictor:app.")
         code, script = locate(archive)
-        recipe = replace(own_container_recipe(archive, "web.handler", code, script), hooks=[app])
+        recipe = own_container_recipe(archive, "web.handler", code, script)
+        recipe.report.hooks = [app]
         if script:
-            return replace(recipe, problems=_problems(script, app))
-        module = app.partition(":")[0]
-        doubt = f"The model's files have no module {module}, so it must be an installed package."
-        return replace(recipe, warnings=[f"{doubt} Code that is elsewhere goes in `script`."])
+            recipe.report.problems += _problems(script, app)
+        else:
+            recipe.report.warnings.append(
+                f"The model's files have no module {app.partition(':')[0]}, so it must be an "
+                "installed package. Code that is elsewhere goes in `script`."
+            )
+        return recipe
 
 
 def _applications(path: Path) -> list[tuple[str, str]]:

@@ -20,6 +20,7 @@ from ...planning.archive import Archive
 from ...worker import usercode
 from ...worker.placement import Placement
 from ..container.process import enter_container
+from . import APP
 from .asgi import Asgi
 from .module import locate
 from .wsgi import Wsgi
@@ -36,7 +37,7 @@ def load(
     usercode.lead_import_path(code)
     os.chdir(code)
     asyncio.set_event_loop(loop := asyncio.new_event_loop())
-    address = str(archive.options.app)
+    address = str(APP.of(archive))
     try:
         app = _imported(address, script)
     except RuntimeError as error:

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from ...planning.archive import Archive
 from ..container import own
+from . import APP
 
 
 def locate(archive: Archive) -> tuple[Path, Path | None]:
     """The folder that it is imported from, and its file, unless it is an installed package."""
-    stem = str(archive.options.app).partition(":")[0].replace(".", "/")
+    stem = str(APP.of(archive)).partition(":")[0].replace(".", "/")
     folders = own.code_folders(archive)
     for folder in folders:
         for file in (folder / f"{stem}.py", folder / stem / "__init__.py"):

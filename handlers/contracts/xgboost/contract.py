@@ -1,5 +1,4 @@
 import re
-from dataclasses import replace
 
 from ....configs import ConfigError, LoadError
 from ...planning.archive import Archive
@@ -7,14 +6,13 @@ from ...planning.detection import outline
 from ...planning.detection.contract import Contract
 from ...planning.plan import Recipe
 from ..container import entry, offered, signatures, variables
-from ..container.contract import container_recipe, script_recipe
+from ..container.recipes import container_recipe, script_recipe
 from . import PACKAGE, TRAINING_MODULES, files, release
-
-_PACKAGES = ["xgboost", "scipy", "protobuf"]
 
 
 class XgboostContract(Contract):
     name = "xgboost"
+    order = 1100
 
     def detect(self, archive: Archive) -> str | None:
         script, saved = entry.peek(archive), files.boosters(archive)
@@ -43,7 +41,7 @@ class XgboostContract(Contract):
         if script:
             lacking = offered.problems(script, PACKAGE, ("constants", "encoder", *TRAINING_MODULES))
             recipe = script_recipe(archive, "xgboost.scripts")
-            recipe = replace(recipe, problems=[*lacking, *signatures.problems(script)])
+            recipe.report.problems += [*lacking, *signatures.problems(script)]
             if not outline.may_define(script, "model_fn"):
                 raise LoadError(
                     f"{script.name} must define model_fn. To serve the model without it, as the "
@@ -51,13 +49,12 @@ class XgboostContract(Contract):
                 )
         else:
             recipe = _algorithm_recipe(archive)
-        if not recipe.requirements_file:  # It may name another xgboost.
-            unreadable = release.unreadable(archive, by_script=bool(script))
-            recipe = replace(recipe, problems=[*recipe.problems, *unreadable])
-        settings = dict(recipe.settings)
+        if not recipe.packages.requirements_file:  # It may name another xgboost.
+            recipe.report.problems += release.unreadable(archive, by_script=bool(script))
         if limit := variables.whole_number(archive.env, "MAX_CONTENT_LENGTH"):
-            settings["max_body_mb"] = limit / 1e6
-        return replace(recipe, packages=_PACKAGES, settings=settings)
+            recipe.settings["max_body_mb"] = limit / 1e6
+        recipe.packages.needed = ["xgboost", "scipy", "protobuf"]
+        return recipe
 
 
 def _runs_a_script(archive: Archive) -> bool:
@@ -85,7 +82,9 @@ def _algorithm_recipe(archive: Archive) -> Recipe:
     except LoadError as error:
         raise LoadError(" ".join([*unused, str(error)])) from None
     recipe = container_recipe(archive, "xgboost.algorithm", None)
-    return replace(recipe, requirements_file=None, preload=["xgboost"], warnings=warnings)
+    recipe.packages.requirements_file, recipe.packages.preload = None, ["xgboost"]
+    recipe.report.warnings = warnings
+    return recipe
 
 
 def _doubts(archive: Archive) -> list[str]:

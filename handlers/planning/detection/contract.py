@@ -6,22 +6,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..archive import Archive
+from ..archive import Archive, Key
 from ..plan import Recipe
 
 
 @dataclass(frozen=True)
 class Conventions:
-    """What holds before an archive is at hand, and so before its contract is known."""
+    """What planning must know of a contract before it has fetched an archive."""
 
     # Files, or folders with a closing slash, that mark the folder around them as a model.
     markers: tuple[str, ...] = ()
     project_files: tuple[str, ...] = ()  # endings of files that `source` may name for their folder
     model_archives: tuple[str, ...] = ()  # endings of archives that are surely models
-    other_archives: tuple[str, ...] = ()  # names of those that lie beside models, and are none
-    # The end of an archive's address, and in its place that of a script that may lie there.
+    other_archives: tuple[str, ...] = ()  # names of archives that lie beside models but are not
+    # Pairs of endings: an archive's address, and the address where its script may be.
     code_beside: tuple[tuple[str, str], ...] = ()
-    ignore_files: tuple[str, ...] = ()  # name, as a .gitignore does, what is no part of the model
+    ignore_files: tuple[str, ...] = ()  # files that exclude others, in the syntax of .gitignore
     hub_scripts: tuple[str, ...] = ()  # code in a Hub repository, which may read any of its files
     # Settings that rehost reads and that are never secret. Configs and errors show their values.
     public_variables: tuple[str, ...] = ()
@@ -35,6 +35,8 @@ class Conventions:
 
 class Contract(ABC):
     name: str
+    order: int  # an archive is tried against the contracts from the lowest number up
+    keys: tuple[Key[Any], ...] = ()
     conventions = Conventions()
     overrides_image = False  # whether what `detect` finds holds in any image
 

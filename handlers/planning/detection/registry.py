@@ -3,44 +3,30 @@
 from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from ....configs import ConfigError, LoadError
 from ....configs.errors import suggest
 from ....sources import layout
-from ..archive import Archive
+from ..archive import Archive, Key
 from .contract import Contract, Conventions
-
-# Each has a module `contract` with a `CONTRACT`.
-_SUBPACKAGES = (
-    "command",
-    "web",
-    "cortex",
-    "model_builder",
-    "mms",
-    "neo",
-    "tensorflow",
-    "mxnet",
-    "huggingface",
-    "pytorch",
-    "xgboost",
-    "sklearn",
-    "sagemaker",
-)
 
 
 @cache
 def contracts() -> dict[str, Contract]:
+    """The `CONTRACT` of every subpackage of `contracts` that has a module `contract`."""
+    package = import_module("...contracts", __package__)
     found = [
-        import_module(f"...contracts.{name}.contract", __package__).CONTRACT
-        for name in _SUBPACKAGES
+        import_module(f"{package.__name__}.{path.parent.name}.contract").CONTRACT
+        for path in sorted(Path(package.__path__[0]).glob("*/contract.py"))
     ]
-    return {contract.name: contract for contract in found}
+    return {each.name: each for each in sorted(found, key=lambda each: each.order)}
 
 
 @cache
 def conventions() -> Conventions:
-    """Those of all contracts together."""
+    """The conventions of all contracts together."""
     each = [contract.conventions for contract in contracts().values()]
 
     def fetch_settings(env: Mapping[str, str]) -> dict[str, Any]:
@@ -76,8 +62,18 @@ def fallback(archive: Archive) -> tuple[Contract, str] | None:
     return None
 
 
+def refuse_others_keys(contract: Contract, archive: Archive) -> None:
+    for key in _keys_in_use(archive):
+        if key.only_for and key not in contract.keys:
+            raise ConfigError(f"args.{key.name} is for {key.only_for}, not for {contract.name}.")
+
+
+def _keys_in_use(archive: Archive) -> list[Key[Any]]:
+    return [key for each in contracts().values() for key in each.keys if key.of(archive)]
+
+
 def advice(archive: Archive) -> str | None:
-    if archive.options.app or archive.options.command or archive.from_hub:
+    if archive.from_hub or any(key.names_server for key in _keys_in_use(archive)):
         return None
     # The later contracts are the simpler ways to run a model.
     return next(

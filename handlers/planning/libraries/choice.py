@@ -70,19 +70,19 @@ def requirement_lines(args: ModelArgs, archive: Archive, recipe: Recipe) -> list
     fixed_paths = {fixed: place for fixed, place in places.items() if place}
     given = [args.requirements] if isinstance(args.requirements, str) else args.requirements
     lines = [line for line in given if line not in ("auto", "skip")]
-    if "auto" in given and (path := archive.located(recipe.requirements_file)):
+    if "auto" in given and (path := archive.located(recipe.packages.requirements_file)):
         if archive.origin and path.is_relative_to(archive.root) and b"../" in path.read_bytes():
             path = archive.origin / path.relative_to(archive.root)  # It names files outside.
         replaced = requirements.named(lines)
         own = requirements.read(path, fixed_paths)
         lines += [line for line in own if not requirements.named([line]) & replaced]
-    if "auto" in given and recipe.project:
-        lines.append(str(archive.located(recipe.project)))
+    if "auto" in given and recipe.packages.project:
+        lines.append(str(archive.located(recipe.packages.project)))
     return requirements.with_variables(lines, archive.env, archive.root, fixed_paths)
 
 
 def _of_image(image: Image, recipe: Recipe, script: Path | None) -> Libraries:
-    needed = requirements.named(recipe.packages) & image.libraries.keys()
+    needed = requirements.named(recipe.packages.needed) & image.libraries.keys()
     is_bare = image.is_lean and not recipe.script and recipe.loader.startswith(f"{image.contract}.")
     if is_bare and not needed:
         return Libraries(f"a model without a script takes nothing from {image.name}")

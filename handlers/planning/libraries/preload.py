@@ -27,8 +27,8 @@ def libraries(
     recipe: Recipe, archive: Archive, pickled: Sequence[str], workers: int | str
 ) -> list[str]:
     script = archive.located(recipe.script)
-    found = _opening_imports(script, archive) if script else list(recipe.preload)
-    used = {*outline.of(script).imports, *recipe.packages}
+    found = _opening_imports(script, archive) if script else list(recipe.packages.preload)
+    used = {*outline.of(script).imports, *recipe.packages.needed}
     # With no script, one worker fills the cores, and `auto` seldom adds another.
     if (workers == 1 or (workers == "auto" and not script)) and used & _COSTLY_TO_FORK:
         return []

@@ -69,7 +69,10 @@ def test_every_pin_of_the_project_applies(tmp_path):
     cortex.project(tmp_path, [cortex.predictor(dependencies={"pip": "deps/pip.txt"})], files)
     model = planned(tmp_path)
     assert model.args.requirements == "auto"
-    assert model.archive.located(model.plan.recipe.requirements_file).read_text() == "pandas==2.2.3"
+    assert (
+        model.archive.located(model.plan.recipe.packages.requirements_file).read_text()
+        == "pandas==2.2.3"
+    )
 
 
 @pytest.mark.parametrize(
@@ -225,7 +228,7 @@ def test_the_process_is_as_the_container_was(serve, tmp_path):
         env={"B": "args"},
     )
     assert model("1").json == [1, "dot", "args", "mine", False]
-    assert planned(tmp_path).plan.recipe.warnings == [
+    assert planned(tmp_path).plan.recipe.report.warnings == [
         "These keys have no meaning here: predictor.shm_size."
     ]
 

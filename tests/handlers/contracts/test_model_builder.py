@@ -88,7 +88,7 @@ def test_a_pickle_with_bytecode_runs_on_its_own_python_or_not_at_all(copy):
         return partial(local.planned, folder, env=env)
 
     plain = built_on("3.8.10", "sklearn")()
-    assert (plain.args.python, "built on Python 3.8" in plain.plan.recipe.warnings[0]) == (
+    assert (plain.args.python, "built on Python 3.8" in plain.plan.recipe.report.warnings[0]) == (
         None,
         True,
     )

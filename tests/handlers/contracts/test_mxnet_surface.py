@@ -42,7 +42,10 @@ def test_every_member_works_or_is_refused_by_name(load, folder):
     for module in INTERNAL:
         assert f"named '{PACKAGE}.{module}'" in model(f"__import__('{PACKAGE}.{module}')").text
     write(folder, {"code/inference.py": f"from {PACKAGE} import utils, {', '.join(INTERNAL)}"})
-    assert sorted(each.split(".")[1] for each in planned(folder).plan.recipe.problems) == INTERNAL
+    assert (
+        sorted(each.split(".")[1] for each in planned(folder).plan.recipe.report.problems)
+        == INTERNAL
+    )
 
 
 def test_every_variable(load, folder):

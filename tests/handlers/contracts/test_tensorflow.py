@@ -383,10 +383,10 @@ def test_the_servers_built_in_operations_bring_their_package(tmp_path, op, packa
     graph = saved.meta_graphs.add().graph_def
     graph.node.add(name=op, op="Identity", input=[op])
     write(tmp_path, {"named/1/saved_model.pb": saved.SerializeToString()})
-    assert package not in planned(tmp_path / "named").plan.recipe.packages
+    assert package not in planned(tmp_path / "named").plan.recipe.packages.needed
     graph.library.function.add().node_def.add(name="a", op=op)
     write(tmp_path, {"used/1/saved_model.pb": saved.SerializeToString()})
-    assert package in planned(tmp_path / "used").plan.recipe.packages
+    assert package in planned(tmp_path / "used").plan.recipe.packages.needed
     with pytest.raises(LoadError, match=f"operations of {package}.*`requirements`"):
         SavedModel(tmp_path / "used/1")
 
@@ -413,7 +413,10 @@ def test_an_archives_own_script_comes_before_the_universal_one(load, saved, s3, 
         # The archive has been chosen, so the container passed over a model's name.
         words = model({"instances": [1]}, headers=asking("tfs-model-name=other")).text.split()
         assert (words[0], words[3]) == (who, "[2.0")
-        assert planned(tmp_path, env=env).plan.recipe.requirements_file == "script/requirements.txt"
+        assert (
+            planned(tmp_path, env=env).plan.recipe.packages.requirements_file
+            == "script/requirements.txt"
+        )
 
 
 def test_hooks_under_a_tensorflow_image_get_a_way_out_that_works(load):

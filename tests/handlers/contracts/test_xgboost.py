@@ -399,8 +399,8 @@ def test_planning_tells_which_files_an_images_xgboost_cannot_read(tmp_path):
         (GOLDEN / "models/binary-pickle-1.2", "3.0-5", "3.2-0"),
         (INPUTS / "xgb_protocol0", "0.90-2", "1.7-1"),
     ]:
-        assert not planned(source, image=f"sagemaker-xgboost:{good}").plan.recipe.problems
-        (problem,) = planned(source, image=f"sagemaker-xgboost:{bad}").plan.recipe.problems
+        assert not planned(source, image=f"sagemaker-xgboost:{good}").plan.recipe.report.problems
+        (problem,) = planned(source, image=f"sagemaker-xgboost:{bad}").plan.recipe.report.problems
         assert f"image {bad} cannot read" in problem
 
 

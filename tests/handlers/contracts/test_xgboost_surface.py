@@ -132,7 +132,7 @@ def test_every_other_member_is_refused_by_name(evaluate):
 
 def test_planning_names_an_import_that_will_fail(tmp_path):
     code = f"from {PACKAGE} import {', '.join([*TRAINING, *INTERNAL])}\ndef model_fn(d): pass"
-    problems = planned(write(tmp_path, {"inference.py": code})).plan.recipe.problems
+    problems = planned(write(tmp_path, {"inference.py": code})).plan.recipe.report.problems
     assert sorted(each.split(".")[1] for each in problems) == INTERNAL
 
 

@@ -167,7 +167,7 @@ def test_a_setting_that_transformers_5_ignores_is_refused(load, tmp_path, settin
     folder = tiny.encoder(tmp_path, "bert", "AutoModelForSequenceClassification")
     edited(folder / "config.json", **setting)
     message = f"config.json sets {min(setting)}, which transformers 5 ignores. Set `image`"
-    assert message in local.planned(folder).plan.recipe.problems[0]
+    assert message in local.planned(folder).plan.recipe.report.problems[0]
     with pytest.raises(LoadError, match=message):
         load(folder)
 

@@ -1,12 +1,11 @@
 """The part of a recipe that all the SageMaker families have in common."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from ...planning.archive import MODEL, SCRIPT, Archive
 from ...planning.detection import outline
 from ...planning.detection.contract import Conventions
-from ...planning.plan import Recipe
+from ...planning.plan import Packages, Recipe, Report
 from . import entry, variables
 
 CONVENTIONS = Conventions(
@@ -48,14 +47,14 @@ def container_recipe(archive: Archive, loader: str, script: Path | None) -> Reci
     fixed_paths = {entry.MODEL_DIR: f"{MODEL}/."}
     if archive.script:
         fixed_paths[entry.CODE_DIR] = f"{SCRIPT}/."
+    requirements = archive.portable(_requirements_file(archive, script))
     return Recipe(
         loader=loader,
         fixed_paths=fixed_paths,
         script=archive.portable(script),
         settings=variables.settings(archive.env),
-        worker_a_core=not variables.is_multi_model(archive.env),
-        requirements_file=archive.portable(_requirements_file(archive, script)),
-        replaced_packages=_TOOLKITS,
+        packages=Packages(requirements_file=requirements, replaced=[*_TOOLKITS]),
+        report=Report(worker_per_core=not variables.is_multi_model(archive.env)),
     )
 
 
@@ -66,12 +65,12 @@ def script_recipe(archive: Archive, loader: str) -> Recipe:
     shown = outline.of(script)
     if script:
         entry.check_combination(shown.functions, script.name)
-    hooks = [hook for hook in entry.HOOKS if hook in shown.names]
-    states = "execution_parameters_fn" in shown.names
-    recipe = replace(container_recipe(archive, loader, script), hooks=hooks)
+    recipe = container_recipe(archive, loader, script)
+    recipe.report.hooks = [hook for hook in entry.HOOKS if hook in shown.names]
+    recipe.has_execution_parameters = "execution_parameters_fn" in shown.names
     if script and loader.startswith(_INSTALL_THE_CODE) and (script.parent / "setup.py").is_file():
-        recipe = replace(recipe, project=archive.portable(script.parent))
-    return replace(recipe, states_parameters=states)
+        recipe.packages.project = archive.portable(script.parent)
+    return recipe
 
 
 def own_container_recipe(archive: Archive, loader: str, code: Path, script: Path | None) -> Recipe:
@@ -79,12 +78,11 @@ def own_container_recipe(archive: Archive, loader: str, code: Path, script: Path
     recipe = container_recipe(archive, loader, script)
     place = str(archive.portable(code))
     # Such code often joins "/opt/ml/" and "model", which is its name in a worker's folder too.
-    fixed_paths = {"/opt/ml": f"{MODEL}/..", entry.CODE_DIR: place, "/opt/program": place}
+    recipe.fixed_paths |= {"/opt/ml": f"{MODEL}/..", entry.CODE_DIR: place, "/opt/program": place}
+    recipe.has_execution_parameters = True
     if (code / "requirements.txt").is_file():
-        recipe = replace(recipe, requirements_file=f"{place}/requirements.txt")
-    return replace(
-        recipe, fixed_paths={**recipe.fixed_paths, **fixed_paths}, states_parameters=True
-    )
+        recipe.packages.requirements_file = f"{place}/requirements.txt"
+    return recipe
 
 
 def _requirements_file(archive: Archive, script: Path | None) -> Path | None:
