@@ -6,11 +6,19 @@ import time
 from typing import Any, Protocol
 
 from ...handlers.errors import Busy
-from ...handlers.worker.protocol import Cancel, Message, Submit, Taken
-from ..requests.pending import PendingRequest
-from . import messages
+from ...handlers.worker.protocol import (
+    Begun,
+    Cancel,
+    Chunk,
+    Message,
+    Responded,
+    StreamEnded,
+    Submit,
+    Taken,
+)
+from ..requests.pending import Delayed, Part, PendingRequest
 from .connection import SILENT_AFTER, Connection
-from .messages import Address, Answer, Draining, Load, Question
+from .messages import Address, Answer, Draining, Failed, Load, Question
 
 # After a refusal the replica is sent more only as it answers, for this long.
 _FULL_S = 0.1
@@ -30,7 +38,7 @@ class Link(Connection):
         super().__init__()
         self._owner = owner
         self._numbers = itertools.count()
-        self._calls: dict[int, PendingRequest] = {}
+        self._requests: dict[int, PendingRequest] = {}
         self._questions: dict[int, asyncio.Future[Any]] = {}
         self._greeted = asyncio.Event()
         self._others = 0
@@ -41,7 +49,7 @@ class Link(Connection):
 
     @property
     def load(self) -> int:
-        return len(self._calls) + self._others
+        return len(self._requests) + self._others
 
     @property
     def is_open(self) -> bool:
@@ -49,7 +57,7 @@ class Link(Connection):
 
     @property
     def is_full(self) -> bool:
-        return len(self._calls) >= self._full_at and time.monotonic() < self._full_until
+        return len(self._requests) >= self._full_at and time.monotonic() < self._full_until
 
     async def connect(self, address: Address) -> None:
         """Raises `OSError`. No request goes out before a replica has accepted the secret."""
@@ -74,26 +82,17 @@ class Link(Connection):
         """The replica let a deadline pass, so it counts as silent until it is heard from."""
         self._unanswered_beats = max(self._unanswered_beats, SILENT_AFTER)
 
-    def submit(self, pending: PendingRequest) -> int:
-        number, request = next(self._numbers), pending.request
-        self._calls[number], self.used_at = pending, time.monotonic()
-        pending.on_taken = lambda weight: self.send(Taken(number, weight))
-        self.send(
-            Submit(
-                number,
-                request.id,
-                request.method,
-                request.path,
-                request.query,
-                request.headers,
-                request.body,
-            )
-        )
-        return number
+    def submit(self, pending: PendingRequest) -> None:
+        pending.sent_to, pending.number = self, next(self._numbers)
+        self._requests[pending.number], self.used_at = pending, time.monotonic()
+        self.send(Submit.of(pending.number, pending.request))
 
-    def forget(self, number: int, cancel: bool) -> None:
-        if self._calls.pop(number, None) and cancel:
-            self.send(Cancel(number))
+    def acknowledge(self, pending: PendingRequest, weight: int) -> None:
+        self.send(Taken(pending.number, weight))
+
+    def release(self, pending: PendingRequest, answered: bool) -> None:
+        if self._requests.pop(pending.number, None) and not answered:
+            self.send(Cancel(pending.number))
         self._close_if_done()
 
     async def ask(self, topic: str, *arguments: Any) -> Any:
@@ -124,28 +123,30 @@ class Link(Connection):
                 answer = self._questions.get(message.call)
                 if answer and not answer.done():
                     answer.set_result(message.value)
-            case _:
-                self._pass_on(getattr(message, "call", -1), message)
+            case Failed():
+                self._pass_on(message.call, message.as_error())
+            case Begun() | Delayed() | Responded() | Chunk() | StreamEnded():
+                self._pass_on(message.call, message)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         for answer in self._questions.values():
             if not answer.done():
                 answer.set_result(None)
-        calls, self._calls = self._calls, {}
+        calls, self._requests = self._requests, {}
         self._owner.on_lost(list(calls.values()))
 
-    def _pass_on(self, number: int, message: Message) -> None:
-        if pending := self._calls.get(number):
-            part = messages.to_outcome(message)
-            if isinstance(part, Busy):
-                self.forget(number, cancel=False)
-                self.refusal = part.message
-                self._full_at, self._full_until = len(self._calls), time.monotonic() + _FULL_S
-                self._owner.on_refused(pending, part)
-            else:
-                pending.put(part)
+    def _pass_on(self, number: int, part: Part) -> None:
+        if not (pending := self._requests.get(number)):
+            return
+        if isinstance(part, Busy):
+            self.release(pending, answered=True)
+            self.refusal = part.message
+            self._full_at, self._full_until = len(self._requests), time.monotonic() + _FULL_S
+            self._owner.on_refused(pending, part)
+        else:
+            pending.put(part)
 
     def _close_if_done(self) -> None:
-        if self._is_retired and not self._calls:
+        if self._is_retired and not self._requests:
             self.close()

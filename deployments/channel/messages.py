@@ -1,12 +1,11 @@
-"""What the channel adds to the workers' messages, and how a response's parts travel on it."""
+"""What the channel adds to the workers' messages, which carry a request and its reply here too."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
-from ...handlers import RequestError, Response
+from ...handlers import RequestError
 from ...handlers.errors import Busy, ModelNotFound, NotReady, TimedOut, Unavailable
-from ...handlers.worker.protocol import Begun, Chunk, Message, Responded
-from ..requests.pending import Began, Delayed, End, Head, Outcome
+from ...handlers.worker.protocol import Message
 
 _ERRORS = {each.__name__: each for each in (Busy, ModelNotFound, NotReady, Unavailable, TimedOut)}
 
@@ -73,61 +72,17 @@ class Answer(Message):
 
 
 @dataclass
-class Postponed(Message):
-    call: int
-
-
-@dataclass
-class Ended(Message):
-    call: int
-    error: str | None
-    timed_out: bool
-
-
-@dataclass
 class Failed(Message):
+    """The replica answers in the model's place."""
+
     call: int
     kind: str
     status: int
     message: str
 
+    @classmethod
+    def of(cls, call: int, error: RequestError) -> Self:
+        return cls(call, type(error).__name__, error.status, error.message)
 
-def of_outcome(call: int, part: Outcome) -> Message:
-    match part:
-        case Began():
-            return Begun(call)
-        case Response():
-            return Responded(
-                call, part.status, part.content_type, part.headers, part.body, False, {}
-            )
-        case Head(response=head):
-            return Responded(
-                call, head.status, head.content_type, head.headers, head.body, True, {}
-            )
-        case bytes():
-            return Chunk(call, part)
-        case End():
-            return Ended(call, part.error, part.timed_out)
-        case RequestError():
-            return Failed(call, type(part).__name__, part.status, part.message)
-        case Delayed():
-            return Postponed(call)
-
-
-def to_outcome(message: Message) -> Outcome:
-    match message:
-        case Begun():
-            return Began()
-        case Responded():
-            headers = [(name, value) for name, value in message.headers]
-            response = Response(message.body, message.content_type, message.status, headers)
-            return Head(response) if message.streams else response
-        case Chunk():
-            return message.body
-        case Ended():
-            return End(message.error, message.timed_out)
-        case Failed():
-            return _ERRORS.get(message.kind, RequestError)(message.message, message.status)
-        case Postponed():
-            return Delayed()
-    raise ValueError(f"{type(message).__name__} is no part of a response")
+    def as_error(self) -> RequestError:
+        return _ERRORS.get(self.kind, RequestError)(self.message, self.status)

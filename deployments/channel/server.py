@@ -11,14 +11,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
-from ...handlers import Request, RequestError, Response
+from ...handlers import RequestError
 from ...handlers.errors import Busy, Unavailable, summary
 from ...handlers.worker.protocol import Cancel, Message, Submit, Taken
 from ..requests.budget import Budget, Hold
-from ..requests.pending import Began, End, Outcome, PendingRequest
-from . import messages
+from ..requests.pending import Part, PendingRequest, is_last
 from .connection import Connection
-from .messages import Address, Answer, Backlog, Counted, Draining, Heartbeat, Load, Question
+from .messages import Address, Answer, Backlog, Counted, Draining, Failed, Heartbeat, Load, Question
 
 log = logging.getLogger("rehost")
 
@@ -90,13 +89,13 @@ class _Peer(Connection):
         self._server = server
         self.backlog = 0.0
         self._offered = b""
-        self._calls: dict[int, tuple[PendingRequest, Hold]] = {}
+        self._requests: dict[int, PendingRequest] = {}
         self._others: int | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._impatience = self._loop.call_later(_GREETING_S, self.close)
 
     def tell_load(self) -> None:
-        others = self._server.queue.depth - len(self._calls)
+        others = self._server.queue.depth - len(self._requests)
         if others != self._others:
             self._others = others
             self.send(Load(others))
@@ -107,7 +106,7 @@ class _Peer(Connection):
         while not self.closed.is_set():
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.closed.wait(), _LATE_ARRIVALS_S)
-            if not self._calls:
+            if not self._requests:
                 self.close()
 
     def data_received(self, data: bytes) -> None:
@@ -127,17 +126,17 @@ class _Peer(Connection):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._server.peers.discard(self)
-        for number in list(self._calls):
+        for number in list(self._requests):
             self._forget(number).abandon()
 
     def on_message(self, message: Message) -> None:
         match message:
             case Submit():
                 self._submit(message)
-            case Cancel() if message.call in self._calls:
+            case Cancel() if message.call in self._requests:
                 self._forget(message.call).abandon()
-            case Taken() if message.call in self._calls:
-                self._calls[message.call][0].taken(message.weight)
+            case Taken() if message.call in self._requests:
+                self._requests[message.call].acknowledge(message.weight)
             case Heartbeat():
                 self._server.ingress_seen_at = time.monotonic()
             case Backlog():
@@ -155,23 +154,25 @@ class _Peer(Connection):
             self._server.queue.refuse_if_unable()
             hold.take_for_body(len(sent.body))
         except Unavailable as error:
-            self.send(messages.of_outcome(sent.call, Busy(error.message)))
+            self.send(Failed.of(sent.call, Busy(error.message)))
             return
-        request = Request(sent.body, sent.headers, sent.id, sent.method, sent.path, sent.query)
-        pending = PendingRequest(request, partial(self._deliver, sent.call))
-        self._calls[sent.call] = pending, hold
+        pending = PendingRequest(sent.as_request(), hold, partial(self._forward, sent.call))
+        self._requests[sent.call] = pending
         self._server.queue.admit(pending)
 
-    def _deliver(self, number: int, part: Outcome) -> None:
-        self.send(messages.of_outcome(number, part))
-        if isinstance(part, Began):
-            self._calls[number][1].release()
-        elif isinstance(part, Response | RequestError | End):
+    def _forward(self, number: int, part: Part) -> None:
+        if isinstance(part, RequestError):
+            self.send(Failed.of(number, part))
+        else:
+            part.call = number  # The ingress and the worker know the request by different numbers.
+            self.send(part)
+        if is_last(part):
             self._forget(number)
 
     def _forget(self, number: int) -> PendingRequest:
-        pending, hold = self._calls.pop(number)
-        hold.release()
+        pending = self._requests.pop(number)
+        if pending.hold:
+            pending.hold.release()
         return pending
 
     async def _answer(self, question: Question) -> None:

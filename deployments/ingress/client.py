@@ -5,8 +5,6 @@ import hashlib
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
-from functools import partial
 
 from ...handlers import RequestError
 from ...handlers.errors import Busy, ModelNotFound, NotReady, Unavailable, summary
@@ -15,7 +13,7 @@ from ..channel.messages import Address, Backlog
 from ..cluster.state import State
 from ..requests import targets
 from ..requests.background import spawn
-from ..requests.pending import Delayed, PendingRequest, queue_full, timed_out
+from ..requests.pending import PendingRequest, queue_full, timed_out
 
 log = logging.getLogger("rehost")
 
@@ -24,15 +22,6 @@ _GRACE_S = 2
 # A request may be what ends each replica that gets it, by its size.
 _MAX_LOSSES = 3
 _RECONNECT_S = 1
-
-
-@dataclass(slots=True)
-class _Trip:
-    arrived_at: float = field(default_factory=time.monotonic)
-    link: Link | None = None
-    number: int = 0
-    refusals: int = 0
-    losses: int = 0
 
 
 class ModelClient:
@@ -45,7 +34,6 @@ class ModelClient:
     ) -> None:
         """`wake` starts a replica of an idle model, and `count` notes a status given here."""
         self.state, self._refresh, self._wake, self._count = state, refresh, wake, count
-        self._trips: dict[PendingRequest, _Trip] = {}
         self._waiting: dict[PendingRequest, None] = {}  # for a replica, in order of arrival
         self._links: dict[Address, Link] = {}
         self._keepers: dict[Address, asyncio.Task[None]] = {}
@@ -74,10 +62,8 @@ class ModelClient:
             raise queue_full(self.state.info.max_queue)
 
     def submit(self, pending: PendingRequest) -> None:
-        self._trips[pending] = _Trip()
-        pending.on_close = partial(self._closed, pending)
-        seconds = self.state.info.timeout_s + _GRACE_S
-        pending.set_timeout(seconds, partial(self._deadline_passed, pending))
+        pending.arrived_at, pending.on_close = time.monotonic(), self._closed
+        pending.set_timeout(self.state.info.timeout_s + _GRACE_S, self._deadline_passed)
         self._send(pending)
 
     def update(self, state: State) -> None:
@@ -107,9 +93,9 @@ class ModelClient:
             self._fail(pending, ModelNotFound(f"The model {self.state.name!r} was unloaded."))
 
     def on_refused(self, pending: PendingRequest, error: Busy) -> None:
-        trip, links = self._trips[pending], self.links
-        trip.link, trip.refusals = None, trip.refusals + 1
-        if trip.refusals <= len(links) and not all(link.is_full for link in links):
+        links = self.links
+        pending.sent_to, pending.refusals = None, pending.refusals + 1
+        if pending.refusals <= len(links) and not all(link.is_full for link in links):
             self._send(pending)
         else:
             self._fail(pending, error)
@@ -119,12 +105,11 @@ class ModelClient:
             log.warning("A replica of %r was lost with its requests.", self.state.name)
             self._refresh()
         for pending in unanswered:
-            trip = self._trips[pending]
-            trip.link, trip.losses = None, trip.losses + 1
-            if pending.begun or trip.losses >= _MAX_LOSSES:
+            pending.sent_to, pending.losses = None, pending.losses + 1
+            if pending.begun or pending.losses >= _MAX_LOSSES:
                 self._fail(pending, _interrupted())
             else:
-                pending.put(Delayed())
+                pending.restart_timeout()
                 self._send(pending)
 
     @property
@@ -133,13 +118,12 @@ class ModelClient:
 
     def _send(self, pending: PendingRequest) -> None:
         if links := self.links:
-            trip = self._trips[pending]
             if self.state.info.multi_model and len(links) > 1:
                 target = pending.request.headers.get(targets.MODEL, "")
-                trip.link = min(links, key=lambda link: (link.is_full, _affinity(target, link)))
+                link = min(links, key=lambda link: (link.is_full, _affinity(target, link)))
             else:
-                trip.link = min(links, key=lambda link: (link.is_full, link.load, link.used_at))
-            trip.number = trip.link.submit(pending)
+                link = min(links, key=lambda link: (link.is_full, link.load, link.used_at))
+            link.submit(pending)
         else:
             self._waiting[pending] = None
             self._refresh()
@@ -166,7 +150,7 @@ class ModelClient:
     def _send_waiting(self) -> None:
         waiting, self._waiting = self._waiting, {}
         for pending in waiting:
-            pending.put(Delayed())
+            pending.restart_timeout()
             self._send(pending)
         self._wake_if_needed()
 
@@ -188,27 +172,24 @@ class ModelClient:
 
     def _deadline_passed(self, pending: PendingRequest) -> None:
         state = self.state
-        if link := self._trips[pending].link:
-            link.note_timeout()
+        if isinstance(pending.sent_to, Link):
+            pending.sent_to.note_timeout()
             self._fail(pending, timed_out(state.info.timeout_s))
             return
         # A replica that was lost, or that this request wakes, is worth a load's wait.
         lacking = None if state.is_loading else state.waiting_for
         is_coming = state.info.scales_to_zero or (self._has_served and not lacking)
-        waited_s = time.monotonic() - self._trips[pending].arrived_at
+        waited_s = time.monotonic() - pending.arrived_at
         if is_coming and waited_s < state.info.load_timeout_s:
-            pending.put(Delayed())
+            pending.restart_timeout()
             return
         cause = f"waiting for {lacking}" if lacking else "still loading"
         message = f"The model {state.name!r} is {cause}. Try again later."
         self._fail(pending, NotReady(self.unreachable or message))
 
     def _closed(self, pending: PendingRequest, answered: bool) -> None:
-        trip = self._trips.pop(pending)
-        if trip.link:
-            trip.link.forget(trip.number, cancel=not answered)
-        else:
-            self._waiting.pop(pending, None)
+        if pending in self._waiting:
+            del self._waiting[pending]
             self._wake_if_needed()
 
     def _fail(self, pending: PendingRequest, error: RequestError) -> None:

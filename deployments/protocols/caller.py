@@ -11,7 +11,7 @@ from starlette.types import Message, Send
 from ...handlers import Request, Response
 from ...handlers.errors import TooSlow
 from ..requests.budget import BLOCK, Budget, Hold
-from ..requests.exchange import Exchange, Submit
+from ..requests.pending import PendingRequest, Submit
 from ..requests.senders import too_large
 from . import web
 
@@ -29,7 +29,7 @@ class Caller:
     def __init__(self, incoming: web.HttpRequest, head: Request, budget: Budget) -> None:
         self._incoming, self._budget, self._hold = incoming, budget, Hold(budget)
         self._declared = head.headers.get("content-length", "")
-        self._exchange: Exchange | None = None
+        self._exchange: PendingRequest | None = None
         task = asyncio.current_task()  # It also sends the reply.
         assert task
         task.add_done_callback(self._leave)
@@ -41,7 +41,7 @@ class Caller:
         return await self._patiently(self._read, max_mb)
 
     async def exchange(self, request: Request, submit: Submit) -> Response:
-        self._exchange = Exchange(request, self._hold)
+        self._exchange = PendingRequest(request, self._hold)
         return await self._exchange.response(submit)
 
     def reply(self, response: Response, request_id: str) -> responses.Response:

@@ -14,10 +14,11 @@ from ...handlers.planning.planner import Fetched
 from ...handlers.worker.placement import Placement
 from ...sources import cache
 from . import gpu_memory, sizing
+from .batching import Batcher
 from .launcher import Launcher
 from .parents import Parents
 from .pool import WorkerPool
-from .queue import Batcher, RequestQueue
+from .queue import RequestQueue
 
 log = logging.getLogger("rehost")
 
@@ -112,7 +113,7 @@ class RunningModel:
             "workerProcesses": [
                 {
                     "pid": worker.process.pid,
-                    "requests": len(worker.calls),
+                    "requests": len(worker.requests),
                     "memoryMb": round(mb),
                     "startedAt": worker.started_at,
                 }

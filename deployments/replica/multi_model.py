@@ -20,7 +20,7 @@ from ...sources import Outage, cache
 from ...sources.errors import Missing, NoCredentials
 from ..requests import targets
 from ..requests.background import blocking, spawn
-from ..requests.pending import Delayed, PendingRequest, queue_full
+from ..requests.pending import PendingRequest, queue_full
 from . import gpu_memory, sizing
 from .load_slots import Load, LoadSlots
 from .model import RunningModel
@@ -125,13 +125,13 @@ class MultiModel:
         waiting[pending] = None
         self._count(1)
 
-        def leave(answered: bool) -> None:
+        def leave(pending: PendingRequest, answered: bool) -> None:
             del waiting[pending]
             self._count(-1)
 
         pending.on_close = leave
         late = NotReady(f"The archive {name!r} is still loading. Try again later.")
-        pending.set_timeout(self.args.timeout_s, partial(self._fail, pending, late))
+        pending.set_timeout(self.args.timeout_s, partial(self._fail, error=late))
 
     async def _load(self, name: str) -> None:
         """It goes on if its callers leave, so that their next try finds the model."""
@@ -151,7 +151,7 @@ class MultiModel:
         for pending in self._waiting.pop(name):
             pending.on_close = None
             self._count(-1)
-            pending.put(Delayed())
+            pending.restart_timeout()
             loaded.model.queue.submit(pending)
 
     async def _start(self, name: str, args: ModelArgs, load: Load) -> _Loaded:

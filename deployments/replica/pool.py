@@ -13,9 +13,10 @@ from ...handlers.errors import reason
 from ...handlers.worker import protocol
 from ...handlers.worker.placement import Placement
 from ...sources import cache
+from ..requests.pending import PendingRequest
 from .launcher import Launcher, died_loading, ending
 from .sizing import Demand, Slot, take_slot
-from .worker import Call, Worker
+from .worker import Worker
 
 log = logging.getLogger("rehost")
 
@@ -33,13 +34,15 @@ class Listener(Protocol):
         """How many requests have not begun."""
         ...
 
-    def on_event(self, worker: Worker, event: protocol.Message, call: Call | None) -> None: ...
+    def on_event(
+        self, worker: Worker, event: protocol.Message, pending: PendingRequest | None
+    ) -> None: ...
 
     def on_ready(self, replaces_another: bool) -> None: ...
 
-    def on_taken_back(self, calls: list[Call]) -> None: ...
+    def on_taken_back(self, requests: list[PendingRequest]) -> None: ...
 
-    def on_lost(self, calls: list[Call], cause: str) -> None: ...
+    def on_lost(self, requests: list[PendingRequest], cause: str) -> None: ...
 
     def on_down(self) -> None: ...
 
@@ -175,7 +178,7 @@ class WorkerPool:
             cause = f"it {worker.fault or ending(code)}"
             self._report(f"A worker was lost: {cause}.")
             self.restarts += 1
-            self.listener.on_lost(list(worker.calls.values()), cause)
+            self.listener.on_lost(list(worker.requests.values()), cause)
 
     async def _keep_filled(self, seat: int, worker: Worker | None) -> None:
         failures = 0
@@ -195,7 +198,7 @@ class WorkerPool:
             since = time.monotonic()
             await self._until_lost(seat, worker)
             # A worker that served others before one request ended it is not failing.
-            was_provoked = worker.answered and any(call.begun for call in worker.calls.values())
+            was_provoked = worker.answered and any(each.begun for each in worker.requests.values())
             failures = 1 if was_provoked or time.monotonic() - since > _STEADY_S else failures + 1
             if self._placement.job:  # The job decides where its batch goes next.
                 self._fail(seat)
@@ -240,21 +243,21 @@ class WorkerPool:
             now, workers = time.monotonic(), list(self.ready.values())
             for worker in workers:
                 worker.give_up_if_hung(now)
-                if calls := worker.take_back_if_late(now):
-                    self.listener.on_taken_back(calls)
-            all_busy = bool(workers) and all(worker.calls for worker in workers)
+                if requests := worker.take_back_if_late(now):
+                    self.listener.on_taken_back(requests)
+            all_busy = bool(workers) and all(worker.requests for worker in workers)
             waiting = self.listener.waiting if all_busy else 0
             pids, answers = [w.process.pid for w in workers], sum(w.answered for w in workers)
             self.demand.sample(bool(waiting), pids, sum(w.work_s for w in workers), answers, now)
             self._shrink(now)
             if self.is_auto:
                 self._grow(waiting, now)
-            if len(self._seats) == self._permanent and not any(w.calls for w in workers):
+            if len(self._seats) == self._permanent and not any(w.requests for w in workers):
                 self._busy.clear()
 
     def _shrink(self, now: float) -> None:
         for seat, worker in list(self.ready.items()):
-            is_idle = not worker.calls and (now - worker.idle_since > IDLE_S or not self.is_auto)
+            is_idle = not worker.requests and (now - worker.idle_since > IDLE_S or not self.is_auto)
             # Only once another can take its place.
             worker.is_leaving = seat >= self.most and min(self.ready) < self.most
             if is_idle and (worker.is_leaving or (self.is_auto and seat >= self._permanent)):

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from typing import Any
 
 from ...handlers import Request
@@ -21,23 +21,9 @@ from .launcher import WorkerProcess
 
 log = logging.getLogger("rehost")
 
-# Stands in for the request of a call that was taken back.
-_NOBODY = PendingRequest(Request(b""), lambda _: None)
-_NOBODY.abandon()
-
-
-@dataclass(eq=False, slots=True)
-class Call:
-    number: int
-    pending: PendingRequest
-    arrived_at: float = field(default_factory=time.monotonic)
-    worker: "Worker | None" = None
-    batch: int = 1  # how many were submitted together
-    sent_at: float = 0
-    begun: bool = False
-    begun_at: float = 0
-    unread: int | None = None  # the weight of the chunks that its caller has not taken
-    seconds: dict[str, float] | None = None  # by stage, once it is answered
+# Holds the place of a request that was taken back, until the worker says that it has skipped it.
+_TAKEN_BACK = PendingRequest(Request(b""))
+_TAKEN_BACK.abandon()
 
 
 class Worker(asyncio.Protocol):
@@ -46,10 +32,10 @@ class Worker(asyncio.Protocol):
         process: WorkerProcess,
         placement: Placement,
         timeout_s: float,
-        on_event: Callable[["Worker", Message, Call | None], None],
+        on_event: Callable[["Worker", Message, PendingRequest | None], None],
     ) -> None:
         self.process, self._placement, self._on_event = process, placement, on_event
-        self.calls: dict[int, Call] = {}  # submitted and not finished
+        self.requests: dict[int, PendingRequest] = {}  # by number, until the worker has finished
         self.loaded: asyncio.Future[protocol.Ready | protocol.LoadFailed | None] = asyncio.Future()
         self.closed = asyncio.Event()
         self.fault: str | None = None  # why it was given up, to follow "it"
@@ -70,75 +56,72 @@ class Worker(asyncio.Protocol):
 
     @property
     def wants_batch(self) -> bool:
-        return not self.calls or self._batches_with_room == self._batches_sent
+        return not self.requests or self._batches_with_room == self._batches_sent
 
     @property
-    def has_calls_to_skip(self) -> bool:
-        """Calls that were taken back, which are always its latest.
+    def has_requests_to_skip(self) -> bool:
+        """Whether it has yet to skip requests that were taken back, which are always its latest.
 
-        It is sent no more until it has skipped them, since they would use the new calls' permits.
+        It is sent no more until then, since they would use the new requests' permits.
         """
-        return bool(self.calls) and next(reversed(self.calls.values())).pending is _NOBODY
+        return bool(self.requests) and next(reversed(self.requests.values())) is _TAKEN_BACK
 
     @property
     def is_stuck(self) -> bool:
         """Whether it is held up by work that nobody waits for, which may prove to be a hang."""
-        running = [call for call in self.calls.values() if call.begun]
-        unwanted = sum(call.pending.closed for call in running)
-        return bool(self.calls) and (not running or unwanted >= self.threads)
+        running = [each for each in self.requests.values() if each.begun]
+        unwanted = sum(each.closed for each in running)
+        return bool(self.requests) and (not running or unwanted >= self.threads)
 
     @property
     def streams(self) -> bool:
-        return any(c.unread is not None and not c.pending.closed for c in self.calls.values())
+        return any(each.unread is not None and not each.closed for each in self.requests.values())
 
     @property
-    def unanswered(self) -> list[Call]:
-        return [call for call in self.calls.values() if call.begun and not call.pending.status]
+    def unanswered(self) -> list[PendingRequest]:
+        return [each for each in self.requests.values() if each.begun and not each.status]
 
-    def submit(self, calls: Sequence[Call], threads: int | None) -> None:
+    def submit(self, requests: Sequence[PendingRequest], threads: int | None) -> None:
         now, messages = time.monotonic(), []
-        for call in calls:
-            request, call.worker, call.sent_at = call.pending.request, self, now
-            self.calls[call.number], call.batch = call, len(calls) if self.batched else 1
-            self._hangs.submitted(call.number, now)
+        for pending in requests:
+            self.requests[pending.number] = pending
+            pending.sent_to, pending.sent_at = self, now
+            pending.batch_size = len(requests) if self.batched else 1
+            self._hangs.submitted(pending.number, now)
             messages.append(
-                protocol.Submit(
-                    call.number,
-                    request.id,
-                    request.method,
-                    request.path,
-                    request.query,
-                    request.headers,
-                    request.body,
-                    queued_s=now - call.arrived_at,
+                protocol.Submit.of(
+                    pending.number,
+                    pending.request,
+                    queued_s=now - pending.arrived_at,
                     threads=threads,
-                    ends_batch=call is calls[-1],
+                    ends_batch=pending is requests[-1],
                 )
             )
         self._batches_sent += 1
         if not self.batched:
-            self.process.permits.give(len(calls))
+            self.process.permits.give(len(requests))
         self._send(*messages)
 
-    def cancel(self, call: Call) -> None:
-        call.unread = None
-        self._send(protocol.Cancel(call.number))
+    def release(self, pending: PendingRequest, answered: bool) -> None:
+        if not answered:
+            pending.unread = None
+            self._send(protocol.Cancel(pending.number))
 
-    def taken(self, call: Call, weight: int) -> None:
-        if call.unread is not None:
-            call.unread -= weight
-        self._send(protocol.Taken(call.number, weight))
+    def acknowledge(self, pending: PendingRequest, weight: int) -> None:
+        if pending.unread is not None:
+            pending.unread -= weight
+        self._send(protocol.Taken(pending.number, weight))
 
-    def take_back_if_late(self, now: float) -> list[Call]:
-        """The calls that were sent ahead, if they have waited too long. None of them will begin."""
-        waiting, taken = list(self.calls.values())[self.threads :], []
-        if self.batched or self.has_calls_to_skip or not waiting:
+    def take_back_if_late(self, now: float) -> list[PendingRequest]:
+        """Return the requests that were sent ahead and have waited too long. None will begin."""
+        waiting, taken = list(self.requests.values())[self.threads :], []
+        if self.batched or self.has_requests_to_skip or not waiting:
             return []
         is_late = now - waiting[0].sent_at > TAKEN_BACK_AFTER_S
         while is_late and waiting and self.process.permits.take():
-            taken.append(call := waiting.pop())
-            # It still owes each a `Finished`, and is hung if that does not come.
-            self.calls[call.number] = Call(call.number, _NOBODY)
+            taken.append(pending := waiting.pop())
+            # The worker still owes a `Finished` for each, and is hung if that does not come.
+            self.requests[pending.number] = _TAKEN_BACK
         return taken
 
     def stop(self) -> None:
@@ -159,9 +142,9 @@ class Worker(asyncio.Protocol):
         (self._transport.abort if self._transport else self.process.connection.close)()
 
     def give_up_if_hung(self, now: float) -> None:
-        for call in self.calls.values():
-            if (call.unread or 0) >= protocol.STREAM_WINDOW:  # It waits for its reader.
-                self._hangs.progressed(call.number, now)
+        for number, pending in self.requests.items():
+            if (pending.unread or 0) >= protocol.STREAM_WINDOW:  # The stream waits for its reader.
+                self._hangs.progressed(number, now)
         if self._hangs.is_hung(now):
             self.give_up(f"made no progress for timeout_s ({self._timeout_s:g} s), and was killed")
 
@@ -176,36 +159,38 @@ class Worker(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         now = time.monotonic()
         for message in self._decoder.feed(data):
-            call = self.calls.get(getattr(message, "call", -1))
-            if call:
-                self._note_progress(message, call, now)
+            number = getattr(message, "call", -1)
+            if pending := self.requests.get(number):
+                self._note_progress(message, number, pending, now)
             else:
                 self._note_news(message, now)
-            self._on_event(self, message, call)
+            self._on_event(self, message, pending)
 
     def _read_the_rest(self) -> None:
-        """A pause or a failed write leaves unread its last answers, and which calls had begun."""
+        """Read the last answers and `Begun`s, which a pause or a failed write leaves unread."""
         with suppress(OSError):
             while self._transport and (data := self.process.connection.recv(1 << 16)):
                 self.data_received(data)
 
-    def _note_progress(self, message: Message, call: Call, now: float) -> None:
+    def _note_progress(
+        self, message: Message, number: int, pending: PendingRequest, now: float
+    ) -> None:
         if isinstance(message, protocol.Finished):
-            del self.calls[call.number]
-            self._hangs.finished(call.number, now)
+            del self.requests[number]
+            self._hangs.finished(number, now)
             self.idle_since = now
             return
-        self._hangs.progressed(call.number, now)
+        self._hangs.progressed(number, now)
         if isinstance(message, protocol.Begun):
-            call.begun, call.begun_at = True, now
-        elif isinstance(message, protocol.Chunk) and call.unread is not None:
-            call.unread += protocol.weight(message.body)
+            pending.begun, pending.begun_at = True, now  # also if it is closed, for `is_stuck`
+        elif isinstance(message, protocol.Chunk) and pending.unread is not None:
+            pending.unread += protocol.weight(message.body)
         elif isinstance(message, protocol.Responded):
-            if message.streams and not call.pending.closed:
-                call.unread = 0
+            if message.streams and not pending.closed:
+                pending.unread = 0
             self.answered += 1
             work_s = sum(message.seconds.values()) - message.seconds["queue"]
-            self.work_s += work_s / call.batch
+            self.work_s += work_s / pending.batch_size
             self.ahead.answered(None if message.streams else work_s)
 
     def _note_news(self, message: Message, now: float) -> None:
@@ -214,8 +199,8 @@ class Worker(asyncio.Protocol):
                 self._hangs.progressed(None, now)
             case protocol.Retrying():
                 self._hangs.progressed(None, now)
-                for call in self.unanswered:
-                    call.begun_at = now
+                for pending in self.unanswered:
+                    pending.begun_at = now
             case protocol.Room():
                 self._batches_with_room = message.batches
             case protocol.Metric():

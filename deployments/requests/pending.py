@@ -1,116 +1,206 @@
-"""A request that is owed an answer, from its arrival until that is complete or unwanted."""
+"""A request in flight, from its arrival until its reply is complete or no longer wanted."""
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from ...handlers import Request, RequestError, Response
-from ...handlers.errors import Busy, TimedOut
+from ...handlers.errors import Busy, TimedOut, Unavailable
+from ...handlers.worker.protocol import Begun, Chunk, Message, Responded, StreamEnded, weight
+from .budget import Hold
 
-# Taken chunks are reported once they weigh this much, which is well within a stream's window.
-_REPORTED_WEIGHT = 1 << 17
-
-
-@dataclass(slots=True)
-class Head:
-    """Starts a response whose body follows in chunks."""
-
-    response: Response
+# Chunks that the caller has read are acknowledged once they weigh this much, which is well within
+# a stream's window.
+_ACKNOWLEDGED_WEIGHT = 1 << 17
 
 
-@dataclass(slots=True)
-class End:
-    """Ends a response that came in chunks."""
+@dataclass
+class Delayed(Message):
+    """The request was held up through no fault of its own, so its timeout starts again."""
 
-    error: str | None = None
-    timed_out: bool = False
-
-
-class Began:
-    """The model's code has the request, which can no longer go elsewhere."""
+    call: int
 
 
-class Delayed:
-    """The request was held up through no fault of its own, and its timeout starts again."""
+# A reply is made of the worker's own messages, which every hop passes on. It ends with a
+# `Responded` that does not stream, with `StreamEnded`, or with an error of the server's.
+Part = Begun | Delayed | Responded | Chunk | StreamEnded | RequestError
+
+Submit = Callable[["PendingRequest"], None]
 
 
-# A request gets one `Response`; or a `Head`, any number of `bytes` and an `End`; or the server's
-# own error, which stays structured until a protocol gives it a shape.
-Outcome = Response | Head | bytes | End | RequestError | Began | Delayed
+class StreamBroken(Exception):
+    """A response failed after its status was sent. Raising it cuts the connection."""
+
+    def __init__(self, end: StreamEnded) -> None:
+        super().__init__(end.error)
+        self.timed_out = end.timed_out
+
+
+class NextHop(Protocol):
+    """Where a request was sent: a replica's link in the ingress, or a worker in a replica."""
+
+    def acknowledge(self, pending: "PendingRequest", weight: int) -> None: ...
+
+    def release(self, pending: "PendingRequest", answered: bool) -> None: ...
 
 
 class PendingRequest:
-    """Passes on each part of the response until it is closed, and ignores any that come later."""
+    """The one object that stands for a request in this process.
 
-    def __init__(self, request: Request, deliver: Callable[[Outcome], None]) -> None:
-        self.request = request
+    Its reply arrives through `put`, and is read with `response`. A replica passes `forward` to
+    send the reply on to the ingress instead. The body and the unread reply count against `hold`.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        hold: Hold | None = None,
+        forward: Callable[[Part], None] | None = None,
+    ) -> None:
+        self.request, self.hold, self._forward = request, hold, forward
         self.status: int | None = None
         self.begun = self.closed = False
-        # Its argument tells whether the answer came. If not, the work should be dropped.
-        self.on_close: Callable[[bool], None] | None = None
-        self.on_taken: Callable[[int], None] | None = None
-        self._deliver = deliver
-        self._unreported = 0
+        # The argument tells whether the model's answer came.
+        self.on_close: Callable[[PendingRequest, bool], None] | None = None
+        self.sent_to: NextHop | None = None
+        self.number = 0  # by which the next hop knows it
+        self.arrived_at = self.sent_at = self.begun_at = 0.0
+        self.refusals = self.losses = 0  # how many replicas refused it, or were lost with it
+        self.batch_size = 1
+        self.stage_seconds: dict[str, float] | None = None
+        self.unread: int | None = None  # the weight of streamed chunks that are not acknowledged
+        self._parts: deque[Part] = deque()
+        self._arrival: asyncio.Future[None] | None = None
+        self._unacknowledged = 0
         self._deadline = 0.0
         self._timer: asyncio.TimerHandle | None = None
-        self._timeout: tuple[float, Callable[[], None]] | None = None
+        self._timeout: tuple[float, Submit] | None = None
 
-    def put(self, part: Outcome, *, answered: bool = True) -> None:
+    async def response(self, submit: Submit) -> Response:
+        """Submit and wait. Raises `RequestError` if the server answers in the model's place."""
+        try:
+            submit(self)
+            head = await self._next_part()
+        except BaseException:
+            self.abandon()
+            raise
+        if isinstance(head, RequestError):
+            raise head
+        assert isinstance(head, Responded)
+        headers = [(name, value) for name, value in head.headers]
+        response = Response(head.body, head.content_type, head.status, headers)
+        if head.streams:
+            response.body, response.chunks = b"", self._chunks(head.body)
+        return response
+
+    def put(self, part: Part, *, answered: bool = True) -> None:
+        """Take the next part of the reply. Parts that come after the close are ignored."""
         if self.closed:
             return
-        if isinstance(part, Began):
+        if isinstance(part, Begun):
             self.begun, self.request.body = True, b""
-        elif isinstance(part, Response | RequestError):
+            if self.hold:
+                self.hold.release()
+        elif isinstance(part, Responded | RequestError):
             self.status = part.status
-        elif isinstance(part, Head):
-            self.status = part.response.status
-        self._deliver(part)
-        if isinstance(part, Response | RequestError | End):
+        (self._forward or self._keep)(part)
+        if is_last(part):
             self._close(answered)
-        elif self._timeout and not isinstance(part, Began):
+        elif self._timeout and not isinstance(part, Begun):
             self.set_timeout(*self._timeout)
-
-    def taken(self, weight: int) -> None:
-        """The caller has read chunks of this weight."""
-        self._unreported += weight
-        if self._unreported >= _REPORTED_WEIGHT and self.on_taken:
-            self.on_taken(self._unreported)
-            self._unreported = 0
-            if self._timeout:
-                self.set_timeout(*self._timeout)
 
     def fail(self, error: RequestError) -> None:
         if self.status is None:
             self.put(error, answered=False)
         else:
-            self.put(End(error.message, isinstance(error, TimedOut)), answered=False)
+            end = StreamEnded(self.number, error.message, isinstance(error, TimedOut))
+            self.put(end, answered=False)
 
     def abandon(self) -> None:
         self._close(answered=False)
+
+    def acknowledge(self, weight: int) -> None:
+        """Note that the caller has read chunks of this weight, so the stream may go on."""
+        self._unacknowledged += weight
+        if self._unacknowledged >= _ACKNOWLEDGED_WEIGHT and self.sent_to:
+            self.sent_to.acknowledge(self, self._unacknowledged)
+            self._unacknowledged = 0
+            if self._timeout:
+                self.set_timeout(*self._timeout)
 
     @property
     def seconds_left(self) -> float:
         return self._deadline - time.monotonic()
 
-    def set_timeout(self, seconds: float, on_timeout: Callable[[], None]) -> None:
-        """Calls `on_timeout` when no part of the response comes for that long."""
+    def set_timeout(self, seconds: float, on_timeout: Submit) -> None:
+        """Call `on_timeout` when no part of the reply comes for that long."""
         if self._timer:
             self._timer.cancel()
         self._timeout, self._deadline = (seconds, on_timeout), time.monotonic() + seconds
-        self._timer = asyncio.get_running_loop().call_later(seconds, on_timeout)
+        self._timer = asyncio.get_running_loop().call_later(seconds, on_timeout, self)
+
+    def restart_timeout(self) -> None:
+        """Restart the timeout here, and in the ingress if the request came from there."""
+        self.put(Delayed(self.number))
+
+    def _keep(self, part: Part) -> None:
+        if isinstance(part, Begun | Delayed):
+            return
+        try:
+            if self.hold and isinstance(part, Responded):
+                self.hold.take_for_reply(len(part.body))
+            elif self.hold and isinstance(part, Chunk):
+                self.hold.take_for_reply(weight(part.body))
+        except Unavailable as error:
+            part = StreamEnded(self.number, error.message) if isinstance(part, Chunk) else error
+            self.abandon()
+        self._parts.append(part)
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
+
+    async def _next_part(self) -> Part:
+        # An `asyncio.Queue` for each request would cost a quick model a hundredth of its rate.
+        if not self._parts:
+            self._arrival = asyncio.get_running_loop().create_future()
+            await self._arrival
+        return self._parts.popleft()
+
+    async def _chunks(self, start: bytes) -> AsyncIterator[bytes]:
+        try:
+            if start:
+                yield start
+            while isinstance(part := await self._next_part(), Chunk):
+                if part.body:
+                    yield part.body
+                self.acknowledge(weight(part.body))
+                if self.hold:
+                    self.hold.release(weight(part.body))
+            if isinstance(part, StreamEnded) and part.error:
+                raise StreamBroken(part)
+        finally:
+            self.abandon()
 
     def _close(self, answered: bool) -> None:
-        if self.closed:  # Delivering a part may have closed it.
+        if self.closed:
             return
         self.closed, self.request.body = True, b""
         if self._timer:
             self._timer.cancel()
-        on_close = self.on_close
-        # These refer back to this object, and the cycles would keep the body in memory.
-        self.on_close = self.on_taken = self._timer = self._timeout = None
+        on_close, sent_to = self.on_close, self.sent_to
+        self.on_close = self.sent_to = self._timer = self._timeout = None
         if on_close:
-            on_close(answered)
+            on_close(self, answered)
+        if sent_to:
+            sent_to.release(self, answered)
+
+
+def is_last(part: Part) -> bool:
+    if isinstance(part, Responded):
+        return not part.streams
+    return isinstance(part, StreamEnded | RequestError)
 
 
 def timed_out(timeout_s: float) -> TimedOut:

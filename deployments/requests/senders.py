@@ -5,7 +5,7 @@ from typing import Protocol
 
 from ...handlers import Request, RequestError, Response
 from ...handlers.errors import TimedOut, TooLarge
-from .exchange import Exchange, StreamBroken, Submit
+from .pending import PendingRequest, StreamBroken, Submit
 
 
 class Sender(Protocol):
@@ -23,12 +23,12 @@ class Relay:
 
     def __init__(self, body: bytes, caller: Sender | None = None) -> None:
         self._body, self._caller = body, caller
-        self._exchange: Exchange | None = None
+        self._exchange: PendingRequest | None = None
 
     @property
     def has_begun(self) -> bool:
         """Whether a model's code got the last request. Known only without a caller."""
-        return bool(self._exchange and self._exchange.has_begun)
+        return bool(self._exchange and self._exchange.begun)
 
     async def read_body(self, max_mb: float) -> bytes:
         body, self._body = self._body, b""
@@ -40,7 +40,7 @@ class Relay:
         if self._caller:
             self._caller.timeout_s = self.timeout_s
             return await self._caller.exchange(request, submit)
-        self._exchange = Exchange(request)
+        self._exchange = PendingRequest(request)
         return await self._exchange.response(submit)
 
     def close(self) -> None:

@@ -16,7 +16,7 @@ from .. import secrets, timing
 from ..batching.scheduler import Scheduler, give_way
 from ..errors import MethodNotAllowed, NotFound, RequestError, as_request_error
 from ..exiting import exit_on
-from ..interface import OPENAI_PATHS, Handler, Request, Response
+from ..interface import OPENAI_PATHS, Handler, Response
 from . import device, in_flight, protocol, repairs
 from .protocol import Begun, Broken, Chunk, Finished, Message, Responded, StreamEnded, Submit
 
@@ -36,14 +36,7 @@ class Call:
 
     def __init__(self, submitted: Submit, send: Callable[..., None]) -> None:
         self.number, self.send = submitted.call, send
-        self.request = Request(
-            submitted.body,
-            submitted.headers,
-            submitted.id,
-            submitted.method,
-            submitted.path,
-            submitted.query,
-        )
+        self.request = submitted.as_request()
         self.stages = timing.Stages(submitted.queued_s)
         self.announced = self.begun = self.cancelled = self.failed = False
         self.error: str | None = None

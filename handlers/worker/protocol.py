@@ -13,6 +13,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ..interface import Request
+
 _LENGTH = struct.Struct("!I")
 _KINDS: dict[str, type[Message]] = {}
 _write_json = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
@@ -56,6 +58,14 @@ class Submit(Message):
     queued_s: float = 0
     threads: int | None = None  # the most math threads that it may use
     ends_batch: bool = True
+
+    @classmethod
+    def of(cls, call: int, request: Request, **more: Any) -> Submit:
+        head = request.id, request.method, request.path, request.query, request.headers
+        return cls(call, *head, request.body, **more)
+
+    def as_request(self) -> Request:
+        return Request(self.body, self.headers, self.id, self.method, self.path, self.query)
 
 
 @dataclass
@@ -134,6 +144,7 @@ class Chunk(Message):
 class StreamEnded(Message):
     call: int
     error: str | None = None
+    timed_out: bool = False  # set by the replica or the ingress, when it ends the stream itself
 
 
 @dataclass

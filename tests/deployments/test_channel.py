@@ -10,7 +10,7 @@ from rehost.deployments.cluster.model_info import ModelInfo
 from rehost.deployments.cluster.state import State
 from rehost.deployments.ingress.client import ModelClient
 from rehost.deployments.requests.budget import Budget
-from rehost.deployments.requests.exchange import Exchange
+from rehost.deployments.requests.pending import PendingRequest
 from rehost.handlers.worker import protocol
 from support import eventually, orders
 from support.local import request
@@ -130,7 +130,7 @@ def test_a_stream_waits_for_its_reader(linked, tmp_path):
     window = protocol.STREAM_WINDOW // size
 
     async def read():
-        response = await Exchange(order).response(model.client.submit)
+        response = await PendingRequest(order).response(model.client.submit)
         taken, ahead = 0, []
         while not mark.exists() or mark.stat().st_size < window - 1:
             await asyncio.sleep(0.01)

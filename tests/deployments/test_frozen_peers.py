@@ -25,14 +25,14 @@ PEER = """
 import asyncio, dataclasses, json, os, sys
 from rehost.deployments.requests.budget import Budget
 from rehost.deployments.channel import connection, link, messages, server
-from rehost.handlers import Response
+from rehost.handlers.worker.protocol import Responded
 
 connection._HEARTBEAT_S = 0.1
 
 class Queue:
     depth = 0
     def refuse_if_unable(self): pass
-    def admit(self, pending): pending.put(Response(b"%d" % os.getpid(), "application/json"))
+    def admit(self, pending): pending.put(Responded(0, 200, None, [], b"%d" % os.getpid(), False, {}))
     def on_lost(self, unanswered): pass
 
 async def main():

@@ -9,7 +9,7 @@ from rehost.configs import ModelArgs
 from rehost.deployments.protocols import web
 from rehost.deployments.replica.model import RunningModel
 from rehost.deployments.replica.multi_model import MultiModel
-from rehost.deployments.requests.exchange import Exchange, StreamBroken
+from rehost.deployments.requests.pending import PendingRequest, StreamBroken
 from rehost.handlers import RequestError
 from rehost.handlers.worker.placement import Placement
 
@@ -41,7 +41,7 @@ class Callers:
 
     async def _exchange(self, asked):
         try:
-            response = await Exchange(asked).response(self._submit)
+            response = await PendingRequest(asked).response(self._submit)
         except RequestError as error:
             response = web.error_response(error, asked.id)
         chunks, broken = [], None
@@ -72,8 +72,9 @@ class Spawned(Callers):
         )
 
 
-def spawned(source, placement=None, **args):
-    return _running(RunningModel.start(planned(source, **args), placement or Placement("test", 2)))
+def spawned(source, placement=None, metrics=None, batcher=None, **args):
+    placement = placement or Placement("test", 2)
+    return _running(RunningModel.start(planned(source, **args), placement, metrics, batcher))
 
 
 def spawned_collection(source, **args):
@@ -96,6 +97,13 @@ def _running(starting):
         finally:
             asyncio.run_coroutine_threadsafe(running.close(), loop).result(60)
     finally:
+        asyncio.run_coroutine_threadsafe(_cancel_other_tasks(), loop).result(60)
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
         loop.close()
+
+
+async def _cancel_other_tasks():
+    """`@serve.batch` keeps one running for good."""
+    for task in asyncio.all_tasks() - {asyncio.current_task()}:
+        task.cancel()

@@ -68,7 +68,7 @@ def test_what_a_worker_wrote_before_it_ended_counts(spawn, tmp_path, stops_readi
     (only,) = model.running.pool.ready.values()
 
     async def miss_its_end():
-        while len(only.calls) < 2:
+        while len(only.requests) < 2:
             await asyncio.sleep(0)
         (tmp_path / "go").touch()
         eventually(lambda: psutil.Process(only.process.pid).num_threads() == 1)

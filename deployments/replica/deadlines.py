@@ -1,0 +1,83 @@
+"""Holds each request in a replica to `timeout_s`, but not for time that another request cost it."""
+
+import time
+from collections.abc import Iterable
+
+from ...handlers.errors import Unavailable
+from ..requests.pending import PendingRequest, timed_out
+from .pace import Pace
+from .pool import WorkerPool
+from .worker import Worker
+
+_MAX_WAIT_BEHIND_STREAMS_S = 600
+
+
+class Deadlines:
+    def __init__(self, pool: WorkerPool, pace: Pace, timeout_s: float) -> None:
+        self._pool, self._pace, self._timeout_s = pool, pace, timeout_s
+        self.not_begun: set[PendingRequest] = set()
+        self._overdue: set[PendingRequest] = set()  # past their deadline, behind a possible hang
+
+    def start(self, pending: PendingRequest) -> None:
+        self.not_begun.add(pending)
+        pending.set_timeout(self._timeout_s, self._passed)
+
+    def remove(self, pending: PendingRequest) -> None:
+        self.not_begun.discard(pending)
+        self._overdue.discard(pending)
+
+    def restart(self, begun: Iterable[PendingRequest] = ()) -> None:
+        """Give a full timeout again to all that waited behind a crash, a hang or a long stream."""
+        self._overdue.clear()
+        self._pace.restart(time.monotonic())
+        for pending in sorted([*self.not_begun, *begun], key=lambda each: each.number):
+            pending.restart_timeout()
+
+    def allow_for_retry(self, worker: Worker) -> None:
+        """Give back the time that a batch spends finding its bad item, in it and behind it."""
+        since = time.monotonic() - 3 * self._timeout_s  # Bad items may keep coming.
+        for pending in [*worker.unanswered, *self.not_begun]:
+            if pending.begun or pending.arrived_at > since:
+                pending.restart_timeout()
+
+    def fail_overdue(self) -> None:
+        """A worker has finished a request, so it was slow and not hung: these are simply late."""
+        for pending in list(self._overdue):
+            pending.fail(timed_out(self._timeout_s))
+
+    def refuse_if_too_late(self, pending: PendingRequest) -> bool:
+        """Fail a request that could not finish in time if it began now. Return whether it did."""
+        now, left_s = time.monotonic(), pending.seconds_left
+        # Most requests have hardly waited, and the first test spares them the estimate.
+        if left_s > self._timeout_s * 0.9 or left_s >= self._pace.needed_s(now):
+            return False
+        self._pace.note_overload(now)
+        pending.fail(Unavailable(overload_message(self._timeout_s)))
+        return True
+
+    def _passed(self, pending: PendingRequest) -> None:
+        now = time.monotonic()
+        if not pending.begun and self._pool.is_stuck:
+            self._overdue.add(pending)
+            pending.restart_timeout()
+        elif self._waits_behind_streams(pending, now):
+            pending.restart_timeout()
+        else:
+            if not pending.begun:
+                self._pace.note_overload(now)
+            pending.fail(timed_out(self._timeout_s))
+
+    def _waits_behind_streams(self, pending: PendingRequest, now: float) -> bool:
+        """A stream may outlast `timeout_s`, and so may the wait for its worker."""
+        if pending.status or now - pending.arrived_at > _MAX_WAIT_BEHIND_STREAMS_S:
+            return False
+        if isinstance(worker := pending.sent_to, Worker):
+            return worker.streams and (worker.batched or not pending.begun)
+        return all(worker.streams for worker in self._pool.ready.values())
+
+
+def overload_message(timeout_s: float) -> str:
+    return (
+        f"The model is overloaded, and could not answer within timeout_s ({timeout_s:g} s). "
+        "Try again shortly, or give it more workers or replicas."
+    )
