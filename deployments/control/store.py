@@ -13,7 +13,6 @@ from urllib.parse import quote, unquote
 from ...configs.model import STATE_KEY_VARIABLE
 from ...sources import places
 from ...sources.errors import InUse, NoCredentials, Outage, SourceError
-from ...sources.locks import Lock
 from . import sealing
 
 VERSION = 1
@@ -42,7 +41,7 @@ class Store:
         with self._explained("used"):
             self._place = places.at(address, is_private=True)
         self.address = self._place.root
-        self._lock: Lock | None = None
+        self._lock: places.Lock | None = None
         self._is_held = False
         # By file, the contents that this object last read or has tried to write since. A write
         # whose reply was lost may have taken effect, and is then no change by another writer.
@@ -108,7 +107,7 @@ class Store:
             etag = self._replaceable_etag(file)
             self._known.setdefault(file, set()).add(content)
             # boto3 repeats a write whose reply was lost, and the repeat fails its condition.
-            if not self._place.swap(file, content, etag) and self._place.read(file) != content:
+            if self._place.swap(file, content, etag) is None and self._place.read(file) != content:
                 raise self._changed(file)
             self._known[file] = {content}
 

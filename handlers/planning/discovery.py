@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from ...configs import LoadError, ModelArgs
-from ...sources import layout
+from ...configs import Address, LoadError, ModelArgs
+from ...sources import layout, places
 from ...sources.fetching import archives
 from . import fetching, planner
 from .archive import Archive, Options
@@ -16,7 +16,7 @@ _DOCUMENTS = (".md", ".txt", ".json", ".jsonl", ".csv", ".log")
 
 def addresses(args: ModelArgs) -> list[str]:
     """Where no model is found this gives the source itself, whose plan then says why."""
-    if args.source.startswith("s3://"):
+    if Address(args.source).is_s3:
         return _on_s3(args) or [args.source]
     folder = Path(args.source)
     if not folder.is_dir():
@@ -100,8 +100,8 @@ def code_beside(args: ModelArgs) -> str | None:
         if own.script or any(path.suffix == ".py" for path in layout.files(own.root)):
             return None
     for ending, other in conventions.code_beside:
-        # The ending must lie within the bucket, since another may be a stranger's.
-        if not args.source.rpartition("://")[2].partition("/")[2].endswith(ending):
+        # The ending must lie within the bucket, since another bucket may be someone else's.
+        if not Address(args.source).key.endswith(ending):
             continue
         address = args.source.removesuffix(ending) + other
         with suppress(LoadError):
@@ -112,15 +112,11 @@ def code_beside(args: ModelArgs) -> str | None:
 
 
 def _on_s3(args: ModelArgs) -> list[str]:
-    from ...sources.fetching import s3
-
     markers = registry.conventions().markers  # Only names can be read without a download.
-
-    name, key = s3.split(args.source)
-    prefix = f"{key.rstrip('/')}/".lstrip("/")
     try:
-        bucket = s3.Bucket(name, planner.with_fetch_settings(args).variables())
-        keys = [] if bucket.find(key) else [each.key for each in bucket.objects(prefix)]
+        bucket, key = places.of_file(args.source, planner.with_fetch_settings(args).variables())
+        prefix = f"{key.rstrip('/')}/".lstrip("/")
+        keys = [] if bucket.find(key) else [each.key for each in bucket.entries(prefix)]
     except LoadError:
         return []
     below = [key.removeprefix(prefix) for key in keys if not layout.is_litter(key)]
@@ -132,7 +128,7 @@ def _on_s3(args: ModelArgs) -> list[str]:
         for p in below
         if _is_archive(PurePosixPath(p).name) and p.partition("/")[0] not in unpacked
     ]
-    return [f"s3://{name}/{prefix}{path}" for path in sorted([*unpacked, *packed])]
+    return [bucket.address(prefix + path) for path in sorted([*unpacked, *packed])]
 
 
 def _visible(folder: Path) -> list[Path]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from ... import sources
-from ...configs import LoadError, ModelArgs
+from ...configs import Address, LoadError, ModelArgs
 from ...sources import SourceError, layout
 from .archive import Archive, Options
 from .detection import registry
@@ -27,7 +27,7 @@ def archive(args: ModelArgs, version: str | None = None) -> tuple[Archive, str]:
         script = _get(args, args.script, of_script, is_script=True)
         found += f"+{sources.version(script)}"
         script = layout.unwrap(script, content) if script.is_dir() else script
-    own = Path(args.source) if "://" not in args.source else None
+    own = Path(args.source) if Address(args.source).is_local else None
     if source.is_file():
         return Archive(
             options, args.variables(), source.parent, script, source.name, own and own.parent
@@ -41,7 +41,8 @@ def archive(args: ModelArgs, version: str | None = None) -> tuple[Archive, str]:
 
 def _get(args: ModelArgs, address: str, version: str, is_script: bool) -> Path:
     conventions, env = registry.conventions(), args.variables()
-    name, file_name = address if "://" in address else os.path.abspath(address), Path(address).name
+    name = os.path.abspath(address) if Address(address).is_local else address
+    file_name = Path(address).name
     if version and (kept := sources.fetch_version(name, version, env, conventions.hub_scripts)):
         is_one_file = file_name.lower().endswith(".py" if is_script else conventions.project_files)
         return kept / file_name if is_one_file and (kept / file_name).is_file() else kept

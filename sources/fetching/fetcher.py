@@ -7,9 +7,10 @@ import time
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+from ...configs import Address
 from .. import cache
 from ..errors import Missing, Outage, SourceError
-from . import archives, versions
+from . import archives, s3, versions
 
 log = logging.getLogger("rehost")
 
@@ -36,7 +37,7 @@ def fetch(
 
 
 def version(fetched: Path) -> str:
-    """Names what `fetch` or `keep` gave: the cache names a folder so, and the Hub by its commit."""
+    """The version of what `fetch` or `keep` gave: its folder's name, a digest or a Hub commit."""
     return (fetched if fetched.is_dir() else fetched.parent).name
 
 
@@ -44,27 +45,25 @@ def fetch_version(
     address: str, wanted: str, env: Mapping[str, str], scripts: Collection[str]
 ) -> Path | None:
     """The folder of that version, if it can be had without asking which is the latest."""
-    if address.startswith("hf://"):
-        return fetch(f"{address.partition('@')[0]}@{wanted}", env, 0, scripts)
+    if (parsed := Address(address)).is_hub:
+        return fetch(f"hf://{parsed.repository}@{wanted}", env, 0, scripts)
     return cache.find(address, wanted)
 
 
 def _fetch_once(
     address: str, env: Mapping[str, str], max_bytes: int, scripts: Collection[str]
 ) -> Path:
-    scheme, separator, _ = address.partition("://")
-    if not separator:
+    parsed = Address(address)
+    if parsed.is_local:
         return _fetch_local(Path(address).absolute(), max_bytes)
-    if scheme == "s3":
-        from . import s3
-
+    if parsed.is_s3:
         return s3.fetch(address, env, max_bytes)
-    if scheme == "hf":
-        from . import hub
+    if parsed.is_hub:
+        from . import hub  # The Hub's client is slow to import.
 
         return hub.fetch(address, env, scripts)
     raise SourceError(
-        f"rehost cannot fetch {scheme}:// addresses. Use a local path, s3://bucket/key "
+        f"rehost cannot fetch {parsed.scheme}:// addresses. Use a local path, s3://bucket/key "
         "or hf://owner/name."
     )
 

@@ -13,8 +13,9 @@ import huggingface_hub as hub
 from huggingface_hub import constants
 from huggingface_hub import errors as hub_errors
 
+from ...configs import Address
 from .. import cache
-from ..compat import removeprefix, removesuffix
+from ..compat import removesuffix
 from ..errors import Outage, SourceError
 from ..layout import files
 
@@ -30,8 +31,9 @@ _OTHER_RUNTIME_FOLDERS = ("onnx/", "openvino/", "coreml/")
 
 
 def fetch(address: str, env: Mapping[str, str], scripts: Collection[str]) -> Path:
-    repository, _, revision = removeprefix(address, "hf://").partition("@")
-    revision = revision or env.get("HF_MODEL_REVISION") or env.get("HF_REVISION") or None
+    parsed = Address(address)
+    repository = parsed.repository
+    revision = parsed.revision or env.get("HF_MODEL_REVISION") or env.get("HF_REVISION") or None
     token = next(filter(None, map(env.get, _TOKEN_VARIABLES)), None)
     pickles = bool(env.get(PICKLES_VARIABLE))
     client = hub.HfApi(endpoint=env.get("HF_ENDPOINT"), token=token)
@@ -42,7 +44,7 @@ def fetch(address: str, env: Mapping[str, str], scripts: Collection[str]) -> Pat
     ):
         return folder
     try:
-        # First, since the other calls wait for ever on a network that drops its packets.
+        # Only this call has a timeout. The others hang on a network that drops packets.
         client.model_info(repository, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         commit = _commit(client, repository, revision)
         names = wanted(client.list_repo_files(repository, revision=commit), scripts, pickles)
@@ -89,21 +91,21 @@ def wanted(names: list[str], scripts: Collection[str] = (), pickles: bool = Fals
 
 
 def _commit(client: hub.HfApi, repository: str, revision: str | None) -> str:
-    """The one that a file comes from. A mirror's `model_info` may name one that it lacks."""
+    """The commit that a download comes from. A mirror's `model_info` may name one it lacks."""
     name = min(wanted(client.list_repo_files(repository, revision=revision)), default="config.json")
     path = client.hf_hub_download(repository, name, revision=revision)
     return Path(removesuffix(path, name)).name
 
 
 def _weights_name(name: str) -> PurePosixPath:
-    """The same for all formats and shards of one set of weights."""
+    """A name that all formats and shards of one set of weights share."""
     path = PurePosixPath(name)
     stem = re.sub(r"-\d+-of-\d+|\.\w+(\.index\.json)?$", "", path.name)
     return path.with_name(re.sub("^pytorch_model", "model", stem) or path.name)
 
 
 def _listing(repository: str, commit: str, pickles: bool) -> Path:
-    """Holds the names that a download set out to fetch."""
+    """The file that lists what a download of that commit had to fetch."""
     return cache.folder("hub") / cache.digest(f"{repository}@{commit}" + " pickles" * pickles)
 
 
@@ -114,7 +116,7 @@ def _cached(
     pickles: bool,
     is_listed: bool = False,
 ) -> Path | None:
-    """A whole copy. With `is_listed`, only one whose files rehost has the names of."""
+    """A complete copy in the Hub's cache. With `is_listed`, only one that has a `_listing`."""
     for marker in ("config.json", "model_index.json", *scripts):
         found = hub.try_to_load_from_cache(repository, marker, revision=revision)
         if not isinstance(found, str):
@@ -129,7 +131,7 @@ def _cached(
 
 
 def _looks_whole(folder: Path) -> bool:
-    """For a copy that another program fetched, and perhaps did not finish."""
+    """Whether a copy that another program fetched seems complete."""
     paths = list(files(folder))
     indexes = [path for path in paths if path.name.endswith(".index.json")]
     has_shards = [

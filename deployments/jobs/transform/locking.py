@@ -7,9 +7,8 @@ from contextlib import contextmanager
 from functools import partial
 
 from ....configs import LoadError
-from ....sources import locks
 from ....sources.errors import InUse, Outage
-from ....sources.places import Place
+from ....sources.places import Lock, Place, lease
 from .files import LOCK
 
 log = logging.getLogger("rehost")
@@ -36,7 +35,7 @@ def held(output: Place) -> Iterator[Callable[[], None]]:
         lock.release()
 
 
-def _acquire(lock: locks.Lock, output: Place) -> None:
+def _acquire(lock: Lock, output: Place) -> None:
     """Waits only for as long as the holder may be a job that was killed."""
     has_warned = False
     while True:
@@ -48,10 +47,10 @@ def _acquire(lock: locks.Lock, output: Place) -> None:
         if not has_warned:
             log.warning("%s is locked. Waiting to see whether its job runs.", output.root)
             has_warned = True
-        time.sleep(locks.RENEW_S / 4)
+        time.sleep(lease.RENEW_S / 4)
 
 
-def _check(lock: locks.Lock, output: Place) -> None:
+def _check(lock: Lock, output: Place) -> None:
     """Waits out an outage of S3, during which another job may take the lock."""
     while True:
         try:
@@ -59,4 +58,4 @@ def _check(lock: locks.Lock, output: Place) -> None:
         except InUse:
             raise OutputInUse(output) from None
         except Outage:
-            time.sleep(locks.RENEW_S / 4)
+            time.sleep(lease.RENEW_S / 4)

@@ -13,7 +13,6 @@ from typing import IO, Any
 from ....configs.transform import Transform
 from ....handlers.errors import reason
 from ....sources import SourceError, places
-from ....sources.fetching import s3
 from . import columns, records
 from .files import InputFile
 from .records import BadRecord
@@ -77,11 +76,9 @@ def _fetched(file: InputFile) -> IO[bytes] | None:
 
 def _opened(file: InputFile) -> Any:
     """Reading fails unless it gives the content that the file's fingerprint names."""
-    if file.address.startswith("s3://"):
-        bucket, key = s3.split(file.address)
-        return s3.Bucket(bucket, {}).open(key, file.fingerprint)
     place, key = places.of_file(file.address)
-    return _Verified(place.open(key), file.fingerprint)
+    opened = place.open(key, file.fingerprint)
+    return _Verified(opened, file.fingerprint) if place.is_local else opened
 
 
 class _Verified:

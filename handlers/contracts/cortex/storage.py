@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import io
 import os
-import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ....sources import SourceError, layout
-from ....sources.compat import removeprefix, removesuffix
+from ....configs import Address
+from ....sources import SourceError, layout, places
+from ....sources.compat import removeprefix
 from ...planning.archive import Archive
-
-if TYPE_CHECKING:
-    from ....sources.fetching.s3 import Bucket
+from . import MOUNTS
 
 
 @dataclass(frozen=True, order=True)
@@ -33,11 +31,10 @@ class Storage:
     mounts: Mapping[str, str]
     env: Mapping[str, str] = field(repr=False)
     snapshot: Path | None = None  # the private copy, for an API that must not see changes
-    _buckets: dict[str, Bucket] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def of(cls, archive: Archive, is_live: bool = True) -> Storage:
-        project, mounts = archive.origin or archive.root, archive.options.cortex.mounts
+        project, mounts = archive.origin or archive.root, MOUNTS.of(archive)
         return cls(project, mounts, archive.env, None if is_live else archive.root)
 
     def as_json(self) -> dict[str, Any]:
@@ -52,9 +49,9 @@ class Storage:
         for prefix in sorted(self.mounts, key=len, reverse=True):
             if f"{address}/".startswith(f"{prefix.rstrip('/')}/"):
                 return Path(self.mounts[prefix], address[len(prefix.rstrip("/")) :].lstrip("/"))
-        if address.startswith("s3://"):
+        if (parsed := Address(address)).is_s3:
             return None
-        if "://" in address:
+        if not parsed.is_local:
             raise SourceError(
                 f"rehost cannot read {address}. Copy it to a folder and name that in cortex.mounts."
             )
@@ -64,45 +61,37 @@ class Storage:
 
     def files(self, address: str) -> list[File]:
         """The file at an address, or the files below it."""
-        if path := self.local(address):
-            return list(_local_files(path))
-        bucket, key = self._bucket(address)
-        key = key.rstrip("/")
+        place, key = self._place(address.rstrip("/"))
         found = []
-        for item in bucket.objects(key):
-            if item.key == key or not key or item.key.startswith(f"{key}/"):
-                found.append(
-                    File(item.key[len(key) :].lstrip("/"), item.size, item.etag, item.modified)
-                )
-        return [file for file in found if not layout.is_litter(file.name)]
+        for entry in place.entries(key):
+            name, tag = entry.key[len(key) :], entry.etag or f"{entry.modified}:{entry.inode}"
+            if (not key or name[:1] in ("", "/")) and not layout.is_litter(name):
+                found.append(File(name.lstrip("/"), entry.size, tag, entry.modified))
+        return found
 
     def starting_with(self, prefix: str) -> Iterator[str]:
         """The addresses of all files that start with `prefix`, which need not end at a slash."""
         if (path := self.local(prefix)) is None:
-            bucket, key = self._bucket(prefix)
-            yield from (f"s3://{bucket.name}/{item.key}" for item in bucket.objects(key))
+            bucket, key = self._place(prefix)
+            yield from (bucket.address(entry.key) for entry in bucket.entries(key))
             return
-        shown = prefix.rstrip("/") if "://" in prefix else str(path)
+        shown = str(path) if Address(prefix).is_local else prefix.rstrip("/")
         whole = prefix.endswith("/") or path in (self.project, *map(Path, self.mounts.values()))
         siblings = [path] if whole else layout.entries(path.parent) if path.parent.is_dir() else []
         for sibling in (each for each in siblings if each.name.startswith(path.name)):
             start = shown + removeprefix(sibling.name, path.name)
-            yield from (f"{start}/{file.name}".rstrip("/") for file in _local_files(sibling))
+            for entry in places.at(os.path.realpath(path.parent)).entries(sibling.name):
+                yield start + removeprefix(entry.key, sibling.name)
 
     def download(self, address: str, files: list[File], folder: Path) -> None:
         """Writes `files` below `folder`. A lone file keeps its own name."""
+        place, key = self._place(address.rstrip("/"))
         base = address.rstrip("/").rpartition("/")[2]
-        if path := self.local(address):
-            for file in files:
-                target = folder / (file.name or base)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path / file.name, target)
-            return
-        from ....sources.fetching.s3 import Object
-
-        bucket, key = self._bucket(address.rstrip("/"))
-        objects = [Object(f"{key}/{f.name}".strip("/"), f.size, f.tag, f.modified) for f in files]
-        bucket.download(objects, key if files[0].name else removesuffix(key, base), folder)
+        entries = {
+            f.name or base: places.Entry(f"{key}/{f.name}".strip("/"), f.size, f.modified)
+            for f in files
+        }
+        place.download(entries, folder)
 
     def copy(self, address: str, folder: Path) -> Path:
         """A copy in `folder` of the file or folder at an address, under its own name."""
@@ -114,26 +103,10 @@ class Storage:
 
     @contextmanager
     def lines(self, address: str) -> Iterator[Iterator[bytes]]:
-        if path := self.local(address):
-            with path.open("rb") as file:
-                yield file
-        else:
-            bucket, key = self._bucket(address)
-            with closing(bucket.open(key)) as body:
-                yield io.BufferedReader(body)
+        place, key = self._place(address)
+        with closing(place.open(key)) as file:
+            yield io.BufferedReader(file)  # pyright: ignore[reportArgumentType]
 
-    def _bucket(self, address: str) -> tuple[Bucket, str]:
-        from ....sources.fetching import s3
-
-        name, key = s3.split(address)
-        if name not in self._buckets:
-            self._buckets[name] = s3.Bucket(name, self.env)
-        return self._buckets[name], key
-
-
-def _local_files(path: Path) -> Iterator[File]:
-    for file in layout.files(path) if path.is_dir() else [path]:
-        with suppress(FileNotFoundError):
-            stat = file.stat()
-            name = "" if file == path else file.relative_to(path).as_posix()
-            yield File(name, stat.st_size, f"{stat.st_mtime_ns}:{stat.st_ino}", stat.st_mtime)
+    def _place(self, address: str) -> tuple[places.Place, str]:
+        path = self.local(address)
+        return places.of_file(os.path.realpath(path) if path else address, self.env)

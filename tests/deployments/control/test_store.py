@@ -213,7 +213,7 @@ def test_a_write_whose_reply_was_lost_is_not_taken_for_another_writers(store):
 
 @on_s3
 def test_a_holder_that_was_cut_off_loses_its_lease(address, monkeypatch):
-    monkeypatch.setattr("rehost.sources.locks.RENEW_S", 0.05)
+    monkeypatch.setattr("rehost.sources.places.lease.RENEW_S", 0.05)
     with FaultyS3() as storage:
         first = Store(address)
         first.acquire()

@@ -86,7 +86,7 @@ class Prefix:
 @pytest.fixture
 def bucket(s3, monkeypatch):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-    monkeypatch.setattr("rehost.sources.locks.RENEW_S", 0.1)
+    monkeypatch.setattr("rehost.sources.places.lease.RENEW_S", 0.1)
     prefix = Prefix(s3)
     prefix.put({"in/a": b"1\n", "in/b": b"2\n"})
     return prefix

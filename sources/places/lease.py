@@ -1,80 +1,19 @@
-"""Locks that give a folder or an S3 prefix one writer, and that a killed holder loses."""
+"""The lock of an S3 prefix, which a killed holder loses."""
 
-import fcntl
+from __future__ import annotations
+
 import json
 import os
 import socket
 import threading
 import time
-from abc import ABC, abstractmethod
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
-from .errors import InUse, Outage, SourceError
-
-if TYPE_CHECKING:
-    from .fetching.s3 import Bucket
+from ..errors import InUse, Outage, SourceError
+from .place import Lock, Place
 
 RENEW_S = 2.0
 _MAX_OUTAGE_S = 600
-
-
-class Lock(ABC):
-    """Can be tried until it is acquired. After `release`, take a new one from `Place.lock`."""
-
-    @abstractmethod
-    def acquire(self) -> None:
-        """Tries once. Raises `InUse` if the lock has another holder."""
-
-    @abstractmethod
-    def check(self) -> None:
-        """Raises `SourceError` if the lock is lost, and `Outage` while that cannot be told."""
-
-    @abstractmethod
-    def release(self) -> None: ...
-
-
-class FileLock(Lock):
-    """An `flock`, which the kernel frees when its process dies."""
-
-    def __init__(self, path: str, mode: int) -> None:
-        self._path, self._mode, self._descriptor = path, mode, -1
-
-    def acquire(self) -> None:
-        try:
-            self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, self._mode)
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # The last holder removes the file, and a lock on a removed file excludes nobody.
-            if self._is_in_place():
-                return
-        except BlockingIOError:
-            pass
-        except OSError as error:
-            self._close()
-            raise SourceError(f"{self._path} cannot be locked: {error.strerror}.") from None
-        self._close()
-        raise InUse(self._path)
-
-    def check(self) -> None:
-        if not self._is_in_place():
-            raise SourceError(f"The lock {self._path} was removed while it was held.")
-
-    def release(self) -> None:
-        if self._is_in_place():
-            with suppress(OSError):
-                os.unlink(self._path)
-        self._close()
-
-    def _is_in_place(self) -> bool:
-        try:
-            return os.path.samestat(os.fstat(self._descriptor), os.stat(self._path))
-        except OSError:
-            return False
-
-    def _close(self) -> None:
-        if self._descriptor >= 0:
-            os.close(self._descriptor)
-        self._descriptor = -1
 
 
 class Lease(Lock):
@@ -85,9 +24,9 @@ class Lease(Lock):
     delete.
     """
 
-    def __init__(self, bucket: "Bucket", key: str, expiry_s: float) -> None:
-        self._bucket, self._key, self._expiry_s = bucket, key, expiry_s
-        self._address, self._id = f"s3://{bucket.name}/{key}", os.urandom(8).hex()
+    def __init__(self, place: Place, key: str, expiry_s: float) -> None:
+        self._place, self._key, self._expiry_s = place, key, expiry_s
+        self._address, self._id = place.address(key), os.urandom(8).hex()
         self._etag: str | None = None
         self._first_seen_at = self._renewed_at = 0.0
         self._ended = threading.Event()
@@ -130,12 +69,12 @@ class Lease(Lock):
                     self._ended.set()
                     return
         with suppress(SourceError):
-            self._bucket.swap(self._key, b"", self._etag)
+            self._place.swap(self._key, b"", self._etag)
 
     def _renew(self) -> bool:
         began, this = time.monotonic(), f"process {os.getpid()} on {socket.gethostname()}"
         content = json.dumps({"id": self._id, "holder": this, "renewal": began})
-        if etag := self._bucket.swap(self._key, content.encode(), self._etag):
+        if etag := self._place.swap(self._key, content.encode(), self._etag):
             self._etag, self._renewed_at = etag, began
             return True
         # An earlier write of this holder may have taken effect although its reply was lost.
@@ -147,9 +86,9 @@ class Lease(Lock):
 
     def _current(self) -> tuple[str | None, dict[str, str]]:
         """The ETag, and then the object's content, which is therefore no older."""
-        if not (found := self._bucket.find(self._key)):
+        if not (found := self._place.find(self._key)):
             return None, {}
         try:
-            return found.etag, dict(json.loads(self._bucket.read(self._key) or "{}"))
+            return found.etag, dict(json.loads(self._place.read(self._key) or "{}"))
         except (TypeError, ValueError):
             raise SourceError(f"{self._address} is not a lock of rehost's. Remove it.") from None

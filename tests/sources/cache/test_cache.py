@@ -14,7 +14,7 @@ from support import REPOSITORY, tar
 def _room_for_three(monkeypatch, tmp_path):
     monkeypatch.setenv("REHOST_CACHE", str(tmp_path))
     monkeypatch.setenv("REHOST_CACHE_MAX_GB", "0.0035")
-    monkeypatch.setattr(cache, "_held", {})
+    monkeypatch.setattr(cache.entries, "_held", {})
 
 
 def get(name):

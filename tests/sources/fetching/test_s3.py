@@ -11,7 +11,7 @@ from rehost.configs import ModelArgs
 from rehost.handlers.planning import planner
 from rehost.sources import Outage, SourceError, cache
 from rehost.sources.fetching import fetcher
-from rehost.sources.fetching.s3 import Bucket
+from rehost.sources.places import aws
 from sklearn.linear_model import LinearRegression
 from support import free_port, tar, write
 
@@ -129,7 +129,7 @@ def test_a_passing_outage_is_waited_out(s3, tmp_path, monkeypatch):
 @pytest.mark.parametrize("variable", ["AWS_REGION", "SAGEMAKER_REGION"])
 def test_the_models_region_wins(variable):
     args = planner.with_fetch_settings(ModelArgs(source="x", env={variable: "eu-west-3"}))
-    assert Bucket("models", args.variables())._client.meta.region_name == "eu-west-3"
+    assert aws.client(args.variables()).meta.region_name == "eu-west-3"
 
 
 def test_empty_objects_that_mark_folders_are_passed_over(s3):

@@ -4,7 +4,6 @@ import os
 import pytest
 from rehost.sources import Outage, places
 from rehost.sources.errors import NoCredentials
-from rehost.sources.fetching.s3 import Bucket
 from support.faulty_s3 import FaultyS3
 
 
@@ -21,7 +20,7 @@ def test_a_place_that_found_no_credentials_looks_again(s3, tmp_path, monkeypatch
 
 
 def test_a_read_that_breaks_off_resumes_for_as_long_as_it_advances(s3, monkeypatch):
-    monkeypatch.setattr("rehost.sources.fetching.s3._RESUME_PAUSES_S", (0, 0))
+    monkeypatch.setattr("rehost.sources.places.body._RESUME_PAUSES_S", (0, 0))
     content = os.urandom(600_000)
     s3.put_object(Bucket="models", Key="places/long", Body=content)
     with FaultyS3() as storage:
@@ -44,7 +43,7 @@ def test_a_read_does_not_resume_in_another_version(s3):
 
 
 def test_a_swap_writes_only_over_what_it_expects(s3):
-    bucket = Bucket("models", {})
+    bucket = places.at("s3://models")
     first = bucket.swap("places/lock", b"1", None)
     assert bucket.swap("places/lock", b"2", None) is None
     assert (
