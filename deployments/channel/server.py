@@ -52,6 +52,7 @@ class ChannelServer:
         self._loop = asyncio.get_running_loop()
         self._load_is_due = False
         self.ingress_seen_at = -math.inf
+        self.is_draining = False
         queue.on_depth = self._tell_load_soon
 
     @property
@@ -69,6 +70,7 @@ class ChannelServer:
 
     async def drain(self) -> None:
         """Returns once every request that came this way is answered."""
+        self.is_draining = True
         self._server.close()
         await asyncio.gather(*[peer.drain() for peer in self.peers])
 
@@ -104,16 +106,19 @@ class _Peer(Connection):
         """The ingress closes the connection when it has its answers, unless it is stuck."""
         self.send(Draining())
         while not self.closed.is_set():
+            # A close right after the last answer could reset the connection before that is read.
+            was_idle = not self._requests
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.closed.wait(), _LATE_ARRIVALS_S)
-            if not self._requests:
+            if was_idle and not self._requests:
                 self.close()
 
     def data_received(self, data: bytes) -> None:
         secret = self._server.secret.encode()
         if missing := len(secret) - len(self._offered):
             self._offered, data = self._offered + data[:missing], data[missing:]
-            if hmac.compare_digest(self._offered, secret):
+            # `drain` would not wait for the requests of a peer that joins after it began.
+            if hmac.compare_digest(self._offered, secret) and not self._server.is_draining:
                 self._impatience.cancel()
                 self._server.peers.add(self)
                 self.tell_load()

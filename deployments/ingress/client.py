@@ -39,7 +39,7 @@ class ModelClient:
         self._keepers: dict[Address, asyncio.Task[None]] = {}
         self._waking: asyncio.Task[None] | None = None
         self._backlogs: dict[str, int] = {}  # by endpoint
-        self._has_served = False
+        self._has_served = self._is_closed = False
         self.unreachable: str | None = None
 
     @property
@@ -53,6 +53,8 @@ class ModelClient:
         return answering or self.open_links
 
     def refuse_if_unable(self) -> None:
+        if self._is_closed:
+            raise self._unloaded()
         if links := self.links:
             if all(link.is_full for link in links):
                 raise Busy(links[0].refusal)
@@ -87,15 +89,18 @@ class ModelClient:
             self._keepers[address] = spawn(self._keep_linked(address))
 
     def close(self) -> None:
-        """Requests that a replica has are still answered."""
+        """The model is gone. Its replicas still answer what they have, and get nothing more."""
+        self._is_closed = True
         self.set_replicas(set())
         for pending in list(self._waiting):
-            self._fail(pending, ModelNotFound(f"The model {self.state.name!r} was unloaded."))
+            self._fail(pending, self._unloaded())
 
     def on_refused(self, pending: PendingRequest, error: Busy) -> None:
         links = self.links
         pending.sent_to, pending.refusals = None, pending.refusals + 1
-        if pending.refusals <= len(links) and not all(link.is_full for link in links):
+        has_room = pending.refusals <= len(links) and not all(link.is_full for link in links)
+        # If no replica is left, the one that refused is draining, and its successor may have room.
+        if has_room or not links or self._is_closed:
             self._send(pending)
         else:
             self._fail(pending, error)
@@ -117,7 +122,9 @@ class ModelClient:
         return self.state.status == "failed" and not self._keepers
 
     def _send(self, pending: PendingRequest) -> None:
-        if links := self.links:
+        if self._is_closed:
+            self._fail(pending, self._unloaded())
+        elif links := self.links:
             if self.state.info.multi_model and len(links) > 1:
                 target = pending.request.headers.get(targets.MODEL, "")
                 link = min(links, key=lambda link: (link.is_full, _affinity(target, link)))
@@ -195,6 +202,9 @@ class ModelClient:
     def _fail(self, pending: PendingRequest, error: RequestError) -> None:
         self._count(error.status)
         pending.fail(error)
+
+    def _unloaded(self) -> ModelNotFound:
+        return ModelNotFound(f"The model {self.state.name!r} was unloaded.")
 
     def _load_failure(self) -> RequestError:
         return Unavailable(f"The model {self.state.name!r} failed to load: {self.state.error}")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ...handlers import Request, RequestError, Response
-from ...handlers.errors import Busy, TimedOut, Unavailable
+from ...handlers.errors import Busy, ModelNotFound, TimedOut, Unavailable
 from ...handlers.worker.protocol import Begun, Chunk, Message, Responded, StreamEnded, weight
 from .budget import Hold
 
@@ -108,7 +108,7 @@ class PendingRequest:
             self.status = part.status
         (self._forward or self._keep)(part)
         if is_last(part):
-            self._close(answered)
+            self._close(answered, keeps_body=isinstance(part, ModelNotFound))
         elif self._timeout and not isinstance(part, Begun):
             self.set_timeout(*self._timeout)
 
@@ -183,10 +183,13 @@ class PendingRequest:
         finally:
             self.abandon()
 
-    def _close(self, answered: bool) -> None:
+    def _close(self, answered: bool, keeps_body: bool = False) -> None:
+        """The body is freed at once, unless the request may still go to another model."""
         if self.closed:
             return
-        self.closed, self.request.body = True, b""
+        self.closed = True
+        if not keeps_body:
+            self.request.body = b""
         if self._timer:
             self._timer.cancel()
         on_close, sent_to = self.on_close, self.sent_to
