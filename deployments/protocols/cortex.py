@@ -7,7 +7,7 @@ from functools import partial, update_wrapper
 from ...handlers import Request, Response
 from ...handlers.codecs import media
 from ...handlers.errors import BadRequest, NotFound
-from ..requests.deferred import Order
+from ..requests.asynchronous import AsyncRequest
 from . import json_bodies, web
 from .caller import Caller
 from .models import Router, Table
@@ -59,9 +59,9 @@ class CortexApi(Protocol):
         """Hand in a request, to be answered later."""
         headers = {k: v for k, v in request.headers.items() if k in ("content-type", "accept")}
         table = self._router.table
-        order = Order(headers, await caller.read_body(table.max_body_mb(name)))
-        await self._router.accept(name, order, table.endpoints)
-        return web.json_response({"id": order.id})
+        queued = AsyncRequest(headers, await caller.read_body(table.max_body_mb(name)))
+        await self._router.accept(name, queued, table.endpoints)
+        return web.json_response({"id": queued.id})
 
     async def _status(
         self, name: str, caller: Caller, request: Request, request_id: str

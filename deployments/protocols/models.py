@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from ...configs.endpoint import Endpoint
 from ...handlers import Request, Response
 from ..cluster.state import State
-from ..requests.deferred import Order, Progress, Receipt
+from ..requests.asynchronous import AsyncRequest, AsyncStatus, Receipt
 from ..requests.senders import Sender
 
 
@@ -35,10 +35,10 @@ class Router(Protocol):
     async def invoke(self, name: str, sender: Sender, request: Request) -> Response: ...
 
     async def accept(
-        self, name: str, order: Order, endpoints: Mapping[str, Endpoint]
+        self, name: str, queued: AsyncRequest, endpoints: Mapping[str, Endpoint]
     ) -> Receipt: ...
 
-    async def progress(self, name: str, request_id: str) -> Progress: ...
+    async def progress(self, name: str, request_id: str) -> AsyncStatus: ...
 
     async def has_own_targets(self, name: str) -> bool: ...
 

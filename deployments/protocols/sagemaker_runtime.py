@@ -12,7 +12,7 @@ from ...configs.endpoint import DEFAULT_VARIANT
 from ...handlers import Request, RequestError, Response
 from ...handlers.errors import BadRequest, Forbidden, ModelNotFound, NotReady, Unavailable
 from ..requests import targets
-from ..requests.deferred import Order
+from ..requests.asynchronous import AsyncRequest
 from ..requests.exchange import StreamBroken
 from . import web
 from .caller import Caller
@@ -128,20 +128,20 @@ class RuntimeApi(Protocol):
         address = Address(location or "")
         if location and not (address.is_s3 and address.bucket and address.key):
             raise BadRequest("InputLocation must be the s3:// address of an object.")
-        order = Order(
+        queued = AsyncRequest(
             {key: options[key] for key in ("content-type", "accept") if key in options},
             body,
             location,
             options.get("s3outputpathextension", "").strip("/"),
             options.get("filename"),
-            _seconds(options, "RequestTTLSeconds") or Order.ttl_s,
+            _seconds(options, "RequestTTLSeconds") or AsyncRequest.ttl_s,
             _seconds(options, "InvocationTimeoutSeconds"),
         )
-        options.setdefault("inference-id", order.id)
+        options.setdefault("inference-id", queued.id)
         kept = {"inference-id", "custom-attributes"} & options.keys()
-        order.headers |= {_PREFIX + key: options[key] for key in kept}
+        queued.headers |= {_PREFIX + key: options[key] for key in kept}
         name = await self._resolve(name, request, table)
-        receipt = await self._router.accept(name, order, table.endpoints)
+        receipt = await self._router.accept(name, queued, table.endpoints)
         response = web.json_response({"InferenceId": options["inference-id"]})
         response.status = 202
         response.headers += [

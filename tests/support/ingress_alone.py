@@ -11,8 +11,8 @@ from rehost.deployments.cluster import peers, ray_private
 from rehost.deployments.ingress.endpoints import backlog, backlogs, capture, delivery
 from rehost.deployments.ingress.endpoints.router import EndpointRouter
 from rehost.deployments.requests import background
+from rehost.deployments.requests.asynchronous import AsyncRequest
 from rehost.deployments.requests.budget import Budget
-from rehost.deployments.requests.deferred import Order
 from rehost.deployments.requests.senders import Relay
 from rehost.handlers import Request, Response
 
@@ -112,7 +112,9 @@ class IngressAlone:
 
     def accept(self, body=b"", name="e", headers=None, **more):
         return self.run(
-            self.router.accept(name, Order(headers or {}, body, **more), self.router.endpoints)
+            self.router.accept(
+                name, AsyncRequest(headers or {}, body, **more), self.router.endpoints
+            )
         )
 
     def invoke(self, body, name="e"):

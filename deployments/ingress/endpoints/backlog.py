@@ -13,9 +13,9 @@ from ....handlers import Request, RequestError, Response
 from ....handlers.errors import BadRequest, ModelNotFound, TimedOut, Unavailable, summary
 from ....sources import SourceError, places
 from ...cluster import peers
+from ...requests.asynchronous import AsyncRequest, AsyncStatus, Receipt
 from ...requests.background import blocking, spawn
 from ...requests.budget import Budget, Hold
-from ...requests.deferred import Order, Progress, Receipt
 from ...requests.senders import Relay, too_large, whole
 from ..registry import ModelRegistry
 from .counts import Counts
@@ -105,8 +105,8 @@ class Backlog:
         """How long the store has been seen to hold no request for this endpoint."""
         return 0 if self._unfinished else time.monotonic() - self._busy_at
 
-    async def accept(self, order: Order) -> Receipt:
-        self._records.require_allowed(order)
+    async def accept(self, queued: AsyncRequest) -> Receipt:
+        self._records.require_allowed(queued)
         await self.is_remembered.wait()
         await self._permissions_checked.wait()
         if self.missing_permission:
@@ -116,14 +116,14 @@ class Backlog:
                 f"{self._name} already has max_backlog ({self.settings.max_backlog}) unfinished "
                 "requests. Try again later, or give its model more replicas."
             )
-        order.owner = peers.own_id()
-        self._unfinished.add(order.id)
+        queued.owner = peers.own_id()
+        self._unfinished.add(queued.id)
         # If the caller leaves, a record that was written must still be run.
-        return await asyncio.shield(spawn(self._store(order)))
+        return await asyncio.shield(spawn(self._store(queued)))
 
-    async def progress(self, request_id: str) -> Progress:
+    async def progress(self, request_id: str) -> AsyncStatus:
         if request_id in self._running:
-            return Progress("running")
+            return AsyncStatus("running")
         try:
             return await blocking(self._records.progress, request_id)
         except SourceError as error:
@@ -160,17 +160,17 @@ class Backlog:
                 return
             await asyncio.sleep(pause_s)
 
-    async def _store(self, order: Order) -> Receipt:
+    async def _store(self, queued: AsyncRequest) -> Receipt:
         try:
-            receipt = await blocking(self._records.add, order)
+            receipt = await blocking(self._records.add, queued)
         except Exception as error:
-            self._unfinished.discard(order.id)
+            self._unfinished.discard(queued.id)
             if not isinstance(error, SourceError):
                 raise
             raise Unavailable(
                 f"The request cannot be stored, and is not accepted: {error}"
             ) from None
-        self._enqueue(order.id, False)
+        self._enqueue(queued.id, False)
         return receipt
 
     def _enqueue(self, request_id: str, may_have_ended: bool) -> None:
@@ -215,11 +215,11 @@ class Backlog:
             return True
 
         try:
-            order = await blocking(records.read, request_id)
-            if order and not (may_have_ended and await blocking(records.result, order)):
+            queued = await blocking(records.read, request_id)
+            if queued and not (may_have_ended and await blocking(records.result, queued)):
                 # No variable keeps the answer, so that the delivery can drop a refused one.
                 result = await self._delivery.deliver(
-                    order, await self._outcome(order, hold), set_aside
+                    queued, await self._outcome(queued, hold), set_aside
                 )
                 self._counts.result("async", self._name, result)
             await blocking(records.remove, request_id)
@@ -234,46 +234,46 @@ class Backlog:
             self._awaiting_store.discard(request_id)
             self._changed.set()
 
-    async def _outcome(self, order: Order, hold: Hold) -> Response:
+    async def _outcome(self, queued: AsyncRequest, hold: Hold) -> Response:
         """Retries failures that are not the request's fault, until its TTL has passed."""
         crashes, cause = 0, "others were before it"
         for pause_s in pauses():
-            if time.time() > order.accepted_at + order.ttl_s:
+            if time.time() > queued.accepted_at + queued.ttl_s:
                 break
             relay = Relay(b"")
             try:
-                relay = Relay(await self._input(order, hold))
-                return await self._invoke(order, relay)
+                relay = Relay(await self._input(queued, hold))
+                return await self._invoke(queued, relay)
             except RequestError as error:
                 crashes += error.status == 502
                 is_transient = error.status == 503 or (error.status == 504 and not relay.has_begun)
                 if not (is_transient or (error.status == 502 and crashes < _MAX_CRASHES)):
-                    return Response.of_error(error, order.id)
+                    return Response.of_error(error, queued.id)
                 cause = error.message
             finally:
                 relay.close()
             hold.release()
             await asyncio.sleep(pause_s)
-        message = f"The request waited for longer than its TTL ({order.ttl_s:g} s): {cause}"
-        return Response.of_error(TimedOut(message), order.id)
+        message = f"The request waited for longer than its TTL ({queued.ttl_s:g} s): {cause}"
+        return Response.of_error(TimedOut(message), queued.id)
 
-    async def _invoke(self, order: Order, relay: Relay) -> Response:
-        request = Request(headers=dict(order.headers), id=order.id)
+    async def _invoke(self, queued: AsyncRequest, relay: Relay) -> Response:
+        request = Request(headers=dict(queued.headers), id=queued.id)
         try:
-            async with asyncio.timeout(order.timeout_s):
+            async with asyncio.timeout(queued.timeout_s):
                 response = await self._table.invoke(self._name, relay, request)
                 return await whole(response, self._budget.limit / 2**20)
         except TimeoutError:
             raise TimedOut(
-                f"No answer came within InvocationTimeoutSeconds ({order.timeout_s:g})."
+                f"No answer came within InvocationTimeoutSeconds ({queued.timeout_s:g})."
             ) from None
 
-    async def _input(self, order: Order, hold: Hold) -> bytes:
-        if not order.input:
-            return order.body
-        place, key = places.of_file(order.input)
+    async def _input(self, queued: AsyncRequest, hold: Hold) -> bytes:
+        if not queued.input:
+            return queued.body
+        place, key = places.of_file(queued.input)
         max_mb = self._table.max_body_mb(self._name)
-        missing = BadRequest(f"The InputLocation {order.input} does not exist.")
+        missing = BadRequest(f"The InputLocation {queued.input} does not exist.")
         try:
             if not (entry := await blocking(place.find, key)):
                 raise missing
@@ -282,7 +282,7 @@ class Backlog:
             self._budget.fit_bodies_of(max_mb)
             hold.take_for_body(entry.size)
             if entry.content_type:  # The SDK's AsyncPredictor labels the object, and not the call.
-                order.headers.setdefault("content-type", entry.content_type)
+                queued.headers.setdefault("content-type", entry.content_type)
             if (body := await blocking(place.read, key)) is None:
                 raise missing
             return body
@@ -336,8 +336,8 @@ class Backlog:
 
     async def _find_owner(self, request_id: str) -> None:
         try:
-            order = await blocking(self._records.read, request_id)
-            self._owners[request_id] = order and order.owner
+            queued = await blocking(self._records.read, request_id)
+            self._owners[request_id] = queued and queued.owner
         except SourceError as error:
             self._report(f"The record {request_id} is tried again: {error}")
         except ValueError as error:

@@ -7,8 +7,8 @@ from contextlib import nullcontext
 
 from ....handlers import RequestError, Response
 from ....handlers.errors import summary
+from ...requests.asynchronous import AsyncRequest
 from ...requests.background import blocking
-from ...requests.deferred import Order
 from .records import Records, Result, is_refusal
 
 PAUSES_S = (0.5, 1, 2, 4, 8)
@@ -28,34 +28,34 @@ class Delivery:
         self._retrying = asyncio.Semaphore(_RETRIES_AT_ONCE)
 
     async def deliver(
-        self, order: Order, response: Response, set_aside: Callable[[int], bool]
+        self, queued: AsyncRequest, response: Response, set_aside: Callable[[int], bool]
     ) -> Result:
         """`set_aside` frees the request's slot, if that many bytes may wait in memory."""
         refusals, pauses_s, retry_slot = 0, pauses(), nullcontext()
         while True:
             try:
                 async with retry_slot:
-                    return await self._store(order, response)
+                    return await self._store(queued, response)
             except Exception as error:
                 refusals = refusals + 1 if is_refusal(error) else 0
-                problem = f"The result of {order.id} cannot be stored: {summary(error)}"
+                problem = f"The result of {queued.id} cannot be stored: {summary(error)}"
             self._report(problem)
-            has_room, retry_slot = set_aside(len(order.body) + len(response.body)), self._retrying
+            has_room, retry_slot = set_aside(len(queued.body) + len(response.body)), self._retrying
             if refusals >= _MAX_REFUSALS and response.status < 300:
-                failure = Response.of_error(RequestError(problem), order.id)
+                failure = Response.of_error(RequestError(problem), queued.id)
                 try:
                     async with retry_slot:
-                        return await self._store(order, failure)
+                        return await self._store(queued, failure)
                 except Exception:
                     # The failure was refused too. Go on trying the answer, if it fits in memory.
                     response = response if has_room else failure
             await asyncio.sleep(next(pauses_s))
 
-    async def _store(self, order: Order, response: Response) -> Result:
+    async def _store(self, queued: AsyncRequest, response: Response) -> Result:
         records, has_failed = self._records, response.status >= 300
         # A write whose reply was lost may have succeeded. Do not store a second outcome.
-        if (has_failed or order.digest) and (stored := await blocking(records.result, order)):
+        if (has_failed or queued.digest) and (stored := await blocking(records.result, queued)):
             return stored
-        await blocking(records.announce, order, response)
-        await blocking(records.finish, order, response)
+        await blocking(records.announce, queued, response)
+        await blocking(records.finish, queued, response)
         return "failed" if has_failed else "answered"

@@ -14,7 +14,7 @@ from ....handlers.errors import BadRequest, Forbidden
 from ....sources import Outage, SourceError, places
 from ....sources.errors import NoCredentials
 from ....sources.places import Place
-from ...requests.deferred import Order, Progress, Receipt
+from ...requests.asynchronous import AsyncRequest, AsyncStatus, Receipt
 
 Result = Literal["answered", "failed"]
 
@@ -42,30 +42,30 @@ class Records:
             next(place.entries(key), None)
             _remove(place, key)
 
-    def require_allowed(self, order: Order) -> None:
+    def require_allowed(self, queued: AsyncRequest) -> None:
         """Refuses an input that callers may not name, and a result outside the output path."""
-        _require_inside(order)
-        if not order.input:
+        _require_inside(queued)
+        if not queued.input:
             return
         allowed = self._settings.allowed_inputs
         # S3 takes `..` literally, but a gateway before it may not.
-        is_plain = not {".", "..", _FOLDER} & set(re.split(r"[/\\]", order.input))
-        if not (is_plain and order.input.startswith(tuple(allowed))):
+        is_plain = not {".", "..", _FOLDER} & set(re.split(r"[/\\]", queued.input))
+        if not (is_plain and queued.input.startswith(tuple(allowed))):
             raise Forbidden(
                 "The InputLocation is not below this endpoint's `async.inputs` "
                 f"({', '.join(allowed) or 'none'}). Put the object there, or add its prefix."
             )
 
-    def add(self, order: Order) -> Receipt:
+    def add(self, queued: AsyncRequest) -> Receipt:
         try:
-            self._outputs.prepare(order.output_key)
-            self._failures.prepare(order.failure_key)
+            self._outputs.prepare(queued.output_key)
+            self._failures.prepare(queued.failure_key)
         except ValueError as error:
             raise BadRequest(f"Use another Filename or S3OutputPathExtension: {error}.") from None
-        order.failure = self._failures.root
-        self._write(order)
+        queued.failure = self._failures.root
+        self._write(queued)
         return Receipt(
-            self._outputs.address(order.output_key), self._failures.address(order.failure_key)
+            self._outputs.address(queued.output_key), self._failures.address(queued.failure_key)
         )
 
     def ids(self) -> Iterator[str]:
@@ -74,80 +74,85 @@ class Records:
             if entry.size and _ID.fullmatch(name := entry.key.removeprefix(self._folder)):
                 yield name
 
-    def read(self, request_id: str) -> Order | None:
+    def read(self, request_id: str) -> AsyncRequest | None:
         """Raises `ValueError` for a record that this release did not and would not write."""
         if not (record := self._outputs.read(self._folder + request_id)):
             return None
-        order = Order.from_record(record)
+        queued = AsyncRequest.from_record(record)
         try:
-            _require_inside(order)
+            _require_inside(queued)
         except BadRequest as error:
             raise ValueError(error.message) from None
-        return order
+        return queued
 
-    def result(self, order: Order) -> Result | None:
+    def result(self, queued: AsyncRequest) -> Result | None:
         """The outcome that is already stored, if any."""
-        if _holds(self._outputs, order.output_key, order):
+        if _holds(self._outputs, queued.output_key, queued):
             return "answered"
         try:
-            return "failed" if _holds(self._failures_of(order), order.failure_key, order) else None
+            return (
+                "failed" if _holds(self._failures_of(queued), queued.failure_key, queued) else None
+            )
         except SourceError:
-            if order.digest:  # Without a digest, no failure was about to be written.
+            if queued.digest:  # Without a digest, no failure was about to be written.
                 raise
             return None
 
-    def announce(self, order: Order, response: Response) -> None:
+    def announce(self, queued: AsyncRequest, response: Response) -> None:
         """Saves the result's digest in the record, if the file's name will not identify it."""
-        if order.filename or response.status >= 300:
+        if queued.filename or response.status >= 300:
             digest = _digest(response.body)
-            if digest != order.digest:
-                self._write(replace(order, digest=digest))
-                order.digest = digest
+            if digest != queued.digest:
+                self._write(replace(queued, digest=digest))
+                queued.digest = digest
 
-    def finish(self, order: Order, response: Response) -> None:
-        place, key = self._outputs, order.output_key
+    def finish(self, queued: AsyncRequest, response: Response) -> None:
+        place, key = self._outputs, queued.output_key
         if response.status >= 300:
-            place, key = self._failures_of(order), order.failure_key
+            place, key = self._failures_of(queued), queued.failure_key
         place.write(key, io.BytesIO(response.body), response.content_type)
 
     def remove(self, request_id: str) -> None:
         _remove(self._outputs, self._folder + request_id)
 
-    def progress(self, request_id: str) -> Progress:
+    def progress(self, request_id: str) -> AsyncStatus:
         if not _ID.fullmatch(request_id):
-            return Progress("unknown")
+            return AsyncStatus("unknown")
         # Look for the record first, since it is deleted only after the result is written.
-        record, order = self._outputs.find(self._folder + request_id), Order({}, id=request_id)
-        if entry := self._outputs.find(order.output_key):
-            return Progress("answered", self._outputs.read(entry.key) or b"", entry.modified)
-        if self._failures.find(order.failure_key):
-            return Progress("failed")
-        return Progress("waiting" if record and record.size else "unknown")
+        record, queued = (
+            self._outputs.find(self._folder + request_id),
+            AsyncRequest({}, id=request_id),
+        )
+        if entry := self._outputs.find(queued.output_key):
+            return AsyncStatus("answered", self._outputs.read(entry.key) or b"", entry.modified)
+        if self._failures.find(queued.failure_key):
+            return AsyncStatus("failed")
+        return AsyncStatus("waiting" if record and record.size else "unknown")
 
-    def _write(self, order: Order) -> None:
-        self._outputs.write(self._folder + order.id, io.BytesIO(order.as_record()))
+    def _write(self, queued: AsyncRequest) -> None:
+        self._outputs.write(self._folder + queued.id, io.BytesIO(queued.as_record()))
 
-    def _failures_of(self, order: Order) -> Place:
+    def _failures_of(self, queued: AsyncRequest) -> Place:
         """The place that the receipt named, though the config may have changed since."""
         # Whoever can write to the bucket must not be able to aim a record at this node's disk.
-        is_trusted = Address(order.failure).is_s3 or Address(self._outputs.root).is_local
-        return self._place(order.failure) if order.failure and is_trusted else self._failures
+        is_trusted = Address(queued.failure).is_s3 or Address(self._outputs.root).is_local
+        return self._place(queued.failure) if queued.failure and is_trusted else self._failures
 
     def _place(self, address: str) -> Place:
         return places.at(address, is_private=True, kms_key=self._settings.kms_key)
 
 
-def _require_inside(order: Order) -> None:
-    for key in (order.output_key, order.failure_key):
+def _require_inside(queued: AsyncRequest) -> None:
+    for key in (queued.output_key, queued.failure_key):
         if not places.stays_inside(key) or _FOLDER in key.split("/"):
             raise BadRequest("Filename and S3OutputPathExtension must stay below the output path.")
 
 
-def _holds(place: Place, key: str, order: Order) -> bool:
+def _holds(place: Place, key: str, queued: AsyncRequest) -> bool:
     """A file whose name the caller chose may be an earlier request's, so its content decides."""
-    if not order.filename:
+    if not queued.filename:
         return bool(place.find(key))
-    return bool(order.digest and place.find(key)) and _digest(place.read(key)) == order.digest
+    return bool(queued.digest and place.find(key)) and _digest(place.read(key)) == queued.digest
 
 
 def _digest(content: bytes | None) -> str:

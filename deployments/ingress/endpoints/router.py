@@ -8,8 +8,8 @@ from typing import Any
 from ....configs.endpoint import Async, Endpoint, models_of
 from ....handlers import Request, Response
 from ....handlers.errors import BadRequest
+from ...requests.asynchronous import AsyncRequest, AsyncStatus, Receipt
 from ...requests.budget import Budget
-from ...requests.deferred import Order, Progress, Receipt
 from ...requests.senders import Sender
 from ..registry import ModelRegistry
 from .backlog import Backlog
@@ -56,17 +56,19 @@ class EndpointRouter:
     async def invoke(self, name: str, sender: Sender, request: Request) -> Response:
         return await self.table.invoke(name, sender, request)
 
-    async def accept(self, name: str, order: Order, endpoints: Mapping[str, Endpoint]) -> Receipt:
+    async def accept(
+        self, name: str, queued: AsyncRequest, endpoints: Mapping[str, Endpoint]
+    ) -> Receipt:
         """Stores an asynchronous request. `endpoints` are those from before its upload."""
         settings = await self._async_settings(name, endpoints)
-        return await self._backlogs.find(name, settings).accept(order)
+        return await self._backlogs.find(name, settings).accept(queued)
 
-    async def progress(self, name: str, request_id: str) -> Progress:
+    async def progress(self, name: str, request_id: str) -> AsyncStatus:
         await self._async_settings(name, self.endpoints)
         for backlog in self._backlogs.of(name):
             if (found := await backlog.progress(request_id)).state != "unknown":
                 return found
-        return Progress("unknown")
+        return AsyncStatus("unknown")
 
     async def has_own_targets(self, name: str) -> bool:
         """Whether TargetModel is to be looked up within this name, and not on the whole server."""

@@ -10,7 +10,9 @@ VERSION = 2  # Version 1 had no `failure` and no `digest`.
 
 
 @dataclass
-class Order:
+class AsyncRequest:
+    """The names of these fields are the keys of the stored record."""
+
     headers: dict[str, str]  # for the model
     body: bytes = b""
     input: str | None = None  # an S3 address, in place of the body
@@ -55,12 +57,14 @@ class Order:
 
 @dataclass(frozen=True)
 class Receipt:
+    """Tells the caller where the result will be written."""
+
     output: str
     failure: str
 
 
 @dataclass(frozen=True)
-class Progress:
+class AsyncStatus:
     state: Literal["unknown", "waiting", "running", "answered", "failed"]
     result: bytes = b""
     ended_at: float = 0
