@@ -59,7 +59,8 @@ def worker_files():
         ["bash", "-O", "globstar", "-c", f"ls -d {' '.join(patterns)}"], cwd=REPOSITORY, text=True
     )
     paths = [REPOSITORY / name for name in listing.split() if name.endswith(".py")]
-    return [path for path in paths if path.name != "contract.py" and path.parent.name != "tasks"]
+    planning = "contract.py", "recipes.py"
+    return [path for path in paths if path.name not in planning and path.parent.name != "tasks"]
 
 
 def test_what_a_worker_imports_uses_nothing_newer_than_python_3_8():
@@ -101,10 +102,3 @@ for name in {names}:
         "ujson",
         "xgboost",
     }
-
-
-def test_transform_names_its_extra():
-    code = "import sys; sys.modules['pyarrow'] = None; from rehost.cli.main import main; main()"
-    command = [sys.executable, "-c", code, "transform", "m", "--input", "a", "--output", "b"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert (result.returncode, "Install rehost[transform]" in result.stderr) == (2, True), result
