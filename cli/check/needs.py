@@ -7,7 +7,7 @@ from typing import Any
 
 from ...handlers.planning import packages, wanted
 from ...handlers.planning.libraries import images
-from ...handlers.planning.libraries.names import package_for
+from ...handlers.planning.libraries.package_names import package_for
 from ...handlers.planning.planner import Fetched
 from ...handlers.planning.wanted import library_of
 from ...handlers.worker import usercode

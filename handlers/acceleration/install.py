@@ -5,31 +5,33 @@ from typing import Any
 
 import torch
 
-from . import Unsuited
-from .encoders import layouts, packing
+from .encoders import layouts, packed_forward
 from .generation import greedy
-from .gpu import batches, indices
-from .guard import guarded
+from .gpu import index_checks, shared_forward
+from .guard import checks
+from .suitability import Unsuited
 from .vision import resnet, vit
 
 
 def install(
-    model: Any, max_rows: int | None, precision: str, on_off: Callable[[str], None]
+    model: Any, max_rows: int | None, precision: str, on_disabled: Callable[[str], None]
 ) -> tuple[str, str | None]:
     """Returns what was done, and how calls are batched. Raises `Unsuited` with the model intact."""
     is_encoder = model.config.model_type in layouts.LAYOUTS
-    if batches.is_in_use(model) and not is_encoder:
-        indices.check_embeddings(model)
+    if shared_forward.is_on_gpu(model) and not is_encoder:
+        index_checks.check_embeddings(model)
     try:
-        return _install(model, max_rows, precision, on_off)
+        return _install(model, max_rows, precision, on_disabled)
     except Exception:
-        if batches.is_in_use(model) and is_encoder:  # Only its fast path checks indices itself.
-            indices.check_embeddings(model)
+        if (
+            shared_forward.is_on_gpu(model) and is_encoder
+        ):  # Only its fast path checks indices itself.
+            index_checks.check_embeddings(model)
         raise
 
 
 def _install(
-    model: Any, max_rows: int | None, precision: str, on_off: Callable[[str], None]
+    model: Any, max_rows: int | None, precision: str, on_disabled: Callable[[str], None]
 ) -> tuple[str, str | None]:
     kind = model.config.model_type
     if model.training:
@@ -41,12 +43,14 @@ def _install(
         )
     if len({weight.device for weight in model.parameters()}) > 1:
         raise Unsuited("it is spread over several devices")
-    guarded.remember_mode()
-    is_image_model = kind in batches.IMAGE_ARCHITECTURES and "Backbone" not in type(model).__name__
-    if batches.is_in_use(model) and (kind in layouts.LAYOUTS or is_image_model):
-        return batches.install(model, max_rows, on_off)
+    checks.remember_mode()
+    is_image_model = (
+        kind in shared_forward.IMAGE_ARCHITECTURES and "Backbone" not in type(model).__name__
+    )
+    if shared_forward.is_on_gpu(model) and (kind in layouts.LAYOUTS or is_image_model):
+        return shared_forward.install(model, max_rows, on_disabled)
     if kind in layouts.LAYOUTS:
-        return packing.install(model, max_rows, on_off)
+        return packed_forward.install(model, max_rows, on_disabled)
     if kind in greedy.ARCHITECTURES:
         installer = greedy.install
     elif is_image_model and kind in ("resnet", "vit"):
@@ -55,4 +59,4 @@ def _install(
         raise Unsuited(f"no fast path knows the architecture {kind!r}")
     if precision != "float32":
         raise Unsuited("the fast path of this architecture is for float32")
-    return installer(model, max_rows, on_off)
+    return installer(model, max_rows, on_disabled)

@@ -13,8 +13,8 @@ from functools import cache
 
 import torch
 
-# A half with fewer tokens spends its time reading the weights.
-_LEAST_TOKENS = 64
+# With fewer tokens than this, half a batch spends most of its time reading the weights.
+_MIN_TOKENS = 64
 
 
 class CpuLanes:
@@ -28,14 +28,14 @@ class CpuLanes:
             lighter = loads.index(min(loads))
             halves[lighter].append(index)
             loads[lighter] += tokens[index]
-        is_even = min(loads) >= max(_LEAST_TOKENS, max(loads) / 2)
+        is_even = min(loads) >= max(_MIN_TOKENS, max(loads) / 2)
         # While other workers are busy, this one has only some of the cores.
         has_cores = self._threads % 2 == 0 and torch.get_num_threads() == self._threads
         return halves if is_even and has_cores else []
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """The calling thread's helpers would spin on the lanes' cores after each small step."""
+        """Limits the calling thread to one core, since its idle math threads would spin."""
         before = torch.get_num_threads()
         torch.set_num_threads(1)
         try:
@@ -62,4 +62,4 @@ def _pool(threads: int) -> ThreadPoolExecutor:
     return pool
 
 
-os.register_at_fork(after_in_child=_pool.cache_clear)  # A child has none of its threads.
+os.register_at_fork(after_in_child=_pool.cache_clear)  # Threads do not survive a fork.

@@ -1,4 +1,4 @@
-"""What Linux and its allocator are told about a model's memory."""
+"""Hints to Linux and glibc that reduce a model's memory use and page faults."""
 
 import ctypes
 import mmap
@@ -28,13 +28,13 @@ def page_out(weights: Iterable[Tensor]) -> None:
 
 
 def trim() -> None:
-    """Hands back what a run of the stock model left on the heap."""
+    """Returns to the system the heap memory that a run of the stock model freed."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def reuse_activations() -> None:
-    """glibc hands large blocks back at once, so that every layer would fault its pages in anew."""
+    """Makes glibc keep large freed blocks. Otherwise every layer faults its pages in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 16 << 20)

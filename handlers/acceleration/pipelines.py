@@ -7,9 +7,9 @@ import torch
 from transformers.pipelines.base import ChunkPipeline
 
 from ..batching.scheduler import map_batched
-from .gpu import batches
+from .gpu import shared_forward
 from .guard import overriding
-from .guard.guarded import pausable
+from .guard.checks import pausable
 
 Parameters = Mapping[str, Any]
 
@@ -42,7 +42,7 @@ def batch_rows(pipeline: Any) -> None:
         return _map_in_this_mode(answer, inputs)
 
     overriding.override(pipeline, "get_iterator", get_iterator)
-    if batches.moves_its_inputs(model := pipeline.model):
+    if shared_forward.accepts_host_tensors(model := pipeline.model):
         move = overriding.stock_method(pipeline, "_ensure_tensor_on_device")
 
         def leave_on_the_host(inputs: Any, device: torch.device) -> Any:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ...configs import LoadError
-from . import has_transformers_5
 from .guard import overriding
+from .suitability import has_transformers_5
 
 
 def of(model: Any) -> str:
@@ -22,7 +22,7 @@ def as_saved(model: Any) -> str:
 
 
 def lower(model: Any, name: str) -> str:
-    """Converts the weights. Returns what that did to the answer on a probe."""
+    """Converts the weights. Returns a note of how far that moved the answer to a probe."""
     inputs = _probe(model)
     before = _answer(model, inputs)
     for weight in model.parameters():  # Not the buffers, which hold such things as frequencies.
@@ -43,9 +43,9 @@ def lower(model: Any, name: str) -> str:
     return note
 
 
-def convert_at_the_edges(model: Any) -> None:
-    """A script goes on giving and getting float32, since numpy has no bfloat16."""
-    forward, dtype = overriding.present_method(model, "forward"), model.dtype
+def keep_float32_interface(model: Any) -> None:
+    """Lets a script still pass and receive float32, since numpy has no bfloat16."""
+    forward, dtype = overriding.current_method(model, "forward"), model.dtype
 
     def converting(*values: Any, **named: Any) -> Any:
         return _converted(forward(*_converted(values, dtype), **_converted(named, dtype)))

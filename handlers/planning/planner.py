@@ -29,7 +29,7 @@ class Fetched:
         return self.archive.located(self.plan.recipe.script)
 
     def with_args(self, **changes: Any) -> Self:
-        """For the settings that only a replica reads."""
+        """A copy with other values for settings that only a replica reads."""
         return replace(self, args=self.args.model_copy(update=changes))
 
 
@@ -68,7 +68,7 @@ def plan(given: ModelArgs, version: str | None = None) -> Fetched:
     if image and not args.gpus_per_replica:
         args = args.with_defaults({"workers": "auto"})
     _check_syntax(archive.located(recipe.script), args)
-    chosen, doubts = choice.choose(args, image, archive, recipe)
+    chosen, warnings = choice.choose(args, image, archive, recipe)
     made = Plan(
         given=given.model_dump(exclude_unset=True),
         settings=args.model_dump(),
@@ -78,7 +78,7 @@ def plan(given: ModelArgs, version: str | None = None) -> Fetched:
         recipe=recipe,
         libraries=chosen,
         image_version=archive.image_version,
-        warnings=[*recipe.report.warnings, *doubts],
+        warnings=[*recipe.report.warnings, *warnings],
         preload=preload.libraries(recipe, archive, chosen.pickled, args.workers),
     )
     return _fetched(made, args, archive)
@@ -96,7 +96,7 @@ def parts(args: ModelArgs) -> list[ModelArgs]:
     try:
         contract, _, _ = _contract(args, archive)
     except LoadError:
-        return [args]  # Its plan says why.
+        return [args]  # Planning it reports the error.
     return [args.with_defaults(pick) for pick in contract.parts(archive)] or [args]
 
 
@@ -139,7 +139,7 @@ def _check_syntax(script: Path | None, args: ModelArgs) -> None:
     except LoadError as error:
         if not args.python:
             raise
-        # The model's own Python may well read it, but then the contract was chosen blindly.
+        # The model's own Python may parse the script, but detection could not read it.
         if not args.contract:
             raise LoadError(
                 f"{error}. If it is written for a newer Python than the server's, set `contract`."

@@ -22,9 +22,11 @@ class Snapshot:
         self._overlaid: list[str] = []
         archive = model.archive
         left_out = GitIgnoreSpec.from_lines(model.plan.recipe.files.left_out)
-        self._take(archive.root, self._path / MODEL, left_out)
+        self._copy_folder(archive.root, self._path / MODEL, left_out)
         if script := archive.script:
-            self._take(script if script.is_dir() else script.parent, self._path / SCRIPT, None)
+            self._copy_folder(
+                script if script.is_dir() else script.parent, self._path / SCRIPT, None
+            )
 
     def launch(
         self,
@@ -57,7 +59,7 @@ class Snapshot:
     def restore(self) -> list[str]:
         """Undoes what workers wrote through their links, so that the next loads what the first did.
 
-        Returns all the files that have been written to, of which it needs its own.
+        Returns every file that was written to. The next worker needs its own copy of those.
         """
         for copy, (original, made_at) in list(self._copies.items()):
             if copy.stat().st_mtime_ns != made_at:
@@ -66,7 +68,7 @@ class Snapshot:
                 self._written.append(str(copy))
         return self._written
 
-    def _take(self, folder: Path, target: Path, left_out: GitIgnoreSpec | None) -> None:
+    def _copy_folder(self, folder: Path, target: Path, left_out: GitIgnoreSpec | None) -> None:
         target.mkdir(parents=True)
         entries, skipped = list(layout.below(folder)), set[str]()
         read_only, onnx_data = self._model.plan.recipe.files.read_only, set[os.DirEntry[str]]()

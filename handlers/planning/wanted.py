@@ -69,7 +69,7 @@ def library_of(name: str) -> str:
 
 
 def _companions(releases: Mapping[str, str], server: Installed) -> list[str]:
-    """For the releases that the server lacks, since its other packages may not work with them."""
+    """The packages that go with releases the server lacks, since its own may not fit them."""
     releases = {library_of(name): version for name, version in releases.items()}
     return [
         line

@@ -15,7 +15,7 @@ from ...configs import LoadError
 from ...sources.compat import is_relative_to
 from ..errors import summary
 from ..planning.detection import outline
-from ..planning.libraries.names import package_for
+from ..planning.libraries.package_names import package_for
 from . import repairs
 
 

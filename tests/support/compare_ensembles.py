@@ -7,7 +7,7 @@ import types
 import numpy as np
 import sklearn
 from rehost.handlers import acceleration
-from rehost.handlers.acceleration.guard import trust
+from rehost.handlers.acceleration.guard import spot_checks
 from rehost.handlers.acceleration.tabular import forest_copy
 from sklearn import ensemble
 from sklearn.pipeline import make_pipeline
@@ -73,6 +73,6 @@ def main():
 
 
 if __name__ == "__main__":
-    trust.Trust.wants_check = lambda _: False  # A checked call gets the stock answer.
+    spot_checks.SpotChecks.wants_check = lambda _: False  # A checked call gets the stock answer.
     for forest_copy._QUIET_CALLS in (1000, 0):  # Tree by tree, and then joined.
         main()

@@ -1,6 +1,6 @@
 """Self-attention over packed tokens: each sequence attends to itself alone.
 
-Queries, keys and values are (tokens, width), except that the queries may be one a sequence.
+Queries, keys and values are (tokens, width), except that there may be one query for each sequence.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 
 class OneByOne:
-    """A call a sequence, which does no wasted arithmetic. For a CPU."""
+    """Attention for a CPU: one call for each sequence, which wastes no arithmetic on padding."""
 
     def __init__(self, lengths: Sequence[int], masks: Sequence[Tensor | None], heads: int) -> None:
         self._lengths, self._heads = list(lengths), heads
@@ -40,7 +40,7 @@ class OneByOne:
 class Padding:
     """Where packed tokens lie once their sequences are padded to one length.
 
-    It is worked out on the host, and sent in one piece, so that a GPU is never waited for.
+    The indices are computed on the host and sent in one copy, so nothing waits for the GPU.
     """
 
     def __init__(self, lengths: Sequence[int], heads: int, device: torch.device) -> None:
@@ -60,7 +60,7 @@ class Padding:
 
 
 class Padded:
-    """One call for all sequences, since a GPU pays for every launch."""
+    """Attention for a GPU: one call for all sequences, since every kernel launch is costly."""
 
     def __init__(self, padding: Padding, mask: Tensor) -> None:
         self._padding, self._mask, self.firsts = padding, mask, padding.firsts
@@ -73,9 +73,9 @@ class Padded:
         queries = (
             query.view(-1, size)[padding.by_head] if is_whole else query.view(rows, heads, 1, size)
         )
-        mixed = scaled_dot_product_attention(queries, keys, values, self._heard)
+        mixed = scaled_dot_product_attention(queries, keys, values, self._attention_mask)
         return (mixed[padding.rows, :, padding.columns] if is_whole else mixed).reshape(query.shape)
 
     @cached_property
-    def _heard(self) -> Tensor:
+    def _attention_mask(self) -> Tensor:
         return self._mask.view(len(self._mask), 1, 1, -1).bool()

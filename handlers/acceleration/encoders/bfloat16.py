@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .layouts import Parts
 
-_USUAL_TOKENS = 256  # The layout suits other numbers too.
+_TYPICAL_TOKENS = 256  # The layout suits other numbers too.
 
 
 def suits(layers: Sequence[Parts]) -> bool:
@@ -15,12 +15,12 @@ def suits(layers: Sequence[Parts]) -> bool:
     return layers[0].query.weight.dtype == torch.bfloat16 and is_supported()
 
 
-def laid_out(layers: Sequence[Parts]) -> list[Parts]:
-    """These hold a copy of the weights."""
+def with_onednn_weights(layers: Sequence[Parts]) -> list[Parts]:
+    """The returned layers hold their own copy of the weights."""
     return [Parts(*(_linear(p) if type(p) is nn.Linear else p for p in parts)) for parts in layers]
 
 
 def _linear(stock: nn.Linear) -> Callable[[Tensor], Tensor]:
-    weight = torch.ops.mkldnn._reorder_linear_weight(stock.weight.detach(), _USUAL_TOKENS)
+    weight = torch.ops.mkldnn._reorder_linear_weight(stock.weight.detach(), _TYPICAL_TOKENS)
     multiply, bias = torch.ops.mkldnn._linear_pointwise.default, stock.bias
     return lambda tokens: multiply(tokens, weight, bias, "none", [], "")

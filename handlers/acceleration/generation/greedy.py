@@ -12,36 +12,38 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from ...batching.scheduler import BatchedCall
-from .. import Unsuited
-from ..guard import guarded, overriding
+from ..guard import checks, overriding
+from ..suitability import Unsuited
 
 ARCHITECTURES = ("bart", "gpt2", "llama", "t5")
 
 _MAX_TEXTS, _MAX_TOKENS = 16, 4096
-# Rounding differs in a batch. Where the best two tokens score this close, the text is made alone.
-_CLOSE_CALL = 1e-3
-# Settings that mean the same for a padded row. Sampling's are idle in a greedy search.
-_HARMLESS = {
+# Rounding differs in a batch. If the best two tokens score this close, the text is redone alone.
+_MIN_MARGIN = 1e-3
+# Settings that mean the same for a padded row. A greedy search ignores those for sampling.
+_BATCHABLE = {
     "max_new_tokens", "max_length", "bos_token_id", "eos_token_id", "pad_token_id",
     "decoder_start_token_id", "temperature", "top_k", "top_p", "early_stopping", "length_penalty",
     "use_cache", "transformers_version", "_from_model_config",
 }  # fmt: skip
-# These look at the tokens so far, which hold padding only where the prompt is among them.
-_HARMLESS_WITH_ENCODER = _HARMLESS | {
+# These read the tokens so far. With an encoder, those hold neither the prompt nor its padding.
+_BATCHABLE_WITH_ENCODER = _BATCHABLE | {
     "min_length", "min_new_tokens", "no_repeat_ngram_size", "repetition_penalty",
     "forced_bos_token_id", "forced_eos_token_id",
 }  # fmt: skip
 
 
-def install(model: Any, max_rows: int | None, on_off: Callable[[str], None]) -> tuple[str, str]:
+def install(
+    model: Any, max_rows: int | None, on_disabled: Callable[[str], None]
+) -> tuple[str, str]:
     if not model.can_generate() or "generate" in vars(model):
         raise Unsuited("only generation is batched for this architecture")
-    if not guarded.has_stock_forward(model) or guarded.is_watched(model):
+    if not checks.has_stock_forward(model) or checks.has_hooks(model):
         raise Unsuited("its forward is replaced or has hooks")
     rope = getattr(model.config, "rope_parameters", None) or {}
     if rope.get("rope_type") in ("dynamic", "longrope"):
         raise Unsuited("its positions depend on the longest text in a batch")
-    generate = _BatchedGenerate(model, max_rows or _MAX_TEXTS, guarded.Guard(model, on_off))
+    generate = _BatchedGenerate(model, max_rows or _MAX_TEXTS, checks.Guard(model, on_disabled))
     generate.probe()
     overriding.override(model, "generate", generate)
     texts = generate.batched.max_rows
@@ -55,8 +57,8 @@ class _Prompt:
     end_ids: list[int]
 
 
-class _Leads(LogitsProcessor):
-    """Records by how much the chosen token led, at each step and for each row."""
+class _MarginRecorder(LogitsProcessor):
+    """Records the gap between the best two scores, at each step and for each row."""
 
     def __init__(self) -> None:
         self.steps: list[Tensor] = []
@@ -68,11 +70,11 @@ class _Leads(LogitsProcessor):
 
 
 class _BatchedGenerate:
-    def __init__(self, model: Any, max_rows: int, watching: guarded.Guard) -> None:
-        self._model, self._guard = model, watching
+    def __init__(self, model: Any, max_rows: int, guard: checks.Guard) -> None:
+        self._model, self._guard = model, guard
         self._stock = overriding.stock_method(model, "generate")
         self._has_encoder = model.config.is_encoder_decoder
-        self._harmless = _HARMLESS_WITH_ENCODER if self._has_encoder else _HARMLESS
+        self._batchable_settings = _BATCHABLE_WITH_ENCODER if self._has_encoder else _BATCHABLE
         self._defaults = GenerationConfig._get_default_generation_params()
         self.batched = BatchedCall(self._run, max_rows, _MAX_TOKENS)
 
@@ -84,9 +86,9 @@ class _BatchedGenerate:
         if not batchable:
             return self._stock(*values, **named)
         prompt, settings = batchable
-        # Texts of like length only, since padding costs as much as text.
+        # Only texts of similar length share a batch, since padding costs as much as text.
         key = settings, max(len(prompt.ids), 32).bit_length()
-        with guarded.pausable():
+        with checks.pausable():
             return self.batched(prompt, key=key, tokens=len(prompt.ids))
 
     def probe(self) -> None:
@@ -95,7 +97,7 @@ class _BatchedGenerate:
         settings["pad_token_id"] = 0
         prompts = [_Prompt(each, settings, []) for each in (ids, ids[:3])]
         lone, batched = self._together(prompts[1:])[0][1], self._together(prompts)[1][1]
-        if not torch.allclose(lone, batched, rtol=0, atol=_CLOSE_CALL / 2):
+        if not torch.allclose(lone, batched, rtol=0, atol=_MIN_MARGIN / 2):
             raise Unsuited("padding changed its scores on a probe")
 
     def _batchable(self, given: dict[str, Any]) -> tuple[_Prompt, str] | None:
@@ -110,7 +112,10 @@ class _BatchedGenerate:
             for name, value in config.to_dict().items()
             if value is not None and value != self._defaults.get(name, False)
         }
-        if any(value is not None for value in others.values()) or chosen.keys() - self._harmless:
+        if (
+            any(value is not None for value in others.values())
+            or chosen.keys() - self._batchable_settings
+        ):
             return None
         has_padding = config.pad_token_id in ids[0].tolist() if mask is None else not mask.all()
         if len(ids) != 1 or ids.ndim != 2 or not ids.numel() or has_padding:
@@ -119,22 +124,19 @@ class _BatchedGenerate:
         # `max_length` counts the prompt's padding, and a finished row is still fed.
         if not self._has_encoder and ids.numel() + (config.max_new_tokens or math.inf) >= positions:
             return None
-        is_stock = guarded.has_stock_forward(self._model) and not guarded.is_watched(self._model)
+        is_stock = checks.has_stock_forward(self._model) and not checks.has_hooks(self._model)
         if torch.is_autocast_enabled(ids.device.type) or not (is_stock and self._guard.allows()):
             return None
-        ends = (
-            []
-            if config.eos_token_id is None
-            else torch.tensor(config.eos_token_id).flatten().tolist()
-        )
+        end = config.eos_token_id
+        ends = [] if end is None else torch.tensor(end).flatten().tolist()
         return _Prompt(ids[0], settings, ends), repr((sorted(chosen.items()), sorted(settings)))
 
     def _run(self, prompts: list[_Prompt]) -> list[Tensor]:
         if len(prompts) == 1:
             return [self._alone(prompts[0])]
         made = [
-            tokens if leads.min() >= _CLOSE_CALL else self._alone(prompt)
-            for prompt, (tokens, leads) in zip(prompts, self._together(prompts), strict=True)
+            tokens if margins.min() >= _MIN_MARGIN else self._alone(prompt)
+            for prompt, (tokens, margins) in zip(prompts, self._together(prompts), strict=True)
         ]
         if self._guard.wants_check() and not self._guard.agrees(made[-1], self._alone(prompts[-1])):
             return list(map(self._alone, prompts))
@@ -145,20 +147,17 @@ class _BatchedGenerate:
         return self._stock(input_ids=ids, attention_mask=torch.ones_like(ids), **prompt.settings)
 
     def _together(self, prompts: list[_Prompt]) -> list[tuple[Tensor, Tensor]]:
-        """Each prompt's result as it would be alone, and the leads of its new tokens."""
-        side, rows, leads = (
-            "right" if self._has_encoder else "left",
-            [p.ids for p in prompts],
-            _Leads(),
-        )
+        """Each prompt's result as it would be alone, and the margins of its new tokens."""
+        side = "right" if self._has_encoder else "left"
+        rows, margins = [prompt.ids for prompt in prompts], _MarginRecorder()
         made = self._stock(
             input_ids=pad_sequence(rows, True, padding_side=side),
             attention_mask=pad_sequence(list(map(torch.ones_like, rows)), True, padding_side=side),
-            logits_processor=LogitsProcessorList([leads]),
+            logits_processor=LogitsProcessorList([margins]),
             **prompts[0].settings,
         )
         first_new, results = 1 if self._has_encoder else max(map(len, rows)), []
-        for prompt, row, own in zip(prompts, made, torch.stack(leads.steps, 1), strict=True):
+        for prompt, row, own in zip(prompts, made, torch.stack(margins.steps, 1), strict=True):
             new = row[first_new:].tolist()
             count = next((n for n, token in enumerate(new, 1) if token in prompt.end_ids), len(new))
             start = 0 if self._has_encoder else first_new - len(prompt.ids)

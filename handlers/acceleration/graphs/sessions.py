@@ -36,7 +36,7 @@ class Sessions:
         # A session's threads are fixed, so there are sessions for each number that is asked for.
         self._idle: defaultdict[int, list[Any]] = defaultdict(list)
         threads = torch.get_num_threads()
-        # Those for a lone call and for the two lanes are made now, so that no request waits.
+        # The sessions for a lone call and for the two lanes are made now, so that no request waits.
         for count in [threads] if threads % 2 else [threads, threads // 2, threads // 2]:
             self._idle[count].append(_session(self._path, count))
 

@@ -21,8 +21,8 @@ class SharedFiles:
         self._home = Path(home, "graphs")
 
     def once(self, name: str, arrays: Iterable[Any], write: Callable[[Path], None]) -> Path:
-        """The folder that `write` fills from these arrays."""
-        # By content, since each worker's own code made the arrays, and may have made others.
+        """Returns the folder for these arrays. Only the first worker calls `write` to fill it."""
+        # The folder is named by content, since user code may load other weights in each worker.
         digest = hashlib.sha256(name.encode())
         for array in arrays:
             digest.update(str(array.shape).encode())

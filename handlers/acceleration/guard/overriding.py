@@ -14,7 +14,7 @@ _KEY = "_rehost_overrides"
 
 class _Overrides(Dict[str, Replacement]):
     def __init__(self, owner: Any) -> None:
-        self.owner = owner  # A shallow copy has this too, and is not its owner.
+        self.owner = owner  # A shallow copy shares this dict, but is not its owner.
 
     def __reduce__(self) -> Any:
         return dict, ()  # Deep copies and pickles get none.
@@ -48,8 +48,8 @@ def stock_method(owner: Any, name: str) -> Replacement:
     return method.__get__(owner, type(owner))
 
 
-def present_method(owner: Any, name: str) -> Replacement:
-    """For a replacement that goes around any earlier one."""
+def current_method(owner: Any, name: str) -> Replacement:
+    """The method with any earlier override, for a new override to wrap."""
     return vars(owner)[_KEY][name] if is_overridden(owner, name) else stock_method(owner, name)
 
 
@@ -77,7 +77,7 @@ def _is_compiling() -> bool:
 
 
 class _Conditional:
-    """For a method that only some objects of a class have, as a pipeline's `predict_proba`."""
+    """Overrides a method that only some instances have, such as a pipeline's `predict_proba`."""
 
     def __init__(self, name: str, stock: Any) -> None:
         self._name, self.stock = name, stock

@@ -15,9 +15,9 @@ import numpy
 import torch
 from torch import Tensor
 
-from .. import Unsuited
 from ..graphs.shared_files import SharedFiles
 from ..memory import page_out
+from ..suitability import Unsuited
 
 _ALIGNMENT = 64
 # In the last byte of a page's entry: it is in memory, it is in swap, and it is the file's own.
@@ -30,7 +30,7 @@ _UNWRITTEN = bytes(
 class WatchedWeights:
     def __init__(self, weights: Sequence[Tensor]) -> None:
         """Raises `Unsuited` if a write could go unnoticed."""
-        if max(map(_holders, weights)) > _holders(torch.empty(1)):
+        if max(map(_storage_references, weights)) > _storage_references(torch.empty(1)):
             raise Unsuited("something holds a view of its weights, which must go on changing them")
         arrays = list(map(_as_array, weights))
         sizes = [math.ceil(array.nbytes / _ALIGNMENT) * _ALIGNMENT for array in arrays]
@@ -49,7 +49,7 @@ class WatchedWeights:
         content = numpy.frombuffer(self._map, numpy.uint8)
         self._first_page = content.ctypes.data // mmap.PAGESIZE
         self._pages = math.ceil(size / mmap.PAGESIZE)
-        self._require_working(content)
+        self._require_pagemap(content)
         mapped = [
             torch.from_numpy(content[start : start + a.nbytes].view(a.dtype).reshape(a.shape))
             for start, a in zip(starts, arrays, strict=True)
@@ -69,10 +69,10 @@ class WatchedWeights:
         if not self.are_written:
             self._map.madvise(mmap.MADV_DONTNEED)
 
-    def _require_working(self, content: numpy.ndarray) -> None:
+    def _require_pagemap(self, content: numpy.ndarray) -> None:
         try:
             before = self.are_written
-            content[0] = content[0]  # A write, which must show.
+            content[0] = content[0]  # The page map must show this write.
             is_working = self.are_written and not before
         except OSError:
             is_working = False
@@ -86,7 +86,7 @@ def _as_array(weight: Tensor) -> numpy.ndarray:
     return weight.detach().contiguous().view(kind).numpy()
 
 
-def _holders(weight: Tensor) -> int:
-    """How many hold its memory, without the tensor that it is a view of, as loaded buffers are."""
+def _storage_references(weight: Tensor) -> int:
+    """Counts the tensors that share its memory. A loaded buffer's own base is not counted."""
     storage = weight.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) - weight._is_view()

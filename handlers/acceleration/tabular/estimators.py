@@ -13,7 +13,7 @@ from ..guard import overriding
 _DEFAULT_MAX_ROWS = 1024
 _METHODS = ("predict", "predict_proba", "decision_function")
 
-# These compare or scale single values, or go row by row.
+# These give identical results in a batch: they compare or scale single values, or go row by row.
 _EXACT = {
     "DecisionTreeClassifier", "DecisionTreeRegressor", "ExtraTreesClassifier",
     "ExtraTreesRegressor", "GradientBoostingClassifier", "GradientBoostingRegressor",
@@ -31,7 +31,7 @@ _PRODUCTS = {
     "MLPClassifier", "MLPRegressor", "MultinomialNB", "PCA", "Ridge", "RidgeClassifier", "RidgeCV",
     "SGDClassifier", "SGDRegressor", "SVC", "SVR", "TruncatedSVD",
 }  # fmt: skip
-# These are as their parts are.
+# These are row-wise if the estimators in the named attribute are.
 _PARTS = {
     "AdaBoostClassifier": "estimators_",
     "AdaBoostRegressor": "estimators_",
@@ -53,11 +53,11 @@ _PARTS = {
 
 
 def stack_calls(model: Any, max_rows: int | None) -> str | None:
-    """How its calls are batched, if they now are."""
+    """Batches the estimator's calls. Returns a description, or None if it cannot."""
     names = [name for name in _METHODS if is_row_wise(model) and hasattr(model, name)]
     max_rows = max_rows or _DEFAULT_MAX_ROWS
     for name in names:
-        method = overriding.present_method(model, name)
+        method = overriding.current_method(model, name)
         overriding.override(model, name, Stacking(method, max_rows, partial(is_row_wise, model)))
     return f"stacked: up to {max_rows} rows of equal shape share a call" if names else None
 

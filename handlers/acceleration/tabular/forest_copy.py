@@ -23,21 +23,21 @@ _WORTHWHILE_CALLS = 1000
 _MAX_BYTES = 1 << 26
 # Beyond this many input values, repeating them for each tree costs more than a call for each.
 _MAX_INPUT = 2048
-_WAYS_TO_A_TREE = frozenset({"tree_", "__dict__", "__getstate__", "__reduce__", "__reduce_ex__"})
+_TREE_ATTRIBUTES = frozenset({"tree_", "__dict__", "__getstate__", "__reduce__", "__reduce_ex__"})
 
 _last_read = object()  # a token, which a read of any forest's tree replaces
 
 
-def _noting_reads(estimator: Any, name: str) -> Any:
-    """Stands on an estimator's class as `__getattribute__`."""
+def _record_read(estimator: Any, name: str) -> Any:
+    """Replaces `__getattribute__` on an estimator's class, to notice reads of its tree."""
     global _last_read
-    if name in _WAYS_TO_A_TREE:
+    if name in _TREE_ATTRIBUTES:
         _last_read = object()
     return object.__getattribute__(estimator, name)
 
 
 def dicts_of(estimators: Sequence[Any]) -> Iterator[dict[str, Any]]:
-    """As `vars` gives them, without counting as a read."""
+    """Returns each estimator's `__dict__` without recording a read."""
     return map(object.__getattribute__, estimators, repeat("__dict__"))
 
 
@@ -63,10 +63,10 @@ class Leaves:
         if joined:
             was_wasted = joined.calls < _WORTHWHILE_CALLS
             self._quiet_calls_needed = 2 * self._quiet_calls_needed if was_wasted else _QUIET_CALLS
-        self._joined = joined = None  # It holds the trees.
+        self._joined = joined = None  # Its references to the trees would fail `_can_join`.
         kind: Any = type(estimators[0])
-        if kind.__getattribute__ is not _noting_reads:
-            kind.__getattribute__ = _noting_reads
+        if kind.__getattribute__ is not _record_read:
+            kind.__getattribute__ = _record_read
         self._quiet_calls = self._quiet_calls + 1 if self._quiet_since is last_read else 0
         self._quiet_since = last_read
         if self._quiet_calls >= self._quiet_calls_needed:
@@ -81,17 +81,17 @@ class _Joined:
         self._trees, self._width, self._last_read = trees, width, last_read
         self.calls = 0
         states = [tree.__getstate__() for tree in trees]
-        first, choosers = states[0], len(trees) - 1
-        *starts, size = accumulate([choosers, *map(itemgetter("node_count"), states)])
+        first, selectors = states[0], len(trees) - 1
+        *starts, size = accumulate([selectors, *map(itemgetter("node_count"), states)])
         nodes: Any = np.zeros(size, first["nodes"].dtype)
         values = np.zeros((size, *first["values"].shape[1:]))
         for start, state in zip(starts, states):
             place = slice(start, start + state["node_count"])
             nodes[place], values[place] = state["nodes"], state["values"]
             for children in (nodes["left_child"][place], nodes["right_child"][place]):
-                children[children >= 0] += start  # A leaf's are negative.
-        nodes["feature"][:choosers] = width
-        joining.write_choosers(nodes, starts, ("threshold", "left_child", "right_child"))
+                children[children >= 0] += start  # A leaf's children are negative.
+        nodes["feature"][:selectors] = width
+        joining.write_selector_nodes(nodes, starts, ("threshold", "left_child", "right_child"))
         self._tree = type(trees[0])(width + 1, trees[0].n_classes, 1)
         self._tree.__setstate__({**first, "node_count": size, "nodes": nodes, "values": values})
 

@@ -1,4 +1,4 @@
-"""Puts many trees below one root, among which a further column of the input chooses.
+"""Joins many trees below one root. An extra column of the input selects the tree.
 
 One call of scikit-learn's compiled code then walks them all.
 """
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 
-def write_choosers(nodes: np.ndarray, starts: Sequence[int], fields: Sequence[str]) -> None:
+def write_selector_nodes(nodes: np.ndarray, starts: Sequence[int], fields: Sequence[str]) -> None:
     """Makes the first nodes a binary search for the trees whose roots are at `starts`.
 
     `fields` names a node's threshold, left child and right child.

@@ -16,7 +16,7 @@ import numpy as np
 
 from ...errors import summary
 from ..guard import overriding
-from ..guard.trust import Trust
+from ..guard.spot_checks import SpotChecks
 from . import joining
 from .forest_copy import Leaves, dicts_of
 
@@ -27,18 +27,18 @@ _FORESTS = {
     "RandomForestRegressor": "predict",
 }
 _BOOSTED = ("HistGradientBoostingClassifier", "HistGradientBoostingRegressor")
-# With more values than this in hand, the cost for each tree no longer matters.
+# With more values than this in one call, Python's cost for each tree no longer matters.
 _MAX_VALUES = 1 << 19
 
 
-def install(model: Any, on_off: Callable[[str], None]) -> bool:
-    """Says whether it is a fitted ensemble that has a fast path."""
+def install(model: Any, on_disabled: Callable[[str], None]) -> bool:
+    """Installs the fast path, and returns True, if the model is a fitted ensemble that has one."""
     kind = type(model).__name__
     if not type(model).__module__.startswith("sklearn.ensemble."):
         return False
     if kind not in (*_FORESTS, *_BOOSTED):
         return False
-    name, trust = _FORESTS.get(kind, "_raw_predict"), Trust(on_off)
+    name, checks = _FORESTS.get(kind, "_raw_predict"), SpotChecks(on_disabled)
     try:
         fast = _Forest(model, name) if kind in _FORESTS else _Boosted(model)
         stock = overriding.stock_method(model, name)
@@ -46,20 +46,22 @@ def install(model: Any, on_off: Callable[[str], None]) -> bool:
         return False
 
     def predict(*values: Any, **named: Any) -> Any:
-        is_plain = len(values) == 1 and not (named or trust.is_off)
+        is_plain = len(values) == 1 and not (named or checks.is_off)
         try:
             found = fast(values[0]) if is_plain else None
         except Exception as error:
             # If the input is at fault, this raises too. Otherwise a private attribute has changed.
             expected = stock(*values)
-            trust.turn_off(f"it does not fit this scikit-learn ({summary(error)})")
+            checks.turn_off(f"it does not fit this scikit-learn ({summary(error)})")
             return expected
         if found is None:
             return stock(*values, **named)
-        if trust.wants_check():
+        if checks.wants_check():
             expected = stock(*values)
             # With `n_jobs`, scikit-learn adds the trees in any order.
-            trust.note(np.shape(expected) == found.shape and np.allclose(found, expected, 1e-12, 0))
+            checks.note(
+                np.shape(expected) == found.shape and np.allclose(found, expected, 1e-12, 0)
+            )
             return expected
         return found
 
@@ -136,9 +138,9 @@ class _Joined:
     def __init__(self, trees: Sequence[Any], baseline: float) -> None:
         self._trees, self._baseline = trees, baseline
         self._tree = object.__new__(type(trees[0]))
-        choosers = np.zeros(len(trees) - 1, trees[0].nodes.dtype)
+        selectors = np.zeros(len(trees) - 1, trees[0].nodes.dtype)
         parts = [tree.nodes.copy() for tree in trees]
-        starts = list(accumulate([len(choosers), *map(len, parts)]))
+        starts = list(accumulate([len(selectors), *map(len, parts)]))
         for part, start in zip(parts, starts):
             part["left"] += start
             part["right"] += start
@@ -147,11 +149,10 @@ class _Joined:
             setattr(self._tree, name, np.concatenate(sets))
             for part, start in zip(parts, accumulate([0, *map(len, sets)])):
                 part["bitset_idx"] += start if name == "raw_left_cat_bitsets" else 0
-        threshold = (
-            "num_threshold" if "num_threshold" in trees[0].nodes.dtype.names else "threshold"
-        )
-        joining.write_choosers(choosers, starts[:-1], (threshold, "left", "right"))
-        self._tree.nodes = np.concatenate([choosers, *parts]).astype(choosers.dtype)
+        fields = trees[0].nodes.dtype.names
+        threshold = "num_threshold" if "num_threshold" in fields else "threshold"
+        joining.write_selector_nodes(selectors, starts[:-1], (threshold, "left", "right"))
+        self._tree.nodes = np.concatenate([selectors, *parts]).astype(selectors.dtype)
 
     def predict(self, X: np.ndarray, **options: Any) -> np.ndarray:
         count, (rows, width) = len(self._trees), X.shape

@@ -10,11 +10,12 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndNoAttention
 
 from ...batching.scheduler import BatchedCall, map_batched
-from .. import Unsuited, first_token
+from .. import first_token
 from ..graphs.sessions import Sessions
-from ..guard import guarded, overriding
+from ..guard import checks, overriding
 from ..lanes import CpuLanes
 from ..memory import reuse_activations
+from ..suitability import Unsuited
 
 _GRAPH = """
 resnet (float[1, {channels}, height, width] image) => (float[1, depth, rows, columns] {output}) {{
@@ -24,30 +25,32 @@ resnet (float[1, {channels}, height, width] image) => (float[1, depth, rows, col
 _POOL = "MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>"
 
 
-def install(model: Any, max_rows: int | None, on_off: Callable[[str], None]) -> tuple[str, str]:
+def install(
+    model: Any, max_rows: int | None, on_disabled: Callable[[str], None]
+) -> tuple[str, str]:
     base = model.base_model
-    if base.config.hidden_act != "relu" or not guarded.has_stock_forward(base):
+    if base.config.hidden_act != "relu" or not checks.has_stock_forward(base):
         raise Unsuited("its activation is not ReLU, or its forward is replaced")
-    stock, watching = overriding.stock_method(base, "forward"), guarded.Guard(base, on_off)
-    watching.watch(base)
+    stock, guard = overriding.stock_method(base, "forward"), checks.Guard(base, on_disabled)
+    guard.watch(base)
     network = _Network(base)
-    limit = first_token.probe(model, watching, _comparison(base, network))
-    watching.release()
+    limit = first_token.probe(model, guard, _comparison(base, network))
+    guard.release()
     reuse_activations()
     # One image at a time is quicker than a batch, so all that requests share is the lanes.
     batched = BatchedCall(network.each, max_rows=2, lanes=CpuLanes())
 
     def forward(pixel_values: Any, *values: Any, **named: Any) -> Any:
-        plain = not values and guarded.wants_usual_output(base.config, named)
-        if not (plain and are_images(pixel_values, base) and watching.allows()):
+        plain = not values and checks.wants_usual_output(base.config, named)
+        if not (plain and are_images(pixel_values, base) and guard.allows()):
             return stock(pixel_values, *values, **named)
-        expected = stock(pixel_values, **named) if watching.wants_check() else None
-        # The height stands for its work.
+        expected = stock(pixel_values, **named) if guard.wants_check() else None
+        # The image's height serves as the measure of its work.
         one_image = partial(batched, tokens=pixel_values.shape[2])
-        with guarded.pausable():
+        with checks.pausable():
             outputs = map_batched(one_image, pixel_values.split(1))
         hidden: Any = torch.cat(outputs)
-        if expected and not watching.agrees(hidden, expected[0]):
+        if expected and not guard.agrees(hidden, expected[0]):
             return expected
         return BaseModelOutputWithPoolingAndNoAttention(hidden, base.pooler(hidden))
 
@@ -63,7 +66,7 @@ def are_images(pixels: Any, base: Any) -> bool:
         and pixels.ndim == 4
         and pixels.shape[1] == base.config.num_channels
         and pixels.numel() > 0
-        and guarded.is_plain_inference(pixels.device)
+        and checks.is_plain_inference(pixels.device)
     )
 
 
@@ -72,7 +75,7 @@ def _comparison(base: Any, network: "_Network") -> Callable[[bool], None]:
     generator = torch.Generator().manual_seed(0)
     image = torch.randn(1, base.config.num_channels, 224, 224, generator=generator)
     both = network.each([image])[0], base(image).last_hidden_state
-    return lambda averaged: guarded.require_same(*(map(base.pooler, both) if averaged else both))
+    return lambda averaged: checks.require_same(*(map(base.pooler, both) if averaged else both))
 
 
 class _Network:

@@ -10,13 +10,14 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ...batching.scheduler import BatchedCall, map_batched
-from .. import Unsuited, first_token
-from ..encoders import graph
-from ..encoders.encoder import Rows, encode
+from .. import first_token
+from ..encoders import onnx_layers
 from ..encoders.layouts import Parts
-from ..guard import guarded, overriding
+from ..encoders.packed_layers import Rows, encode
+from ..guard import checks, overriding
 from ..lanes import CpuLanes
 from ..memory import reuse_activations
+from ..suitability import Unsuited
 from .resnet import are_images
 
 _PARTS = attrgetter(
@@ -32,36 +33,38 @@ _PARTS = attrgetter(
 )
 
 
-def install(model: Any, max_rows: int | None, on_off: Callable[[str], None]) -> tuple[str, str]:
+def install(
+    model: Any, max_rows: int | None, on_disabled: Callable[[str], None]
+) -> tuple[str, str]:
     base = model.base_model
     parts = [Parts(*_PARTS(layer)) for layer in base.layers]
-    if not (graph.suits(parts) and base.config.qkv_bias and guarded.has_stock_forward(base)):
+    if not (onnx_layers.suits(parts) and base.config.qkv_bias and checks.has_stock_forward(base)):
         raise Unsuited("its layers are not the usual ones, or its forward is replaced")
-    stock, watching = overriding.stock_method(base, "forward"), guarded.Guard(base, on_off)
-    watching.watch(base.layers)
-    layers = graph.GraphLayers(parts, base.config.num_attention_heads, norm_first=True)
+    stock, guard = overriding.stock_method(base, "forward"), checks.Guard(base, on_disabled)
+    guard.watch(base.layers)
+    layers = onnx_layers.GraphLayers(parts, base.config.num_attention_heads, norm_first=True)
     # An image has enough tokens by itself, so all that requests share is the lanes.
     batched = BatchedCall(partial(encode, layers), max_rows=2, lanes=CpuLanes())
 
     def hidden_states(pixels: Tensor, first_only: bool) -> Any:
         embedded = base.embeddings(pixels)
         one_image = partial(batched, key=first_only, tokens=embedded.shape[1])
-        with guarded.pausable():
+        with checks.pausable():
             rows = map_batched(one_image, [Rows(e, None, first_only) for e in embedded.split(1)])
         return base.layernorm(torch.cat(rows))
 
     def forward(pixel_values: Any = None, *values: Any, **named: Any) -> Any:
-        plain = not values and guarded.wants_usual_output(base.config, named)
-        if not (plain and are_images(pixel_values, base) and watching.allows()):
+        plain = not values and checks.wants_usual_output(base.config, named)
+        if not (plain and are_images(pixel_values, base) and guard.allows()):
             return stock(pixel_values, *values, **named)
-        expected = stock(pixel_values, **named) if watching.wants_check() else None
-        hidden = hidden_states(pixel_values, first_token.is_enough.get())
-        if expected and not watching.agrees(hidden, expected[0][:, : hidden.shape[1]]):
+        expected = stock(pixel_values, **named) if guard.wants_check() else None
+        hidden = hidden_states(pixel_values, first_token.is_only_token_read.get())
+        if expected and not guard.agrees(hidden, expected[0][:, : hidden.shape[1]]):
             return expected
         return BaseModelOutputWithPooling(hidden, base.pooler(hidden) if base.pooler else None)  # pyright: ignore[reportArgumentType]
 
     def compare(first_only: bool) -> None:
-        guarded.require_same(
+        checks.require_same(
             hidden_states(image, first_only), wanted[:, :1] if first_only else wanted
         )
 
@@ -69,8 +72,8 @@ def install(model: Any, max_rows: int | None, on_off: Callable[[str], None]) -> 
     image = torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
         wanted = stock(image)[0]
-    limit = first_token.probe(model, watching, compare)
-    watching.release()
+    limit = first_token.probe(model, guard, compare)
+    guard.release()
     reuse_activations()
     overriding.override(base, "forward", forward)
     first_token.mark_calls_of(model)

@@ -17,7 +17,7 @@ import xgboost
 from ....configs import LoadError
 from ...batching.scheduler import BatchedCall
 from ...errors import BadRequest, text_of
-from ...planning.libraries import marks
+from ...planning.libraries import provenance
 from . import release, rows
 
 xgb: Any = xgboost
@@ -39,7 +39,7 @@ class Model:
             self.objective = learner["objective"]["name"]
             self.reads_arrays = LIBRARY >= (2,) and learner["gradient_booster"]["name"] == "gbtree"
         else:
-            header = marks.BinaryHeader.of(bytes(booster.save_raw()))
+            header = provenance.BinaryHeader.of(bytes(booster.save_raw()))
             assert header
             self.features, self.classes = header.features, header.classes
             self.objective = header.objective
@@ -104,7 +104,7 @@ def matrix_of(given: Any, **more: Any) -> Any:
 
 
 def load(path: Path) -> Model:
-    found = marks.read(path)
+    found = provenance.read(path)
     saved_by = found.versions.get("xgboost", "")
     require_readable(path.name, saved_by)
     try:

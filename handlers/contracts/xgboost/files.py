@@ -7,7 +7,7 @@ from pathlib import Path
 from ....configs import LoadError
 from ....sources import layout
 from ...planning.archive import Archive
-from ...planning.libraries import marks
+from ...planning.libraries import provenance
 
 ENSEMBLE_VARIABLE = "SAGEMAKER_INFERENCE_ENSEMBLE"
 _FIRST_WITH_ENSEMBLES = (1, 2, 2)
@@ -18,12 +18,12 @@ def at_top(archive: Archive) -> list[Path]:
 
 
 def boosters(archive: Archive) -> list[Path]:
-    return [path for path in at_top(archive) if marks.read(path).is_booster]
+    return [path for path in at_top(archive) if provenance.read(path).is_booster]
 
 
 def wrappers(archive: Archive) -> list[Path]:
     """Pickles of objects that hold a Booster, if the archive has no Booster itself."""
-    pickles = [path for path in at_top(archive) if "xgboost" in marks.read(path).modules]
+    pickles = [path for path in at_top(archive) if "xgboost" in provenance.read(path).modules]
     return [] if boosters(archive) else pickles
 
 
@@ -46,7 +46,7 @@ def served(archive: Archive) -> list[Path]:
 
 
 def _why_not(path: Path) -> str:
-    if "xgboost" in marks.read(path).modules:
+    if "xgboost" in provenance.read(path).modules:
         return (
             f"{path.name} is a pickled object around a Booster, such as an XGBClassifier, which "
             "needs a script. Set `contract: sklearn`, and add code/inference.py with the lines "

@@ -9,7 +9,7 @@ from typing import Tuple
 
 from ....configs import LoadError
 from ...planning.archive import Archive
-from ...planning.libraries import marks
+from ...planning.libraries import provenance
 from . import files
 
 Version = Tuple[int, ...]
@@ -81,7 +81,7 @@ def unreadable(archive: Archive, by_script: bool) -> list[str]:
     def is_too_old(path: Path) -> bool:
         if image >= LIST_SCORES:
             return _has_old_format(path)
-        return marks.read(path).is_pickle and _saved_by(path) < (1,) and image >= (1, 1)
+        return provenance.read(path).is_pickle and _saved_by(path) < (1,) and image >= (1, 1)
 
     return [
         f"The xgboost of image {name(image)} cannot read {path.name} rightly. Set `image` to the "
@@ -100,22 +100,22 @@ def numbers(version: str) -> Version:
 
 
 def _saved_by(path: Path) -> Version:
-    return numbers(marks.read(path).versions.get("xgboost", "")) or FORGETS_BEST_ROUND
+    return numbers(provenance.read(path).versions.get("xgboost", "")) or FORGETS_BEST_ROUND
 
 
 def _has_old_format(path: Path) -> bool:
-    is_old_pickle = marks.read(path).is_pickle and _saved_by(path) < _NEW_FORMATS
+    is_old_pickle = provenance.read(path).is_pickle and _saved_by(path) < _NEW_FORMATS
     return is_old_pickle or bool(_binary_header(path))
 
 
-def _binary_header(path: Path) -> marks.BinaryHeader | None:
+def _binary_header(path: Path) -> provenance.BinaryHeader | None:
     with path.open("rb") as file:
-        return marks.BinaryHeader.of(file.read(512))
+        return provenance.BinaryHeader.of(file.read(512))
 
 
 def _has_rounds_after_its_best(path: Path) -> bool:
     """Read from the bytes, since planning has no xgboost. All images agree about a pickle."""
-    content = b"" if marks.read(path).is_pickle else path.read_bytes()
+    content = b"" if provenance.read(path).is_pickle else path.read_bytes()
 
     def stated(key: bytes) -> int:
         found = re.search(key + rb"\D{1,12}(\d+)", content)

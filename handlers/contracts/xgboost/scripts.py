@@ -12,7 +12,7 @@ from ....sources.workspace.views import Workspace
 from ...codecs import arrays, media, text
 from ...interface import Handler
 from ...planning.archive import Archive
-from ...planning.libraries import marks
+from ...planning.libraries import provenance
 from ...worker import usercode
 from ...worker.placement import Placement
 from ..container.handler import ScriptHandler
@@ -28,7 +28,7 @@ def load(
 ) -> Handler:
     enter_container(archive, script, placement)
     for path in layout.files(archive.root):
-        boosters.require_readable(path.name, marks.read(path).versions.get("xgboost", ""))
+        boosters.require_readable(path.name, provenance.read(path).versions.get("xgboost", ""))
     decoder.shifts, decoder.least_columns = release.shifts_libsvm(archive), 0
     defaults = XgboostDefaults(archive, placement)
     return ScriptHandler(script and usercode.import_file(script), defaults, archive, placement)

@@ -1,11 +1,11 @@
-"""Families of models that rehost does not serve, whose files a contract would take for its own."""
+"""Refuses families of models that rehost does not serve, before a contract misreads them."""
 
 from ....configs.errors import ConfigError
 from ..archive import Archive
 from . import registry
 
 _COMMAND = "To run its own server, install that on the nodes and set `command`."
-# By the files that mark each: its name, and the way out.
+# For the files that identify each family: its name, and what the user can do.
 _FAMILIES = {
     ("MLmodel", "*/MLmodel"): (
         "an MLflow model",
@@ -29,7 +29,7 @@ def is_at_top(archive: Archive) -> bool:
 
 
 def refuse_unknown(archive: Archive) -> None:
-    """For an archive whose settings name no contract. A script of its own may serve any files."""
+    """Checks an archive whose settings name no contract. One with a script is not refused."""
     signs = (
         (path, family, way_out)
         for patterns, (family, way_out) in _FAMILIES.items()

@@ -34,7 +34,7 @@ class Outline:
 def parse(path: Path) -> ast.Module:
     source = path.read_bytes()
     try:
-        with _undisturbed(), warnings.catch_warnings():
+        with _without_gc(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return ast.parse(source, path.name)
     except (SyntaxError, ValueError) as error:
@@ -42,7 +42,7 @@ def parse(path: Path) -> ast.Module:
 
 
 @contextmanager
-def _undisturbed() -> Iterator[None]:
+def _without_gc() -> Iterator[None]:
     """Python 3.11's parser fails if a garbage collection lets a finalizer or a thread parse too."""
     with _parsing:
         was_collecting = gc.isenabled()

@@ -14,9 +14,9 @@ from ....sources.environments import requirements
 from ..archive import Archive
 from ..detection import outline
 from ..plan import Libraries, Recipe
-from . import images, marks
+from . import images, provenance
 from .images import Image
-from .names import package_for
+from .package_names import package_for
 
 _NOT_MODELS = (".h", ".jpeg", ".jpg", ".png", ".py", ".pyc", ".pyi", ".so", ".txt")
 _MAX_FILES = 5000  # A worker still notices a model of another release among the rest.
@@ -28,9 +28,9 @@ _READS_NUMPY_2 = (1, 26, 1)
 def choose(
     args: ModelArgs, image: Image | None, archive: Archive, recipe: Recipe
 ) -> tuple[Libraries, list[str]]:
-    """The choice, and what the operator should know of it. Raises `LoadError` if there is none."""
+    """Returns the libraries and any warnings. Raises `LoadError` if no choice is safe."""
     files = [] if archive.from_hub else _candidates(archive.root)
-    saved = {path: found for path in files if (found := marks.read(path)).is_model}
+    saved = {path: found for path in files if (found := provenance.read(path)).is_model}
     pickled = sorted({name for each in saved.values() for name in each.submodules})
     lines = requirement_lines(args, archive, recipe)
     pins = requirements.pins(lines)
@@ -44,7 +44,7 @@ def choose(
             "args.libraries: `image` needs the key `image`, with a tag that rehost knows, such as "
             "pytorch-inference:1.13.1-cpu-py39."
         )
-    # A script that names its files tells which of them matter.
+    # If the script names some of the saved files, only those decide the versions.
     script = archive.located(recipe.script)
     code = script.read_text(errors="replace") if script else ""
     named = {
@@ -60,12 +60,12 @@ def choose(
         found = replace(_of_image(image, recipe, script), pickled=pickled, written_for=written_for)
         return found, _mismatches(named or saved, image, pins)
     if image and (image.known_tags or (script and not lines and not args.python)):
-        raise _unknown(image)
+        raise _unknown_image(image)
     return replace(_of_files(named, saved, lines), pickled=pickled, written_for=written_for), []
 
 
 def requirement_lines(args: ModelArgs, archive: Archive, recipe: Recipe) -> list[str]:
-    """`auto` stands for the archive's own, but for the packages that the list names itself."""
+    """Expands `auto` to the archive's requirements, except for packages that the list names."""
     places = {fixed: archive.located(place) for fixed, place in recipe.fixed_paths.items()}
     fixed_paths = {fixed: place for fixed, place in places.items() if place}
     given = [args.requirements] if isinstance(args.requirements, str) else args.requirements
@@ -97,10 +97,12 @@ def _of_image(image: Image, recipe: Recipe, script: Path | None) -> Libraries:
 
 
 def _of_files(
-    named: Mapping[Path, marks.Marks], saved: Mapping[Path, marks.Marks], lines: list[str]
+    named: Mapping[Path, provenance.Provenance],
+    saved: Mapping[Path, provenance.Provenance],
+    lines: list[str],
 ) -> Libraries:
     pins = requirements.pins(lines)
-    # A pin with a marker, or in a file of constraints, decides too, and is held on any Python.
+    # A pin with an environment marker, or in a constraints file, also applies, on any Python.
     stated, releases, reasons = requirements.pins(requirements.unconditional(lines)), {}, []
     for library in sorted({name for each in saved.values() for name in each.versions} - {*pins}):
         if library in stated:
@@ -115,7 +117,7 @@ def _of_files(
     return Libraries(reason, releases=releases, checks_release=_SKLEARN not in stated)
 
 
-def _unknown(image: Image) -> ConfigError:
+def _unknown_image(image: Image) -> ConfigError:
     if image.known_tags:
         way_out = (
             f"Name one of the versions {', '.join(image.known_tags)}; or replace `image` by "
@@ -136,9 +138,11 @@ def _candidates(root: Path) -> list[Path]:
 
 
 def _deciding_file(
-    library: str, named: Mapping[Path, marks.Marks], saved: Mapping[Path, marks.Marks]
+    library: str,
+    named: Mapping[Path, provenance.Provenance],
+    saved: Mapping[Path, provenance.Provenance],
 ) -> Path:
-    def versions(files: Mapping[Path, marks.Marks]) -> dict[Path, str]:
+    def versions(files: Mapping[Path, provenance.Provenance]) -> dict[Path, str]:
         return {p: each.versions[library] for p, each in files.items() if library in each.versions}
 
     found = versions(named) or versions(saved)
@@ -165,7 +169,7 @@ def _require_wheels(version: str | None, subject: str) -> None:
         )
 
 
-def _require_readable_arrays(named: Mapping[Path, marks.Marks], image: Image) -> None:
+def _require_readable_arrays(named: Mapping[Path, provenance.Provenance], image: Image) -> None:
     version = image.libraries.get("numpy", "2")
     for path, each in named.items():
         is_from_2 = any(re.match(r"numpy\._core\b", name) for name in each.submodules)
@@ -178,9 +182,9 @@ def _require_readable_arrays(named: Mapping[Path, marks.Marks], image: Image) ->
 
 
 def _mismatches(
-    saved: Mapping[Path, marks.Marks], image: Image, pins: Mapping[str, str]
+    saved: Mapping[Path, provenance.Provenance], image: Image, pins: Mapping[str, str]
 ) -> list[str]:
-    """The endpoint answered with the image's release too, but the operator may not know."""
+    """Warns of files that another release saved. The endpoint ran the image's release too."""
     return [
         f"{path.name} was saved by {library} {version}, and the image has {held}, which is used."
         for path, each in saved.items()

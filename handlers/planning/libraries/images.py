@@ -1,4 +1,4 @@
-"""What an image's name says of a model. The facts are in images.toml, and no image is pulled."""
+"""Looks up an image's contract and packages by name. They are in images.toml: nothing is pulled."""
 
 import re
 import tomllib
@@ -23,7 +23,7 @@ class Image:
     libraries: Mapping[str, str] = field(default_factory=dict)  # a version may end in `.*`
     has: Sequence[str] = ()  # its other packages, whose versions are open
     for_training: Sequence[str] = ()  # see images.toml
-    is_lean: bool = False  # likewise
+    is_lean: bool = False  # see images.toml
     cuda: str | None = None
     known_tags: Sequence[str] = ()
 
@@ -39,14 +39,14 @@ def read(uri: str, contract_is_named: bool) -> Image:
     for keys, row in family["rows"].items():
         for key in keys.split():
             rows.setdefault(key, []).extend(row.split())
-    said = re.match(family["tag"], tag)
-    version = numbers(said["version"]) if said else ()
+    parsed = re.match(family["tag"], tag)
+    version = numbers(parsed["version"]) if parsed else ()
     keys = [key for key in rows if version[: len(numbers(key))] == numbers(key)]
-    if not (said and keys):
+    if not (parsed and keys):
         return Image(name, family["contract"], known_tags=list(rows))
     key = max(keys, key=len)
     libraries = dict(pin.split("==") for pin in rows[key])
-    libraries |= {k: v for k, v in said.groupdict().items() if v and k != "version"}
+    libraries |= {k: v for k, v in parsed.groupdict().items() if v and k != "version"}
     python = libraries.pop("python")
     if (minor := re.search(r"-py3(\d+)", tag)) and int(minor[1]) >= 8:
         python = f"3.{minor[1]}"
@@ -60,7 +60,7 @@ def read(uri: str, contract_is_named: bool) -> Image:
         [*_table()["everywhere"], *family["has"]],
         family.get("for_training", ()),
         family.get("lean", False),
-        named_cuda[1] if named_cuda else _before(_table()["cuda"], libraries.get("torch", "99")),
+        named_cuda[1] if named_cuda else _row_for(_table()["cuda"], libraries.get("torch", "99")),
     )
 
 
@@ -72,15 +72,15 @@ def packages_of_any() -> set[str]:
 
 
 def companions(library: str, version: str) -> list[str]:
-    """The packages that come with this release where there is no image, with their limits."""
-    return _before(_table()["companions"].get(library, {}), version) or []
+    """The packages, with version limits, to install with this release if there is no image."""
+    return _row_for(_table()["companions"].get(library, {}), version) or []
 
 
 def numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)))
 
 
-def _before(rows: Mapping[str, Any], version: str) -> Any:
+def _row_for(rows: Mapping[str, Any], version: str) -> Any:
     return next((row for end, row in rows.items() if numbers(version) < numbers(end)), None)
 
 

@@ -16,7 +16,7 @@ _FORK_SAFE = {
     "sentence_transformers", "sklearn", "starlette", "tokenizers", "torch", "torchvision",
     "transformers", "ts", "xgboost", "yaml",
 }  # fmt: skip
-# A worker that uses these rewrites some 40 MB of its parent's pages, which a second worker repays.
+# A worker that uses these copies some 40 MB of its parent's pages, so only several workers gain.
 _COSTLY_TO_FORK = {"sentence_transformers", "transformers"}
 _CHANGES_IMPORTS = re.compile(
     rb"environ(\[[^]]*\]\s*=[^=]|\.(update|setdefault))|putenv|sys\.(path|modules)|\bpip3?\b"

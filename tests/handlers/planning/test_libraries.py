@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rehost.configs import LoadError
 from rehost.handlers.planning import wanted
-from rehost.handlers.planning.libraries import images, marks
+from rehost.handlers.planning.libraries import images, provenance
 from sklearn.linear_model import LinearRegression
 from support import REPOSITORY, close_to, indexes, releases, write
 from support.local import planned
@@ -110,7 +110,7 @@ def test_the_build_suits_the_device(tmp_path, args, package, backend):
 def test_a_mark_is_found_in_every_protocol(tmp_path, protocol):
     for value in (LinearRegression(), {"model": LinearRegression()}, [LinearRegression()]):
         (tmp_path / "m").write_bytes(pickle.dumps(value, protocol))
-        assert marks.read(tmp_path / "m").versions == {"scikit-learn": sklearn.__version__}
+        assert provenance.read(tmp_path / "m").versions == {"scikit-learn": sklearn.__version__}
 
 
 @pytest.mark.parametrize("compress", [0, 3, "gzip", "bz2", "xz", "lzma"])
@@ -118,7 +118,7 @@ def test_a_mark_is_found_behind_large_arrays_in_any_packing(tmp_path, compress):
     model = LinearRegression()
     model.coef_ = np.zeros(1_500_000)
     joblib.dump(model, tmp_path / "m", compress=compress)
-    assert marks.read(tmp_path / "m").versions == {"scikit-learn": sklearn.__version__}
+    assert provenance.read(tmp_path / "m").versions == {"scikit-learn": sklearn.__version__}
 
 
 @given(
@@ -128,7 +128,7 @@ def test_a_mark_is_found_behind_large_arrays_in_any_packing(tmp_path, compress):
 def test_no_file_makes_reading_marks_fail(tmp_path_factory, start, rest):
     path = tmp_path_factory.getbasetemp() / "any"
     path.write_bytes(start + rest)
-    assert marks.read(path).versions == {}
+    assert provenance.read(path).versions == {}
 
 
 def test_reading_marks_runs_nothing(tmp_path):

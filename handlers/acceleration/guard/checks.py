@@ -10,18 +10,19 @@ from torch import Tensor, nn
 from torch.jit._trace import is_tracing
 from torch.nn.modules import module as every_module
 
-from .. import Unsuited, memory
+from .. import memory
+from ..suitability import Unsuited
 from . import overriding
-from .trust import Trust
+from .spot_checks import SpotChecks
 from .weights import WatchedWeights
 
 TOLERANCE = 1e-4
-# Of the largest value, where the user has set `precision`.
-_LOOSER = {torch.float16: 0.02, torch.bfloat16: 0.1}
+# As a share of the largest value. It applies where the user has set `precision`.
+_RELATIVE_TOLERANCE = {torch.float16: 0.02, torch.bfloat16: 0.1}
 
 _LIBRARIES = ("torch.", "transformers.", "kernels.")  # The last wraps some of transformers' layers.
 # Settings of a model's config that its layers never read, or that saving it changes.
-_IDLE_SETTINGS = {
+_UNREAD_SETTINGS = {
     "_name_or_path", "architectures", "dtype", "id2label", "label2id", "problem_type",
     "transformers_version", "pad_token_id", "eos_token_id", "bos_token_id", "use_cache",
 }  # fmt: skip
@@ -29,35 +30,35 @@ _IDLE_SETTINGS = {
 _gradients_as_loaded = True
 
 
-class Guard(Trust):
+class Guard(SpotChecks):
     """Tells whether a fast path may serve a call, and turns it off once it cannot be trusted."""
 
-    def __init__(self, module: nn.Module, on_off: Callable[[str], None]) -> None:
-        super().__init__(on_off)
-        self._is_unchanged = _Unchanged(module)
+    def __init__(self, module: nn.Module, on_disabled: Callable[[str], None]) -> None:
+        super().__init__(on_disabled)
+        self._fingerprint = _Fingerprint(module)
         self._module, self._weights = module, None
-        self.applies: Callable[[], bool] = lambda: True  # to the current call
+        self.applies: Callable[[], bool] = lambda: True  # whether the fast path suits this call
 
     def watch(self, part: nn.Module) -> None:
-        """For a part whose weights the fast path copies. Raises `Unsuited`."""
+        """Watches for writes to a part whose weights the fast path copies. Raises `Unsuited`."""
         try:
             self._weights = WatchedWeights([*part.parameters(), *part.buffers()])
         finally:
-            self._is_unchanged = _Unchanged(self._module)
+            self._fingerprint = _Fingerprint(self._module)
 
     def allows(self) -> bool:
-        if self.is_off or not self._is_unchanged():
+        if self.is_off or not self._fingerprint.matches():
             return False
-        if self._is_unchanged.has_counted_writes or (self._weights and self._weights.are_written):
+        if self._fingerprint.has_counted_writes or (self._weights and self._weights.are_written):
             self.turn_off("the script has changed its weights")
         return not self.is_off and self.applies()
 
-    def skip_idle_eval(self) -> None:
+    def skip_needless_eval(self) -> None:
         """`SentenceTransformer.encode` calls `eval` each time, which sets every layer's flag."""
         module, stock = self._module, overriding.stock_method(self._module, "train")
 
         def train(mode: bool = True) -> nn.Module:
-            is_idle = mode is False and not module.training and self._is_unchanged.is_in_eval
+            is_idle = mode is False and not module.training and self._fingerprint.is_in_eval
             return module if is_idle else stock(mode)
 
         overriding.override(module, "train", train)
@@ -67,7 +68,7 @@ class Guard(Trust):
         if stock.is_floating_point():
             # Rounding grows with the size of the values in a layer.
             size = max(1, float(stock.nan_to_num().abs().max()))
-            slack = _LOOSER.get(stock.dtype, TOLERANCE) * size
+            slack = _RELATIVE_TOLERANCE.get(stock.dtype, TOLERANCE) * size
             is_same = fast.shape == stock.shape and torch.allclose(fast, stock, 0, slack, True)
         else:
             is_same = torch.equal(fast, stock)
@@ -79,8 +80,8 @@ class Guard(Trust):
             memory.trim()
 
 
-class _Unchanged:
-    """Compares all that a module's layers hold and run with what they did at the start."""
+class _Fingerprint:
+    """Records the state and code of a module's layers, so that any later change shows."""
 
     def __init__(self, module: nn.Module) -> None:
         parts = list(module.modules())
@@ -96,20 +97,20 @@ class _Unchanged:
         hooks = attrgetter("_forward_hooks", "_forward_pre_hooks")
         self._hooks = [each for layer in self._layers for each in hooks(layer)]
         self._config = vars(module.config)  # pyright: ignore[reportArgumentType]
-        self._settings = {k: v for k, v in self._config.items() if k not in _IDLE_SETTINGS}
+        self._settings = {k: v for k, v in self._config.items() if k not in _UNREAD_SETTINGS}
         self._weights = [*module.parameters(), *module.buffers()]
         self._state, self._versions = self._read(), list(map(attrgetter("_version"), self._weights))
-        if not self():
+        if not self.matches():
             raise Unsuited("it has hooks on its layers")
 
-    def __call__(self) -> bool:
-        # It runs for every request, so its loops are all in C.
-        with suppress(RuntimeError):  # From comparing a tensor with another in its place.
+    def matches(self) -> bool:
+        # This runs for every request, so all of its loops are in C.
+        with suppress(RuntimeError):  # Comparing a tensor with its replacement raises this.
             return (
                 self._dicts == self._copies
                 and self._read() == self._state
                 and self._settings.items() <= self._config.items()
-                and not any(map(_has_a_watcher, filter(None, self._hooks)))
+                and not any(map(_has_user_hook, filter(None, self._hooks)))
                 and not (
                     every_module._global_forward_hooks or every_module._global_forward_pre_hooks
                 )
@@ -139,25 +140,25 @@ class _Unchanged:
 
 def has_stock_forward(module: Any) -> bool:
     forward = type(module).forward
-    # A function's own globals, since `wraps` copies the name of its module.
+    # The function's globals show where it was defined. `wraps` would copy `__module__`.
     while overriding.is_dispatcher(forward):
         forward = forward.__wrapped__
     home = getattr(forward, "__globals__", {}).get("__name__", "")
     return home.startswith(_LIBRARIES) and "forward" not in vars(module)
 
 
-def is_watched(module: nn.Module) -> bool:
-    return _has_a_watcher(module._forward_hooks) or _has_a_watcher(module._forward_pre_hooks)
+def has_hooks(module: nn.Module) -> bool:
+    return _has_user_hook(module._forward_hooks) or _has_user_hook(module._forward_pre_hooks)
 
 
-def _has_a_watcher(hooks: Mapping[int, Any]) -> bool:
-    """transformers leaves idle hooks of its own behind once hidden states were asked for."""
+def _has_user_hook(hooks: Mapping[int, Any]) -> bool:
+    """Ignores the inactive hooks that transformers leaves after a call for hidden states."""
     homes = {getattr(hook, "__module__", "") for hook in hooks.values()}
     return bool(homes - {"transformers.utils.output_capturing"})
 
 
 def wants_usual_output(config: Any, options: Mapping[str, Any]) -> bool:
-    """Whether a call with these arguments, its inputs aside, asks for the last layer alone."""
+    """Whether a call with these options asks only for the last layer's output."""
     return (
         all(value is None or value is False for k, value in options.items() if k != "return_dict")
         and options.get("return_dict") is not False
@@ -171,20 +172,20 @@ def is_plain_inference(device: torch.device) -> bool:
 
 
 def remember_mode() -> None:
-    """A script may turn gradients off once, as it loads, for all its requests."""
+    """Records the gradient mode, since a script may turn gradients off once as it loads."""
     global _gradients_as_loaded
     _gradients_as_loaded = torch.is_grad_enabled()
 
 
 @contextmanager
 def pausable() -> Iterator[None]:
-    """torch's modes belong to the thread, so a request sets them aside while others run."""
+    """Resets torch's modes while a request waits, since other requests share its thread."""
     with torch.inference_mode(False), torch.set_grad_enabled(_gradients_as_loaded):
         yield
 
 
 def require_same(fast: Tensor, stock: Tensor) -> None:
     difference = float((fast - stock).abs().max())
-    looser = _LOOSER.get(stock.dtype, 0) * float(stock.abs().max())
+    looser = _RELATIVE_TOLERANCE.get(stock.dtype, 0) * float(stock.abs().max())
     if not difference <= max(TOLERANCE, looser):
         raise Unsuited(f"the fast path differed from it by {difference:.1e} on a probe")

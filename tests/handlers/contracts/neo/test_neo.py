@@ -218,6 +218,6 @@ with local.loaded({str(tmp_path)!r}) as model:
     print(model([1, 2, 3, 4]).status, hasattr(sys.modules["dlr.counter.phone_home"], "requests"))
 """
     output = subprocess.check_output(
-        [sys.executable, "-c", program], cwd=Path(__file__).parents[2], text=True
+        [sys.executable, "-c", program], cwd=Path(__file__).parents[3], text=True
     )
     assert output == "200 False\n"

@@ -5,7 +5,7 @@ import transformers
 from PIL import Image
 from rehost.configs import ModelArgs
 from rehost.handlers import acceleration
-from rehost.handlers.acceleration.guard import guarded, overriding
+from rehost.handlers.acceleration.guard import checks, overriding
 from rehost.handlers.planning.archive import Options
 from support import close_to, image_bytes
 from support.local import request
@@ -44,7 +44,7 @@ def test_several_images_and_a_model_changed_afterwards(layer_type):
 @pytest.mark.parametrize("size", [(1, 1), (31, 97), (225, 224), (384, 384)])
 @torch.no_grad()
 def test_resnet_50_takes_the_fast_path_at_any_size(fused, size, monkeypatch):
-    monkeypatch.setattr(guarded.Guard, "wants_check", lambda _: False)
+    monkeypatch.setattr(checks.Guard, "wants_check", lambda _: False)
     model, stock = fused
     image = torch.randn(1, 3, *size, generator=torch.Generator().manual_seed(0))
     expected = stock(image.to(memory_format=torch.channels_last))

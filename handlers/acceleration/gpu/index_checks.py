@@ -1,6 +1,6 @@
 """Checks the indices of a stock model's embeddings on a GPU, as a CPU does.
 
-There an index out of range, as from a text that is too long, fails every later call of the process.
+On a GPU, one index out of range, as from a text that is too long, makes every later call fail.
 """
 
 from functools import partial
@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..guard import overriding
 
-# Not `forward`, whose replacement TorchScript could not compile.
+# TorchScript could not compile a replaced `forward`, so its caller is replaced.
 _CALL = "_call_impl"
 
 
@@ -38,6 +38,6 @@ class _Checking(TorchFunctionMode):
 
 
 def _can_be_read(indices: torch.Tensor) -> bool:
-    """Neither a trace nor a CUDA graph can hold a wait for the device."""
+    """Reading waits for the device, which neither a trace nor a CUDA graph can record."""
     is_recorded = is_tracing() or (indices.is_cuda and torch.cuda.is_current_stream_capturing())
     return indices.numel() > 0 and not is_recorded

@@ -16,28 +16,29 @@ _ACTIVATIONS = {
     "ReLU": "Relu",
 }
 
-# `asking` picks the tokens whose last output is wanted, and `heard` those that others attend to.
-# With a mask in its place, attention would hold the square of a sequence's length in memory.
+# `wanted` picks the tokens whose last output is wanted, and `visible` those that others attend to.
+# A mask in place of `visible` would take memory in the square of a sequence's length.
 # A lone sequence is spared each layer's loop over sequences. Both branches use the same weights.
 _GRAPH = """
 encoder (
     float[tokens, {width}] x0, int64[rows] lengths,
-    int64[asked] asking, int64[rows] asking_lengths, int64[keys] heard, int64[rows] heard_lengths
-) => (float[asked, {width}] hidden) {{
+    int64[outputs] wanted, int64[rows] wanted_lengths,
+    int64[keys] visible, int64[rows] visible_lengths
+) => (float[outputs, {width}] hidden) {{
     first = Constant <value_ints = [0]> ()
     one = Constant <value_int = 1> ()
     count = Size (lengths)
     is_alone = Equal (count, one)
     hidden = If (is_alone) <
-        then_branch = alone () => (float[asked, {width}] x{depth}) {{ {alone} }},
-        else_branch = several () => (float[asked, {width}] x{depth}) {{ {several} }}
+        then_branch = alone () => (float[outputs, {width}] x{depth}) {{ {alone} }},
+        else_branch = several () => (float[outputs, {width}] x{depth}) {{ {several} }}
     >
 }}
 """
 # Each @ becomes the layer's number.
 _ATTENTION = """
-    in@ = {pick} ({source}{asking})
-    from@ = Gather ({source}, heard)
+    in@ = {pick} ({source}{wanted})
+    from@ = Gather ({source}, visible)
     q@ = Gemm <transB = 1> (in@, query_weight@, query_bias@)
     k@ = Gemm <transB = 1> (from@, key_weight@, key_bias@)
     v@ = Gemm <transB = 1> (from@, value_weight@, value_bias@)
@@ -51,8 +52,8 @@ _ATTENTION = """
 _OVER_ONE = "batched@ = com.microsoft.MultiHeadAttention <num_heads = {heads}> (qb@, kb@, vb@)"
 _OVER_EACH = """
     qs@ = SplitToSequence <axis = 1> (qb@, {query_lengths})
-    ks@ = SplitToSequence <axis = 1> (kb@, heard_lengths)
-    vs@ = SplitToSequence <axis = 1> (vb@, heard_lengths)
+    ks@ = SplitToSequence <axis = 1> (kb@, visible_lengths)
+    vs@ = SplitToSequence <axis = 1> (vb@, visible_lengths)
     pieces@ = SequenceMap (qs@, ks@, vs@) <body = attend@ (
         float[1, a, {width}] qi@, float[1, n, {width}] ki@, float[1, n, {width}] vi@
     ) => (float[1, a, {width}] piece@) {{
@@ -76,7 +77,7 @@ _NORM_LAST = """
 _NORM_FIRST = """
     seen@ = {attention_norm} (x@, attention_norm_weight@, attention_norm_bias@)
     {attention}
-    kept@ = {pick} (x@{asking})
+    kept@ = {pick} (x@{wanted})
     sum@ = Add (merged@, kept@)
     normal@ = {output_norm} (sum@, output_norm_weight@, output_norm_bias@)
     {feed_forward}
@@ -119,17 +120,17 @@ class GraphLayers:
     ) -> Tensor:
         *starts, count = accumulate(lengths, initial=0)
         every = numpy.arange(count)
-        heard = [
+        visible = [
             every[start : start + length] if mask is None else start + mask.numpy().nonzero()[0]
             for start, length, mask in zip(starts, lengths, masks, strict=True)
         ]
         inputs = {
             "x0": tokens.numpy(),
             "lengths": numpy.array(lengths),
-            "asking": numpy.array(starts) if first_only else every,
-            "asking_lengths": numpy.array([1] * len(lengths) if first_only else lengths),
-            "heard": numpy.concatenate(heard),
-            "heard_lengths": numpy.array([len(each) for each in heard]),
+            "wanted": numpy.array(starts) if first_only else every,
+            "wanted_lengths": numpy.array([1] * len(lengths) if first_only else lengths),
+            "visible": numpy.concatenate(visible),
+            "visible_lengths": numpy.array([len(each) for each in visible]),
         }
         return self._run(inputs)
 
@@ -137,11 +138,11 @@ class GraphLayers:
 def _layer(
     parts: Parts, number: int, is_last: bool, heads: int, norm_first: bool, over: str
 ) -> str:
-    picking = {"pick": "Gather" if is_last else "Identity", "asking": ", asking" * is_last}
+    picking = {"pick": "Gather" if is_last else "Identity", "wanted": ", wanted" * is_last}
     attention = _ATTENTION.format(
         source="seen@" if norm_first else "x@",
         over=over.format(
-            query_lengths="asking_lengths" if is_last else "lengths",
+            query_lengths="wanted_lengths" if is_last else "lengths",
             heads=heads,
             width=len(parts.query.bias),
         ),

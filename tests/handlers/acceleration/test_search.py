@@ -2,8 +2,8 @@
 
 import pytest
 from rehost.configs import LoadError
-from rehost.handlers.acceleration import finding
-from rehost.handlers.acceleration.encoders import packing
+from rehost.handlers.acceleration import search
+from rehost.handlers.acceleration.encoders import packed_forward
 from support import SENTIMENT, close_to, cortex, tiny, write
 from support.local import request
 from support.models import texts
@@ -46,9 +46,11 @@ def predict_fn(data, model): return MODEL(data["inputs"])
 
 @pytest.fixture
 def passes(monkeypatch):
-    seen, real = [], packing._PackedForward._run
+    seen, real = [], packed_forward._PackedForward._run
     monkeypatch.setattr(
-        packing._PackedForward, "_run", lambda s, calls: seen.append(len(calls)) or real(s, calls)
+        packed_forward._PackedForward,
+        "_run",
+        lambda s, calls: seen.append(len(calls)) or real(s, calls),
     )
     return seen
 
@@ -113,7 +115,7 @@ def model_fn(d): return Wrapper()
 def test_data_and_cycles_end_the_walk():
     cycle, seen = [], []
     cycle += [cycle, [[n] for n in range(10**5)]]
-    finding.walk([cycle], seen.append)
+    search.walk([cycle], seen.append)
     assert len(seen) == 2
 
 

@@ -11,8 +11,8 @@ import pytest
 import torch
 import transformers as t
 from rehost.handlers import acceleration
-from rehost.handlers.acceleration.encoders import graph, packing
-from rehost.handlers.acceleration.guard import guarded
+from rehost.handlers.acceleration.encoders import onnx_layers, packed_forward
+from rehost.handlers.acceleration.guard import checks
 from rehost.handlers.acceleration.vision import resnet
 from support import SENTIMENT, tiny, write
 from support.local import request
@@ -109,7 +109,7 @@ def negated(layer, inputs, output):
 @pytest.fixture
 def fast_calls(monkeypatch):
     seen = []
-    for owner, name in ((packing._PackedForward, "_run"), (resnet._Network, "each")):
+    for owner, name in ((packed_forward._PackedForward, "_run"), (resnet._Network, "each")):
         real = getattr(owner, name)
         monkeypatch.setattr(
             owner, name, lambda self, calls, real=real: seen.append(1) or real(self, calls)
@@ -119,7 +119,7 @@ def fast_calls(monkeypatch):
 
 def pair(kind, monkeypatch):
     """With no comparing in service, which would hide what the guard misses."""
-    monkeypatch.setattr(guarded.Guard, "wants_check", lambda _: False)
+    monkeypatch.setattr(checks.Guard, "wants_check", lambda _: False)
     fast, stock = built(kind), built(kind)
     speedup = acceleration.accelerate(fast, OPTIONS)
     assert "ONNX" in speedup.notes[0] or "fused" in speedup.notes[0], speedup.notes
@@ -138,7 +138,7 @@ def test_each_change_shows_at_once(kind, name, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("name", ["data", "one element", "pointer", "assign", "state", "hook"])
 def test_a_change_shows_at_once_in_bfloat16(name, monkeypatch, tmp_path, fast_calls):
-    monkeypatch.setattr(guarded.Guard, "wants_check", lambda _: False)
+    monkeypatch.setattr(checks.Guard, "wants_check", lambda _: False)
     fast, stock = built("bert"), built("bert").bfloat16()
     acceleration.accelerate(fast, options(precision="bfloat16"))
     fast_calls.clear()
@@ -181,7 +181,9 @@ def test_any_sequence_of_changes(seed, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("kind", ["bert", "resnet", "vit"])
 def test_rounding_that_no_head_reads_costs_only_the_base_models_calls(kind, monkeypatch):
-    owner, name = (resnet._Network, "each") if kind == "resnet" else (graph.GraphLayers, "__call__")
+    owner, name = (
+        (resnet._Network, "each") if kind == "resnet" else (onnx_layers.GraphLayers, "__call__")
+    )
     real, calls = getattr(owner, name), []
 
     def rounded(self, *values):

@@ -8,7 +8,7 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from rehost.handlers.acceleration.encoders import attention, encoder, layouts, packing
+from rehost.handlers.acceleration.encoders import attention, layouts, packed_forward, packed_layers
 from support import CSV, REPOSITORY, SENTIMENT, close_to, tiny
 from support.local import request
 from support.models import TASKS, assert_same, texts
@@ -17,13 +17,13 @@ from support.models import TASKS, assert_same, texts
 @pytest.fixture
 def passes(monkeypatch):
     """The number of rows in each forward pass of the packed encoder."""
-    seen, real = [], packing._PackedForward._run
+    seen, real = [], packed_forward._PackedForward._run
 
     def counting(self, calls):
         seen.append(sum(len(call.embedded) for call in calls))
         return real(self, calls)
 
-    monkeypatch.setattr(packing._PackedForward, "_run", counting)
+    monkeypatch.setattr(packed_forward._PackedForward, "_run", counting)
     return seen
 
 
@@ -73,9 +73,9 @@ def test_many_requests_share_two_lanes_of_half_the_threads(load, monkeypatch):
 
     def noting(layers, calls):
         seen.add((threading.current_thread().name, torch.get_num_threads()))
-        return encoder.encode(layers, calls)
+        return packed_layers.encode(layers, calls)
 
-    monkeypatch.setattr(packing, "encode", noting)
+    monkeypatch.setattr(packed_forward, "encode", noting)
     assert_same(fast.together(requests), expected)
     assert {("lane_0", 1), ("lane_1", 1)} <= seen
     assert torch.get_num_threads() == 2
@@ -102,7 +102,7 @@ def test_the_graph_and_torchs_layers_agree_with_the_stock_model(activation):
     mask = torch.tensor([[1] * 9, [0] * 4 + [1] * 5, [1, 0] * 4 + [0]])
     with torch.no_grad():
         expected = model(ids, mask)[0]
-        note, _ = packing.install(model, None, pytest.fail)
+        note, _ = packed_forward.install(model, None, pytest.fail)
         assert torch.allclose(model(ids, mask)[0], expected, atol=1e-4)
     assert ("ONNX Runtime" in note) == (activation != "silu")
 

@@ -4,7 +4,7 @@ import pickle
 import numpy as np
 import pytest
 from rehost.handlers import acceleration
-from rehost.handlers.acceleration.guard import trust
+from rehost.handlers.acceleration.guard import spot_checks
 from rehost.handlers.acceleration.tabular import forest_copy, trees
 from sklearn import ensemble, exceptions, tree
 from support.compare_ensembles import LABELS, OPTIONS, ROWS, X
@@ -12,7 +12,7 @@ from support.compare_ensembles import LABELS, OPTIONS, ROWS, X
 
 @pytest.fixture
 def joined_calls(monkeypatch):
-    monkeypatch.setattr(trust.Trust, "wants_check", lambda _: False)
+    monkeypatch.setattr(spot_checks.SpotChecks, "wants_check", lambda _: False)
     seen, real = [], forest_copy._Joined.predict
     monkeypatch.setattr(forest_copy._Joined, "predict", lambda *a: seen.append(1) or real(*a))
     return seen

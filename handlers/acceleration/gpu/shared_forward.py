@@ -1,7 +1,7 @@
 """One call of the whole model for many requests, on a GPU.
 
-There a launch costs more than its arithmetic, and a wait for the device more still. So a request
-by itself launches nothing, and a batch waits at most once before its pass and once after it.
+Launching a kernel costs more than its arithmetic, and waiting for the device costs more still. So
+only a batch launches kernels, and it waits at most once before its pass and once after it.
 """
 
 import inspect
@@ -18,11 +18,11 @@ from transformers.modeling_outputs import (
 )
 
 from ...batching.scheduler import DEFAULT_MAX_ROWS, BatchedCall
-from .. import Unsuited
 from ..encoders.attention import Padded, Padding
-from ..encoders.encoder import TorchLayers
 from ..encoders.layouts import LAYOUTS, layers_of
-from ..guard import guarded, overriding
+from ..encoders.packed_layers import TorchLayers, probe_calls
+from ..guard import checks, overriding
+from ..suitability import Unsuited
 
 IMAGE_ARCHITECTURES = ("convnext", "deit", "resnet", "swin", "vit")
 
@@ -35,45 +35,51 @@ _HEADS = (
 Inputs = dict[str, Tensor]
 
 
-def is_in_use(model: Any) -> bool:
+def is_on_gpu(model: Any) -> bool:
     return model.device.type != "cpu"
 
 
-def install(model: Any, max_rows: int | None, on_off: Callable[[str], None]) -> tuple[str, str]:
+def install(
+    model: Any, max_rows: int | None, on_disabled: Callable[[str], None]
+) -> tuple[str, str]:
     base = model.base_model
-    if base.config.to_dict().get("is_decoder") or not guarded.has_stock_forward(base):
+    if base.config.to_dict().get("is_decoder") or not checks.has_stock_forward(base):
         raise Unsuited("it is set up as a decoder, or its forward is replaced")
-    has_stock_head = type(model).__name__.endswith(_HEADS) and guarded.has_stock_forward(model)
+    has_stock_head = type(model).__name__.endswith(_HEADS) and checks.has_stock_forward(model)
     whole = model if has_stock_head else base
     kind = _Texts if base.config.model_type in LAYOUTS else _Images
-    forward = kind(whole, max_rows, on_off)
+    forward = kind(whole, max_rows, on_disabled)
     forward.probe()
     overriding.override(whole, "forward", forward)
     return "one pass for many calls", f"batched: up to {forward.batched.max_rows} rows share a pass"
 
 
-def moves_its_inputs(model: Any) -> bool:
-    """Whether it may be given tensors on the host. It then answers on the host, too."""
-    return isinstance(inspect.unwrap(overriding.present_method(model, "forward")), _SharedForward)
+def accepts_host_tensors(model: Any) -> bool:
+    """Whether the model takes tensors on the host. It then returns them on the host too."""
+    return isinstance(inspect.unwrap(overriding.current_method(model, "forward")), _SharedForward)
 
 
 class _SharedForward:
     inputs: tuple[str, ...]  # the first is required
     batched: BatchedCall[Inputs, Any]
 
-    def __init__(self, model: Any, on_off: Callable[[str], None]) -> None:
-        self._model, self._device, self._guard = model, model.device, guarded.Guard(model, on_off)
+    def __init__(self, model: Any, on_disabled: Callable[[str], None]) -> None:
+        self._model, self._device, self._guard = (
+            model,
+            model.device,
+            checks.Guard(model, on_disabled),
+        )
         self._stock = overriding.stock_method(model, "forward")
         self._names = list(inspect.signature(model.forward).parameters)
 
     def __call__(self, *values: Any, **named: Any) -> Any:
         given = dict(zip(self._names, values, strict=False)) | named
         inputs = {name: given.pop(name) for name in self.inputs if given.get(name) is not None}
-        self._refuse_the_harmful(inputs, given)
+        self._check_length(inputs, given)
         if not self._suits(inputs, given):
             return self._alone(*values, **named)
         first = inputs[self.inputs[0]]
-        with guarded.pausable():
+        with checks.pausable():
             found = self.batched(
                 inputs,
                 key=(first.device, *((name, each.dtype) for name, each in inputs.items()))
@@ -83,7 +89,7 @@ class _SharedForward:
             )
         if found is None:
             return self._alone(*values, **named)
-        # Only now, since the shared pass has refused an index that would harm the device.
+        # The stock call comes second, so that the shared pass refuses a bad index first.
         stock = self._alone(*values, **named) if self._guard.wants_check() else None
         if stock and not all(
             self._guard.agrees(found[k], stock[k].to(first.device)) for k in stock
@@ -96,7 +102,7 @@ class _SharedForward:
         calls = self._probes(torch.Generator().manual_seed(0))
         for found, call in zip(self._run(calls), calls, strict=True):
             for name, expected in self._alone(**call).items():
-                guarded.require_same(found[name], expected.cpu())
+                checks.require_same(found[name], expected.cpu())
 
     def _alone(self, *values: Any, **named: Any) -> Any:
         def moved(value: Any) -> Any:
@@ -114,13 +120,13 @@ class _SharedForward:
                 type(each) is Tensor and (each.shape, each.device) == (first.shape, first.device)
                 for each in inputs.values()
             )
-            and guarded.wants_usual_output(self._model.config, options)
-            and guarded.is_plain_inference(self._device)
+            and checks.wants_usual_output(self._model.config, options)
+            and checks.is_plain_inference(self._device)
             and self._guard.allows()
-            and not guarded.is_watched(self._model.base_model)
+            and not checks.has_hooks(self._model.base_model)
         )
 
-    def _refuse_the_harmful(self, inputs: Inputs, options: dict[str, Any]) -> None: ...
+    def _check_length(self, inputs: Inputs, options: dict[str, Any]) -> None: ...
 
     def _key(self, first: Tensor) -> tuple[Any, ...]:
         return ()
@@ -132,15 +138,17 @@ class _SharedForward:
         raise NotImplementedError
 
     def _run(self, calls: list[Inputs]) -> Sequence[Any]:
-        """An output a call, or None for one that must take the stock path."""
+        """Returns each call's output, or None for a call that must take the stock path."""
         raise NotImplementedError
 
 
 class _Images(_SharedForward):
     inputs = ("pixel_values",)
 
-    def __init__(self, model: Any, max_rows: int | None, on_off: Callable[[str], None]) -> None:
-        super().__init__(model, on_off)
+    def __init__(
+        self, model: Any, max_rows: int | None, on_disabled: Callable[[str], None]
+    ) -> None:
+        super().__init__(model, on_disabled)
         self.batched = BatchedCall(self._run, max_rows or _MAX_IMAGES)
 
     def _key(self, first: Tensor) -> tuple[Any, ...]:
@@ -162,7 +170,7 @@ class _Images(_SharedForward):
         images = [call["pixel_values"] for call in calls]
         output = self._stock(pixel_values=torch.cat(images).to(self._device, non_blocking=True))
         rows, home = list(map(len, images)), images[0].device
-        return _outputs(output, {k: _cut(each.to(home), rows, 0) for k, each in output.items()})
+        return _outputs(output, {k: _split(each.to(home), rows, 0) for k, each in output.items()})
 
 
 class _Texts(_SharedForward):
@@ -170,7 +178,9 @@ class _Texts(_SharedForward):
 
     inputs = ("input_ids", "attention_mask", "token_type_ids")
 
-    def __init__(self, model: Any, max_rows: int | None, on_off: Callable[[str], None]) -> None:
+    def __init__(
+        self, model: Any, max_rows: int | None, on_disabled: Callable[[str], None]
+    ) -> None:
         base = self._base = model.base_model
         self.batched = BatchedCall(self._run, max_rows or DEFAULT_MAX_ROWS, _MAX_TOKENS)
         self._layers = TorchLayers(layers_of(base), base.config.num_attention_heads)
@@ -187,10 +197,10 @@ class _Texts(_SharedForward):
                 "forward",
                 lambda *v, **n: (self._encode if self._padding.get() else stock)(*v, **n),
             )
-        super().__init__(model, on_off)  # Last, since its guard notes every later change.
+        super().__init__(model, on_disabled)  # This comes last, or the guard would object.
 
-    def _refuse_the_harmful(self, inputs: Inputs, options: dict[str, Any]) -> None:
-        """An index out of range would end every later call on the device."""
+    def _check_length(self, inputs: Inputs, options: dict[str, Any]) -> None:
+        """Refuses a text that is too long, which would make every later GPU call fail."""
         length = [0, *getattr(inputs.get("input_ids"), "shape", ())][-1]
         if length > self._max_length and options.get("position_ids") is None:
             raise IndexError(f"An input has {length} tokens; the model takes {self._max_length}.")
@@ -199,13 +209,7 @@ class _Texts(_SharedForward):
         return first.ndim == 2 and not first.is_floating_point()
 
     def _probes(self, generator: torch.Generator) -> list[Inputs]:
-        calls = []
-        for shape in ((1, 5), (2, 12)):
-            ids = torch.randint(self._base.config.vocab_size, shape, generator=generator)
-            mask = torch.ones_like(ids)
-            mask[1:, 7:] = 0
-            calls.append({"input_ids": ids, "attention_mask": mask})
-        return calls
+        return probe_calls(self._base, generator)
 
     @torch.no_grad()
     def _run(self, calls: list[Inputs]) -> Sequence[Any]:
@@ -213,7 +217,7 @@ class _Texts(_SharedForward):
         lengths = [length for rows, length in shapes for _ in range(rows)]
         joined = torch.cat([_one_row(call[name]) for name in calls[0] for call in calls], 1)
         joined = joined.view(len(calls[0]), -1)
-        if not self._are_usual(dict(zip(calls[0], joined.cpu().numpy(), strict=True)), lengths):
+        if not self._validate(dict(zip(calls[0], joined.cpu().numpy(), strict=True)), lengths):
             if len(calls) > 1:
                 raise ValueError("One of these calls must run alone.")
             return [None]
@@ -230,15 +234,15 @@ class _Texts(_SharedForward):
         pieces = {}
         for name, each in output.items():
             if self._first_only or name == "pooler_output":
-                pieces[name] = _cut(each.to(home), [rows for rows, _ in shapes], 0)
+                pieces[name] = _split(each.to(home), [rows for rows, _ in shapes], 0)
             else:
                 packed = each[padding.rows, padding.columns][None].to(home)
-                cut = _cut(packed, [shape.numel() for shape in shapes], 1)
+                cut = _split(packed, [shape.numel() for shape in shapes], 1)
                 pieces[name] = list(map(_in_rows, cut, shapes))
         return _outputs(output, pieces)
 
-    def _are_usual(self, inputs: dict[str, Any], lengths: list[int]) -> bool:
-        """Raises `IndexError`, as the stock model does on a CPU."""
+    def _validate(self, inputs: dict[str, Any], lengths: list[int]) -> bool:
+        """Whether the masks can be batched. Raises `IndexError` for a bad id, as a CPU does."""
         tables = {"input_ids": self._base.embeddings.word_embeddings}
         if self._has_types:
             tables["token_type_ids"] = self._base.embeddings.token_type_embeddings
@@ -274,8 +278,8 @@ def _in_rows(piece: Tensor, shape: torch.Size) -> Tensor:
     return piece if shape[0] == 1 else piece.view(*shape, *piece.shape[2:])
 
 
-def _cut(whole: Tensor, sizes: list[int], dim: int) -> list[Tensor]:
-    """Copies, since a view would keep the other callers' values within reach."""
+def _split(whole: Tensor, sizes: list[int], dim: int) -> list[Tensor]:
+    """Splits into copies, since a view would let one caller read the others' values."""
     return list(torch.split_with_sizes_copy(whole, sizes, dim))  # pyright: ignore[reportArgumentType]
 
 

@@ -14,33 +14,36 @@ from transformers.modeling_outputs import (
 
 from ...batching.scheduler import DEFAULT_MAX_ROWS, BatchedCall
 from ...errors import summary
-from .. import Unsuited, first_token
-from ..guard import guarded, overriding
+from .. import first_token
+from ..guard import checks, overriding
 from ..lanes import CpuLanes
 from ..memory import page_out, reuse_activations
-from . import bfloat16, graph
-from .encoder import Layers, Rows, TorchLayers, encode
+from ..suitability import Unsuited
+from . import bfloat16, onnx_layers
 from .layouts import layers_of, stack_of
+from .packed_layers import Layers, Rows, TorchLayers, encode, probe_calls
 
 log = logging.getLogger("rehost")
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 
-def install(model: Any, max_rows: int | None, on_off: Callable[[str], None]) -> tuple[str, str]:
+def install(
+    model: Any, max_rows: int | None, on_disabled: Callable[[str], None]
+) -> tuple[str, str]:
     base = model.base_model
-    if base.config.to_dict().get("is_decoder") or not guarded.has_stock_forward(base):
+    if base.config.to_dict().get("is_decoder") or not checks.has_stock_forward(base):
         raise Unsuited("it is set up as a decoder, or its forward is replaced")
-    watching = guarded.Guard(base, on_off)
-    forward = _PackedForward(base, max_rows or DEFAULT_MAX_ROWS, watching)
-    limit = first_token.probe(model, watching, forward.comparison())
-    watching.release()
-    on_graph = isinstance(forward.layers, graph.GraphLayers)
+    guard = checks.Guard(base, on_disabled)
+    forward = _PackedForward(base, max_rows or DEFAULT_MAX_ROWS, guard)
+    limit = first_token.probe(model, guard, forward.comparison())
+    guard.release()
+    on_graph = isinstance(forward.layers, onnx_layers.GraphLayers)
     if on_graph:
         page_out(base.embeddings.parameters())
     reuse_activations()
     overriding.override(base, "forward", forward)
-    watching.skip_idle_eval()
+    guard.skip_needless_eval()
     first_token.mark_calls_of(model)
     call = forward.batched
     return (
@@ -49,44 +52,44 @@ def install(model: Any, max_rows: int | None, on_off: Callable[[str], None]) -> 
     )
 
 
-def _fastest_layers(base: Any, watching: guarded.Guard) -> Layers:
+def _fastest_layers(base: Any, guard: checks.Guard) -> Layers:
     layers, heads = layers_of(base), base.config.num_attention_heads
-    if graph.suits(layers):
+    if onnx_layers.suits(layers):
         try:
-            watching.watch(stack_of(base))
-            return graph.GraphLayers(layers, heads)
-        except Exception as error:  # Also a full disk, or a model's own pins.
+            guard.watch(stack_of(base))
+            return onnx_layers.GraphLayers(layers, heads)
+        except Exception as error:  # A full disk or the model's own pins can cause this.
             log.warning("ONNX Runtime cannot run the encoder, so torch will: %s", summary(error))
     elif bfloat16.suits(layers):
         try:
-            watching.watch(stack_of(base))
-            return TorchLayers(bfloat16.laid_out(layers), heads)
+            guard.watch(stack_of(base))
+            return TorchLayers(bfloat16.with_onednn_weights(layers), heads)
         except Exception as error:
             log.warning("The encoder's weights keep torch's slower layout: %s", summary(error))
     return TorchLayers(layers, heads)
 
 
 def _max_tokens(base: Any) -> int:
-    """A CPU's rate stops rising at a few hundred. More would only take memory and delay callers."""
+    """A CPU's throughput peaks at a few hundred tokens. More would only delay callers."""
     return 768 if base.config.hidden_size < 768 else 384
 
 
 class _PackedForward:
-    def __init__(self, base: Any, max_rows: int, watching: guarded.Guard) -> None:
-        self._base, self._device, self._guard = base, base.device, watching
+    def __init__(self, base: Any, max_rows: int, guard: checks.Guard) -> None:
+        self._base, self._device, self._guard = base, base.device, guard
         self._stock = overriding.stock_method(base, "forward")
         self._names = list(inspect.signature(base.forward).parameters)
-        self.layers = _fastest_layers(base, watching)
+        self.layers = _fastest_layers(base, guard)
         self.batched = BatchedCall(self._run, max_rows, _max_tokens(base), CpuLanes())
 
     def __call__(self, *values: Any, **named: Any) -> Any:
         given = dict(zip(self._names, values, strict=False)) | named
         if not self._suits(given):
             return self._stock(*values, **named)
-        rows = self._embed(given, first_token.is_enough.get())
+        rows = self._embed(given, first_token.is_only_token_read.get())
         count, length, _ = rows.embedded.shape
         stock = self._stock(*values, **named) if self._guard.wants_check() else None
-        with guarded.pausable():
+        with checks.pausable():
             hidden = self.batched(rows, key=rows.first_only, rows=count, tokens=count * length)
         if stock and not self._guard.agrees(hidden, stock[0][:, : hidden.shape[1]]):
             return stock
@@ -97,21 +100,15 @@ class _PackedForward:
 
     @torch.no_grad()
     def comparison(self) -> Callable[[bool], None]:
-        """With the stock model on batched calls of mixed lengths, one padded, and on one alone."""
-        generator = torch.Generator().manual_seed(0)
-        calls = []
-        for shape in ((1, 5), (2, 12)):
-            ids = torch.randint(self._base.config.vocab_size, shape, generator=generator)
-            mask = torch.ones_like(ids)
-            mask[1:, 7:] = 0
-            calls.append({"input_ids": ids, "attention_mask": mask})
+        """Makes the check against the stock model: a batch of mixed lengths, and a lone call."""
+        calls = probe_calls(self._base, torch.Generator().manual_seed(0))
         wanted = [self._stock(**call)[0] for call in calls]
 
         def compare(first_only: bool) -> None:
             rows = [self._embed(call, first_only) for call in calls]
             found = self._run(rows) + self._run(rows[:1])
             for fast, stock in zip(found, wanted + wanted[:1], strict=True):
-                guarded.require_same(fast, stock[:, :1] if first_only else stock)
+                checks.require_same(fast, stock[:, :1] if first_only else stock)
 
         return compare
 
@@ -126,8 +123,8 @@ class _PackedForward:
             and ids.ndim == 2
             and ids.numel() > 0
             and (mask is None or (mask.shape == ids.shape and bool(mask.any(1).all())))
-            and guarded.wants_usual_output(self._base.config, options)
-            and guarded.is_plain_inference(self._device)
+            and checks.wants_usual_output(self._base.config, options)
+            and checks.is_plain_inference(self._device)
             and self._guard.allows()
         )
 

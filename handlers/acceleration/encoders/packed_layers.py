@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from .attention import OneByOne, Padded
 from .layouts import Parts
 
-# Packed tokens, each sequence's length and mask, and `first_only`, to the last hidden states.
+# Takes packed tokens, each sequence's length and mask, and `first_only`. Gives the hidden states.
 Layers = Callable[[Tensor, list[int], Sequence[Tensor | None], bool], Tensor]
 
 
@@ -36,15 +37,26 @@ def encode(layers: Layers, calls: Sequence[Rows]) -> list[Tensor]:
     hidden = layers(tokens, lengths, masks, first_only)
     kept = [(rows, 1 if first_only else length) for rows, length in shapes]
     pieces = hidden.split_with_sizes([rows * length for rows, length in kept])
-    # Copies, since a view would keep the other callers' values within reach.
+    # Each is copied, since a view would let one caller read the others' values.
     return [piece.view(*shape, -1).clone() for piece, shape in zip(pieces, kept, strict=True)]
+
+
+def probe_calls(base: Any, generator: torch.Generator) -> list[dict[str, Tensor]]:
+    """Random inputs of two lengths, with one padded row."""
+    calls = []
+    for shape in ((1, 5), (2, 12)):
+        ids = torch.randint(base.config.vocab_size, shape, generator=generator)
+        mask = torch.ones_like(ids)
+        mask[1:, 7:] = 0
+        calls.append({"input_ids": ids, "attention_mask": mask})
+    return calls
 
 
 class TorchLayers:
     """The stock modules over packed tokens, on any device."""
 
     def __init__(self, layers: Sequence[Parts], heads: int) -> None:
-        # Past any hook that a request adds later, which must not see the others' tokens.
+        # Calling `forward` skips any hook that a request adds, which would see others' tokens.
         self._layers = [Parts(*(getattr(p, "forward", p) for p in parts)) for parts in layers]
         self._heads = heads
 

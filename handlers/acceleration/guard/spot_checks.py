@@ -1,4 +1,4 @@
-"""When a fast path is compared with the stock model, and whether it is still in use."""
+"""Picks the calls to compare with the stock model, and turns off a fast path that differs."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from collections.abc import Callable
 _EARLY_CHECKS, _CHECK_EVERY = (1, 4, 16, 64, 256), 2000
 
 
-class Trust:
-    def __init__(self, on_off: Callable[[str], None]) -> None:
-        self._on_off, self._calls, self.is_off = on_off, itertools.count(1), False
+class SpotChecks:
+    def __init__(self, on_disabled: Callable[[str], None]) -> None:
+        self._on_disabled, self._calls, self.is_off = on_disabled, itertools.count(1), False
 
     def wants_check(self) -> bool:
         """Whether to compare this call with the stock model, for changes that nothing else sees."""
@@ -25,4 +25,4 @@ class Trust:
     def turn_off(self, reason: str) -> None:
         if not self.is_off:
             self.is_off = True
-            self._on_off(reason)
+            self._on_disabled(reason)

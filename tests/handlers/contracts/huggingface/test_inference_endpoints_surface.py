@@ -27,7 +27,7 @@ WITHOUT_BEARING = {
     "HF_MODEL_DIR": "/repository",
     "HF_MODEL_ID": "/repository",
     "HF_FRAMEWORK": "pytorch",
-    # These two apply to an hf:// source, as tests/sources/test_hub.py shows.
+    # These two apply to an hf:// source, as tests/sources/fetching/test_hub.py shows.
     "HF_REVISION": "v2",
     "HF_HUB_TOKEN": "secret",
     "HF_TRUST_REMOTE_CODE": "1",  # It is for a pipeline, and for code from the Hub.

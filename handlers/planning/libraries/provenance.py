@@ -1,4 +1,4 @@
-"""What a saved model's bytes say of the libraries that wrote it. Nothing is unpickled."""
+"""Reads from a saved model which libraries and versions wrote it. Nothing is unpickled."""
 
 from __future__ import annotations
 
@@ -41,10 +41,10 @@ _XGBOOST_BINARY = re.compile(
 
 
 @dataclass
-class Marks:
+class Provenance:
     is_pickle: bool = False
-    modules: set[str] = field(default_factory=set)  # the top ones that loading it imports
-    submodules: set[str] = field(default_factory=set)  # the same in full
+    modules: set[str] = field(default_factory=set)  # the top-level packages that loading imports
+    submodules: set[str] = field(default_factory=set)  # the full names of those modules
     versions: dict[str, str] = field(default_factory=dict)  # by package; one may end in `.*`
     is_booster: bool = False  # XGBoost's own model, as opposed to an object that holds one
 
@@ -72,23 +72,23 @@ class BinaryHeader:
         return cls(features, classes, f"{major}.{minor}.*" if major else "0.90", objective)
 
 
-def read(path: Path) -> Marks:
-    """Empty for a file of any other kind."""
+def read(path: Path) -> Provenance:
+    """The result is empty for a file that is neither a pickle nor an XGBoost model."""
     with suppress(OSError, EOFError, zlib.error, lzma.LZMAError), path.open("rb") as file:
         start = file.read(_OVERLAP)
         if header := BinaryHeader.of(start):
-            return Marks(versions={"xgboost": header.version}, is_booster=True)
+            return Provenance(versions={"xgboost": header.version}, is_booster=True)
         if _XGBOOST_JSON.match(start):
             file.seek(max(path.stat().st_size - _OVERLAP, 0))
-            return Marks(versions=_xgboost_version(file.read()), is_booster=True)
+            return Provenance(versions=_xgboost_version(file.read()), is_booster=True)
         if not start.startswith(_OLD_TORCH):
             offset = file.seek(header.end() if (header := _NPY.match(start)) else 0)
             return _of_pickle(_blocks(file, start[offset:]))
-    return Marks()
+    return Provenance()
 
 
-def _of_pickle(blocks: Iterator[bytes]) -> Marks:
-    found, last = Marks(is_pickle=True), b""
+def _of_pickle(blocks: Iterator[bytes]) -> Provenance:
+    found, last = Provenance(is_pickle=True), b""
     for number, block in zip(range(_MAX_BLOCKS), blocks):
         if number == 0:
             if not _PICKLE.match(block):
@@ -103,8 +103,8 @@ def _of_pickle(blocks: Iterator[bytes]) -> Marks:
         if "xgboost" in found.modules:
             found.versions.update(_xgboost_version(last))
     if "xgboost" in found.modules:
-        found.versions.setdefault("xgboost", "0.90")  # The last release that wrote none.
-    return found if last else Marks()
+        found.versions.setdefault("xgboost", "0.90")  # The last release without a version field.
+    return found if last else Provenance()
 
 
 def _sklearn_version(content: bytes) -> str | None:

@@ -8,8 +8,8 @@ import torch
 import transformers as t
 from rehost.handlers import acceleration
 from rehost.handlers.acceleration.encoders import layouts
-from rehost.handlers.acceleration.gpu import batches
-from rehost.handlers.acceleration.guard import guarded
+from rehost.handlers.acceleration.gpu import shared_forward
+from rehost.handlers.acceleration.guard import checks
 from rehost.handlers.batching.scheduler import run_batched
 from support import tiny
 from support.local import request
@@ -22,14 +22,14 @@ WAITING = ("cpu", "item", "numpy", "tolist", "nonzero", "__bool__", "__float__",
 
 @pytest.fixture(autouse=True)
 def _forced(monkeypatch):
-    monkeypatch.setattr(batches, "is_in_use", lambda model: True)
-    monkeypatch.setattr(guarded.Guard, "wants_check", lambda _: False)
+    monkeypatch.setattr(shared_forward, "is_on_gpu", lambda model: True)
+    monkeypatch.setattr(checks.Guard, "wants_check", lambda _: False)
 
 
 @pytest.fixture
 def passes(monkeypatch):
     seen = []
-    for kind in (batches._Texts, batches._Images):
+    for kind in (shared_forward._Texts, shared_forward._Images):
         monkeypatch.setattr(
             kind, "_run", lambda s, calls, real=kind._run: seen.append(len(calls)) or real(s, calls)
         )
@@ -159,7 +159,7 @@ def test_a_bad_id_never_reaches_the_tables_of_an_encoder_on_the_stock_path(looku
 
 @pytest.mark.parametrize("kind", ["bert", "roberta"])
 def test_odd_calls_get_their_own_answers_and_harm_nobody(kind, lookups, monkeypatch):
-    monkeypatch.setattr(guarded.Guard, "wants_check", lambda _: True)
+    monkeypatch.setattr(checks.Guard, "wants_check", lambda _: True)
     stock, fast = (classifier(kind, num_hidden_layers=2).base_model for _ in range(2))
     acceleration.accelerate(fast, options())
     calls = inputs(5, 9, 7, 7, 4, 513, 510)
@@ -178,7 +178,7 @@ def test_odd_calls_get_their_own_answers_and_harm_nobody(kind, lookups, monkeypa
         assert torch.allclose(found[number].last_hidden_state.cpu(), expected, atol=1e-4), number
 
 
-@pytest.mark.parametrize("kind", batches.IMAGE_ARCHITECTURES)
+@pytest.mark.parametrize("kind", shared_forward.IMAGE_ARCHITECTURES)
 def test_images_of_one_size_share_a_pass(kind, passes):
     torch.manual_seed(0)
     sizes = {
@@ -205,5 +205,7 @@ def test_half_precision_is_batched_once_it_is_asked_for(passes):
     acceleration.accelerate(model, options(precision="float16"))
     passes.clear()
     found = torch.cat([each.logits for each in together(model, calls)])
-    assert (found.dtype, passes) == (torch.float32, [2]) and batches.moves_its_inputs(model)
+    assert (found.dtype, passes) == (torch.float32, [2]) and shared_forward.accepts_host_tensors(
+        model
+    )
     assert torch.allclose(found, expected, atol=0.03)

@@ -1,0 +1,26 @@
+"""Imports in the workers' parent what the fast paths will need, so that workers share it."""
+
+import sys
+from functools import lru_cache
+from importlib import import_module
+
+from ..planning.archive import Options
+from .suitability import has_transformers_5
+
+
+def preload(options: Options) -> None:
+    transformers = sys.modules.get("transformers")
+    if transformers and options.accelerate and has_transformers_5():
+        for module in (f"{__package__}.install", "onnx.parser", "onnxruntime"):
+            import_module(module)
+        transformers.PreTrainedModel  # noqa: B018 (It imports its classes on first use.)
+    if "sklearn" in sys.modules:
+        _warm_up_sklearn()
+
+
+@lru_cache(maxsize=None)
+def _warm_up_sklearn() -> None:
+    for module in ("estimators", "trees"):
+        import_module(f"{__package__}.tabular.{module}")
+    # The first check of an input scans the installed packages, which would cost each worker 1.5 MB.
+    import_module("sklearn.utils").check_array(import_module("numpy").zeros((1, 1), "float32"))
