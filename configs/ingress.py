@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveFloat, field_validator
 
-from .endpoint import Endpoint, Name, require_sound
+from .endpoint import Endpoint, Name, Place, require_sound
 from .errors import ConfigError
 from .model import ModelArgs, Replicas, anchor
 from .settings import Settings
@@ -14,6 +14,7 @@ from .settings import Settings
 class IngressArgs(Settings):
     replicas: Replicas = 1  # On a cluster the builder makes the default 2.
     max_buffer_mb: PositiveFloat = 300
+    state: Place | None = None
     allow_sources: list[Annotated[str, Field(min_length=1)]] = []
     default_args: dict[str, Any] = {}
     endpoints: dict[Name, Endpoint] = {}
@@ -40,6 +41,7 @@ class IngressArgs(Settings):
         defaults = ModelArgs.parse({"source": "?", **self.default_args}).anchored(folder)
         return self.model_copy(
             update={
+                "state": self.state and anchor(self.state, folder),
                 "allow_sources": [anchor(prefix, folder) for prefix in self.allow_sources],
                 "default_args": defaults.model_dump(exclude_unset=True, exclude={"source"}),
                 "endpoints": {name: each.anchored(folder) for name, each in self.endpoints.items()},

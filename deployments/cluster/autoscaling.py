@@ -12,14 +12,17 @@ REQUESTS_METRIC = "requests"
 Policy = Callable[[AutoscalingContext], tuple[float, dict[str, Any]]]
 
 
-def options(replicas: int | Autoscaling, policy: Policy | None = None) -> dict[str, Any]:
+def options(
+    replicas: int | Autoscaling, policy: Policy | None = None, running: int = 0
+) -> dict[str, Any]:
+    """`running` is the current count, to which Serve would otherwise not hold during an update."""
     if isinstance(replicas, int):
         return {"num_replicas": replicas}
     config: dict[str, Any] = {
         "min_replicas": replicas.min,
         "max_replicas": replicas.max,
         # Even a model that may idle loads once at the start, so that a fault shows then.
-        "initial_replicas": replicas.initial or max(replicas.min, 1),
+        "initial_replicas": min(max(running or replicas.initial or 1, replicas.min), replicas.max),
         "target_ongoing_requests": replicas.target,
         "look_back_period_s": replicas.window_s,
         "metrics_interval_s": min(replicas.window_s / 3, 10),

@@ -1,18 +1,30 @@
 """What the ingress must know of a model, even one with no replica."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ...configs import Autoscaling, ModelArgs
+from ...configs import Autoscaling, LoadError, ModelArgs
 from ...handlers.planning.plan import Plan
 
 MODEL_DEPLOYMENT = "model"
 
 
 @dataclass(frozen=True)
+class Origin:
+    """What an application was built from. It travels in the deployment's `user_config`."""
+
+    revision_id: str | None = None  # if control built it
+    args_digest: str | None = None  # if Serve built it from its config
+    version: str | None = None
+
+
+@dataclass(frozen=True)
 class ModelInfo:
-    """Travels as the deployment's `user_config`, which Serve's status includes."""
+    """Each replica gives its own as metadata. The deployment's `user_config` has it too, for a
+    model with no replica, but that shows the latest version even if it has failed.
+    """
 
     source: str
     contract: str | None
@@ -58,3 +70,14 @@ class ModelInfo:
 
     def as_user_config(self) -> dict[str, Any]:
         return {"rehost": asdict(self)}
+
+
+def salvaged(args: Mapping[str, Any]) -> ModelArgs:
+    """The settings that are valid, out of `args` that may have a mistake."""
+    with suppress(LoadError):
+        return ModelArgs.parse(args)
+    kept = ModelArgs(source=str(args.get("source") or "?"))
+    for key, value in args.items():
+        with suppress(LoadError):
+            kept = ModelArgs.parse({**kept.model_dump(exclude_unset=True), key: value})
+    return kept

@@ -2,28 +2,26 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ray
-import requests
 from ray import serve
-from ray._private.state import available_resources_per_node, jobs
+from ray._private.state import available_resources_per_node, jobs, state
 from ray._private.worker import global_worker
 from ray._raylet import IMPLICIT_RESOURCE_PREFIX  # pyright: ignore[reportAttributeAccessIssue]
+from ray.core.generated.gcs_pb2 import ActorTableData  # pyright: ignore[reportAttributeAccessIssue]
 from ray.experimental import internal_kv
 from ray.serve._private import constants
 from ray.serve._private.api import serve_start
-from ray.serve._private.common import DeploymentID
+from ray.serve._private.common import DeploymentID, ReplicaID
 from ray.serve._private.long_poll import LongPollClient, LongPollNamespace
 from ray.serve.config import gRPCOptions
 from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import ServeDeploySchema
-
-if TYPE_CHECKING:
-    from ray.dashboard.modules.serve.sdk import ServeSubmissionClient
 
 HEAD_NODE_RESOURCE = "node:__internal_head__"
 # Every node has exactly 1 of any resource whose name starts with this.
@@ -34,6 +32,51 @@ def applications() -> dict[str, dict[str, Any]]:
     """What `serve.status()` fetches, before it drops each application's config and replicas."""
     client = _get_global_client(raise_if_no_controller_running=False)
     return client.get_serve_details()["applications"] if client else {}
+
+
+def applied_config() -> dict[str, dict[str, Any]]:
+    """The entries of the config that was last applied, also of applications deleted since."""
+    client: Any = _get_global_client(raise_if_no_controller_running=False)
+    found: Any = ray.get(client._controller.get_app_configs.remote()) if client else {}
+    return {name: entry.model_dump(exclude_unset=True) for name, entry in found.items()}
+
+
+def replica_metadata() -> dict[str, dict[str, dict[str, Any]]]:
+    """That of each running replica, by application and id, also while a builder runs."""
+    client: Any = _get_global_client(raise_if_no_controller_running=False)
+    found: Any = ray.get(client._controller._all_running_replicas.remote()) if client else {}
+    metadata: dict[str, dict[str, dict[str, Any]]] = {}
+    for deployment, replicas in found.items():
+        for each in replicas:
+            of_application = metadata.setdefault(deployment.app_name, {})
+            of_application[each.replica_id.unique_id] = each.replica_metadata
+    return metadata
+
+
+@dataclass(frozen=True)
+class ReplicaProcess:
+    id: str
+    application: str
+    node_id: str
+    log_file: str  # its standard error, in the node's folder of logs
+    has_ended: bool
+
+
+def replica_processes() -> list[ReplicaProcess]:
+    """The oldest first. Unlike Serve, Ray remembers those of a deleted application too."""
+    table = state._connect_and_get_accessor().get_actor_table(None, None)
+    found = []
+    for actor in sorted(map(ActorTableData.FromString, table), key=lambda each: each.start_time):
+        if ReplicaID.is_full_id_str(actor.name) and actor.pid:
+            replica, address = ReplicaID.from_full_id_str(actor.name), actor.address
+            file = f"worker-{address.worker_id.hex()}-{actor.job_id.hex()}-{actor.pid}.err"
+            application, has_ended = replica.deployment_id.app_name, actor.state == actor.DEAD
+            found.append(
+                ReplicaProcess(
+                    replica.unique_id, application, address.node_id.hex(), file, has_ended
+                )
+            )
+    return found
 
 
 def proxy_settings() -> tuple[str | None, str | None]:
@@ -66,10 +109,14 @@ def deploy(config: ServeDeploySchema) -> None:
     client.deploy_apps(config, _blocking=False)
 
 
+def start_deleting(name: str) -> None:
+    serve.delete(name, _blocking=False)
+
+
 def delete(names: Collection[str]) -> None:
     """Waits for their requests. `serve.delete` takes one at a time, and gives up after a minute."""
     for name in names:
-        serve.delete(name, _blocking=False)
+        start_deleting(name)
     while applications().keys() & set(names):
         time.sleep(0.2)
 
@@ -117,23 +164,3 @@ def watch_replicas(
 def handle(application: str, deployment: str) -> DeploymentHandle:
     """Without asking Serve whether it exists, which blocks, and fails while a builder runs."""
     return serve.get_deployment_handle(deployment, application, _check_exists=False)
-
-
-def dashboard(address: str) -> "ServeSubmissionClient":
-    """The client of `serve status` and `serve deploy`, which sends Ray's token."""
-    # Late, since it brings aiohttp, which every replica would otherwise hold.
-    from ray.dashboard.modules.serve.sdk import ServeSubmissionClient
-
-    return ServeSubmissionClient(address)
-
-
-def read_log(
-    client: "ServeSubmissionClient", actor_id: str, lines: int, follow: bool
-) -> Iterator[bytes]:
-    """An actor's standard error. Ray's `get_log` needs more ports than the dashboard's."""
-    url = f"{client._address}/api/v0/logs/{'stream' if follow else 'file'}"
-    query = {"actor_id": actor_id, "suffix": "err", "lines": lines}
-    # Not by the client's own call, which reads a reply to its end before it returns.
-    with requests.get(url, query, headers=client._headers, stream=True) as reply:
-        reply.raise_for_status()
-        yield from reply.iter_lines()

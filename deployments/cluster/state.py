@@ -7,6 +7,8 @@ from .model_info import ModelInfo
 
 Status = Literal["loading", "ready", "idle", "failed"]
 
+_CANARY = "@canary"
+
 
 @dataclass(frozen=True)
 class State:
@@ -20,3 +22,18 @@ class State:
     settled: bool = True  # False while Serve is changing it
     update: Literal["in progress", "failed"] | None = None  # while an earlier version serves
     is_loading: bool = False  # whether a replica has its node, and is starting there
+    revision: int | None = None  # None for a model that control does not manage
+    overrides_file: bool = False
+
+
+def canary_of(name: str) -> str:
+    """The name of the Serve application that runs a model's canary."""
+    return name + _CANARY
+
+
+def is_canary(application: str) -> bool:
+    return application.endswith(_CANARY)
+
+
+def model_of(application: str) -> str:
+    return application.removesuffix(_CANARY)

@@ -4,16 +4,13 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ...configs import LoadError, ModelArgs
-from . import ray_private, resources
-from .model_info import MODEL_DEPLOYMENT, ModelInfo
+from . import ray_private, resources, serve_config
+from .model_info import MODEL_DEPLOYMENT, ModelInfo, Origin, salvaged
 from .state import State, Status
 
-_BUILDER = re.compile(r"rehost\.deployments(\.builders)?[:.]model")
 _OUR_ERROR = re.compile(r"^(?:\w+: )?rehost\.\S+(?:Error|Outage): (.*)", re.MULTILINE)
 # Ray tells these two apart from other failures only by its wording. Until it knows that a node
 # is dead, it calls the node's actors unavailable.
@@ -23,16 +20,32 @@ _UPDATE_STOPPED = "The update is stopped"
 
 def read(earlier: Mapping[str, State] | None = None) -> dict[str, State]:
     """Slow with many applications: keep it off the event loop and the request path."""
+    return states(ray_private.applications(), ray_private.replica_metadata(), earlier or {})
+
+
+def states(
+    applications: Mapping[str, Mapping[str, Any]],
+    metadata: Mapping[str, Mapping[str, Any]],
+    earlier: Mapping[str, State],
+) -> dict[str, State]:
     found = {}
-    for name, details in sorted(ray_private.applications().items()):
+    for name, details in sorted(applications.items()):
         if state := _state(name, details):
-            known = (earlier or {}).get(name)
-            found[name] = _in_light_of(known, state, details) if known else state
+            found[name] = _as_served(state, details, metadata.get(name, {}), earlier.get(name))
     return found
 
 
-def is_model(application: Mapping[str, Any]) -> bool:
-    return _info(application) is not None
+def origin(application: Mapping[str, Any]) -> Origin | None:
+    """What its latest version was built from, or None while its builder runs."""
+    config = _user_config(application)
+    return (
+        Origin(**config["origin"]) if isinstance(config, Mapping) and "origin" in config else None
+    )
+
+
+def running(application: Mapping[str, Any], deployment: str) -> list[dict[str, Any]]:
+    replicas = application.get("deployments", {}).get(deployment, {}).get("replicas", [])
+    return [each for each in replicas if each["state"] == "RUNNING"]
 
 
 def is_deploying(application: Mapping[str, Any]) -> bool:
@@ -55,7 +68,7 @@ def failure(application: Mapping[str, Any]) -> str | None:
     message = deployment.get("message", "")
     if _cannot_start(deployment) or _OUR_ERROR.search(_plain(message)):
         return reason(message)
-    return reason(application["message"]) if _gave_up(application) else None
+    return reason(application["message"]) if has_given_up(application) else None
 
 
 def other_failures() -> dict[str, str]:
@@ -63,7 +76,7 @@ def other_failures() -> dict[str, str]:
     return {
         name: reason(each["deployments"].get("ingress", {}).get("message") or each["message"])
         for name, each in ray_private.applications().items()
-        if _gave_up(each) and _state(name, each) is None
+        if has_given_up(each) and _state(name, each) is None
     }
 
 
@@ -86,13 +99,25 @@ def _plain(message: str) -> str:
     return re.sub(r"\x1b\[[\d;]*m", "", message)
 
 
-def _in_light_of(known: State, state: State, application: Mapping[str, Any]) -> State:
+def _as_served(
+    state: State, application: Mapping[str, Any], metadata: Mapping[str, Any], known: State | None
+) -> State:
     """During an update the earlier version serves on, under its own limits."""
-    if not application.get("deployments") and known.status in ("ready", "idle"):
-        # Serve lists no deployments while a builder runs.
+    deployment = application.get("deployments", {}).get(MODEL_DEPLOYMENT)
+    if not deployment:  # Serve lists no deployments while a builder runs, or after it has failed.
         update = "failed" if state.status == "failed" else "in progress"
-        return replace(known, error=state.error, settled=state.settled, update=update)
-    return replace(state, info=known.info) if state.update else state
+        if metadata:
+            state = replace(state, status="ready", replicas=frozenset(metadata), update=update)
+        elif known and known.status == "idle":
+            state = replace(state, status="idle", info=known.info, update=update)
+    latest = {
+        each["replica_id"]
+        for each in running(application, MODEL_DEPLOYMENT)
+        if deployment and each.get("version") == deployment.get("target_version")
+    }
+    of_earlier = (each for replica, each in metadata.items() if replica not in latest)
+    info = next(filter(None, map(ModelInfo.from_user_config, of_earlier)), None)
+    return replace(state, info=info) if info and state.update else state
 
 
 def _state(name: str, application: Mapping[str, Any]) -> State | None:
@@ -100,22 +125,22 @@ def _state(name: str, application: Mapping[str, Any]) -> State | None:
     if info is None or application["status"] == "DELETING":
         return None
     deployment = application.get("deployments", {}).get(MODEL_DEPLOYMENT, {})
-    running = [each for each in deployment.get("replicas", []) if each["state"] == "RUNNING"]
-    gave_up = _gave_up(application)
-    if running:
+    replicas = running(application, MODEL_DEPLOYMENT)
+    gave_up = has_given_up(application)
+    if replicas:
         status: Status = "ready"
     elif deployment.get("target_num_replicas") == 0 and deployment["status"] != "DEPLOY_FAILED":
         status = "idle"
     else:
         status = "failed" if gave_up or _cannot_start(deployment) else "loading"
     update = None
-    if any(each.get("version") != deployment.get("target_version") for each in running):
+    if any(each.get("version") != deployment.get("target_version") for each in replicas):
         update = "failed" if gave_up else "in progress"
     return State(
         name,
         status,
         info,
-        frozenset(each["replica_id"] for each in running),
+        frozenset(each["replica_id"] for each in replicas),
         application.get("route_prefix"),
         failure(application),
         _waiting_for(info, deployment) if status != "failed" else None,
@@ -125,7 +150,7 @@ def _state(name: str, application: Mapping[str, Any]) -> State | None:
     )
 
 
-def _gave_up(application: Mapping[str, Any]) -> bool:
+def has_given_up(application: Mapping[str, Any]) -> bool:
     return application["status"] == "DEPLOY_FAILED" and not is_deploying(application)
 
 
@@ -142,16 +167,16 @@ def _replaces_lost_node(deployment: Mapping[str, Any]) -> bool:
 
 
 def _info(application: Mapping[str, Any]) -> ModelInfo | None:
-    deployment = application.get("deployments", {}).get(MODEL_DEPLOYMENT, {})
-    info = ModelInfo.from_user_config(deployment.get("deployment_config", {}).get("user_config"))
-    config = application.get("deployed_app_config") or {}
-    if info or not _BUILDER.fullmatch(config.get("import_path", "")):
+    info = ModelInfo.from_user_config(_user_config(application))
+    entry = application.get("deployed_app_config") or {}
+    if info or not serve_config.is_built_by("model", entry):
         return info
-    # Its builder has not finished, or has failed.
-    args = config.get("args") or {}
-    with suppress(LoadError):
-        return ModelInfo.of(ModelArgs.parse(args))
-    return ModelInfo.of(ModelArgs(source=str(args.get("source") or "?")))
+    return ModelInfo.of(salvaged(entry.get("args") or {}))  # Its builder has not succeeded.
+
+
+def _user_config(application: Mapping[str, Any]) -> Any:
+    deployment = application.get("deployments", {}).get(MODEL_DEPLOYMENT, {})
+    return deployment.get("deployment_config", {}).get("user_config")
 
 
 def _starting(deployment: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -1,18 +1,19 @@
 """A model's plan becomes its Serve application."""
 
-import os
 from collections.abc import Mapping
-from contextlib import suppress
+from dataclasses import asdict, replace
 from typing import Any
 
+import ray
 from ray import serve
 
 from ...configs import LoadError, ModelArgs
 from ...handlers import secrets
 from ...handlers.errors import reason
 from ...handlers.planning import collection, planner
-from ..cluster import autoscaling, ray_private, resources
-from ..cluster.model_info import MODEL_DEPLOYMENT, ModelInfo
+from ...handlers.planning.plan import Plan
+from ..cluster import admission, autoscaling, ray_private, resources, serve_config
+from ..cluster.model_info import MODEL_DEPLOYMENT, ModelInfo, Origin, salvaged
 from ..jobs import RayJobs
 from ..replica import pins
 from ..replica.app import ModelReplica
@@ -31,45 +32,94 @@ COMMON_OPTIONS: dict[str, Any] = {
 DRAIN_S = 600
 
 
-def model(args: Mapping[str, Any]) -> serve.Application:
-    return of(ModelArgs.parse(as_typed.restored(args)).anchored(ray_private.launch_folder()))
+def from_file(args: Mapping[str, Any]) -> serve.Application:
+    """For an entry of the Serve config. It never raises: Serve would stop the version that serves,
+    so the new replica raises the error instead.
+    """
+    origin, running = Origin(args_digest=serve_config.digest(args)), 0
+    try:
+        running, is_overridden = _current(origin)
+        if is_overridden:  # Its replica only waits until control has put the later deploy back.
+            raise LoadError("A later deploy overrides this entry of the Serve config.")
+        return of(planned(as_typed.restored(args)), origin, running)
+    except Exception as error:
+        refusal = LoadError(secrets.for_caller(reason(error)))
+    kept = salvaged(args)
+    # With another count Serve would scale the version that serves.
+    kept = kept.model_copy(update={"replicas": running} if running else {})
+    deployment = _deployment(kept, ModelInfo.of(kept), origin, {"num_cpus": 0})
+    # Two tries, since Serve counts a late failure of the previous version as one of them.
+    return deployment.options(max_constructor_retry_count=2).bind(refusal, origin)
 
 
-def of(given: ModelArgs) -> serve.Application:
+def planned(args: Mapping[str, Any], version: str | None = None) -> Plan | ModelArgs:
     """Resources must be known before a replica starts, and the archive has a say in them."""
+    given = ModelArgs.parse(args).anchored(ray_private.launch_folder())
     planner.hide_secrets(given)
     if given.multi_model:  # Each archive is planned when it is first called.
         collection.first(given)
-        return _deployment(given, ModelInfo.of(given), resources.wanted(given)).bind(given)
+        return given
     pins.drop_deleted()  # Planning may need the room that deleted models hold in the cache.
-    planned = planner.plan(given)
-    plan, settings, actor = planned.plan, planned.args, resources.wanted(planned.args)
-    if plan.recipe.runs_jobs:  # The resources are for each job's workers.
-        settings = settings.model_copy(update={"replicas": 1, "gpus": 0})
-        actor = resources.wanted(ModelArgs(source=given.source))
-    deployment = _deployment(settings, ModelInfo.of(settings, plan), actor)
-    return deployment.bind(plan, RayJobs if plan.recipe.runs_jobs else None, os.urandom(8).hex())
+    return planner.plan(given, version).plan
 
 
-def refused(args: Mapping[str, Any], error: Exception) -> serve.Application:
-    """Fails as a replica, since a builder that raises makes Serve stop the version that serves."""
-    kept = ModelArgs(source=str(args.get("source") or "?"))
-    with suppress(LoadError):  # Fewer replicas would scale that version down.
-        kept = kept.with_defaults({"replicas": args.get("replicas", 1)})
-    # Two tries, since Serve counts a late failure of the previous version as one of them.
-    deployment = _deployment(kept, ModelInfo.of(kept), {"num_cpus": 0})
-    return deployment.options(max_constructor_retry_count=2).bind(
-        LoadError(secrets.for_caller(reason(error)))
-    )
+def of(
+    plan: Plan | ModelArgs, origin: Origin, running: int, options: Mapping[str, Any] | None = None
+) -> serve.Application:
+    """`running` is the current count of replicas. `options` are an entry's, for Ray."""
+    jobs = None
+    if isinstance(plan, ModelArgs):
+        args, info, actor = plan, ModelInfo.of(plan), resources.wanted(plan)
+    else:
+        args = ModelArgs.parse(plan.settings)
+        actor = resources.wanted(args)
+        if plan.recipe.runs_jobs:  # The resources are for each job's workers.
+            args, jobs = args.model_copy(update={"replicas": 1, "gpus": 0}), RayJobs
+            actor = resources.wanted(ModelArgs(source=args.source))
+        info, origin = ModelInfo.of(args, plan), replace(origin, version=plan.version)
+    deployment = _deployment(args, info, origin, actor, running)
+    if options:
+        deployment = deployment.options(**_for_deployment(options, actor))
+    return deployment.bind(plan, origin, info, jobs)
 
 
-def _deployment(args: ModelArgs, info: ModelInfo, actor: dict[str, Any]) -> Any:
+def _current(origin: Origin) -> tuple[int, bool]:
+    """The replicas that run under the entry's name, and whether a later deploy overrides it.
+
+    A builder is not told its name, so the entry is found by its `args`.
+    """
+    config = ray_private.applied_config() if ray.is_initialized() else {}
+    names = [
+        name
+        for name, entry in serve_config.models(config).items()
+        if serve_config.digest(entry.get("args", {})) == origin.args_digest
+    ]
+    metadata = ray_private.replica_metadata() if names else {}
+    running = max((len(metadata.get(name, ())) for name in names), default=0)
+    ingress = serve_config.ingress(config)
+    return running, bool(running and ingress and admission.are_overridden(ingress, names))
+
+
+def _for_deployment(options: Mapping[str, Any], actor: dict[str, Any]) -> dict[str, Any]:
+    """As in Serve, given actor options replace the builder's, and add to the `runtime_env`."""
+    own = dict(options)
+    shared, actor = own.pop("runtime_env"), dict(own.get("ray_actor_options", actor))
+    inner = actor.get("runtime_env") or {}
+    if shared or inner:
+        variables = shared.get("env_vars", {}) | inner.get("env_vars", {})
+        actor["runtime_env"] = shared | inner | {"env_vars": variables}
+    return own | {"ray_actor_options": actor}
+
+
+def _deployment(
+    args: ModelArgs, info: ModelInfo, origin: Origin, actor: dict[str, Any], running: int = 0
+) -> Any:
     return serve.deployment(
         name=MODEL_DEPLOYMENT,
-        user_config=info.as_user_config(),
+        user_config=info.as_user_config() | {"origin": asdict(origin)},
         ray_actor_options=actor,
         health_check_period_s=2,
         graceful_shutdown_timeout_s=max(args.timeout_s + 5, DRAIN_S),
-        **autoscaling.options(args.replicas, autoscaling.by_real_requests),
+        **autoscaling.options(args.replicas, autoscaling.by_real_requests, running),
         **COMMON_OPTIONS,
     )(ModelReplica)

@@ -3,16 +3,20 @@
 import gc
 import logging
 from collections.abc import Iterator
+from typing import Any
 
 from starlette import responses
 
 from ...configs import IngressArgs, LoadError
 from ...handlers import Request, RequestError, Response
+from ..cluster.stopping import Gate
 from ..protocols import network, routing, web
 from ..protocols.access import Access
 from ..protocols.caller import Caller
 from ..protocols.container import ContainerApi
+from ..protocols.control import ControlApi
 from ..protocols.cortex import CortexApi
+from ..protocols.logs import LogsApi
 from ..protocols.native import NativeApi
 from ..protocols.openai import OpenAiApi
 from ..protocols.routing import Protocol, Route
@@ -21,6 +25,7 @@ from ..protocols.torchserve.inference import TorchServeApi
 from ..protocols.torchserve.management import TorchServeManagement
 from ..requests.budget import Budget
 from ..telemetry import logs
+from .control import ControlClient
 from .endpoints.router import EndpointRouter
 from .loader import ModelLoader
 from .registry import ModelRegistry
@@ -29,7 +34,9 @@ log = logging.getLogger("rehost")
 
 
 class Ingress:
-    async def __init__(self, settings: IngressArgs | LoadError) -> None:  # pyright: ignore[reportGeneralTypeIssues]
+    async def __init__(
+        self, settings: IngressArgs | LoadError, handle: Any, built_at: float
+    ) -> None:  # pyright: ignore[reportGeneralTypeIssues]
         logs.start("ingress")
         if isinstance(settings, LoadError):
             log.error("%s", settings)
@@ -39,12 +46,17 @@ class Ingress:
         gc.set_threshold(10_000)
         self._access = Access(network.of_this_replica())
         self._budget = Budget(settings.max_buffer_mb)
-        models = ModelRegistry()
-        await models.fresh()
-        router = self._router = EndpointRouter(settings.endpoints, models, self._budget)
-        loader = ModelLoader(models, settings)
+        self._gate = Gate()
+        control = ControlClient(handle, built_at)
+        await control.started()
+        models = ModelRegistry(control)
+        router = self._router = EndpointRouter(control.table.endpoints, models, self._budget)
+        control.listen(lambda table: router.update(table.endpoints))
+        loader = ModelLoader(models, control, settings)
         self._protocols = [
             NativeApi(router, models),
+            ControlApi(control),
+            LogsApi(models),
             RuntimeApi(router, models),
             ContainerApi(router, models, loader),
             TorchServeApi(router, models),
@@ -53,15 +65,13 @@ class Ingress:
             CortexApi(router),
         ]
         self._own_route = Route("GET", "/openapi.json", self._openapi, {200: "This description"})
-        for name in settings.endpoints:
-            if problem := router.describe(name)["lastError"]:
-                log.error("%s", problem)
 
     async def __call__(self, incoming: web.HttpRequest) -> responses.Response:
         request = web.read_head(incoming)
         caller = Caller(incoming, request, self._budget)
         path = request.path  # A route changes it to the path below the model.
         try:
+            self._gate.admit()
             if path != "/ping":
                 self._access.check(request, incoming.scope.get("client"))
             response = await routing.dispatch(self._routes(), caller, request)
@@ -69,6 +79,12 @@ class Ingress:
             protocol = next((p for p in self._protocols if p.formats_errors(path)), Protocol())
             response = protocol.error_response(error, request.id)
         return caller.reply(response, request.id)
+
+    async def refuse_new_requests(self) -> int:
+        """`rehost serve` calls this until no request is in flight, and then shuts Serve down."""
+        if not (in_flight := self._gate.close()):
+            await self.__del__()  # Asynchronous requests must be put back before their models go.
+        return in_flight
 
     async def __del__(self) -> None:
         if router := vars(self).pop("_router", None):

@@ -8,10 +8,10 @@ from ..telemetry import traffic
 from .client import ModelClient
 
 _FAILED_UPDATE = (
-    "The last update failed, and the earlier version serves on. Ray will not replace its replicas "
-    "if they are lost, nor add any. Deploy a config that works, or mend the source and run "
-    "`rehost reload`."
+    "The last release failed, and the earlier revision serves on. Deploy one that works, or mend "
+    "the source and run `rehost reload`."
 )
+_OF_A_CANARY = ("revision", "status", "replicas", "version", "lastError", "lastMinute")
 
 # The last report for each model, and who gave it. An idle model has no replica to ask.
 _reports: WeakKeyDictionary[ModelClient, tuple[frozenset[str], dict[str, Any]]] = (
@@ -19,7 +19,17 @@ _reports: WeakKeyDictionary[ModelClient, tuple[frozenset[str], dict[str, Any]]] 
 )
 
 
-async def describe(client: ModelClient, live: bool) -> dict[str, Any]:
+async def describe(
+    client: ModelClient, canary: ModelClient | None, percent: float | None, live: bool
+) -> dict[str, Any]:
+    found = await _describe(client, live)
+    if canary:
+        own = await _describe(canary, live)
+        found["canary"] = {"percent": percent} | {k: own[k] for k in _OF_A_CANARY if k in own}
+    return found
+
+
+async def _describe(client: ModelClient, live: bool) -> dict[str, Any]:
     report, state = await _report(client, live), client.state
     found = {
         "modelName": state.name,
@@ -28,6 +38,8 @@ async def describe(client: ModelClient, live: bool) -> dict[str, Any]:
         "contract": state.info.contract,
         **report,
         "status": report.get("status", "ready") if state.status == "ready" else state.status,
+        "revision": state.revision,
+        "overridesFile": state.overrides_file,
         "routePrefix": state.route_prefix,
         "waitingFor": state.waiting_for,
         "lastError": state.error or report.get("lastError"),

@@ -1,10 +1,8 @@
-"""The models behind the ingress: their states, kept fresh in the background, and a client each."""
+"""The models behind the ingress: their states as control last told them, and a client each."""
 
 import asyncio
-import logging
-import time
+import random
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,44 +12,34 @@ from ...configs.errors import suggest
 from ...handlers import Request, RequestError, Response
 from ...handlers.errors import BadRequest, ModelNotFound
 from ..channel.messages import Address, Counted
-from ..cluster import ray_private, status
+from ..cluster import ray_private
 from ..cluster.model_info import MODEL_DEPLOYMENT
-from ..cluster.state import State
+from ..cluster.state import State, canary_of, is_canary
+from ..control.table import Table
 from ..requests.senders import Sender
 from ..telemetry import series
 from ..telemetry.metrics import RequestCounts
 from . import describing
 from .client import ModelClient
-
-log = logging.getLogger("rehost")
-
-# The pause between two readings of Serve's status, and how many times a reading's own duration.
-_BUSY_PAUSE_S, _BUSY_FACTOR = 0.25, 3
-_CALM_PAUSE_S, _CALM_FACTOR = 3, 100
+from .control import ControlClient
 
 
 class ModelRegistry:
-    def __init__(self) -> None:
-        self.states: dict[str, State] = {}
-        self._clients: dict[str, ModelClient] = {}
+    def __init__(self, control: ControlClient) -> None:
+        self._control = control
+        self.states: dict[str, State] = {}  # without the canaries
+        self._clients: dict[str, ModelClient] = {}  # by application, so with the canaries
+        self._canary_percents: dict[str, float] = {}
         self._stop_watching: dict[str, Callable[[], None]] = {}
         self._counts = RequestCounts(self._count_in_a_replica)
-        self._read_at = 0.0  # when the last complete reading began
-        self._wanted = asyncio.Event()
-        self._updated = asyncio.Condition()
-        self._task = asyncio.create_task(self._watch())
+        control.listen(self._take)
 
     def refresh_soon(self) -> None:
-        self._wanted.set()
+        self._control.refresh_soon()
 
     async def fresh(self, max_age_s: float = 1) -> dict[str, State]:
-        """The models as of at most that long ago, or as last seen if Serve does not answer."""
-        since = time.monotonic() - max_age_s
-        with suppress(TimeoutError):
-            async with asyncio.timeout(5), self._updated:
-                while self._read_at < since:
-                    self.refresh_soon()
-                    await self._updated.wait()
+        """The models as of at most that long ago, or as last seen if control does not answer."""
+        await self._control.fresh(max_age_s)
         return self.states
 
     async def named(self, name: str) -> State:
@@ -85,22 +73,31 @@ class ModelRegistry:
         )
 
     async def invoke(self, state: State, caller: Sender, request: Request) -> Response:
-        client, caller.timeout_s = self._clients[state.name], state.info.timeout_s
+        client = self._chosen(state.name)
+        caller.timeout_s = client.state.info.timeout_s
         try:
             client.refuse_if_unable()  # Before the body takes up memory.
-            request.body = await caller.read_body(state.info.max_body_mb)
+            request.body = await caller.read_body(client.state.info.max_body_mb)
+            if not self._is_current(client):  # A canary may be taken back during an upload.
+                client = self._chosen(state.name)
             client.refuse_if_unable()
         except RequestError as error:
-            self._counts.add(state.name, error.status)
+            self._counts.add(client.state.name, error.status)
             raise
-        if self._clients.get(state.name) is not client:
-            raise ModelNotFound(f"The model {state.name!r} was unloaded.")
-        return await caller.exchange(request, client.submit)
+        if not is_canary(client.state.name):
+            return await caller.exchange(request, client.submit)
+        body = request.body
+        try:
+            return await caller.exchange(request, client.submit)
+        except ModelNotFound:
+            if self._is_current(client):
+                raise
+        request.body = body  # The canary was taken back before it began the request.
+        return await caller.exchange(request, self._chosen(state.name).submit)
 
     def can_serve(self, name: str) -> bool:
         """Whether the model has a replica, or is idle until a request wakes it."""
-        client = self._clients.get(name)
-        return bool(client and (client.links or client.state.status == "idle"))
+        return self._can_serve(name) or self._canary_can_serve(name)
 
     def capacity(self, name: str, each: int | None) -> int:
         """How many requests its workers take at once, or its replicas at `each` apiece."""
@@ -120,8 +117,17 @@ class ModelRegistry:
         return await asyncio.gather(*[link.ask(topic, *arguments) for link in links])
 
     async def describe(self, states: list[State], live: bool) -> list[dict[str, Any]]:
-        clients = [self._clients[state.name] for state in states]
-        return await asyncio.gather(*[describing.describe(each, live) for each in clients])
+        return await asyncio.gather(
+            *[
+                describing.describe(
+                    self._clients[state.name],
+                    self._clients.get(canary_of(state.name)),
+                    self._canary_percents.get(state.name),
+                    live,
+                )
+                for state in states
+            ]
+        )
 
     async def metrics(self) -> bytes:
         self._counts.flush()
@@ -130,6 +136,26 @@ class ModelRegistry:
         own = {serve.get_replica_context().replica_tag: series.families()}
         by_replica = own | {each["replica"]: each["families"] for each in reports if each}
         return await asyncio.to_thread(series.as_text, by_replica)
+
+    def _chosen(self, name: str) -> ModelClient:
+        """The model's client, or its canary's. One that cannot answer now gets no share."""
+        if name not in self.states:
+            raise ModelNotFound(f"The model {name!r} was unloaded.")
+        if self._canary_can_serve(name):
+            is_drawn = random.random() * 100 < self._canary_percents[name]
+            if is_drawn or not self._can_serve(name):
+                return self._clients[canary_of(name)]
+        return self._clients[name]
+
+    def _canary_can_serve(self, name: str) -> bool:
+        return bool(self._canary_percents.get(name)) and self._can_serve(canary_of(name))
+
+    def _can_serve(self, application: str) -> bool:
+        client = self._clients.get(application)
+        return bool(client and (client.links or client.state.status == "idle"))
+
+    def _is_current(self, client: ModelClient) -> bool:
+        return self._clients.get(client.state.name) is client
 
     def _count_in_a_replica(self, model: str, status: int, count: int) -> bool:
         """There every replica of the ingress can find it."""
@@ -146,30 +172,12 @@ class ModelRegistry:
         ending = f"/{target.strip('/')}"
         return [s for s in self.states.values() if f"/{s.info.source.rstrip('/')}".endswith(ending)]
 
-    async def _watch(self) -> None:
-        while True:
-            self._wanted.clear()
-            began = time.monotonic()
-            try:
-                self._take(await asyncio.to_thread(status.read, self.states))
-            except Exception as error:
-                problem = type(error).__name__
-                log.warning("Serve's status cannot be read (%s); using the last seen.", problem)
-            else:
-                self._read_at = began
-            async with self._updated:
-                self._updated.notify_all()
-            took = time.monotonic() - began
-            await asyncio.sleep(min(max(_BUSY_PAUSE_S, _BUSY_FACTOR * took), 2))
-            if self.states and all(state.settled for state in self.states.values()):
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(min(max(_CALM_PAUSE_S, _CALM_FACTOR * took), 30)):
-                        await self._wanted.wait()
-
-    def _take(self, states: dict[str, State]) -> None:
+    def _take(self, table: Table) -> None:
+        states = table.states
         for name in states.keys() - self._clients.keys():
             self._add(states[name])
-        self.states = states
+        self.states = {name: state for name, state in states.items() if not is_canary(name)}
+        self._canary_percents = table.canary_percents
         for name in self._clients.keys() - states.keys():
             self._stop_watching.pop(name)()
             self._clients.pop(name).close()

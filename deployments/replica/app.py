@@ -19,7 +19,10 @@ from ...handlers.jobs import Jobs
 from ...handlers.planning import planner
 from ...handlers.planning.plan import Plan
 from ..channel.server import ChannelServer
-from ..cluster import autoscaling, ray_private, resources
+from ..cluster import admission, autoscaling, resources
+from ..cluster.model_info import ModelInfo, Origin
+from ..cluster.state import model_of
+from ..cluster.stopping import Gate
 from ..protocols import container, network, web
 from ..protocols.access import Access
 from ..protocols.caller import Caller
@@ -37,22 +40,24 @@ class ModelReplica:
     async def __init__(  # pyright: ignore[reportGeneralTypeIssues]
         self,
         plan: Plan | ModelArgs | LoadError,
+        origin: Origin,
+        info: ModelInfo | None = None,
         jobs: Callable[[str, Plan], Jobs] | None = None,
-        deploy_id: str = "",
     ) -> None:
         name = serve.get_replica_context().app_name
         logs.start(name)
+        admitted = await admission.wait(name, origin)
         if isinstance(plan, LoadError):
             log.error("%s", plan)
             raise plan
         logs.warn_if_slow_path()
         args = plan if isinstance(plan, ModelArgs) else ModelArgs.parse(plan.settings)
         planner.hide_secrets(args)
-        self._access, self._deploy_id = Access(network.of_this_replica()), deploy_id
+        self._access, self._gate, self._info = Access(network.of_this_replica()), Gate(), info
         self._metrics = ModelMetrics(name)
         gc.set_threshold(10_000)  # As in the ingress.
         try:
-            self._model = await self._started(name, plan, jobs)
+            self._model = await self._started(name, plan, jobs, admitted.workers)
         except LoadError as error:
             log.error("%s", error)
             raise LoadError(secrets.for_caller(str(error))) from None
@@ -80,8 +85,13 @@ class ModelReplica:
         return caller.reply(response, request.id)
 
     async def record_replica_metadata(self) -> dict[str, Any]:
-        """Serve passes this on to the ingress, behind Ray's token."""
-        return {"channel": asdict(self._address)}
+        """Serve passes this on to the ingress and to control, behind Ray's token."""
+        limits = self._info.as_user_config() if self._info else {}
+        return {"channel": asdict(self._address), **limits}
+
+    async def refuse_new_requests(self) -> int:
+        """`rehost serve` calls this until no request is in flight, and then shuts Serve down."""
+        return self._gate.close()
 
     async def wake(self) -> None:
         """A call that waits for a replica makes Serve start one."""
@@ -99,7 +109,7 @@ class ModelReplica:
         return {autoscaling.REQUESTS_METRIC: requests or (0.01 if was_used else 0)}
 
     async def reconfigure(self, config: Any) -> None:
-        """Serve requires this of a deployment with a `user_config`. Only the ingress reads it."""
+        """Serve requires this of a deployment with a `user_config`. Only control reads it."""
 
     async def __del__(self) -> None:
         if channel := vars(self).pop("_channel", None):
@@ -108,9 +118,13 @@ class ModelReplica:
             await model.close()
 
     async def _started(
-        self, name: str, plan: Plan | ModelArgs, jobs: Callable[[str, Plan], Jobs] | None
+        self,
+        name: str,
+        plan: Plan | ModelArgs,
+        jobs: Callable[[str, Plan], Jobs] | None,
+        workers: int | None,
     ) -> RunningModel | MultiModel:
-        placement = resources.placement(name)
+        placement = resources.placement(model_of(name))
         await asyncio.to_thread(pins.drop_deleted)
         if isinstance(plan, ModelArgs):
             return MultiModel(plan, placement, self._metrics)
@@ -118,8 +132,8 @@ class ModelReplica:
         if jobs:  # This worker only takes submissions.
             placement = replace(placement, jobs=jobs(name, model.plan))
             model = model.with_args(workers=1)
-        elif workers := ray_private.recall(f"workers/{self._deploy_id}"):
-            model = model.with_args(workers=int(workers))
+        elif workers:
+            model = model.with_args(workers=workers)
         running = await RunningModel.start(model, placement, self._metrics, serve.batch)
         await asyncio.to_thread(pins.keep, name)
         return running
@@ -127,8 +141,6 @@ class ModelReplica:
     async def _resize(self, workers: int) -> bool:
         if isinstance(self._model, MultiModel):
             return False
-        # For the replicas that follow this one.
-        await asyncio.to_thread(ray_private.remember, f"workers/{self._deploy_id}", str(workers))
         self._model.pool.resize(workers)
         return True
 
@@ -147,6 +159,7 @@ class ModelReplica:
     async def _route(self, caller: Caller, request: Request, peer: Any) -> Response:
         model, caller.timeout_s = self._model, self._model.args.timeout_s
         try:
+            self._gate.admit()
             if request.path == "/ping" and request.method in ("GET", "HEAD"):
                 if model.is_down:  # Without the reason, since this route needs no key.
                     raise Unavailable("The model has no worker. GET /models/NAME says why.")

@@ -178,8 +178,7 @@ class Cluster(Client):
             max_body_mb=8,
             env={"TOKEN": {"from_env": "VAULT"}, "PLAIN": "plain-value-9"},
         )
-        quick = {"PYTHONPATH": str(REPOSITORY / "tests/support/without_pandas")}
-        self.process = Process(["rehost", "serve", self._written()], folder, folder / "log", quick)
+        self.process = Process(["rehost", "serve", self._written()], folder, folder / "log")
 
     def ingress(self, endpoints):
         allowed = [str(self.folder / "allowed"), "s3://models/team"]
@@ -211,12 +210,12 @@ class Cluster(Client):
     def dashboard(self):
         return re.search(r"dashboard at (http://[\d.:]+)", self.process.log)[1]
 
-    def command(self, *arguments):
-        """A `rehost` command that speaks to this cluster's dashboard, and its environment."""
-        variables = {"RAY_DASHBOARD_ADDRESS": self.dashboard}
+    def command(self, name, *arguments):
+        """A `rehost` command that speaks to this cluster's ingress."""
+        url = f"http://127.0.0.1:{self.port}"
         return {
-            "args": ["timeout", "180", "rehost", *arguments],
-            "env": os.environ | ENVIRONMENT | variables,
+            "args": ["timeout", "180", "rehost", name, "--url", url, *map(str, arguments)],
+            "env": os.environ | {"PATH": ENVIRONMENT["PATH"]},
         }
 
     def rehost(self, *arguments):

@@ -21,6 +21,9 @@ def model_fn(model_dir):
 
 def chunks(order):
     yield "first"
+    while order["stream"] == "long" and not os.path.exists(order["gate"]):
+        time.sleep(0.5)
+        yield "."
     if "gate" in order:
         wait_for(order["gate"])
     if order["stream"] == "broken":

@@ -1,0 +1,34 @@
+"""rehost's entries in the config that Serve last applied."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+INGRESS_DEPLOYMENT, CONTROL_DEPLOYMENT = "ingress", "control"
+
+Config = Mapping[str, Mapping[str, Any]]  # each application's entry, by its name
+
+
+def is_built_by(builder: str, entry: Mapping[str, Any]) -> bool:
+    pattern = rf"rehost\.deployments(\.builders)?[:.]{builder}"
+    return bool(re.fullmatch(pattern, entry.get("import_path", "")))
+
+
+def models(config: Config) -> Config:
+    return {name: entry for name, entry in config.items() if is_built_by("model", entry)}
+
+
+def ingress(config: Config) -> str | None:
+    """The name of the first ingress, whose control manages the models."""
+    return next((name for name, entry in config.items() if is_built_by("ingress", entry)), None)
+
+
+def as_json(value: Any) -> Any:
+    """YAML also has dates, and keys that are no text."""
+    return json.loads(json.dumps(value, default=str, skipkeys=True))
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(as_json(value), sort_keys=True).encode()).hexdigest()[:32]

@@ -1,0 +1,206 @@
+"""The `control` deployment of the ingress's application. It is the only writer of the store."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from ray import serve
+
+from ...configs import IngressArgs, LoadError
+from ...handlers import RequestError
+from ...handlers.errors import Unavailable, summary
+from ..cluster import ray_private, serve_config
+from ..cluster.admission import Admission
+from ..cluster.model_info import Origin
+from ..requests.background import spawn
+from ..telemetry import logs
+from . import following
+from .ledger import Ledger
+from .observation import Observation
+from .observer import Observer
+from .operations import Operations
+from .reconciler import Reconciler
+from .runner import Runner
+from .store import Store
+from .table import Table, table
+
+log = logging.getLogger("rehost")
+
+Result = TypeVar("Result")
+
+DEFAULT_STATE = ".rehost"
+
+# The pause between two readings of Serve, and how many times a reading's own duration.
+_BUSY_PAUSE_S, _BUSY_FACTOR = 0.25, 2
+_CALM_PAUSE_S, _RELEASING_FACTOR, _CALM_FACTOR, _LONGEST_PAUSE_S = 5, 20, 200, 120
+# How often a calm control looks for a new config or a lost lock, and one without the lock tries it.
+_GLANCE_S, _LOCK_S = 3, 0.5
+# A caller's wait is short, since Serve lets it finish before it stops this replica.
+_WAIT_S = 3
+
+
+class Control:
+    async def __init__(self, settings: IngressArgs | LoadError, built_at: float) -> None:  # pyright: ignore[reportGeneralTypeIssues]
+        logs.start("control")
+        if isinstance(settings, LoadError):
+            raise settings
+        name, self._folder = serve.get_replica_context().app_name, ray_private.launch_folder()
+        first = serve_config.ingress(await asyncio.to_thread(ray_private.applied_config))
+        store = Store(settings.state or str(self._folder / DEFAULT_STATE))
+        self._settings, self._ledger = settings, Ledger(store, may_lock=first in (name, None))
+        self._reconciler = Reconciler(self._ledger, Runner())
+        self._observer = Observer(name, settings.endpoints)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="control")  # It owns the records.
+        self._seen: Observation | None = None
+        self._seen_at = 0.0  # when the last complete reading of Serve began
+        self._table: Table | None = None
+        self._stamp = built_at, time.time()
+        self._is_wanted, self._has_stepped = asyncio.Event(), asyncio.Condition()
+        # The lock is taken there, since the previous control stops only once this one has started.
+        self._task = spawn(self._run())
+
+    async def table(self, known: tuple[float, float, int]) -> Table | None:
+        """The routing table, as soon as there is a later one than the caller's."""
+        await self._until(lambda: bool(self._table and self._table.stamp > known))
+        return self._table if self._table and self._table.stamp > known else None
+
+    async def refresh(self, max_age_s: float) -> Table | None:
+        await self._observed_since(time.monotonic() - max_age_s)
+        return self._table
+
+    async def admit(self, name: str, origin: Origin) -> Admission | None:
+        """Whether a replica should load its model. None means that it must ask again."""
+        found = await self._in_thread(self._admission, name, origin)
+        if not found and await self._observed_since(time.monotonic()):
+            found = await self._in_thread(self._admission, name, origin, True)
+        self._is_wanted.set()
+        return found
+
+    async def overrides(self, names: list[str]) -> bool:
+        """Whether later deploys stand in the place of these entries of the Serve config."""
+        is_current = await self._observed_since(time.monotonic())
+        records = [self._ledger.records.get(("model", name)) for name in names]
+        return is_current and all(each and following.is_overridden(each) for each in records)
+
+    async def call(self, operation: str, arguments: dict[str, Any]) -> tuple[Any, Table | None]:
+        """The result of a method of `Operations`, or its `RequestError`; and the table after it."""
+        is_change = "author" in arguments
+        if is_change and not self._ledger.is_owner:  # The previous control may be stopping.
+            await self._until(lambda: self._ledger.is_owner)
+        if not (await self._until(lambda: bool(self._seen)) and (seen := self._seen)):
+            return Unavailable("The reconciler is starting. Try again."), None
+        operations = Operations(self._settings, self._folder, self._ledger, self._reconciler, seen)
+        try:
+            result = await self._in_thread(lambda: getattr(operations, operation)(**arguments))
+        except RequestError as error:
+            return error, None
+        if is_change:
+            await self._publish()
+            self._is_wanted.set()
+        return result, self._table
+
+    async def __del__(self) -> None:
+        if task := vars(self).pop("_task", None):
+            task.cancel()
+            await self._in_thread(self._ledger.close)
+
+    async def _run(self) -> None:
+        while True:
+            self._is_wanted.clear()
+            began, took = time.monotonic(), 0.0
+            try:
+                await self._in_thread(self._ledger.sync)
+                began = time.monotonic()
+                seen = await asyncio.to_thread(self._observer.observe)
+                took = time.monotonic() - began
+                await self._in_thread(self._reconciler.step, seen)
+                self._seen = seen
+                await self._publish(began)
+                await asyncio.sleep(min(max(_BUSY_PAUSE_S, _BUSY_FACTOR * took), 2))
+                await self._rest(self._calm_pause_s(took))
+            except Exception as error:
+                log.warning(
+                    "Serve cannot be read or changed, so this is tried again: %s", summary(error)
+                )
+                await asyncio.sleep(_GLANCE_S)
+
+    async def _rest(self, seconds: float) -> None:
+        """Reading Serve is costly with many models, so it waits for a reason."""
+        until, was = time.monotonic() + seconds, (self._ledger.is_owner, self._ledger.error)
+        while time.monotonic() < until and not await self._in_thread(self._is_busy):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_GLANCE_S if self._ledger.is_owner else _LOCK_S):
+                    await self._is_wanted.wait()
+                    return
+            read_at = self._ledger.read_at
+            await self._in_thread(self._ledger.sync)
+            if (self._ledger.is_owner, self._ledger.error) != was or self._ledger.read_at > read_at:
+                return
+            if await asyncio.to_thread(self._observer.has_config_changed):
+                return
+
+    def _is_busy(self) -> bool:
+        if not (self._ledger.is_owner and self._seen and self._table):
+            return False
+        states = [
+            *self._table.states.values(),
+            *(a.state for a in self._seen.applications.values()),
+        ]
+        # A model that waits for a node may do so for days, and its replica asks when it starts.
+        is_moving = any(not (each.settled or each.waiting_for) for each in states)
+        return self._reconciler.is_busy or is_moving or bool(self._seen.deleting)
+
+    def _calm_pause_s(self, took: float) -> float:
+        is_releasing = any(record.changing for record in list(self._ledger.records.values()))
+        factor = _RELEASING_FACTOR if is_releasing else _CALM_FACTOR
+        return min(max(_CALM_PAUSE_S, factor * took), _LONGEST_PAUSE_S)
+
+    async def _publish(self, seen_at: float | None = None) -> None:
+        # A control that cannot read the store leaves the ingresses with the table that they have.
+        seen, last = self._seen, self._table
+        if seen and (self._ledger.is_loaded or last or not seen.has_ingress):
+            made = await self._in_thread(table, self._ledger, self._reconciler, seen)
+            if made != self._table and not (seen.is_stopping and last):
+                self._table = replace(made, stamp=(*self._stamp, time.monotonic_ns()))
+        self._seen_at = seen_at or self._seen_at
+        async with self._has_stepped:
+            self._has_stepped.notify_all()
+
+    def _admission(self, name: str, origin: Origin, is_current: bool = False) -> Admission | None:
+        record, build = (
+            self._ledger.records.get(("model", name)),
+            self._observer.build(name, origin),
+        )
+        if origin.revision_id:
+            is_serving = record and record.serving and record.serving.id == origin.revision_id
+            return Admission(record.workers if record and is_serving else None)
+        if self._ledger.why_unknown(("model", name)) or not self._seen:
+            return None
+        if not (record and build):
+            # Control has no say over an application that was started from Python.
+            return Admission() if is_current and ("model", name) not in self._seen.file else None
+        is_serving = record.serving and build.is_of(record.serving) and not record.changing
+        workers = record.workers if is_serving else None
+        return Admission(workers) if following.wants(record, build) else None
+
+    async def _observed_since(self, moment: float) -> bool:
+        def is_met() -> bool:
+            if self._seen_at < moment:
+                self._is_wanted.set()
+            return self._seen_at >= moment
+
+        return await self._until(is_met)
+
+    async def _until(self, is_met: Callable[[], bool]) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_WAIT_S), self._has_stepped:
+                return await self._has_stepped.wait_for(is_met)
+        return False
+
+    async def _in_thread(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        return await asyncio.wrap_future(self._thread.submit(work, *arguments))

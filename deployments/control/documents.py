@@ -1,0 +1,92 @@
+"""Turns a record into the store's document and back, with what may be secret set apart."""
+
+import json
+from typing import Any
+
+from pydantic import ValidationError
+
+from ...handlers.planning.detection import registry
+from .records import Key, Kind, Record
+
+_FOLDERS: dict[Kind, str] = {"model": "models", "endpoint": "endpoints"}
+# An empty document beside a record says that the Serve config does not decide that name. Its
+# existence is known even when the record cannot be read.
+_MARKED = "-changed"
+
+
+def key_of(key: Key) -> str:
+    return f"{_FOLDERS[key[0]]}/{key[1]}"
+
+
+def mark_of(key: Key) -> str:
+    return f"{_FOLDERS[key[0]]}{_MARKED}/{key[1]}"
+
+
+def parse_key(document_key: str) -> tuple[Key, bool] | None:
+    """The record that a document belongs to, and whether the document is its mark."""
+    folder, _, name = document_key.partition("/")
+    for kind, own in _FOLDERS.items():
+        if folder.removesuffix(_MARKED) == own:
+            return (kind, name), folder != own
+    return None
+
+
+def to_document(record: Record, keeps_secrets: bool) -> dict[str, Any]:
+    document, secrets = record.model_dump(mode="json"), {}
+    for revision in document["revisions"]:
+        if private := take_private(revision["entry"]):
+            if keeps_secrets:
+                secrets[revision["id"]] = json.dumps(private)
+            else:
+                revision["lacks_secrets"] = True
+    return document | ({"secrets": secrets} if secrets else {})
+
+
+def from_document(key: Key, document: dict[str, Any]) -> Record:
+    """Raises `ValueError`, whose message holds none of the document's values."""
+    fields = {name: value for name, value in document.items() if name not in ("version", "secrets")}
+    try:
+        record = Record.model_validate(fields)
+        for revision in record.revisions:
+            _put_back(
+                revision.entry, json.loads(document.get("secrets", {}).get(revision.id, "{}"))
+            )
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    except (AttributeError, TypeError, ValueError):
+        raise ValueError("its secrets do not fit its revisions") from None
+    if (record.kind, record.name) != key:
+        raise ValueError(f"it describes the {record.kind} {record.name!r}")
+    if record.serving_number is not None and not record.serving:
+        raise ValueError(f"it lacks its serving revision, {record.serving_number}")
+    return record
+
+
+def take_private(entry: dict[str, Any]) -> dict[str, Any]:
+    """Moves whatever may hold a secret out of a model's entry, into the same shape."""
+    private = {key: entry.pop(key) for key in ("runtime_env", "deployments") if entry.get(key)}
+    args, of_args = entry.get("args", {}), {}
+    if args.get("command"):
+        of_args["command"] = args.pop("command")
+    if "@" in str(args.get("requirements")):  # An index's address may have a password.
+        of_args["requirements"] = args.pop("requirements")
+    if isinstance(env := args.get("env"), dict):
+        public = registry.conventions().public_variables
+        names = [name for name in env if name not in public and not _names_its_place(env[name])]
+        of_args |= {"env": {name: env.pop(name) for name in names}} if names else {}
+    elif env:
+        of_args["env"] = args.pop("env")
+    return private | ({"args": of_args} if of_args else {})
+
+
+def _names_its_place(value: Any) -> bool:
+    return isinstance(value, dict) and bool(value.keys() & {"from_env", "from_file"})
+
+
+def _put_back(entry: dict[str, Any], private: dict[str, Any]) -> None:
+    for key, value in private.items():
+        if key in entry:
+            _put_back(entry[key], value)
+        else:
+            entry[key] = value

@@ -1,0 +1,77 @@
+"""Turns the Serve config's entries into revisions.
+
+An entry takes effect when it is new or has changed since it was last applied. Otherwise a later
+deploy stands, although Serve builds the entry again at each start and each `serve deploy`.
+"""
+
+from .observation import Application, Build, FileEntry
+from .records import Record, Revision
+
+
+def follow(record: Record, listed: FileEntry | None) -> None:
+    if not listed:
+        _drop(record)
+        return
+    if listed.digest != record.applied_digest:
+        record.cancel_changes()
+        record.applied_digest = listed.digest
+        record.add(_revision_of(listed))
+    for each in record.revisions:
+        if each.lacks_secrets and each.file_digest == listed.digest:
+            each.entry = listed.entry
+
+
+def note_build(record: Record, listed: FileEntry, application: Application) -> None:
+    """Serve builds an entry from its source's latest content, which control learns only now."""
+    if not (build := application.build) or build.file_digest != listed.digest:
+        return
+    if changing := record.changing:
+        if changing.via == "file":
+            changing.version = build.version
+    elif _is_new(record, build) and (record.serving or application.is_live):
+        record.add(_revision_of(listed)).version = build.version
+
+
+def wants(record: Record, build: Build) -> bool:
+    """Whether a replica of this build should load its model."""
+    if (wanted := record.wanted) and build.is_of(wanted):
+        return True
+    if build.file_digest is None or build.file_digest != record.applied_digest:
+        return False
+    if changing := record.changing:
+        return changing.via == "file"
+    return _is_new(record, build)
+
+
+def is_overridden(record: Record) -> bool:
+    return record.overrides_file and not (record.loading and record.loading.via == "file")
+
+
+def _is_new(record: Record, build: Build) -> bool:
+    """Whether the file's entry has content that neither serves nor has been tried and given up."""
+    if not record.follows_file:
+        return False
+    if not (serving := record.serving):
+        return True  # With nothing to fall back on, each of Serve's tries is welcome.
+    return not any(
+        each.outcome == "cancelled" or each.version == build.version
+        for each in record.revisions
+        if each.file_digest == build.file_digest and each.number >= serving.number
+    )
+
+
+def _drop(record: Record) -> None:
+    """A name goes with its entry, unless it was deployed at run time. Its history stays."""
+    if record.applied_digest is None:
+        return
+    if (loading := record.loading) and loading.file_digest:
+        loading.outcome = "cancelled"
+    if record.follows_file:
+        if (changing := record.changing) is None or changing is not record.wanted:
+            record.cancel_changes()
+        record.serving_number = None
+    record.applied_digest = None
+
+
+def _revision_of(listed: FileEntry) -> Revision:
+    return Revision(entry=listed.entry, via="file", file_digest=listed.digest)

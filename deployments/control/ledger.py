@@ -1,0 +1,166 @@
+"""The records in memory, kept in step with the store for as long as this process has its lock."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from ...handlers.errors import Unavailable
+from . import documents
+from .records import Key, Record, Records
+from .store import Store, StoreError
+
+log = logging.getLogger("rehost")
+
+Result = TypeVar("Result")
+
+_REREAD_S = 5
+
+
+class Ledger:
+    """Its methods block, and one thread calls them."""
+
+    def __init__(self, store: Store, may_lock: bool = True) -> None:
+        self.store, self._may_lock = store, may_lock
+        self.records: Records = {}
+        self.is_owner = False  # whether it has the lock, and so may change the store and Serve
+        self.is_loaded = False
+        self._stored: Records = {}
+        self._unreadable: dict[Key | str, str] = {}
+        self._marked: set[Key] = set()
+        self._lock_error: str | None = None
+        self.read_at = -float("inf")
+
+    @property
+    def error(self) -> str | None:
+        """Why changes are refused."""
+        return self._lock_error or next(iter(self._unreadable.values()), None)
+
+    def why_unknown(self, key: Key) -> str | None:
+        """Why nobody can tell what should answer to a name. Such a name is left as it is."""
+        if not self.is_loaded:
+            return self.error
+        return self._unreadable.get(key) if key in self._marked else None
+
+    def unknown(self) -> list[Key]:
+        return [key for key in self._marked if key in self._unreadable]
+
+    def sync(self) -> None:
+        """Takes the lock if it is free, and reads the store if another may have changed it."""
+        was_owner = self.is_owner
+        try:
+            if was_owner:
+                self.store.check()
+            elif self._may_lock:
+                self.store.acquire()
+            else:
+                raise StoreError("The config's first ingress makes all changes. Send them there.")
+            self.is_owner, self._lock_error = True, None
+        except StoreError as error:
+            self._give_up(error)
+        is_in_doubt = not self.is_owner or self._unreadable
+        if self.is_owner > was_owner or (is_in_doubt and self._is_old):
+            try:
+                self._read()
+            except StoreError as error:
+                self._give_up(error)
+
+    def change(self, work: Callable[[Records], Result]) -> Result:
+        """Applies a user's change to a copy of the records, which counts once it is stored."""
+        if self.error:
+            raise Unavailable(f"No change can be made. {self.error}")
+        draft = {key: record.model_copy(deep=True) for key, record in self.records.items()}
+        result = work(draft)
+        try:
+            self._write(draft)
+        except StoreError as error:
+            self._give_up(error)
+            raise Unavailable(
+                f"The change may not have been stored: see `rehost history`. {error}"
+            ) from None
+        self.records = draft
+        return result
+
+    def save(self) -> None:
+        """Stores what the reconciler has concluded, which a later one would conclude again."""
+        try:
+            if self.is_owner:
+                self._write(self.records)
+        except StoreError as error:
+            self._give_up(error)
+
+    def close(self) -> None:
+        self.is_owner = self._may_lock = False
+        with suppress(StoreError):
+            self.store.release()
+
+    @property
+    def _is_old(self) -> bool:
+        return time.monotonic() - self.read_at > _REREAD_S
+
+    def _give_up(self, error: StoreError) -> None:
+        """After any failure the store is read again, since a failed write may have landed."""
+        if self.is_owner:
+            log.error("%s", error)
+            with suppress(StoreError):
+                self.store.release()
+        self.is_owner, self._lock_error = False, str(error)
+
+    def _read(self) -> None:
+        self.read_at = time.monotonic()
+        found, problems = self.store.read()
+        stored: Records = {}
+        unreadable: dict[Key | str, str] = {}
+        marked: set[Key] = set()
+        for name in [*found, *problems]:
+            key, is_mark = documents.parse_key(name) or (None, False)
+            if key and is_mark:
+                marked.add(key)
+            if name in problems:
+                unreadable[key if key and not is_mark else name] = problems[name]
+            elif key and not is_mark:
+                try:
+                    stored[key] = documents.from_document(key, found[name])
+                except ValueError as error:
+                    unreadable[key] = (
+                        f"The record {name!r} in {self.store.address} cannot be read ({error}). "
+                        "Restore it, or delete it to forget that name's history."
+                    )
+        for problem in set(unreadable.values()) - set(self._unreadable.values()):
+            log.error("%s", problem)
+        # A name whose record is unreadable follows the Serve config, with a history in memory.
+        in_memory = {
+            key: record
+            for key, record in self.records.items()
+            if key in unreadable and key not in marked
+        }
+        self.records = in_memory | {key: each.model_copy(deep=True) for key, each in stored.items()}
+        self._stored, self._unreadable, self._marked = stored, unreadable, marked
+        self.is_loaded = True
+
+    def _write(self, records: Records) -> None:
+        for key, record in records.items():
+            if key not in self._unreadable and record != self._stored.get(key):
+                self._write_one(key, record)
+        for key in self._stored.keys() - records.keys():
+            self.store.delete(documents.key_of(key))
+            del self._stored[key]
+            self._unmark(key)
+
+    def _write_one(self, key: Key, record: Record) -> None:
+        # The mark comes first and goes last, so that a crash never leaves an override without it.
+        needs_mark = record.overrides_file or bool(record.serving and not record.follows_file)
+        if needs_mark and key not in self._marked:
+            self.store.write(documents.mark_of(key), {})
+            self._marked.add(key)
+        document = documents.to_document(record, self.store.can_keep_secrets)
+        self.store.write(documents.key_of(key), document)
+        self._stored[key] = record.model_copy(deep=True)
+        if not needs_mark:
+            self._unmark(key)
+
+    def _unmark(self, key: Key) -> None:
+        if key in self._marked and documents.mark_of(key) not in self._unreadable:
+            self.store.delete(documents.mark_of(key))
+            self._marked.remove(key)

@@ -1,0 +1,58 @@
+"""What the reconciler knows of the Serve config and of Serve at one moment."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..cluster.state import State
+from .records import Key, Revision
+
+
+@dataclass(frozen=True)
+class FileEntry:
+    """A model or an endpoint as the Serve config has it."""
+
+    entry: dict[str, Any] = field(repr=False)
+    digest: str
+
+
+@dataclass(frozen=True)
+class Build:
+    """What an application was built from: a revision by control, or the file's entry by Serve."""
+
+    revision_id: str | None = None
+    file_digest: str | None = None
+    version: str | None = None
+
+    def is_of(self, revision: Revision) -> bool:
+        if self.revision_id or not revision.file_digest:
+            return self.revision_id == revision.id
+        if revision.outcome == "loading" and revision.via != "file":
+            return False  # A reload asks for new replicas, even of the same version.
+        return (self.file_digest, self.version) == (revision.file_digest, revision.version)
+
+
+@dataclass(frozen=True)
+class Application:
+    """A model's Serve application."""
+
+    state: State
+    build: Build | None  # what Serve is heading for, or None while that is not built
+    is_from_file: bool  # whether the Serve config was the last to set it
+    has_failed: bool = False  # whether Serve has stopped trying to start that build
+
+    @property
+    def is_live(self) -> bool:
+        """Whether its build answers, and no earlier one."""
+        return self.state.status in ("ready", "idle") and not self.state.update
+
+
+@dataclass(frozen=True)
+class Observation:
+    file: Mapping[Key, FileEntry]
+    applications: Mapping[str, Application]  # without those that are being deleted
+    deleting: frozenset[str] = frozenset()
+    others: frozenset[str] = frozenset()  # the names of applications that are no models
+    has_ingress: bool = False  # whether a replica of the ingress is serving
+    # Ctrl-C on `serve run` deletes every application while control still runs.
+    is_stopping: bool = False

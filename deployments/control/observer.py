@@ -1,0 +1,96 @@
+"""Reads the Serve config and Serve's applications into an `Observation`."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from ...configs import ConfigError
+from ...configs.endpoint import Endpoint
+from ..cluster import ray_private, serve_config, status
+from ..cluster.model_info import Origin
+from ..cluster.state import State
+from . import as_typed
+from .observation import Application, Build, FileEntry, Observation
+from .records import Key
+
+
+class Observer:
+    """Its methods block."""
+
+    def __init__(self, own_name: str, endpoints: Mapping[str, Endpoint]) -> None:
+        self._own_name = own_name
+        self._endpoints: dict[Key, FileEntry] = {
+            ("endpoint", name): _listed(each.model_dump(exclude_unset=True, by_alias=True))
+            for name, each in endpoints.items()
+        }
+        self._config: dict[str, dict[str, Any]] = {}
+        self._models: dict[str, tuple[str, FileEntry]] = {}  # with the digest of each one's args
+        self._states: dict[str, State] = {}
+
+    def has_config_changed(self) -> bool:
+        """Much cheaper than `observe`."""
+        return ray_private.applied_config() != self._config
+
+    def observe(self) -> Observation:
+        # Applications and entries of two different configs would not fit together.
+        config = ray_private.applied_config()
+        while True:
+            details, before = ray_private.applications(), config
+            if (config := ray_private.applied_config()) == before:
+                break
+        self._take(config)
+        self._states = status.states(details, ray_private.replica_metadata(), self._states)
+        own = details.get(self._own_name, {"status": "DELETING"})
+        deleting = {name for name, each in details.items() if each["status"] == "DELETING"}
+        models: dict[Key, FileEntry] = {("model", n): each[1] for n, each in self._models.items()}
+        return Observation(
+            self._endpoints | models,
+            {name: self._application(each, details[name]) for name, each in self._states.items()},
+            frozenset(deleting),
+            frozenset(details.keys() - self._states.keys() - deleting),
+            bool(status.running(own, serve_config.INGRESS_DEPLOYMENT)),
+            own["status"] == "DELETING",
+        )
+
+    def build(self, name: str, origin: Origin) -> Build | None:
+        """None if it was built from an entry that the Serve config no longer has."""
+        if origin.revision_id:
+            return Build(revision_id=origin.revision_id)
+        args_digest, listed = self._models.get(name, (None, None))
+        if not listed or args_digest != origin.args_digest:
+            return None
+        return Build(file_digest=listed.digest, version=origin.version)
+
+    def _application(self, state: State, details: Mapping[str, Any]) -> Application:
+        origin = status.origin(details)
+        return Application(
+            state,
+            origin and self.build(state.name, origin),
+            details.get("source") == "declarative",
+            status.has_given_up(details),
+        )
+
+    def _take(self, config: dict[str, dict[str, Any]]) -> None:
+        # An ingress that was started from Python has no say over a config's models.
+        listed = serve_config.models(config) if self._own_name in config else {}
+        # The file is read for its spelling only when an entry arrives, as it may be edited later.
+        self._models = {
+            name: self._models[name]
+            if name in self._models and entry == self._config[name]
+            else (serve_config.digest(entry.get("args", {})), _listed_model(entry))
+            for name, entry in listed.items()
+        }
+        self._config = config
+
+
+def _listed_model(given: Mapping[str, Any]) -> FileEntry:
+    # `rehost serve` adds a `logging_config`, which must not make the entry count as changed.
+    ignored = ("name", "import_path", "logging_config")
+    entry = {"route_prefix": "/"} | {k: v for k, v in given.items() if k not in ignored}
+    with suppress(ConfigError):  # The builder reports it.
+        entry["args"] = dict(as_typed.restored(given.get("args", {})))
+    return _listed(entry)
+
+
+def _listed(entry: Mapping[str, Any]) -> FileEntry:
+    return FileEntry(serve_config.as_json(entry), serve_config.digest(entry))

@@ -1,0 +1,92 @@
+"""What may be deployed while the server runs: only what lies under `allow_sources`."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ...configs import Address, ModelArgs
+from ...configs.endpoint import Endpoint
+from ...configs.model import FromFile
+from ...handlers.errors import Forbidden
+
+
+def require_enabled(prefixes: Sequence[str]) -> None:
+    if not prefixes:
+        raise Forbidden(
+            "Loading a model runs its code, so deploying, loading and unloading are off. List the "
+            "permitted source prefixes in the ingress's args as allow_sources."
+        )
+
+
+def require_allowed_model(
+    args: ModelArgs, earlier: ModelArgs | None, prefixes: Sequence[str]
+) -> None:
+    """What the serving revision already names may stay. Its source is checked all the same, since
+    a new variable or package can run code too.
+    """
+    require_enabled(prefixes)
+    if args.command and args.command != (earlier and earlier.command):
+        raise Forbidden("`command` can be set only in the Serve config.")
+    allowed_source(args.source, prefixes)
+    for address in set(_of_model(args)) - set(_of_model(earlier) if earlier else ()):
+        allowed_source(address, prefixes)
+
+
+def require_allowed_endpoint(
+    endpoint: Endpoint, earlier: Endpoint | None, prefixes: Sequence[str]
+) -> None:
+    require_enabled(prefixes)
+    for address in set(_of_endpoint(endpoint)) - set(_of_endpoint(earlier) if earlier else ()):
+        allowed_source(address, prefixes)
+
+
+def _of_model(args: ModelArgs) -> Iterator[str]:
+    """The addresses, other than its source, that a model's settings make the server open."""
+    yield from filter(None, [args.script, *args.allow_inputs, *args.cortex.mounts.values()])
+    yield from (each.from_file for each in args.env.values() if isinstance(each, FromFile))
+    if args.python and "/" in args.python:
+        yield args.python
+
+
+def _of_endpoint(endpoint: Endpoint) -> Iterator[str]:
+    if endpoint.capture:
+        yield endpoint.capture.destination
+    if later := endpoint.asynchronous:
+        yield from filter(None, [later.output, later.failure, *(later.inputs or ())])
+
+
+def allowed_source(source: str, prefixes: Sequence[str]) -> str:
+    """`source`, with links resolved, if it lies under one of the prefixes."""
+    if not Address(source).is_local:
+        if any(_is_below(source, prefix) for prefix in prefixes if not Address(prefix).is_local):
+            return source
+    elif os.path.isabs(source) and "\0" not in source:
+        roots = [Path(prefix).resolve() for prefix in prefixes if Address(prefix).is_local]
+        path = Path(source).resolve()
+        if _stays_inside(path, roots, set()):
+            return str(path)
+    raise Forbidden(
+        f"{source!r} is not an absolute address under the ingress's allow_sources, or it holds a "
+        "link that leads out of them."
+    )
+
+
+def _is_below(address: str, prefix: str) -> bool:
+    name = address.partition("@")[0] if Address(address).is_hub else address
+    parts, allowed = name.split("/"), prefix.rstrip("/").split("/")
+    return parts[: len(allowed)] == allowed and not {".", ".."} & set(address.split("/"))
+
+
+def _stays_inside(path: Path, roots: Sequence[Path], seen: set[Path]) -> bool:
+    if not any(path.is_relative_to(root) for root in roots):
+        return False
+    if path in seen:
+        return True
+    seen.add(path)
+    links = (
+        Path(folder, name)
+        for folder, folders, files in os.walk(path)
+        for name in (*folders, *files)
+        if Path(folder, name).is_symlink()
+    )
+    return all(_stays_inside(Path(os.path.realpath(link)), roots, seen) for link in links)

@@ -1,0 +1,231 @@
+"""A deploy of models and endpoints: what it would change, and whether it may."""
+
+import copy
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from ...configs import ConfigError, ModelArgs
+from ...configs.endpoint import Endpoint, Name, is_model, require_sound
+from ...configs.errors import suggest
+from ...configs.model import FromFile
+from ...configs.settings import Settings
+from ...handlers.errors import BadRequest, Conflict, Forbidden
+from ..requests.author import Author
+from . import changes, documents, permissions, routing
+from .changes import Change
+from .records import Records
+
+# A canary may have no share, to be loaded and looked at before it gets any.
+Percent = Annotated[float, Field(ge=0, le=100)]
+
+
+class Entry(Settings):
+    """A model's entry of a Serve config."""
+
+    args: dict[str, Any]
+    route_prefix: str | None = Field(default=None, pattern=r"^(/[^/{}?#\s]+)+$")
+    runtime_env: dict[str, Any] = {}
+    deployments: list[dict[str, Any]] = []
+    logging_config: dict[str, Any] | None = None
+
+
+class Proposal(Settings):
+    models: dict[Name, Entry] = {}
+    endpoints: dict[Name, Endpoint] = {}
+    merge: bool = False  # whether a model keeps the settings that are not given
+    canary: Percent | None = None
+    prune: bool = False
+    dry_run: bool = Field(default=False, alias="dryRun")
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a proposal is judged by, beside the records."""
+
+    allow_sources: Sequence[str]
+    folder: Path  # where the Serve config's relative paths start
+    taken: Collection[str]  # the applications that control does not manage
+    unmanaged_models: Collection[str]  # those of them that an endpoint can lead to
+    keeps_secrets: bool
+
+
+def apply(records: Records, proposal: Proposal, author: Author, context: Context) -> list[Change]:
+    """Edits the records, or raises and leaves them unusable."""
+    if not (proposal.models or proposal.endpoints):
+        raise BadRequest("The deploy names no model and no endpoint.")
+    if proposal.canary is not None and (len(proposal.models) != 1 or proposal.prune):
+        raise BadRequest("A canary is of one model. For an endpoint, weigh its variants.")
+    made = []
+    for name in proposal.models:
+        try:
+            made.append(_model(records, name, proposal, author, context))
+        except ConfigError as error:
+            raise BadRequest(f"{name}: {error}") from None
+    made += [_endpoint(records, name, proposal, author, context) for name in proposal.endpoints]
+    if proposal.prune:
+        permissions.require_enabled(context.allow_sources)
+        named = {(change.kind, change.name) for change in made}
+        others = [each for key, each in sorted(records.items()) if key not in named]
+        made += [changes.prune(each) for each in others if each.wanted or each.follows_file]
+    _require_whole(records, proposal, context)
+    return made
+
+
+def _model(
+    records: Records, name: str, proposal: Proposal, author: Author, context: Context
+) -> Change:
+    record, given = records.get(("model", name)), proposal.models[name]
+    if name in context.taken and not (record and record.wanted):
+        raise Conflict(f"The name {name!r} is taken by another application. Choose another.")
+    entry = given.model_dump(exclude_unset=True)
+    # A model that has never loaded keeps the settings of its last try.
+    base = record and (record.serving or (record.revisions[-1] if not record.removal else None))
+    earlier = base.entry if base else {}
+    if proposal.merge:
+        if base and base.lacks_secrets and base.file_digest != (record and record.applied_digest):
+            raise Conflict(f"The store did not keep {name}'s variables. Deploy it from a file.")
+        entry = _merged(earlier, entry)
+    args, before = ModelArgs.parse(entry["args"]).anchored(context.folder), None
+    with suppress(ConfigError):
+        before = ModelArgs.parse(earlier.get("args", {})).anchored(context.folder)
+    keys = _differences(_comparable(earlier, before), _comparable(entry, args))
+    if record and record.serving and not (keys or proposal.merge or record.changing):
+        return Change(name, "model", "unchanged", record.serving_number)
+    permissions.require_allowed_model(args, before, context.allow_sources)
+    _require_only_variables(entry, earlier)
+    if not context.keeps_secrets and documents.take_private(copy.deepcopy(entry)):
+        raise Forbidden(
+            f"{name} has variables that may be secret, and others may read a store on S3. Set "
+            "REHOST_STATE_KEY before Ray starts, so that they are encrypted, or use `from_env`."
+        )
+    if (
+        proposal.canary is not None
+        and before
+        and bool(args.multi_model) != bool(before.multi_model)
+    ):
+        raise BadRequest("A canary cannot change multi_model, since its callers would differ.")
+    _require_free_route(records, name, entry.get("route_prefix"))
+    if not (record and record.wanted):
+        _require_not_hidden(records, name, proposal)
+    change = changes.deploy(records, ("model", name), entry, author, proposal.canary)
+    return replace(change, keys=keys)
+
+
+def _endpoint(
+    records: Records, name: str, proposal: Proposal, author: Author, context: Context
+) -> Change:
+    endpoint = proposal.endpoints[name].anchored(context.folder)
+    record = records.get(("endpoint", name))
+    before = Endpoint.parse(record.serving.entry) if record and record.serving else None
+    if proposal.merge and before:  # It keeps its members, its capture and its shadow.
+        given = {key: getattr(endpoint, key) for key in ("route_prefix", "asynchronous")}
+        endpoint = before.model_copy(
+            update={key: getattr(before, key) or value for key, value in given.items() if value}
+        )
+    keys = _differences(
+        before.model_dump(by_alias=True) if before else {}, endpoint.model_dump(by_alias=True)
+    )
+    if record and before and not (keys or record.changing):
+        return Change(name, "endpoint", "unchanged", record.serving_number)
+    permissions.require_allowed_endpoint(endpoint, before, context.allow_sources)
+    entry = endpoint.model_dump(exclude_unset=True, by_alias=True)
+    return replace(changes.deploy(records, ("endpoint", name), entry, author), keys=keys)
+
+
+def _merged(earlier: Mapping[str, Any], entry: Mapping[str, Any]) -> dict[str, Any]:
+    old, new = earlier.get("args", {}), entry["args"]
+    args = old | new
+    for key in ("env", "batch"):
+        if isinstance(old.get(key), dict) and isinstance(new.get(key), dict):
+            args[key] = old[key] | new[key]
+    return {**earlier, **entry, "args": args}
+
+
+def _comparable(entry: Mapping[str, Any], args: ModelArgs | None) -> dict[str, Any]:
+    """The same for two ways of writing one model. A key that is set to its default counts, since
+    an archive may suggest another value for one that is unset.
+    """
+    if not args:
+        return {}
+    env: dict[str, Any] = dict(args.env)
+    for name, value in args.env.items():
+        if isinstance(value, FromFile):  # The command line sends what the file holds.
+            with suppress(ConfigError):
+                env[name] = value.read(name)
+    of_serve = {
+        key: entry.get(key) or None for key in ("route_prefix", "runtime_env", "deployments")
+    }
+    return args.model_dump(exclude_unset=True) | {"env": env or None} | of_serve
+
+
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    return [key for key in {**new, **old} if _or_none(old.get(key)) != _or_none(new.get(key))]
+
+
+def _or_none(value: Any) -> Any:
+    return None if value == [] else value
+
+
+def _require_only_variables(entry: Mapping[str, Any], earlier: Mapping[str, Any]) -> None:
+    """Ray's other options fetch and run code from wherever they say."""
+
+    def of_code(found: Mapping[str, Any]) -> list[Any]:
+        options = [found, *(each.get("ray_actor_options") or {} for each in deployments(found))]
+        named = [
+            (key, value)
+            for each in options
+            for key, value in (each.get("runtime_env") or {}).items()
+            if key != "env_vars"
+        ]
+        for each in deployments(found):
+            named += [(key, each[key]) for key in _IMPORTING if each.get(key)]
+            if policy := (each.get("autoscaling_config") or {}).get("policy"):
+                named.append(("autoscaling_config.policy", policy))
+        return named
+
+    def deployments(found: Mapping[str, Any]) -> list[dict[str, Any]]:
+        return found.get("deployments") or []
+
+    for key, _ in (each for each in of_code(entry) if each not in of_code(earlier)):
+        raise Forbidden(f"Ray's option `{key}` can be set only in the Serve config.")
+
+
+_IMPORTING = ("request_router_config", "deployment_actors")
+
+
+def _require_free_route(records: Records, name: str, route: str | None) -> None:
+    for (kind, other), record in records.items():
+        revisions = filter(None, (record.serving, record.wanted)) if kind == "model" else ()
+        if route and other != name and any(r.entry.get("route_prefix") == route for r in revisions):
+            raise Conflict(f"The model {other} has the route {route}. Choose another for {name}.")
+
+
+def _require_not_hidden(records: Records, name: str, proposal: Proposal) -> None:
+    endpoint = proposal.endpoints.get(name) or routing.wanted(records).get(name)
+    if endpoint and name not in endpoint.references and not proposal.prune:
+        raise Conflict(f"The name {name!r} is an endpoint's. Choose another.")
+
+
+def _require_whole(records: Records, proposal: Proposal, context: Context) -> None:
+    endpoints = routing.wanted(records)
+    try:
+        require_sound(endpoints)
+    except ValueError as error:
+        raise BadRequest(f"The endpoints clash: {error}.") from None
+    models = {
+        name
+        for (kind, name), record in records.items()
+        if kind == "model" and (record.wanted or record.follows_file) and not record.removal
+    }.union(context.unmanaged_models)
+    for name, endpoint in proposal.endpoints.items():
+        for each in endpoint.references:
+            if is_model(each, name, endpoints) and each not in models:
+                raise BadRequest(
+                    f"The endpoint {name} names the model {each[:200]!r}, which does not exist. "
+                    f"{suggest(each[:200], models)}"
+                )

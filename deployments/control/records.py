@@ -1,0 +1,154 @@
+"""What the store holds for each name. docs/releases.md describes the format."""
+
+import os
+import time
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Kind = Literal["model", "endpoint"]
+Outcome = Literal[
+    "loading", "canary", "promoting", "released", "failed", "rolled back", "cancelled"
+]
+
+KEPT_REVISIONS = 20
+
+
+class Revision(BaseModel):
+    """One version of a name. Its entry never changes, nor its source's version once it is known."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    number: int = 0
+    # The application that runs a revision carries its id. Numbers start again after a removal.
+    id: str = Field(default_factory=lambda: os.urandom(8).hex())
+    # A model's entry of a Serve config, without its name and import path; or an endpoint's keys.
+    entry: dict[str, Any] = Field(repr=False)
+    version: str | None = None
+    created_at: float = Field(default_factory=time.time)
+    key: str | None = None  # the name of the API key that asked for it
+    via: str
+    # The digest of the Serve config's entry that it was made from. A later deploy has none.
+    file_digest: str | None = None
+    percent: float | None = None  # its share of the requests, for as long as it is a canary
+    restores: int | None = None  # the revision that a rollback copied
+    outcome: Outcome = "loading"
+    error: str | None = None
+    error_status: int | None = None  # for the protocols that answer a load with its result
+    lacks_secrets: bool = False  # The store could not keep them, so only the Serve config has them.
+
+
+class Record(BaseModel):
+    """A name, its last revisions, and which of them should be running."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    name: str
+    kind: Kind
+    revisions: list[Revision] = []  # oldest first
+    serving_number: int | None = None
+    applied_digest: str | None = None  # of the Serve config's entry, when it was last applied
+    # A prune waits until no endpoint leads here. A removed name stays while the config lists it.
+    removal: Literal["waiting", "done"] | None = None
+    workers: int | None = None  # as TorchServe's API set them, until the next release
+
+    @property
+    def serving(self) -> Revision | None:
+        return self.numbered(self.serving_number)
+
+    @property
+    def loading(self) -> Revision | None:
+        return self._with_outcome("loading")
+
+    @property
+    def canary(self) -> Revision | None:
+        """The revision that has a share of the requests. It keeps that while it is promoted."""
+        return self._with_outcome("canary", "promoting")
+
+    @property
+    def changing(self) -> Revision | None:
+        """The revision whose release or promotion is under way. There is at most one."""
+        return self._with_outcome("loading", "promoting")
+
+    @property
+    def wanted(self) -> Revision | None:
+        """What should answer under the name itself, once it has loaded."""
+        changing = self.changing
+        if changing and (changing.percent is None or changing.outcome == "promoting"):
+            return changing
+        return self.serving
+
+    @property
+    def wanted_canary(self) -> Revision | None:
+        loading = self.loading
+        return loading if loading and loading.percent is not None else self.canary
+
+    @property
+    def follows_file(self) -> bool:
+        """Whether the Serve config decides what serves, and no later deploy or removal."""
+        if self.applied_digest is None or self.removal == "done":
+            return False
+        return self.serving is None or self.serving.file_digest is not None
+
+    @property
+    def overrides_file(self) -> bool:
+        return self.applied_digest is not None and not self.follows_file
+
+    def numbered(self, number: int | None) -> Revision | None:
+        return next((each for each in self.revisions if each.number == number), None)
+
+    def add(self, revision: Revision) -> Revision:
+        revision.number = self.revisions[-1].number + 1 if self.revisions else 1
+        self.revisions.append(revision)
+        self.removal = None
+        if len(self.revisions) > KEPT_REVISIONS:
+            # A run of failures must not push out what serves, nor what a rollback would return to.
+            needed = [self.serving, self.canary, self.previous()]
+            self.revisions.remove(next(each for each in self.revisions if each not in needed))
+        return revision
+
+    def previous(self) -> Revision | None:
+        """What a rollback returns to: the last good revision that differs from the serving one."""
+        serving = self.serving
+        for each in reversed(self.revisions):
+            if each.outcome != "released":
+                continue
+            if not serving:
+                return each
+            is_earlier = each.number < (serving.restores or serving.number)
+            if is_earlier and (each.entry, each.version) != (serving.entry, serving.version):
+                return each
+        return None
+
+    def succeed(self, revision: Revision) -> None:
+        """The revision has loaded, and takes its place."""
+        revision.error = None
+        if revision.outcome == "loading" and revision.percent is not None:
+            if replaced := self.canary:
+                replaced.outcome = "cancelled"
+            revision.outcome = "canary"
+            return
+        if revision.restores and (serving := self.serving):
+            serving.outcome = "rolled back"
+        revision.outcome, self.serving_number, self.workers = "released", revision.number, None
+
+    def fail(self, revision: Revision, error: str, status: int = 500) -> None:
+        # A canary whose promotion fails still runs, and keeps its share.
+        revision.outcome = "canary" if revision.outcome == "promoting" else "failed"
+        revision.error, revision.error_status = error, status
+
+    def cancel_changes(self) -> None:
+        """Leaves only the serving revision."""
+        for each in filter(None, (self.loading, self.canary)):
+            each.outcome = "cancelled"
+
+    def remove(self) -> None:
+        self.cancel_changes()
+        self.serving_number, self.removal = None, "done"
+
+    def _with_outcome(self, *outcomes: Outcome) -> Revision | None:
+        return next((each for each in self.revisions if each.outcome in outcomes), None)
+
+
+Key = tuple[Kind, str]
+Records = dict[Key, Record]

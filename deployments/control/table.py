@@ -1,0 +1,75 @@
+"""What control tells the ingresses: the models, their canaries' shares and the endpoints."""
+
+from dataclasses import dataclass, field, replace
+
+from ...configs import ModelArgs
+from ...configs.endpoint import Endpoint
+from ..cluster.model_info import ModelInfo, salvaged
+from ..cluster.state import State, canary_of, is_canary
+from . import routing
+from .ledger import Ledger
+from .observation import Observation
+from .reconciler import Reconciler, is_unwanted
+from .records import Record, Revision
+
+
+@dataclass(frozen=True)
+class Table:
+    states: dict[str, State] = field(default_factory=dict)  # by application, canaries too
+    canary_percents: dict[str, float] = field(default_factory=dict)  # by name
+    endpoints: dict[str, Endpoint] = field(default_factory=dict)
+    # Of two tables, the one with the greater stamp is the later, also between two controls.
+    stamp: tuple[float, float, int] = field(default=(0, 0, 0), compare=False)
+
+
+def table(ledger: Ledger, reconciler: Reconciler, seen: Observation) -> Table:
+    states = {name: app.state for name, app in seen.applications.items() if not is_canary(name)}
+    percents = {}
+    for (kind, name), record in ledger.records.items():
+        if kind != "model":
+            continue
+        app = seen.applications.get(name)
+        if revision := record.serving or record.wanted:
+            state = _state(name, revision, seen, reconciler.error_of(name), ledger)
+            states[name] = _with_release(state, record)
+        elif app and is_unwanted(record, app):
+            del states[name]
+        if canary := record.canary:
+            own = canary_of(name)
+            state = _state(own, canary, seen, reconciler.error_of(own), ledger)
+            states[own], percents[name] = replace(state, revision=canary.number), canary.percent
+    for key in [*seen.file, *ledger.unknown()]:
+        if (error := ledger.why_unknown(key)) and (key[0] == "model" or key[1] in states):
+            states[key[1]] = _unknown(key[1], states.get(key[1]), error)
+    return Table(dict(sorted(states.items())), percents, routing.serving(ledger.records))
+
+
+def _state(
+    name: str, revision: Revision, seen: Observation, error: str | None, ledger: Ledger
+) -> State:
+    app = seen.applications.get(name)
+    if app and (app.state.replicas or app.state.status == "idle"):
+        return app.state
+    if app and (app.build.is_of(revision) if app.build else revision.outcome == "loading"):
+        return app.state
+    # Serve has nothing of this revision yet, as after a restart. Callers wait, as for any load.
+    info = ModelInfo.of(salvaged(revision.entry.get("args", {})))
+    status = "failed" if error else "loading"
+    return State(name, status, info, error=error or ledger.error, settled=bool(error))
+
+
+def _with_release(state: State, record: Record) -> State:
+    serving, last = record.serving, record.revisions[-1]
+    state = replace(state, revision=record.serving_number, overrides_file=record.overrides_file)
+    if serving and record.changing:
+        return replace(state, update="in progress")
+    if serving and last.outcome == "failed" and state.status != "failed":
+        return replace(state, update="failed", error=last.error)
+    return state
+
+
+def _unknown(name: str, state: State | None, error: str) -> State:
+    """A replica that runs was wanted when it started. No other is started."""
+    if state and state.replicas:
+        return replace(state, error=error)
+    return State(name, "failed", ModelInfo.of(ModelArgs(source="?")), error=error)

@@ -1,0 +1,100 @@
+"""The ingress's way to control. It keeps the last routing table, so no request waits for that."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from ...handlers import RequestError
+from ...handlers.errors import Unavailable
+from ..control.table import Table
+from ..requests.background import spawn
+
+_FRESH_WITHIN_S, _ANSWER_S, _RETRY_S = 5, 30, 0.25
+
+
+class ControlClient:
+    def __init__(self, handle: Any, built_at: float) -> None:
+        self._handle = handle
+        # The control of an earlier config may still be running, with that config's endpoints.
+        self.table = Table(stamp=(built_at, 0, 0))
+        self._listeners: list[Callable[[Table], None]] = []
+        self._has_table = asyncio.Event()
+        self._fresh_at = 0.0  # Serve was as the table says at this time, or later.
+        self._refreshing: asyncio.Task[None] | None = None
+        self._is_stale, self._refreshed = False, asyncio.Condition()
+        self._task = spawn(self._poll())
+
+    async def started(self) -> None:
+        await self._has_table.wait()
+
+    def listen(self, listener: Callable[[Table], None]) -> None:
+        self._listeners.append(listener)
+        listener(self.table)
+
+    def refresh_soon(self) -> None:
+        """Serve has changed, and control may not know yet."""
+        self._is_stale = True
+        if not self._refreshing:
+            self._refreshing = spawn(self._refresh())
+
+    async def fresh(self, max_age_s: float) -> None:
+        """Waits for a table that is at most that old, or keeps the last if control is away."""
+        since = time.monotonic() - max_age_s
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FRESH_WITHIN_S), self._refreshed:
+                while self._fresh_at < since:
+                    self.refresh_soon()
+                    await self._refreshed.wait()
+
+    async def call(self, operation: str, **arguments: Any) -> Any:
+        """Calls a method of control's `Operations`, and raises its error."""
+        try:
+            result, table = await self._ask("call", operation, arguments)
+        except Exception:
+            raise Unavailable(
+                "The reconciler does not answer, and may be restarting. `rehost history` shows "
+                "whether a change was stored."
+            ) from None
+        self._take(table)
+        if isinstance(result, RequestError):
+            raise result
+        return result
+
+    def close(self) -> None:
+        self._task.cancel()
+
+    async def _poll(self) -> None:
+        while True:
+            try:
+                self._take(await self._ask("table", self.table.stamp))
+            except Exception:  # Serve starts another control.
+                await asyncio.sleep(_RETRY_S)
+
+    async def _refresh(self) -> None:
+        while self._is_stale:
+            self._is_stale, began = False, time.monotonic()
+            with suppress(Exception):
+                self._take(await self._ask("refresh", 0))
+                self._fresh_at = began
+            async with self._refreshed:
+                self._refreshed.notify_all()
+            await asyncio.sleep(_RETRY_S)
+        self._refreshing = None
+
+    async def _ask(self, method: str, *arguments: Any) -> Any:
+        reply = getattr(self._handle, method).remote(*arguments)
+        try:
+            async with asyncio.timeout(_ANSWER_S):
+                return await reply
+        except TimeoutError:
+            reply.cancel()
+            raise
+
+    def _take(self, table: Table | None) -> None:
+        if table and table.stamp > self.table.stamp:
+            self.table = table
+            self._has_table.set()
+            for listener in self._listeners:
+                listener(table)

@@ -1,0 +1,10 @@
+"""Who asks for a change to what is deployed."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Author:
+    via: str  # the command or API, for the history
+    key: str | None = None  # the name of the API key
+    is_anonymous: bool = False  # whether the server is open to anyone who can reach it
