@@ -11,6 +11,7 @@ from botocore import xform_name
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
+from ...configs import Address
 from ...configs.sagemaker import Described, Unreadable
 
 # The control plane allows a few calls a second. This mode slows down when it is throttled.
@@ -37,9 +38,9 @@ class Account:
         return self._described(kind, name)
 
     def etag(self, address: str) -> str | None:
-        bucket, _, key = address.removeprefix("s3://").partition("/")
+        parsed = Address(address)
         with suppress(BotoCoreError, ClientError):  # The check of the model reports why.
-            return self._s3.head_object(Bucket=bucket, Key=key)["ETag"]
+            return self._s3.head_object(Bucket=parsed.bucket, Key=parsed.key)["ETag"]
         return None
 
     def components(self, endpoint: str) -> list[Described]:

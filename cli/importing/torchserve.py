@@ -9,7 +9,7 @@ from typing import Any
 
 import javaproperties
 
-from ...configs import LoadError, ModelArgs
+from ...configs import Address, LoadError, ModelArgs
 from ...configs.imported import Estate, Imported
 from ...handlers.errors import reason
 from ...handlers.planning import planner
@@ -183,7 +183,7 @@ def _wanted(store: Path, listed: str, versions: list[dict[str, Any]]) -> list[tu
             ("", str(p)) for p in found if p.name.endswith(_ARCHIVES) or (p / "MAR-INF").is_dir()
         ]
     pairs = [each.strip().rpartition("=")[::2] for each in listed.split(",") if each.strip()]
-    return [(name, url if "://" in url else str(store / url)) for name, url in pairs]
+    return [(name, str(store / url) if Address(url).is_local else url) for name, url in pairs]
 
 
 def _add(

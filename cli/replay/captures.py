@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import sources
+from ...configs import Address
 from ...handlers.codecs import media
 from ...sources import layout
 from ..client import Reply
@@ -32,13 +33,14 @@ class Recorded:
 
 
 def read(address: str) -> Iterator[Recorded]:
-    found = sources.fetch(address, {}, _MAX_BYTES) if "://" in address else Path(address)
+    is_local = Address(address).is_local
+    found = Path(address) if is_local else sources.fetch(address, {}, _MAX_BYTES)
     if not found.exists():
         raise Unable(f"{address} does not exist.")
     files = [p for p in layout.files(found) if p.suffix == ".jsonl"] if found.is_dir() else [found]
     for path in files:
         stored = f"{address.rstrip('/')}/{path.relative_to(found)}".removesuffix("/.")
-        variant = _FILED_UNDER.search(stored if "://" in address else str(path.absolute()))
+        variant = _FILED_UNDER.search(str(path.absolute()) if is_local else stored)
         for number, line in enumerate(_lines(path), 1):
             if line.strip() and (recorded := _recorded(line, f"{path.name}:{number}", variant)):
                 yield recorded

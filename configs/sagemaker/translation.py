@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 from urllib.parse import unquote
 
+from ..addresses import Address
 from ..endpoint import DEFAULT_VARIANT
 from ..imported import Imported
 from ..model import ModelArgs
@@ -254,7 +255,7 @@ class _Translation:
         if not source and (repository := env.pop("HF_MODEL_ID", "")):
             revision = env.pop("HF_MODEL_REVISION", "")
             source = f"hf://{repository}@{revision}".rstrip("@")
-            source = repository if repository.startswith("s3://") else source
+            source = repository if Address(repository).is_s3 else source
         if not source:
             source = f"./{name}"
             made.needs.append(f"Its image holds the model. Copy those files to {source}.")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from ...configs import Address
 from ...sources import layout
 from ...sources.compat import is_relative_to
 
@@ -23,13 +24,6 @@ class BatchOptions:
     max_wait_ms: float
     merge: bool
     retry: bool | None = None
-
-
-@dataclass(frozen=True)
-class CortexOptions:
-    release: str | None
-    mounts: Mapping[str, str]
-    poll_s: float
 
 
 @dataclass(frozen=True)
@@ -50,13 +44,11 @@ class Options:
     max_body_mb: float
     max_unpacked_gb: float
     batch: BatchOptions
-    cortex: CortexOptions
     every_key: Mapping[str, Any] = field(repr=False)  # for `Key` to read
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Options:
         values = {**settings, "batch": BatchOptions(**settings["batch"]), "every_key": settings}
-        values["cortex"] = CortexOptions(**settings["cortex"])
         return cls(**{name: values[name] for name in cls.__dataclass_fields__})
 
 
@@ -90,7 +82,7 @@ class Archive:
 
     @property
     def from_hub(self) -> bool:
-        return self.options.source.startswith("hf://")
+        return Address(self.options.source).is_hub
 
     @property
     def max_bytes(self) -> int:

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from ...configs import LoadError, ModelArgs
+from ...configs import Address, LoadError, ModelArgs
 from ...sources import places
 from ...sources.errors import Missing
 from ...sources.fetching import archives
@@ -17,7 +17,7 @@ _MAX_KEY_BYTES = 1024  # S3's limit
 def first(args: ModelArgs) -> str | None:
     """The name of one of its archives. Raises `LoadError` if the source is no collection."""
     if args.source.lower().endswith(archives.SUFFIXES) or not (
-        args.source.startswith("s3://") or os.path.isdir(args.source)
+        Address(args.source).is_s3 or os.path.isdir(args.source)
     ):
         raise LoadError(
             f"With multi_model, `source` is a folder or an S3 prefix of archives, and "
@@ -40,7 +40,7 @@ def member(args: ModelArgs, name: str) -> ModelArgs:
     """The settings of one archive. Raises `Missing`."""
     place = _place(args)
     address = place.address(name)
-    is_absent = "://" not in address and not (
+    is_absent = place.is_local and not (
         os.path.exists(address)  # False too for a name that is too long for the file system.
         and Path(address).resolve().is_relative_to(Path(args.source).resolve())
     )

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
-from ....configs import ConfigError
+from ....configs import Address, ConfigError
 from ....configs.transform import Transform
 from ....handlers import RequestError
 from ....handlers.codecs import text
@@ -41,7 +41,7 @@ def listed(job: Transform) -> list[InputFile]:
     if job.data_type == "ManifestFile":
         found = _named(*_in_manifest(job.input))
     else:
-        found = _at_prefix(job.input) if job.input.startswith("s3://") else _at_path(job.input)
+        found = _at_prefix(job.input) if Address(job.input).is_s3 else _at_path(job.input)
     output, start = places.at(job.output).address(""), places.at(job.input).root
 
     def is_own_output(file: InputFile) -> bool:
@@ -137,7 +137,7 @@ def _at_prefix(address: str) -> list[InputFile]:
 
 
 def _in_manifest(address: str) -> tuple[Place, list[Entry]]:
-    home, key = places.of_file(address if "://" in address else os.path.abspath(address))
+    home, key = places.of_file(os.path.abspath(address) if Address(address).is_local else address)
     try:
         with closing(home.open(key)) as file:
             head, *names = text.read_json(file.read())

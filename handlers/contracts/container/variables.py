@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ....configs import ConfigError
+from ....configs import Address, ConfigError
 from ....sources.compat import removeprefix
 
 # Where several variables set one key, the later wins.
@@ -54,7 +54,7 @@ def fetch_settings(env: Mapping[str, str]) -> dict[str, Any]:
     # A path in the container is one in the archive.
     if address and not address.startswith("/opt/ml/"):
         found["script"] = address
-    if address.startswith("s3://") and "AWS_ENDPOINT_URL_S3" not in env:
+    if Address(address).is_s3 and "AWS_ENDPOINT_URL_S3" not in env:
         refuse(env, {"S3_ENDPOINT_URL": "is not read. Set AWS_ENDPOINT_URL_S3 to that address."})
     if region := env.get("SAGEMAKER_REGION"):
         found["env"] = {"AWS_REGION": region}

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
+from ....configs import Address
 from ....sources.compat import is_relative_to
 from ...errors import BadRequest, TooLarge
 from ...planning.archive import Options
@@ -33,8 +34,8 @@ def refusal(name: str) -> BadRequest:
 class Allowed(urllib.request.HTTPRedirectHandler):
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._prefixes = [each for each in options.allow_inputs if "://" in each]
-        self._folders = [each for each in options.allow_inputs if "://" not in each]
+        self._prefixes = [each for each in options.allow_inputs if not Address(each).is_local]
+        self._folders = [each for each in options.allow_inputs if Address(each).is_local]
 
     def has(self, name: str) -> bool:
         try:

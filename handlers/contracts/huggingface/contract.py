@@ -98,6 +98,7 @@ def _pinned_download(archive: Archive) -> dict[str, Any]:
     name = archive.env.get("HF_MODEL_ID", "")
     if (
         not name
+        or sources.HUB_COMMIT_VARIABLE in archive.env  # A rollback has set it.
         or name.startswith("/")
         or (archive.root / name).is_dir()
         or is_multi_model(archive.env)
@@ -105,7 +106,7 @@ def _pinned_download(archive: Archive) -> dict[str, Any]:
         return {}
     with suppress(LoadError):  # The load meets the same failure, and reports it.
         folder = sources.fetch(f"hf://{name}", archive.env, archive.max_bytes, settings.HUB_SCRIPTS)
-        return {"env": {settings.COMMIT_VARIABLE: sources.version(folder)}}
+        return {"env": {sources.HUB_COMMIT_VARIABLE: sources.version(folder)}}
     return {}
 
 

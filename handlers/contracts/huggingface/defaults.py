@@ -6,20 +6,21 @@ import inspect
 import os
 import shutil
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ....configs import LoadError
 from ....configs.errors import suggest
+from ....sources import HUB_COMMIT_VARIABLE
 from ....sources.compat import removeprefix
-from ....sources.workspace.views import Workspace
 from ...codecs import media, text
 from ...errors import BadRequest, RequestError, summary
 from ...interface import OPENAI_PATHS, Handler, Request, Response
 from ...planning.archive import Archive
 from ...worker import usercode
-from ...worker.placement import Placement
+from ...worker.placement import LoadInputs, Placement
 from ...worker.repairs.for_transformers import WAY_OUT
 from ..container import guess
 from ..container.defaults import Defaults
@@ -32,19 +33,18 @@ _NO_CSV = ("zero-shot-classification", "table-question-answering")
 _WRONG_INPUT = (ValueError, TypeError, LookupError, AttributeError, AssertionError)
 
 
-def load(
-    archive: Archive, script: Path | None, placement: Placement, workspace: Workspace
-) -> Handler:
-    enter_container(archive, script, placement)
-    defaults = HuggingFaceDefaults(archive, placement)
-    defaults.model_dir = download.model_dir(archive, workspace, runs_code=bool(script))
+def load(given: LoadInputs) -> Handler:
+    archive = given.archive
+    enter_container(given)
+    defaults = HuggingFaceDefaults(archive, given.placement)
+    defaults.model_dir = download.model_dir(archive, given.workspace, runs_code=bool(given.script))
     remote = defaults.model_dir / _SCRIPT
-    if script is None and defaults.model_dir != archive.root and remote.is_file():
+    if given.script is None and defaults.model_dir != archive.root and remote.is_file():
         if not settings.trusts_remote_code(archive.env):
             raise settings.untrusted(remote.name)
         usercode.lead_import_path(remote.parent)
-        script = remote
-    return _Handler(script and usercode.import_file(script), defaults, archive, placement)
+        given = replace(given, script=remote)
+    return _Handler(given, defaults)
 
 
 class _Handler(ScriptHandler):
@@ -106,7 +106,7 @@ class HuggingFaceDefaults(Defaults):
         return Response.of_error(BadRequest(error.message) if is_format else error, request.id)
 
     def describe(self) -> dict[str, Any]:
-        found = {"task": self._task, "hubCommit": self.archive.env.get(settings.COMMIT_VARIABLE)}
+        found = {"task": self._task, "hubCommit": self.archive.env.get(HUB_COMMIT_VARIABLE)}
         return {key: value for key, value in found.items() if value}
 
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .... import sources
-from ....configs import LoadError
+from ....configs import Address, LoadError
 from ....sources import cache, layout
 from ....sources.workspace.views import Workspace, link
 from ...planning.archive import Archive
@@ -30,10 +30,10 @@ def model_dir(archive: Archive, workspace: Workspace, runs_code: bool) -> Path:
     if name and Path(name).is_dir():  # As in HF_MODEL_ID=/opt/ml/model.
         return Path(name).absolute()
     if name:
-        address = f"hf://{name}@{archive.env.get(settings.COMMIT_VARIABLE, '')}"
+        address = f"hf://{name}@{archive.env.get(sources.HUB_COMMIT_VARIABLE, '')}"
         return workspace.mirror(_replicas_copy(address, copy), workspace.path / "hub")
     if archive.from_hub and archive.origin and _needs_pickles():
-        address = f"{archive.options.source.partition('@')[0]}@{archive.origin.name}"
+        address = f"hf://{Address(archive.options.source).repository}@{archive.origin.name}"
         for path in _replicas_copy(address, copy).glob("pytorch_model*"):
             if not (archive.root / path.name).exists():
                 link(path, archive.root / path.name)

@@ -14,7 +14,6 @@ from ....configs import ConfigError, LoadError
 from ...errors import BadRequest
 
 HUB_SCRIPTS = ("code/inference.py", "handler.py", "pipeline.py")
-COMMIT_VARIABLE = "REHOST_HUB_COMMIT"  # set by the plan, for HF_MODEL_ID
 
 _TASK_BY_ENDING = {
     "TapasForQuestionAnswering": "table-question-answering",
