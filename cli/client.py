@@ -27,12 +27,16 @@ class Client:
         self._headers = {"authorization": f"Bearer {key}"} if key else {}
 
     def send(
-        self, url: str, body: bytes | None = None, headers: Mapping[str, str] | None = None
+        self,
+        url: str,
+        body: bytes | None = None,
+        headers: Mapping[str, str] | None = None,
+        method: str | None = None,
     ) -> Reply:
-        """A POST if there is a body, else a GET."""
+        """By default a POST if there is a body, else a GET."""
         if not url.startswith(("http://", "https://")):
             raise Unable(f"{url} is not a URL. Start it with http:// or https://.")
-        method, started = "GET" if body is None else "POST", time.perf_counter()
+        method, started = method or ("GET" if body is None else "POST"), time.perf_counter()
         try:
             reply = self._pool.request(
                 method, url, body=body, headers={**(headers or {}), **self._headers}

@@ -1,13 +1,41 @@
 """`rehost logs`."""
 
+import time
 from contextlib import suppress
+from typing import Any
 
-from ..deployments.cluster.dashboard import Dashboard
 from . import output
+from .ingress import Ingress, Unavailable, path_of
+
+_POLL_S = 1
 
 
-def run(name: str, address: str, follow: bool, lines: int) -> None:
+def run(name: str, url: str, follow: bool, lines: int) -> None:
+    ingress, after, is_away = Ingress(url), None, False
     with suppress(KeyboardInterrupt):
-        Dashboard(address).read_logs(
-            name, lines, follow, lambda replica, line: output.say(f"{replica} {line}")
-        )
+        while True:
+            try:
+                found = ingress.get(path_of(name, "logs", lines=lines, after=after), "logs")
+            except Unavailable as error:
+                if not follow or after is None:
+                    raise
+                if not is_away:
+                    output.note(f"{error.message} Trying on.")
+                is_away = True
+            else:
+                if after is None and not found["logs"]:
+                    output.note(f"{name} has not started a replica yet.")
+                _show(found["logs"])
+                after, is_away = found["next"], False
+                if found["more"]:
+                    continue
+                if not follow:
+                    return
+            time.sleep(_POLL_S)
+
+
+def _show(logs: list[dict[str, Any]]) -> None:
+    for log in logs:
+        label = f"{log['replica']} (canary)" if log["canary"] else log["replica"]
+        for line in log["lines"]:
+            output.say(f"{label} {line}")

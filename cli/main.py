@@ -1,11 +1,14 @@
 """The commands and their options. Each imports its work late, so that `--help` is instant."""
 
+import os
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 _URL = "http://127.0.0.1:8000"
 
@@ -29,6 +32,7 @@ def main() -> None:
     """Runs SageMaker, TorchServe, Multi Model Server and Cortex models unchanged on Ray Serve.
 
     Check the archives, serve them, then replay recorded requests to prove that nothing changed.
+    Release later versions with `deploy`.
     """
 
 
@@ -41,8 +45,8 @@ def _off_the_command_line(context: click.Context, _option: Any, env: tuple[str, 
     return env
 
 
-def _takes_sources(command: Callable[..., None]) -> Callable[..., None]:
-    """SOURCE, and the options that supply what an archive does not hold."""
+def _model_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The options that supply what an archive does not hold."""
     for name, metavar, text in (
         ("--app", "MODULE:NAME", "The Flask or FastAPI application of your own container."),
         ("--python", "VERSION", "The models' Python, or an interpreter's path."),
@@ -63,7 +67,7 @@ def _takes_sources(command: Callable[..., None]) -> Callable[..., None]:
     command = click.option(
         "--script", metavar="ADDRESS", help="Code kept outside the archives: a path or S3 address."
     )(command)
-    command = click.option(
+    return click.option(
         "--env",
         metavar="NAME[=VALUE]",
         multiple=True,
@@ -71,7 +75,11 @@ def _takes_sources(command: Callable[..., None]) -> Callable[..., None]:
         help="A variable that the endpoint had. With NAME alone, it is read from the environment "
         "and never written down.",
     )(command)
-    return click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)(command)
+
+
+def _takes_sources(command: Callable[..., None]) -> Callable[..., None]:
+    sources = click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+    return sources(_model_options(command))
 
 
 _as_json = click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
@@ -178,12 +186,7 @@ def transform(**options: Any) -> None:
     SOURCE is as for `check`. Each input file gives NAME.out. A rerun skips the files that are done.
     The exit status is 1 if any file failed.
     """
-    try:
-        from .transform import run
-    except ModuleNotFoundError as error:
-        from .output import Unable
-
-        raise Unable(f"Ray Data needs {error.name}. Install rehost[transform].") from None
+    from .transform import run
 
     sys.exit(run(**options))
 
@@ -216,12 +219,128 @@ def replay(**options: Any) -> None:
     sys.exit(run(**options))
 
 
+_ingress = click.option("--url", default=_URL, show_default=True, help="The ingress.")
+_name = click.argument("name")
+_kind = click.option(
+    "--endpoint", "kind", flag_value="endpoint", help="The endpoint, if a model has NAME too."
+)
+_PERCENT = click.FloatRange(0, 100)
+
+
 @main.command()
-@click.option("--url", default=_URL, show_default=True, help="The ingress.")
+@click.argument("target", metavar="(NAME SOURCE | FILE)", nargs=-1, required=True)
+@click.option("--canary", type=_PERCENT, metavar="PERCENT", help="Give it only this share.")
+@click.option("--dry-run", is_flag=True, help="Only show what would change.")
+@click.option("--prune", is_flag=True, help="Also remove every name that FILE lacks.")
+@_model_options
+@click.option("--api", metavar="NAME", help="Which of a Cortex project's APIs.  [default: NAME]")
+@_ingress
+@_as_json
+def deploy(**options: Any) -> None:
+    """Release one model or Cortex API as NAME, or the models and endpoints of a Serve config.
+
+    What serves now goes on until the new revision has loaded. With NAME, settings that are not
+    given stay as they were. The exit status is 1 if a revision fails.
+    """
+    from .releases.deploy import run
+
+    sys.exit(run(**options))
+
+
+@main.command()
+@_name
+@click.option("--percent", type=_PERCENT, metavar="PERCENT", help="Only change the canary's share.")
+@_kind
+@_ingress
+@_as_json
+def promote(**options: Any) -> None:
+    """Give a canary all of the requests.
+
+    The exit status is 1 if that fails, and the canary then keeps its share.
+    """
+    from .releases import changing
+
+    sys.exit(changing.promote(**options))
+
+
+@main.command()
+@_name
+@click.option("--to", type=click.IntRange(1), metavar="N", help="A revision in `rehost history`.")
+@_kind
+@_ingress
+@_as_json
+def rollback(**options: Any) -> None:
+    """Take back a canary or a release under way, or else return to the previous revision.
+
+    The exit status is 1 if the earlier revision fails to load.
+    """
+    from .releases import changing
+
+    sys.exit(changing.rollback(**options))
+
+
+@main.command()
+@_name
+@_kind
+@_ingress
+@_as_json
+def history(**options: Any) -> None:
+    """List a name's last revisions, with their time, key and outcome."""
+    from .releases.history import run
+
+    run(**options)
+
+
+@main.command()
+@_name
+@_kind
+@_ingress
+@_as_json
+def remove(**options: Any) -> None:
+    """Take a model or an endpoint away, once its requests have finished."""
+    from .releases import changing
+
+    sys.exit(changing.remove(**options))
+
+
+def _refuse_dashboard(context: click.Context, _option: Any, address: str | None) -> None:
+    """A script that names another machine's dashboard must not act on this machine's server."""
+    host = re.sub(r"^\w+://|(:\d+)?/*$", "", os.environ.get("RAY_DASHBOARD_ADDRESS", ""))
+    has_url = context.get_parameter_source("url") is not ParameterSource.DEFAULT
+    if address is not None or not (has_url or host in ("", "localhost", "127.0.0.1", "[::1]")):
+        raise click.UsageError(
+            f"`rehost {context.info_name}` speaks to the ingress, and takes neither --address nor "
+            f"RAY_DASHBOARD_ADDRESS. Give the ingress as --url, such as {_URL}, and set "
+            "REHOST_API_KEY if the server has one."
+        )
+
+
+_no_dashboard = click.option(
+    "--address", hidden=True, expose_value=False, callback=_refuse_dashboard
+)
+
+
+@main.command()
+@_name
+@_ingress
+@_no_dashboard
+@_as_json
+def reload(**options: Any) -> None:
+    """Release what a model's source holds now, with the same settings.
+
+    What serves now goes on until the new revision has loaded. The exit status is 1 if it fails.
+    """
+    from .releases import changing
+
+    sys.exit(changing.reload(**options))
+
+
+@main.command()
+@_ingress
 @click.option("--watch", is_flag=True, help="Show it anew every two seconds, until Ctrl-C.")
 @_as_json
 def status(**options: Any) -> None:
-    """Show each model's state, version, workers, memory, traffic and last error.
+    """Show each model's state, revisions, workers, memory, traffic and last error.
 
     Traffic is that of the last minute. Workers and memory are those of one replica. The exit status
     is 1 if a model has failed. REHOST_API_KEY is sent if it is set.
@@ -231,44 +350,22 @@ def status(**options: Any) -> None:
     sys.exit(run(**options))
 
 
-_dashboard = click.option(
-    "--address",
-    default="http://127.0.0.1:8265",
-    envvar="RAY_DASHBOARD_ADDRESS",
-    show_default=True,
-    show_envvar=True,
-    help="Ray's dashboard, as for `serve deploy`.",
-)
-
-
 @main.command()
-@click.argument("name")
+@_name
 @click.option("-f", "--follow", is_flag=True, help="Keep showing new lines, until Ctrl-C.")
 @click.option(
     "-n",
     "--lines",
-    type=click.IntRange(1),
+    type=click.IntRange(1, 999_999_999),
     default=200,
     show_default=True,
+    metavar="COUNT",
     help="How many of each replica's last lines.",
 )
-@_dashboard
+@_ingress
+@_no_dashboard
 def logs(**options: Any) -> None:
     """Show the log of a model, or of the ingress, from all its replicas on any node."""
     from .logs import run
 
     run(**options)
-
-
-@main.command()
-@click.argument("name")
-@_dashboard
-def reload(**options: Any) -> None:
-    """Roll out what a model's source holds now, with no change to the config.
-
-    The running version serves until the new one is ready. If that fails to load, the running
-    version stays and the exit status is 1.
-    """
-    from .reload import run
-
-    sys.exit(run(**options))

@@ -3,7 +3,8 @@
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -11,7 +12,13 @@ from typing import Any, TypeVar
 
 import click
 from rich.console import Console
-from rich.progress import DownloadColumn, MofNCompleteColumn, Progress
+from rich.progress import (
+    DownloadColumn,
+    MofNCompleteColumn,
+    Progress,
+    SpinnerColumn,
+    TimeElapsedColumn,
+)
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -23,7 +30,9 @@ Result = TypeVar("Result")
 _COLOURS = {
     "ok": "green",
     "ready": "green",
+    "released": "green",
     "failed": "red",
+    "canary": "yellow",
     "loading": "yellow",
     "needs": "yellow",
     "unsupported": "red",
@@ -36,13 +45,18 @@ class Unable(click.ClickException):
 
     exit_code = 2
 
+    def format_message(self) -> str:
+        return _printable(self.message)
+
 
 def say(message: str = "") -> None:
     click.echo(_printable(message))
 
 
 def note(message: str) -> None:
-    click.echo(_printable(message), err=True)
+    click.echo(
+        _printable(message), sys.stderr
+    )  # A progress bar replaces that, to print above itself.
 
 
 def as_json(value: Any) -> None:
@@ -62,6 +76,16 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def label(named: Mapping[str, Any]) -> str:
+    """A model goes by its name alone, and an endpoint may have the same one."""
+    return f"Endpoint {named['name']}" if named["kind"] == "endpoint" else named["name"]
+
+
+def short_version(version: str | None) -> str:
+    """A version has one part for the source, and another if the script is kept apart."""
+    return "+".join(part[:8] for part in (version or "").split("+"))
 
 
 def with_progress(
@@ -87,6 +111,18 @@ def progress_in_bytes(label: str, total: int) -> Iterator[Callable[[int], None]]
         *columns, console=console, transient=True, disable=not console.is_terminal
     ) as bar:
         yield partial(bar.advance, bar.add_task(label, total=total))
+
+
+@contextmanager
+def spinner(label: str) -> Iterator[None]:
+    """Shows the time that has passed, if a person is watching."""
+    console = Console(stderr=True)
+    columns = SpinnerColumn(), label, TimeElapsedColumn()
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        bar.add_task(label)
+        yield
 
 
 class Warnings(logging.Handler):

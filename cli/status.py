@@ -1,16 +1,16 @@
 """`rehost status`."""
 
-import json
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import click
 
 from . import output
-from .client import Client, require_reached
+from .ingress import Ingress
 
-Reading = dict[str, list[dict[str, Any]]]
+Reading = Description = dict[str, Any]
 
 _WATCH_EVERY_S = 2
 _COLUMNS = {
@@ -20,6 +20,8 @@ _COLUMNS = {
     "Replicas": "replicas",
     "Workers": "workers",
     "MB": "memoryMb",
+    "Revision": "revision",
+    "Share": "share",
     "Req/s": "requestsPerSecond",
     "Median ms": "medianMs",
     "p99 ms": "p99Ms",
@@ -30,25 +32,41 @@ _COLUMNS = {
 
 
 def run(url: str, watch: bool, as_json: bool) -> int:
-    found = _read(url := url.rstrip("/"))
+    found = _read(ingress := Ingress(url))
     if not watch:
         _show(found, as_json)
-        return int(any(each["status"] == "failed" for kind in found.values() for each in kind))
+        described = [*found["models"], *found.get("endpoints", [])]
+        return int(any(each["status"] == "failed" for each in described))
     with suppress(KeyboardInterrupt):
         while True:
             click.clear()  # Only on a terminal.
             _show(found, as_json)
-            found = _next_reading(url)
+            found = _next_reading(ingress)
     return 0
 
 
-def _next_reading(url: str) -> Reading:
+def _next_reading(ingress: Ingress) -> Reading:
     while True:
         time.sleep(_WATCH_EVERY_S)
         try:
-            return _read(url)
+            return _read(ingress)
         except output.Unable as error:  # The server may be restarting.
             output.note(error.message)
+
+
+def _read(ingress: Ingress) -> Reading:
+    found: Reading = {"models": []}
+    token = "0"
+    while token:
+        page = ingress.get(f"/models?live=true&next_page_token={token}", "models")
+        found["models"] += page["models"]
+        token = page.get("nextPageToken")
+    if endpoints := ingress.get("/endpoints", "endpoints")["endpoints"]:
+        found["endpoints"] = endpoints
+    try:
+        return found | ingress.names()
+    except output.Unable as error:  # Models serve without the reconciler, so they are still shown.
+        return found | {"names": [], "store": {"address": None, "error": error.message}}
 
 
 def _show(found: Reading, as_json: bool) -> None:
@@ -56,59 +74,71 @@ def _show(found: Reading, as_json: bool) -> None:
         output.as_json(found)
         return
     if models := found["models"]:
-        output.table(list(_COLUMNS), map(_row, models))
-        for model in models:
-            waiting = model.get("waitingFor") and f"It is waiting for {model['waitingFor']}."
-            error = model.get("lastError") and f"Last error: {model['lastError']}"
-            for remark in filter(None, [error, waiting, model.get("advice")]):
-                output.say(f"\n{model['modelName']}: {remark}")
+        output.table(list(_COLUMNS), [row for model in models for row in _rows(model)])
     else:
         output.say("No model is loaded.")
     if endpoints := found.get("endpoints"):
+        records = {each["name"]: each for each in found["names"] if each["kind"] == "endpoint"}
         output.say()
         output.table(
-            ["Endpoint", "State", "Models", "Backlog", "Last error"],
-            [
-                [
-                    e["endpointName"],
-                    e["status"],
-                    ", ".join(e["models"]),
-                    e.get("backlog"),
-                    e["lastError"],
-                ]
-                for e in endpoints
-            ],
+            ["Endpoint", "State", "Models", "Backlog", "Revision", "Last error"],
+            [_endpoint_row(each, records.get(each["endpointName"], {})) for each in endpoints],
         )
+    for remark in _remarks(found):
+        output.say(f"\n{remark}")
 
 
-def _read(url: str) -> Reading:
-    models, reply = _models(url), Client(30).send(f"{url}/endpoints")
-    endpoints = reply.status == 200 and json.loads(reply.body)["endpoints"]
-    return {"models": models} | ({"endpoints": endpoints} if endpoints else {})
-
-
-def _models(url: str) -> list[dict[str, Any]]:
-    client, models, token = Client(30), [], "0"
-    while token:
-        reply = client.send(f"{url}/models?live=true&next_page_token={token}")
-        require_reached(reply, url)
-        try:
-            page = json.loads(reply.body)
-            models += page["models"]
-        except (ValueError, KeyError, TypeError):
-            raise output.Unable(
-                f"{url}/models answered {reply.status}, and not with a list of models. Give the "
-                "address of rehost's ingress as --url."
-            ) from None
-        token = page.get("nextPageToken")
-    return models
-
-
-def _row(model: dict[str, Any]) -> list[object]:
+def _rows(model: Description) -> list[list[object]]:
+    """One for the serving revision, and one for a canary."""
     update = f", update {model['update']}" if model.get("update") else ""
+    state, canary = model["status"] + update, model.get("canary")
+    if not canary:
+        return [_row(model, state, 100)]
+    trouble = "" if canary["status"] == "ready" else f", {canary['status']}"
+    return [
+        _row(model, state, 100 - canary["percent"]),
+        _row({"modelName": model["modelName"], **canary}, f"canary{trouble}", canary["percent"]),
+    ]
+
+
+def _row(revision: Description, state: str, percent: float) -> list[object]:
     shown = {
-        "state": model["status"] + update,
-        "shortVersion": "+".join(part[:8] for part in (model.get("version") or "").split("+")),
-        "batched": (model.get("batching") or "").partition(":")[0],
+        "state": state,
+        "share": f"{percent:g}%",
+        "shortVersion": output.short_version(revision.get("version")),
+        "batched": (revision.get("batching") or "").partition(":")[0],
     }
-    return list(map((model | model.get("lastMinute", {}) | shown).get, _COLUMNS.values()))
+    return list(map((revision | revision.get("lastMinute", {}) | shown).get, _COLUMNS.values()))
+
+
+def _endpoint_row(endpoint: Description, record: Description) -> list[object]:
+    return [
+        endpoint["endpointName"],
+        endpoint["status"],
+        ", ".join(endpoint["models"]),
+        endpoint.get("backlog"),
+        record.get("serving"),
+        endpoint["lastError"],
+    ]
+
+
+def _remarks(found: Reading) -> Iterator[str]:
+    for model in found["models"]:
+        waiting = model.get("waitingFor") and f"It is waiting for {model['waitingFor']}."
+        error = model.get("lastError") and f"Last error: {model['lastError']}"
+        for remark in filter(None, [error, waiting, model.get("advice")]):
+            yield f"{model['modelName']}: {remark}"
+    errors = {model["modelName"]: model.get("lastError") for model in found["models"]}
+    for record in found["names"]:
+        name, latest = record["name"], (record["revisions"] or [{}])[-1]
+        label = output.label(record)
+        if record["overridesFile"]:
+            how = f"Revision {record['serving']}" if record["serving"] else "Its removal"
+            yield f"{label}: {how} overrides the Serve config, until its entry there changes."
+        if latest.get("outcome") in ("loading", "promoting") and record["serving"]:
+            progress = record["progress"] or ""
+            yield f"{label}: Revision {latest['number']} is {latest['outcome']}. {progress}".strip()
+        elif latest.get("error") not in (None, errors.get(name)):
+            yield f"{label}: Revision {latest['number']} failed. {latest['error']}"
+    if error := found["store"]["error"]:
+        yield f"No change can be made. {error}"

@@ -36,14 +36,18 @@ def examine(models: Sequence[ModelArgs]) -> list[Finding]:
                 f"{routes[route]} has {route}, so this has no route of its own."
             )
         if finding.model and finding.model.plan.recipe.report.is_asynchronous:
-            output_path = str(Path("async-results", name).absolute())
-            finding.endpoint = {"model": name, "async": {"output": output_path}}
+            finding.endpoint = asynchronous_endpoint(name)
+            output_path = finding.endpoint["async"]["output"]
             finding.warnings.append(
                 f"Its requests and results are kept in {output_path}. On a cluster, set the "
                 "endpoint's `async.output` to an S3 prefix."
             )
     judge_endpoints(findings)
     return findings
+
+
+def asynchronous_endpoint(name: str) -> dict[str, Any]:
+    return {"model": name, "async": {"output": str(Path("async-results", name).absolute())}}
 
 
 def judge_endpoints(findings: Sequence[Finding]) -> None:

@@ -38,12 +38,12 @@ def test_metrics_hold_every_replica_and_both_ways_in(pair):
 
 
 def test_status_shows_traffic_and_keeps_showing_it(pair):
-    url, found = f"http://127.0.0.1:{pair.port}", pair.model("pair")
+    found = pair.model("pair")
     traffic = found["lastMinute"]
     assert (traffic["errors"], traffic["medianMs"] >= 50) == (2, True)
     assert traffic["requestsPerSecond"] > 0
     with subprocess.Popen(
-        **pair.command("status", "--watch", "--url", url), stdout=subprocess.PIPE, text=True
+        **pair.command("status", "--watch"), stdout=subprocess.PIPE, text=True
     ) as watch:
         rows = (line.split() for line in watch.stdout if line.startswith("pair "))
         first, second = next(rows), next(rows)
@@ -69,13 +69,10 @@ def test_logs_follow_new_lines(pair):
         follower.terminate()
 
 
-@pytest.mark.parametrize("command", ["logs", "reload"])
-def test_a_wrong_name_address_or_token_is_explained(pair, command):
-    wrong_token = pair.command(command, "pair")
-    wrong_token["env"]["RAY_AUTH_TOKEN"] = "another"
+@pytest.mark.parametrize("command", ["logs", "reload", "history"])
+def test_a_wrong_name_or_address_is_explained(pair, command):
     for result, message in [
-        (pair.rehost(command, "piar"), "pair"),
-        (rehost(command, "pair", "--address", "127.0.0.1"), "--address"),
-        (subprocess.run(**wrong_token, capture_output=True, text=True), "RAY_AUTH_TOKEN"),
+        (pair.rehost(command, "piar"), "Did you mean 'pair'?"),
+        (rehost(command, "pair", "--url", f"http://127.0.0.1:{pair.port}/x"), "as --url"),
     ]:
         assert (result.returncode, message in result.stderr) == (2, True), result

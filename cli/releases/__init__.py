@@ -1,0 +1,1 @@
+"""The commands that change what a server runs, and show its revisions."""
