@@ -161,7 +161,7 @@ class _Peer(Connection):
         except Unavailable as error:
             self.send(Failed.of(sent.call, Busy(error.message)))
             return
-        pending = PendingRequest(sent.as_request(), hold, partial(self._forward, sent.call))
+        pending = PendingRequest(sent.as_request(), hold, forward=partial(self._forward, sent.call))
         self._requests[sent.call] = pending
         self._server.queue.admit(pending)
 

@@ -9,14 +9,14 @@ from typing import Any
 from ray import serve
 
 from ...configs.errors import suggest
-from ...handlers import Request, RequestError, Response
+from ...handlers import RequestError, Response
 from ...handlers.errors import BadRequest, ModelNotFound
 from ..channel.messages import Address, Counted
 from ..cluster import ray_private
 from ..cluster.model_info import MODEL_DEPLOYMENT
 from ..cluster.state import State, canary_of, is_canary
 from ..control.table import Table
-from ..requests.senders import Sender
+from ..requests.pending import PendingRequest
 from ..telemetry import series
 from ..telemetry.metrics import RequestCounts
 from . import describing
@@ -72,28 +72,24 @@ class ModelRegistry:
             "call /models/NAME/invoke."
         )
 
-    async def invoke(self, state: State, caller: Sender, request: Request) -> Response:
+    async def invoke(self, state: State, pending: PendingRequest) -> Response:
         client = self._chosen(state.name)
-        caller.timeout_s = client.state.info.timeout_s
         try:
             client.refuse_if_unable()  # Before the body takes up memory.
-            request.body = await caller.read_body(client.state.info.max_body_mb)
+            await pending.read_body(client.state.info.max_body_mb, client.state.info.timeout_s)
             if not self._is_current(client):  # A canary may be taken back during an upload.
                 client = self._chosen(state.name)
             client.refuse_if_unable()
         except RequestError as error:
             self._counts.add(client.state.name, error.status)
             raise
-        if not is_canary(client.state.name):
-            return await caller.exchange(request, client.submit)
-        body = request.body
         try:
-            return await caller.exchange(request, client.submit)
+            return await pending.response(client.submit)
         except ModelNotFound:
-            if self._is_current(client):
+            if self._is_current(client) or not is_canary(client.state.name):
                 raise
-        request.body = body  # The canary was taken back before it began the request.
-        return await caller.exchange(request, self._chosen(state.name).submit)
+        # The canary was taken back before it began the request.
+        return await pending.response(self._chosen(state.name).submit)
 
     def can_serve(self, name: str) -> bool:
         """Whether the model has a replica, or is idle until a request wakes it."""

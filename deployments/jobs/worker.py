@@ -14,7 +14,7 @@ from ...handlers.planning.plan import Plan
 from ..cluster import resources
 from ..replica.launcher import DiedLoading
 from ..replica.model import RunningModel
-from ..requests.exchange import Exchange
+from ..requests.pending import PendingRequest
 from ..telemetry import logs
 
 _NO_TIMEOUT_S = 10**8  # A batch may take as long as its job may.
@@ -65,6 +65,6 @@ class WorkerActor:
     async def _send(self, request: Request) -> Response:
         assert self._model
         try:
-            return await Exchange(request).response(self._model.queue.submit)
+            return await PendingRequest(request).response(self._model.queue.submit)
         except RequestError:
             raise WorkerDied from None

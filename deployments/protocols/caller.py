@@ -11,8 +11,7 @@ from starlette.types import Message, Send
 from ...handlers import Request, Response
 from ...handlers.errors import TooSlow
 from ..requests.budget import BLOCK, Budget, Hold
-from ..requests.pending import PendingRequest, Submit
-from ..requests.senders import too_large
+from ..requests.pending import PendingRequest, too_large
 from . import web
 
 # The HTTP server buffers all that it is handed, so a large reply is handed over in slices.
@@ -29,7 +28,7 @@ class Caller:
     def __init__(self, incoming: web.HttpRequest, head: Request, budget: Budget) -> None:
         self._incoming, self._budget, self._hold = incoming, budget, Hold(budget)
         self._declared = head.headers.get("content-length", "")
-        self._exchange: PendingRequest | None = None
+        self.pending = PendingRequest(head, self._hold, self)  # A route may still change `head`.
         task = asyncio.current_task()  # It also sends the reply.
         assert task
         task.add_done_callback(self._leave)
@@ -39,10 +38,6 @@ class Caller:
         if self._declared.isdecimal() and int(self._declared) > max_mb * 2**20:
             raise too_large(max_mb)
         return await self._patiently(self._read, max_mb)
-
-    async def exchange(self, request: Request, submit: Submit) -> Response:
-        self._exchange = PendingRequest(request, self._hold)
-        return await self._exchange.response(submit)
 
     def reply(self, response: Response, request_id: str) -> responses.Response:
         headers = web.raw_headers(response, request_id)
@@ -100,8 +95,8 @@ class Caller:
 
     def _leave(self, _: object) -> None:
         self._hold.release()
-        if self._exchange:
-            self._exchange.abandon()
+        self.pending.abandon()
+        del self.pending  # The two refer to each other, which would leave them to the collector.
 
 
 class _Paced(responses.StreamingResponse):

@@ -50,8 +50,8 @@ class ContainerApi(Protocol):
         target = _target(request)
         if target and target in self._router.endpoints:
             request.headers.pop(targets.MODEL, None)
-            return await self._router.invoke(target, caller, request)
-        return await self._router.invoke(await self._model_for(target), caller, request)
+            return await self._router.invoke(target, caller.pending)
+        return await self._router.invoke(await self._model_for(target), caller.pending)
 
     async def _model_for(self, target: str | None) -> str:
         """A target that names no model is an archive of the multi-model one, if there is one."""

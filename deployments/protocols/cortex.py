@@ -53,7 +53,7 @@ class CortexApi(Protocol):
     async def _invoke(self, name: str, caller: Caller, request: Request, rest: str) -> Response:
         """Call this endpoint."""
         request.path = rest
-        return await self._router.invoke(name, caller, request)
+        return await self._router.invoke(name, caller.pending)
 
     async def _accept(self, name: str, caller: Caller, request: Request) -> Response:
         """Hand in a request, to be answered later."""

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from ...configs.endpoint import Endpoint
-from ...handlers import Request, Response
+from ...handlers import Response
 from ..cluster.state import State
 from ..requests.asynchronous import AsyncRequest, AsyncStatus, Receipt
-from ..requests.senders import Sender
+from ..requests.pending import PendingRequest
 
 
 class Table(Protocol):
@@ -16,7 +16,7 @@ class Table(Protocol):
     @property
     def endpoints(self) -> Mapping[str, Endpoint]: ...
 
-    async def invoke(self, name: str, sender: Sender, request: Request) -> Response: ...
+    async def invoke(self, name: str, pending: PendingRequest) -> Response: ...
 
     def models_of(self, name: str) -> list[str]: ...
 
@@ -32,7 +32,7 @@ class Router(Protocol):
     @property
     def endpoints(self) -> Mapping[str, Endpoint]: ...
 
-    async def invoke(self, name: str, sender: Sender, request: Request) -> Response: ...
+    async def invoke(self, name: str, pending: PendingRequest) -> Response: ...
 
     async def accept(
         self, name: str, queued: AsyncRequest, endpoints: Mapping[str, Endpoint]
@@ -56,7 +56,7 @@ class Models(Protocol):
 
     async def targeted(self, target: str | None) -> State: ...
 
-    async def invoke(self, state: State, caller: Sender, request: Request) -> Response: ...
+    async def invoke(self, state: State, pending: PendingRequest) -> Response: ...
 
     async def describe(self, states: list[State], live: bool) -> list[dict[str, Any]]: ...
 

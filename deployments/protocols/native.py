@@ -22,7 +22,7 @@ class NativeApi(Protocol):
     async def _invoke(self, caller: Caller, request: Request, name: str, rest: str) -> Response:
         """Call a model or an endpoint."""
         request.path = rest
-        return await self._router.invoke(name, caller, request)
+        return await self._router.invoke(name, caller.pending)
 
     async def _list(self, caller: Caller, request: Request) -> Response:
         """List the endpoints."""

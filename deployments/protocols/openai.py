@@ -10,8 +10,7 @@ from ...handlers import Request, RequestError, Response
 from ...handlers.codecs import media
 from ...handlers.errors import BadRequest, ModelNotFound
 from ...handlers.interface import OPENAI_PATHS
-from ..requests.exchange import StreamBroken
-from ..requests.senders import Relay, whole
+from ..requests.streams import StreamBroken, read_whole
 from . import json_bodies, web
 from .caller import Caller
 from .models import Models, Router, Table
@@ -57,16 +56,14 @@ class OpenAiApi(Protocol):
         table = self._router.table
         if not self._models.states:
             await self._models.fresh()
-        body = await caller.read_body(table.max_body_mb())
-        if not (name := await json_bodies.find_model(body, request.content_type)):
+        await caller.pending.read_body(table.max_body_mb(), caller.timeout_s)
+        if not (name := await json_bodies.find_model(request.body, request.content_type)):
             raise BadRequest(
                 'The body must be a JSON object with a "model". GET /v1/models lists them.'
             )
-        relay = Relay(body, caller)
-        del body
-        response = await table.invoke(await self._resolve(name, table), relay, request)
+        response = await table.invoke(await self._resolve(name, table), caller.pending)
         if response.status >= 400:
-            return _as_openai_error(await whole(response, _MAX_ERROR_MB))
+            return _as_openai_error(await read_whole(response, _MAX_ERROR_MB))
         is_events = media.essence(response.content_type) == "text/event-stream"
         if is_events and isinstance(response.chunks, AsyncIterator):
             response.chunks = _with_error_event(response.chunks)

@@ -13,7 +13,7 @@ from ...handlers import Request, RequestError, Response
 from ...handlers.errors import BadRequest, Forbidden, ModelNotFound, NotReady, Unavailable
 from ..requests import targets
 from ..requests.asynchronous import AsyncRequest
-from ..requests.exchange import StreamBroken
+from ..requests.streams import StreamBroken
 from . import web
 from .caller import Caller
 from .container import TARGET_MODEL
@@ -73,7 +73,7 @@ class RuntimeApi(Protocol):
     async def _invoke(self, caller: Caller, request: Request, name: str) -> Response:
         """InvokeEndpoint."""
         request.path, table = "", self._router.table
-        response = await table.invoke(await self._resolve(name, request, table), caller, request)
+        response = await table.invoke(await self._resolve(name, request, table), caller.pending)
         if response.status >= 300:  # A redirect holds no answer either.
             if isinstance(response.chunks, AsyncIterator):
                 async for chunk in response.chunks:

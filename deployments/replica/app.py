@@ -178,4 +178,4 @@ class ModelReplica:
         except RequestError as error:
             self._metrics.answered(error.status)
             raise
-        return await caller.exchange(request, self._queue.submit)
+        return await caller.pending.response(self._queue.submit)

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ...handlers import Request, RequestError, Response
-from ...handlers.errors import Busy, ModelNotFound, TimedOut, Unavailable
+from ...handlers.errors import Busy, ModelNotFound, TimedOut, TooLarge, Unavailable
 from ...handlers.worker.protocol import Begun, Chunk, Message, Responded, StreamEnded, weight
 from .budget import Hold
+from .streams import StreamBroken
 
 # Chunks that the caller has read are acknowledged once they weigh this much, which is well within
 # a stream's window.
@@ -31,12 +32,12 @@ Part = Begun | Delayed | Responded | Chunk | StreamEnded | RequestError
 Submit = Callable[["PendingRequest"], None]
 
 
-class StreamBroken(Exception):
-    """A response failed after its status was sent. Raising it cuts the connection."""
+class Uploader(Protocol):
+    """An HTTP caller, whose body is read only once a model is known to have room for it."""
 
-    def __init__(self, end: StreamEnded) -> None:
-        super().__init__(end.error)
-        self.timed_out = end.timed_out
+    timeout_s: float
+
+    async def read_body(self, max_mb: float) -> bytes: ...
 
 
 class NextHop(Protocol):
@@ -58,9 +59,12 @@ class PendingRequest:
         self,
         request: Request,
         hold: Hold | None = None,
+        caller: Uploader | None = None,
         forward: Callable[[Part], None] | None = None,
     ) -> None:
-        self.request, self.hold, self._forward = request, hold, forward
+        self.request, self.hold, self._caller, self._forward = request, hold, caller, forward
+        self.has_body = caller is None
+        self.answers = 0  # how many models have answered it, as a pipeline's stages each do
         self.status: int | None = None
         self.begun = self.closed = False
         # The argument tells whether the model's answer came.
@@ -79,8 +83,24 @@ class PendingRequest:
         self._timer: asyncio.TimerHandle | None = None
         self._timeout: tuple[float, Submit] | None = None
 
+    async def read_body(self, max_mb: float, timeout_s: float) -> bytes:
+        """Return the body. An HTTP caller has `timeout_s` for each block that it sends or reads."""
+        if self._caller:
+            self._caller.timeout_s = timeout_s
+            if not self.has_body:
+                self.request.body, self.has_body = await self._caller.read_body(max_mb), True
+        if len(self.request.body) > max_mb * 2**20:
+            raise too_large(max_mb)
+        return self.request.body
+
     async def response(self, submit: Submit) -> Response:
-        """Submit and wait. Raises `RequestError` if the server answers in the model's place."""
+        """Submit and wait. Raises `RequestError` if the server answers in the model's place.
+
+        Once the reply is complete, this may be called again: for a pipeline's next stage, or for
+        another model if the first was removed.
+        """
+        self.status, self.begun, self.closed = None, False, False
+        self.refusals = self.losses = self._unacknowledged = 0
         try:
             submit(self)
             head = await self._next_part()
@@ -90,6 +110,7 @@ class PendingRequest:
         if isinstance(head, RequestError):
             raise head
         assert isinstance(head, Responded)
+        self.answers += 1
         headers = [(name, value) for name, value in head.headers]
         response = Response(head.body, head.content_type, head.status, headers)
         if head.streams:
@@ -179,7 +200,7 @@ class PendingRequest:
                 if self.hold:
                     self.hold.release(weight(part.body))
             if isinstance(part, StreamEnded) and part.error:
-                raise StreamBroken(part)
+                raise StreamBroken(part.error, part.timed_out)
         finally:
             self.abandon()
 
@@ -208,6 +229,10 @@ def is_last(part: Part) -> bool:
 
 def timed_out(timeout_s: float) -> TimedOut:
     return TimedOut(f"The model did not answer within timeout_s ({timeout_s:g} s).")
+
+
+def too_large(max_mb: float) -> TooLarge:
+    return TooLarge(f"The body is larger than max_body_mb ({max_mb:g} MB). Send less, or raise it.")
 
 
 def queue_full(max_queue: int) -> Busy:

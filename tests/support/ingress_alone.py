@@ -10,10 +10,12 @@ from rehost.configs import IngressArgs
 from rehost.deployments.cluster import peers, ray_private
 from rehost.deployments.ingress.endpoints import backlog, backlogs, capture, delivery
 from rehost.deployments.ingress.endpoints.router import EndpointRouter
+from rehost.deployments.protocols.caller import Caller
+from rehost.deployments.protocols.routing import dispatch
 from rehost.deployments.requests import background
 from rehost.deployments.requests.asynchronous import AsyncRequest
 from rehost.deployments.requests.budget import Budget
-from rehost.deployments.requests.senders import Relay
+from rehost.deployments.requests.pending import PendingRequest
 from rehost.handlers import Request, Response
 
 
@@ -35,14 +37,30 @@ class Echo:
     def note_backlog(self, *_):
         pass
 
-    async def invoke(self, state, sender, request):
-        body = await sender.read_body(10)
+    async def invoke(self, state, pending):
+        request, body = pending.request, await pending.read_body(10, 60)
         while not self.is_open:
             await asyncio.sleep(0.01)
         self.seen.append(body)
         self.content_type = request.headers.get("content-type")
         status = 500 if self.is_broken or body.startswith(b"fail") else 200
         return Response(body, request.content_type, status)
+
+
+class Upload:
+    """The HTTP server's side of a request. Its body arrives once `may_end` is set."""
+
+    def __init__(self, body, may_end=True):
+        self.body, self.may_end, self.has_started = body, may_end, False
+
+    async def receive(self):
+        self.has_started = True
+        while not self.may_end:
+            await asyncio.sleep(0.005)
+        return {"type": "http.request", "body": self.body}
+
+    async def send_to(self, routes, request):
+        return await dispatch(routes, Caller(self, request, Budget(100)), request)
 
 
 class IngressAlone:
@@ -118,8 +136,8 @@ class IngressAlone:
         )
 
     def invoke(self, body, name="e"):
-        request = Request(headers={"content-type": "text/csv"})
-        return self.run(self.router.invoke(name, Relay(body), request))
+        request = Request(body, {"content-type": "text/csv"})
+        return self.run(self.router.invoke(name, PendingRequest(request)))
 
     def describe(self, name="e"):
         return self.router.describe(name)

@@ -9,7 +9,8 @@ from rehost.configs import ModelArgs
 from rehost.deployments.protocols import web
 from rehost.deployments.replica.model import RunningModel
 from rehost.deployments.replica.multi_model import MultiModel
-from rehost.deployments.requests.pending import PendingRequest, StreamBroken
+from rehost.deployments.requests.pending import PendingRequest
+from rehost.deployments.requests.streams import StreamBroken
 from rehost.handlers import RequestError
 from rehost.handlers.worker.placement import Placement
 

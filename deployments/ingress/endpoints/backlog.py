@@ -16,7 +16,8 @@ from ...cluster import peers
 from ...requests.asynchronous import AsyncRequest, AsyncStatus, Receipt
 from ...requests.background import blocking, spawn
 from ...requests.budget import Budget, Hold
-from ...requests.senders import Relay, too_large, whole
+from ...requests.pending import PendingRequest, too_large
+from ...requests.streams import read_whole
 from ..registry import ModelRegistry
 from .counts import Counts
 from .delivery import Delivery, pauses
@@ -240,29 +241,29 @@ class Backlog:
         for pause_s in pauses():
             if time.time() > queued.accepted_at + queued.ttl_s:
                 break
-            relay = Relay(b"")
+            pending = PendingRequest(Request(id=queued.id))
             try:
-                relay = Relay(await self._input(queued, hold))
-                return await self._invoke(queued, relay)
+                pending.request.body = await self._input(queued, hold)
+                pending.request.headers = dict(queued.headers)
+                return await self._invoke(queued, pending)
             except RequestError as error:
                 crashes += error.status == 502
-                is_transient = error.status == 503 or (error.status == 504 and not relay.has_begun)
+                is_transient = error.status == 503 or (error.status == 504 and not pending.begun)
                 if not (is_transient or (error.status == 502 and crashes < _MAX_CRASHES)):
                     return Response.of_error(error, queued.id)
                 cause = error.message
             finally:
-                relay.close()
+                pending.abandon()
             hold.release()
             await asyncio.sleep(pause_s)
         message = f"The request waited for longer than its TTL ({queued.ttl_s:g} s): {cause}"
         return Response.of_error(TimedOut(message), queued.id)
 
-    async def _invoke(self, queued: AsyncRequest, relay: Relay) -> Response:
-        request = Request(headers=dict(queued.headers), id=queued.id)
+    async def _invoke(self, queued: AsyncRequest, pending: PendingRequest) -> Response:
         try:
             async with asyncio.timeout(queued.timeout_s):
-                response = await self._table.invoke(self._name, relay, request)
-                return await whole(response, self._budget.limit / 2**20)
+                response = await self._table.invoke(self._name, pending)
+                return await read_whole(response, self._budget.limit / 2**20)
         except TimeoutError:
             raise TimedOut(
                 f"No answer came within InvocationTimeoutSeconds ({queued.timeout_s:g})."

@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 from ....configs.endpoint import Async, Endpoint, models_of
-from ....handlers import Request, Response
+from ....handlers import Response
 from ....handlers.errors import BadRequest
 from ...requests.asynchronous import AsyncRequest, AsyncStatus, Receipt
 from ...requests.budget import Budget
-from ...requests.senders import Sender
+from ...requests.pending import PendingRequest
 from ..registry import ModelRegistry
 from .backlog import Backlog
 from .backlogs import Backlogs
@@ -53,8 +53,8 @@ class EndpointRouter:
         self.table = self._build_table(endpoints)
         self._backlogs.update(self.table)
 
-    async def invoke(self, name: str, sender: Sender, request: Request) -> Response:
-        return await self.table.invoke(name, sender, request)
+    async def invoke(self, name: str, pending: PendingRequest) -> Response:
+        return await self.table.invoke(name, pending)
 
     async def accept(
         self, name: str, queued: AsyncRequest, endpoints: Mapping[str, Endpoint]

@@ -10,9 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from ....configs.endpoint import Shadow
-from ....handlers import Request, RequestError, Response
+from ....handlers import RequestError, Response
 from ....handlers.comparing import Comparison
-from ...requests.senders import Relay, Sender, whole
+from ...requests.pending import PendingRequest
+from ...requests.streams import read_whole
 from .copies import MAX_BODY_MB, Copy
 from .counts import Counts
 
@@ -31,7 +32,7 @@ class Shadower:
         self,
         endpoint: str,
         settings: Shadow,
-        call: Callable[[Sender, Request], Awaitable[Response]],
+        call: Callable[[PendingRequest], Awaitable[Response]],
         slots: asyncio.Semaphore,
         counts: Counts,
     ) -> None:
@@ -50,14 +51,14 @@ class Shadower:
             self._counts.result("shadow", self._endpoint, await self._compared(copy))
 
     async def _compared(self, copy: Copy) -> str:
-        relay, expected = Relay(copy.request.body), copy.response
+        pending, expected = PendingRequest(replace(copy.request)), copy.response
         try:
-            found = await whole(await self._call(relay, replace(copy.request)), MAX_BODY_MB)
+            found = await read_whole(await self._call(pending), MAX_BODY_MB)
         except RequestError as error:
             self._counts.report(self._endpoint, f"The shadow gave no answer: {error.message}")
             return "failed"
         finally:
-            relay.close()
+            pending.abandon()
         if len(found.body) > MAX_BODY_MB * 2**20:
             return "different"
         differs = await asyncio.wrap_future(_COMPARING.submit(_differs, expected, found))

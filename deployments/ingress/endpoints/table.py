@@ -3,28 +3,31 @@
 import asyncio
 import random
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 
 from ....configs import ModelArgs
 from ....configs.endpoint import DEFAULT_VARIANT, Endpoint, is_model, models_of
 from ....configs.errors import suggest
-from ....handlers import Request, RequestError, Response
+from ....handlers import RequestError, Response
 from ....handlers.errors import BadRequest, ModelNotFound, NotFound, TimedOut, Unavailable
 from ...cluster.model_info import ModelInfo
 from ...requests import targets
 from ...requests.budget import Budget
-from ...requests.senders import Relay, Sender, whole
+from ...requests.pending import PendingRequest
+from ...requests.streams import read_whole
 from ..registry import ModelRegistry
 from .copies import Consumer, Copy
 from .counts import Counts
-from .resending import ModelGone, Resendable
 
 Headers = dict[str, str]
 
 _ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"
 _BODY_HEADERS = ("content-type", "content-length", "content-encoding")
 _UNKNOWN_MODEL = ModelInfo.of(ModelArgs(source="?"))
+
+
+class ModelGone(Unavailable):
+    """An endpoint's model does not exist, or was removed while the request waited for it."""
 
 
 class Table:
@@ -66,75 +69,69 @@ class Table:
         names = self.models_of(name) if name else self._models.states
         return max((self.model_info(each).max_body_mb for each in names), default=1)
 
-    async def invoke(self, name: str, sender: Sender, request: Request) -> Response:
+    async def invoke(self, name: str, pending: PendingRequest) -> Response:
         if name not in self.endpoints:
-            return await self._models.invoke(await self._models.named(name), sender, request)
+            return await self._models.invoke(await self._models.named(name), pending)
         if name in self.problems:
             raise Unavailable(self.problems[name])
-        target_headers = {
-            key: request.headers[key] for key in targets.NAMES if key in request.headers
-        }
-        sender = Resendable(sender)
+        headers = pending.request.headers
+        target_headers = {key: headers[key] for key in targets.NAMES if key in headers}
         try:
-            return await self._call_endpoint(name, sender, request, target_headers)
+            return await self._call_endpoint(name, pending, target_headers)
         except ModelGone:
             # A release may replace an endpoint's model during an upload. A model that was only a
             # part of the endpoint, such as one stage, must not answer for all of it.
             latest = self._latest()
             is_now_a_model = name in self._models.states and name not in self.models_of(name)
             if (
-                sender.has_begun
+                pending.answers
                 or latest is self
                 or not (name in latest.endpoints or is_now_a_model)
             ):
                 raise
-        return await latest.invoke(name, sender, request)
+        return await latest.invoke(name, pending)
 
-    async def call_shadow(
-        self, owner: str, reference: str, sender: Sender, request: Request
-    ) -> Response:
+    async def call_shadow(self, owner: str, reference: str, pending: PendingRequest) -> Response:
         accepted = self._accepted_headers(owner, reference) - {targets.VARIANT}
-        target_headers = {key: request.headers[key] for key in accepted if key in request.headers}
-        return await self._call(owner, reference, sender, request, target_headers)
+        headers = pending.request.headers
+        target_headers = {key: headers[key] for key in accepted if key in headers}
+        return await self._call(owner, reference, pending, target_headers)
 
     async def _call(
-        self, owner: str, reference: str, sender: Sender, request: Request, target_headers: Headers
+        self, owner: str, reference: str, pending: PendingRequest, target_headers: Headers
     ) -> Response:
         if not is_model(reference, owner, self.endpoints):
-            return await self._call_endpoint(reference, sender, request, target_headers)
+            return await self._call_endpoint(reference, pending, target_headers)
         try:
             state = await self._models.named(reference)
             self._require_honoured(owner, [reference], target_headers)
-            return await self._models.invoke(state, sender, request)
+            return await self._models.invoke(state, pending)
         except ModelNotFound:
             if self.model_info(reference).multi_model and self._models.can_serve(reference):
                 raise  # The model exists, and lacks the archive that the caller named.
             raise ModelGone(self.missing_model(owner, reference)) from None
 
     async def _call_endpoint(
-        self, name: str, sender: Sender, request: Request, target_headers: Headers
+        self, name: str, pending: PendingRequest, target_headers: Headers
     ) -> Response:
         variant, reference, target_headers = self._choose(name, target_headers)
         tried = [variant] if variant else []
         consumers = [
             each
             for each in self.copy_consumers[name]
-            if request.method == "POST" and random.random() * 100 < each.percent
+            if pending.request.method == "POST" and random.random() * 100 < each.percent
         ]
         copy = None
         try:
             if consumers:
-                sender.timeout_s = self._longest_timeout_s(name)
-                body = await sender.read_body(self.max_body_mb(name))
-                copy = Copy(replace(request, body=body), consumers, self._copies_budget)
-                sender = Relay(body, sender)
-                del body
+                await pending.read_body(self.max_body_mb(name), self._longest_timeout_s(name))
+                copy = Copy(pending.request, consumers, self._copies_budget)
             if self.endpoints[name].variants and not variant:
-                response = await self._call_by_weight(name, sender, request, target_headers, tried)
+                response = await self._call_by_weight(name, pending, target_headers, tried)
             elif reference:
-                response = await self._call(name, reference, sender, request, target_headers)
+                response = await self._call(name, reference, pending, target_headers)
             else:
-                response = await self._run_pipeline(name, sender, request, target_headers)
+                response = await self._run_pipeline(name, pending, target_headers)
         except BaseException as error:
             if copy:
                 copy.drop()
@@ -174,10 +171,10 @@ class Table:
         return None, endpoint.model, left
 
     async def _call_by_weight(
-        self, name: str, sender: Sender, request: Request, target_headers: Headers, tried: list[str]
+        self, name: str, pending: PendingRequest, target_headers: Headers, tried: list[str]
     ) -> Response:
         """Draws among the variants that can serve, or among all if none can. Adds to `tried`."""
-        sender, variants = Resendable(sender), self.endpoints[name].variants
+        earlier_answers, variants = pending.answers, self.endpoints[name].variants
         untried = [key for key, each in variants.items() if each.weight]
         while True:
             able = [
@@ -187,12 +184,10 @@ class Table:
             chosen = random.choices(candidates, [variants[key].weight for key in candidates])[0]
             tried.append(chosen)
             try:
-                return await self._call(
-                    name, variants[chosen].model, sender, request, target_headers
-                )
+                return await self._call(name, variants[chosen].model, pending, target_headers)
             except ModelGone:
                 untried.remove(chosen)
-                if sender.has_begun or not untried:
+                if pending.answers > earlier_answers or not untried:
                     raise
 
     def _can_serve(self, owner: str, reference: str, target_headers: Headers) -> bool:
@@ -211,34 +206,36 @@ class Table:
         return all(map(can_serve, endpoint.answering))
 
     async def _run_pipeline(
-        self, name: str, sender: Sender, request: Request, target_headers: Headers
+        self, name: str, pending: PendingRequest, target_headers: Headers
     ) -> Response:
-        endpoint = self.endpoints[name]
+        endpoint, request = self.endpoints[name], pending.request
         if request.path or request.method != "POST":
             raise NotFound(f"{name} is a pipeline, which takes only a POST of its input.")
         self._require_honoured(name, endpoint.pipeline, target_headers)
         limit_s = endpoint.timeout_s or self._longest_timeout_s(name)
-        sender.timeout_s, max_mb = limit_s, self.max_body_mb(name)
-        response = Response(await sender.read_body(max_mb))
-        accept = {key: value for key, value in request.headers.items() if key == "accept"}
-        headers = {key: value for key, value in request.headers.items() if key != "accept"}
+        max_mb, given = self.max_body_mb(name), request.headers
+        await pending.read_body(max_mb, limit_s)
+        accept = {key: value for key, value in given.items() if key == "accept"}
+        headers = {key: value for key, value in given.items() if key != "accept"}
         stage = endpoint.pipeline[0]
         try:
             async with asyncio.timeout(limit_s):
                 for number, stage in enumerate(endpoint.pipeline, 1):
                     is_last = number == len(endpoint.pipeline)
-                    step = replace(request, headers=headers | accept if is_last else headers)
+                    request.headers = headers | accept if is_last else headers
                     accepted = self._accepted_headers(name, stage)
                     own = {key: value for key, value in target_headers.items() if key in accepted}
-                    relay, response.body = Relay(response.body, sender), b""
-                    response = await self._call(name, stage, relay, step, own)
+                    response = await self._call(name, stage, pending, own)
                     if is_last or response.status >= 300:
                         break
-                    headers = _next_stage_headers(headers, await whole(response, max_mb))
+                    headers = _next_stage_headers(headers, await read_whole(response, max_mb))
+                    request.body, response.body = response.body, b""
         except TimeoutError:
             raise TimedOut(
                 f"The pipeline was still at {stage} after its timeout_s ({limit_s:g} s)."
             ) from None
+        finally:
+            request.headers = given  # The request may still go to another variant.
         return response
 
     def _require_honoured(self, owner: str, references: list[str], target_headers: Headers) -> None:

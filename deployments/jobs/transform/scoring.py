@@ -11,7 +11,8 @@ from ....configs.transform import Transform
 from ....handlers import Request, RequestError, Response
 from ....handlers.codecs import media
 from ...replica.model import RunningModel
-from ...requests.senders import Relay, whole
+from ...requests.pending import PendingRequest
+from ...requests.streams import read_whole
 from . import records
 from .columns import Layout
 from .processing import Processing
@@ -205,15 +206,15 @@ async def _call(
     """A request that had not begun is not to blame, and is sent again."""
     while True:
         await wait_for_turn()
-        relay = Relay(b"")
+        pending = PendingRequest(Request(body, headers))
         try:
-            reply = await relay.exchange(Request(body, headers), model.queue.submit)
-            return await whole(reply, _MAX_REPLY_MB)
+            reply = await pending.response(model.queue.submit)
+            return await read_whole(reply, _MAX_REPLY_MB)
         except RequestError as error:
-            if relay.has_begun or error.status not in (503, 504) or model.lasting_fault:
+            if pending.begun or error.status not in (503, 504) or model.lasting_fault:
                 return Response.of_error(error, "")
         finally:
-            relay.close()
+            pending.abandon()
         await asyncio.sleep(0.5)
 
 

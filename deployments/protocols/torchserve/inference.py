@@ -51,7 +51,7 @@ class TorchServeApi(Protocol):
         if request.headers["explain"] == "True" and not self._explains(name):
             raise BadRequest(f"{name} is not a TorchServe handler, and gives no explanations.")
         request.method, request.path = "POST", ""
-        return await self._router.invoke(name, caller, request)
+        return await self._router.invoke(name, caller.pending)
 
     def _explains(self, name: str) -> bool:
         names, states = self._router.table.models_of(name), self._models.states

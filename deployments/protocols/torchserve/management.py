@@ -16,7 +16,7 @@ from ....handlers.codecs import media
 from ....handlers.errors import BadRequest, Conflict, Forbidden
 from ...cluster.state import State
 from ...requests.background import spawn
-from ...requests.senders import Relay, whole
+from ...requests.streams import read_whole
 from .. import json_bodies, web
 from ..caller import Caller
 from ..models import Loader, Models
@@ -73,11 +73,12 @@ class TorchServeManagement(Protocol):
         # Any other contract would ignore the header, and answer with a prediction.
         if is_customized and version != "all" and states[0].info.contract == "mms":
             asked = Request(headers={**request.headers, "describe": "True"}, id=request.id)
-            reply = await self._models.invoke(states[0], Relay(b"", caller), asked)
+            caller.pending.request, caller.pending.has_body = asked, True
+            reply = await self._models.invoke(states[0], caller.pending)
             if reply.status >= 400:
                 return reply
             return await _customized(
-                found[0], (await whole(reply, states[0].info.max_body_mb)).body
+                found[0], (await read_whole(reply, states[0].info.max_body_mb)).body
             )
         return web.json_response(found)
 

@@ -11,10 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rehost.deployments.protocols import json_bodies
 from rehost.deployments.protocols.openai import OpenAiApi
-from rehost.deployments.protocols.routing import dispatch
-from rehost.deployments.requests.senders import Relay
 from rehost.handlers import Request
 from rehost.handlers.errors import BadRequest, ModelNotFound, TooLarge
+from support.ingress_alone import Upload
 
 PADDING = " " * json_bodies.SMALL
 TEXTS = st.lists(st.sampled_from(["model", ',"model":"x"', *'"\\{}[],: \né😀']), max_size=5).map(
@@ -91,7 +90,7 @@ def test_24_mb_for_an_unknown_model_stall_nobody_and_take_no_memory():
     request = Request(method="POST", path="/v1/embeddings")
     tracemalloc.start()
     try:
-        task, stall_s = asyncio.run(longest_stall(dispatch(api.routes, Relay(body), request)))
+        task, stall_s = asyncio.run(longest_stall(Upload(body).send_to(api.routes, request)))
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -14,14 +14,14 @@ from rehost.deployments.cluster.model_info import ModelInfo
 from rehost.deployments.ingress.endpoints import backlog, capture, table
 from rehost.deployments.protocols.cortex import CortexApi
 from rehost.deployments.protocols.openai import OpenAiApi
-from rehost.deployments.protocols.routing import dispatch
 from rehost.deployments.protocols.sagemaker_runtime import RuntimeApi
 from rehost.deployments.requests import targets
-from rehost.deployments.requests.senders import Relay
-from rehost.handlers import Request, Response
+from rehost.deployments.requests.pending import PendingRequest
+from rehost.handlers import Request
 from rehost.handlers.errors import ModelNotFound, NotFound, Unavailable
+from rehost.handlers.worker.protocol import Responded
 from support import eventually
-from support.ingress_alone import Echo, IngressAlone
+from support.ingress_alone import Echo, IngressAlone, Upload
 
 
 class Models(Echo):
@@ -45,26 +45,18 @@ class Models(Echo):
             raise ModelNotFound(name)
         return self.states[name]
 
-    async def invoke(self, state, sender, request):
-        request.body = await sender.read_body(10)
+    async def invoke(self, state, pending):
+        body = await pending.read_body(10, 60)
         self.waiting.append(state.name)
+        self.headers = pending.request.headers
         while state.name in self.held and state.name in self.states:
             await asyncio.sleep(0.005)
         if state.name not in self.states or state.info.multi_model:
-            raise ModelNotFound(state.name)
-        answer = Response(state.name.encode() + b":" + request.body, "text/csv")
-        self.seen.append(answer.body)
-        return await sender.exchange(request, lambda pending: pending.put(answer))
-
-
-class SlowUpload(Relay):
-    has_started = may_end = False
-
-    async def read_body(self, max_mb):
-        self.has_started = True
-        while not self.may_end:
-            await asyncio.sleep(0.005)
-        return await super().read_body(max_mb)
+            reply = ModelNotFound(state.name)
+        else:
+            self.seen.append(state.name.encode() + b":" + body)
+            reply = Responded(0, 200, "text/csv", [], self.seen[-1], False, {})
+        return await pending.response(lambda pending: pending.put(reply))
 
 
 @pytest.fixture
@@ -85,16 +77,16 @@ def begin(ingress, work):
 
 
 def send(ingress, headers=None):
-    return begin(ingress, ingress.router.invoke("e", Relay(b"1"), Request(headers=headers or {})))
+    return begin(ingress, ingress.router.invoke("e", PendingRequest(Request(b"1", headers or {}))))
 
 
 def answers(ingress, count=30, headers=None):
     return Counter(send(ingress, headers).result(20).body for _ in range(count))
 
 
-async def call(protocol, sender, path):
+async def call(protocol, upload, path):
     request = Request(path=path, headers={"content-type": "application/json"})
-    return await dispatch(protocol.routes, sender, request)
+    return await upload.send_to(protocol.routes, request)
 
 
 def captured(folder):
@@ -145,12 +137,13 @@ def test_a_request_whose_model_is_removed_goes_to_another_variant(ingress, doome
     capturing = {"capture": {"destination": str(tmp_path / "out")}}
     ingress.start({"e": split(a=1, doomed=1) | capturing, "doomed": doomed})
     ingress.model.unable, ingress.model.held = {"a"}, {"b"}
-    sent = send(ingress)
+    sent = send(ingress, {"accept": "text/csv"})
     eventually(lambda: ingress.model.waiting, 20)
     ingress.model.unable = set()
     del ingress.model.states["b"]
     response = sent.result(20)
     assert (response.body, dict(response.headers)[targets.INVOKED_VARIANT]) == (b"a:1", "a")
+    assert ingress.model.headers == {"accept": "text/csv"}
     eventually(lambda: captured(tmp_path / "out/e/a") == ["a:1"], 20)
 
 
@@ -161,6 +154,15 @@ def test_a_request_that_has_begun_is_not_sent_again(ingress):
     eventually(lambda: "b" in ingress.model.waiting, 20)
     del ingress.model.states["b"]
     assert (sent.exception(20).status, ingress.model.seen) == (503, [b"c:1"])
+
+
+def test_a_later_stage_whose_model_is_removed_goes_to_another_variant(ingress):
+    ingress.start({"e": {"pipeline": ["c", "either"]}, "either": split(a=1, b=1)})
+    ingress.model.unable, ingress.model.held = {"a"}, {"b"}
+    sent = send(ingress)
+    eventually(lambda: "b" in ingress.model.waiting, 20)
+    del ingress.model.states["b"]
+    assert sent.result(20).body == b"a:c:1"
 
 
 def test_a_missing_archive_is_not_a_removed_model(ingress):
@@ -245,7 +247,7 @@ def test_an_upload_outlasts_its_endpoint(ingress, tmp_path, path):
     router, models = ingress.router, ingress.model
     protocols = [CortexApi(router), RuntimeApi(router, models), OpenAiApi(router, models)]
     everything = SimpleNamespace(routes=[each for one in protocols for each in one.routes])
-    upload = SlowUpload(b'{"model": "e"}')
+    upload = Upload(b'{"model": "e"}', may_end=False)
     sent = begin(ingress, call(everything, upload, path))
     eventually(lambda: upload.has_started, 20)
     ingress.update({})
@@ -257,11 +259,11 @@ def test_an_upload_outlasts_its_endpoint(ingress, tmp_path, path):
 def test_an_endpoints_own_route_follows_the_table(ingress):
     ingress.start({"e": {"model": "a", "route_prefix": "/old"}})
     cortex = CortexApi(ingress.router)
-    assert ingress.run(call(cortex, Relay(b"1"), "/old")).body == b"a:1"
+    assert ingress.run(call(cortex, Upload(b"1"), "/old")).body == b"a:1"
     ingress.update({"e": {"model": "b", "route_prefix": "/new"}})
-    assert ingress.run(call(cortex, Relay(b"1"), "/new")).body == b"b:1"
+    assert ingress.run(call(cortex, Upload(b"1"), "/new")).body == b"b:1"
     with pytest.raises(NotFound):
-        ingress.run(call(cortex, Relay(b"1"), "/old"))
+        ingress.run(call(cortex, Upload(b"1"), "/old"))
 
 
 def test_an_equal_table_changes_nothing(ingress):
