@@ -3,10 +3,11 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 INPUTS := pyproject.toml constraints.txt
 
-.PHONY: serve setup test test-fast test-gpu test-ray lint benchmark multi_model overload precision profiling scaling soak transform
+.PHONY: serve setup test test-fast test-gpu test-ray lint benchmark multi_model overload precision profiling releases scaling soak transform
 
+# `serve run serve_config.yaml` serves the same, but Ctrl-C then cuts off the requests in flight.
 serve: .venv/.serve
-	PATH="$(CURDIR)/$(BIN):$$PATH" exec serve run serve_config.yaml
+	PATH="$(CURDIR)/$(BIN):$$PATH" exec rehost serve serve_config.yaml
 
 setup: .venv/.setup
 
@@ -23,7 +24,7 @@ test-fast: .venv/.setup
 	GOMP_SPINCOUNT=0 $(BIN)/pytest -m "not ray" --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-gpu: .venv/.setup
-	$(BIN)/pytest tests/gpu tests/handlers/acceleration/test_gpu.py
+	$(BIN)/pytest tests/gpu tests/handlers/acceleration/gpu
 
 lint: .venv/.setup
 	$(BIN)/ruff check .
@@ -34,7 +35,7 @@ lint: .venv/.setup
 benchmark: .venv/.setup
 	$(BIN)/python -m benchmarks $(ARGS)
 
-multi_model overload precision profiling scaling soak transform: .venv/.setup
+multi_model overload precision profiling releases scaling soak transform: .venv/.setup
 	.ci/offline $(BIN)/python -m benchmarks.$@ $(ARGS)
 
 # Each stamp records a finished install, after which its targets need no network.

@@ -8,8 +8,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from ...deployments.cluster import status
-from ...deployments.cluster.state import State
+from ...deployments.cluster import serve_config, status
+from ...deployments.cluster.state import State, is_canary
 from .. import output
 from ..client import Client, Reply
 
@@ -31,17 +31,16 @@ class Announcer:
         given = str(http["host"])
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(given, given)
         self._url = f"http://{f'[{host}]' if ':' in host else host}:{http['port']}"
-        self._ingress = self._ingress_name = None
-        for application in config["applications"]:
-            route = application.get("route_prefix", "/")
-            if route and application["import_path"].endswith("ingress"):
-                self._ingress = self._url + route.rstrip("/")
-                self._ingress_name = application.get("name", "default")
+        entries = {each.get("name", "default"): each for each in config["applications"]}
+        self._ingress_name = name = serve_config.ingress(entries)
+        route = name and entries[name].get("route_prefix", "/")
+        self._ingress = self._url + route.rstrip("/") if route else None
+        self._has_only_ingress = len(entries) == 1
         self._client = Client(5)
         self._models: dict[str, State] = {}
         self._said: dict[str, str] = {}
         self._unreachable_since: dict[str, float] = {}
-        self._served = False
+        self._served = self._has_summed_up = False
 
     @property
     def waiting(self) -> bool:
@@ -52,15 +51,20 @@ class Announcer:
     @property
     def is_hopeless(self) -> bool:
         """Only at the start: a server that has served stays up for its operator to mend."""
+        if self._served:
+            return False
+        if self._ingress_name in self._said:  # It has failed, and every replica waits for it.
+            return True
         all_failed = {state.status for state in self._models.values()} == {"failed"}
-        return not self._served and (all_failed or self._ingress_name in self._said)
+        return all_failed and not self._has_stored_releases()
 
     def update(self) -> None:
         for name, error in (status.other_failures() if self.waiting else {}).items():
             if name not in self._said:
                 self._said[name] = error
                 output.say(f"{name} failed: {error}")
-        self._models = status.read(self._models)
+        found = status.read(self._models)
+        self._models = {name: state for name, state in found.items() if not is_canary(name)}
         for name, state in self._models.items():
             news = _news(state)
             if not news or news == self._said.get(name):
@@ -74,6 +78,33 @@ class Announcer:
             else:
                 continue
             self._said[name] = news
+        if not self._has_summed_up:
+            self._sum_up()
+
+    def _sum_up(self) -> None:
+        """Say once how the start has ended. Each model's own line is by then far up the log."""
+        if self._has_only_ingress and self._ingress and not self._models:
+            if self._client.send(f"{self._ingress}/control/names").status in (200, 401):
+                output.say(
+                    f"The ingress is ready at {self._ingress}. `rehost deploy` adds a model."
+                )
+                self._served = self._has_summed_up = True
+        elif not self.waiting:
+            self._has_summed_up = True
+            failed = [name for name, state in self._models.items() if state.status == "failed"]
+            if (count := len(self._models)) > 1:
+                ending = f" Failed: {', '.join(failed)}." if failed else ""
+                output.say(f"{count - len(failed)} of {count} models are ready.{ending}")
+
+    def _has_stored_releases(self) -> bool:
+        """Whether control may yet run a revision that served before this start."""
+        if not self._ingress:
+            return False
+        reply = self._client.send(f"{self._ingress}/control/names")
+        if reply.status != 200:  # The ingress is starting, unless it refuses this process.
+            return reply.status not in (401, 403)
+        records = json.loads(reply.body)["names"]
+        return any(each["kind"] == "model" and each["serving"] for each in records)
 
     def _command_once_reachable(self, state: State) -> str | None:
         """Ray's proxy learns of a replica a moment after Serve does."""

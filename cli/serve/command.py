@@ -4,6 +4,7 @@ import logging
 import signal
 import socket
 import threading
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -79,13 +80,18 @@ def _serve(config: dict[str, Any]) -> int:
     output.note("Starting Ray.")
     with instance.running(schema):
         stopping = _on_signals()  # After Ray has set its own.
-        announcer = Announcer(config)
-        while not stopping.wait(0.5 if announcer.waiting else 3):
+        announcer, took = Announcer(config), 0.0
+        # With many models each reading keeps Serve's controller busy, so the pause grows with it.
+        while not stopping.wait(max(0.5, took) if announcer.waiting else min(3 + 50 * took, 60)):
+            began = time.monotonic()
             announcer.update()
+            took = time.monotonic() - began
             if announcer.is_hopeless:
                 output.note("Nothing can be served.")
                 return 1
         output.note("Finishing the requests in flight. Signal again to stop at once.")
+        # On a busy machine, Serve's handles warn of each replica that takes 0.1 s to answer.
+        logging.getLogger("ray.serve").setLevel(logging.ERROR)
         instance.drain()
     return 0
 

@@ -1,5 +1,6 @@
 """A Ray cluster of this process's own, which can finish its requests before it stops."""
 
+import asyncio
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -12,8 +13,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.schema import ServeDeploySchema
 
 from ...configs import ConfigError, LoadError
-from . import ray_private
-from .model_info import MODEL_DEPLOYMENT
+from . import ray_private, stopping
 
 
 def validated(config: Mapping[str, Any]) -> ServeDeploySchema:
@@ -47,9 +47,10 @@ def _deploy(config: ServeDeploySchema) -> None:
 
 
 def drain() -> None:
-    """Deleting an application waits for its requests, which shutting Serve down does not."""
-    applications = serve.status().applications
-    models = {name for name, each in applications.items() if MODEL_DEPLOYMENT in each.deployments}
-    # The ingress first, since it may hold requests that have yet to reach a model.
-    ray_private.delete(applications.keys() - models)
-    ray_private.delete(models)
+    """Finish the requests in flight, and shut Serve down."""
+
+    async def stop() -> None:
+        await stopping.finish_requests()
+        await serve.shutdown_async()  # In the same event loop, to which the handles may belong.
+
+    asyncio.run(stop())

@@ -14,9 +14,10 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from ...handlers.errors import Unavailable
 from . import ray_private
 from .model_info import MODEL_DEPLOYMENT
+from .serve_config import INGRESS_DEPLOYMENT
 
 # These deployments have a `Gate`, and a method `refuse_new_requests` that closes it.
-_GATED = {"ingress", MODEL_DEPLOYMENT}
+_GATED = {INGRESS_DEPLOYMENT, MODEL_DEPLOYMENT}
 _POLL_S, _ANSWER_S = 0.2, 5
 # The proxy may still hold the end of a reply that its replica has finished sending.
 _LAST_BYTES_S = 2
@@ -84,7 +85,5 @@ async def _is_busy(application: str, deployment: Mapping[str, Any]) -> bool:
         except (TimeoutError, DeploymentUnavailableError):
             return True  # Serve will soon list the replica as lost, or it will answer.
     # A replica that an update has replaced stops by itself, once its requests are answered.
-    return "STOPPING" in states or any(
-        isinstance(count, TimeoutError) or (isinstance(count, int) and count > 0)
-        for count in counts
-    )
+    # One that has died gives an exception in place of a count.
+    return "STOPPING" in states or any(isinstance(count, int) and count > 0 for count in counts)

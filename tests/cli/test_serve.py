@@ -1,12 +1,12 @@
 import json
+import re
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import yaml
-from support import eventually, free_port, is_alive, rehost
+from support import eventually, free_port, rehost
 from support.cluster import PUPPET, Client, Process, config, ingress, model
 from support.installs import installed
 from support.traffic import sustained
@@ -43,6 +43,15 @@ def test_a_proxy_that_cannot_start_is_explained(tmp_path):
 
 
 @pytest.mark.ray
+def test_a_broken_ingress_ends_the_server_since_its_models_would_wait_for_ever(tmp_path):
+    applications = [ingress(max_buffer=1), model("a", route="/a")]
+    (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config(free_port(), applications)))
+    with Process(["rehost", "serve", "serve.yaml"], tmp_path, tmp_path / "log") as server:
+        assert server.popen.wait(240) == 1
+    assert re.search("^ingress failed: .*max_buffer", server.log, re.MULTILINE), server.log
+
+
+@pytest.mark.ray
 def test_a_model_that_has_loaded_and_cannot_be_reached_is_mentioned(tmp_path):
     locked = ingress() | {"runtime_env": {"env_vars": {"REHOST_API_KEY": "of-the-ingress"}}}
     (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config(free_port(), [locked, model("a")])))
@@ -65,11 +74,14 @@ def test_a_config_served_from_a_git_install_scales_its_ingress_and_drains_on_sig
     )
     command = [installed(tmp_path, "git") / "rehost", "serve", "serve.yaml", "--port", str(port)]
     client, url = Client(port), f"http://127.0.0.1:{port}"
-    with Process(command, tmp_path, tmp_path / "log") as server, ThreadPoolExecutor() as pool:
+    # As in a container. A handle then belongs to its caller's event loop, also in `rehost serve`.
+    exported = {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1"}
+    with Process(command, tmp_path, tmp_path / "log", exported) as server:
         news = (
             "behind is ready",
             "direct is ready",
             "broken failed: ",
+            "2 of 3 models are ready. Failed: broken.",
             f"curl {url}/models/behind/invoke",
         )
         eventually(lambda: all(each in server.log for each in news), 240, lambda: server.log)
@@ -83,48 +95,41 @@ def test_a_config_served_from_a_git_install_scales_its_ingress_and_drains_on_sig
         states = json.loads(rehost("status", "--url", url, "--json").stdout)["models"]
         assert [each["status"] for each in states] == ["ready", "failed", "ready"]
 
-        # One with a runtime environment of its own is started by Ray, and has it.
-        (forks,) = server.all_titled("forking.server")
-        (behind,), (direct,) = (server.all_titled(f"Replica:{e}") for e in ("behind", "direct"))
-        assert (behind.parent(), direct.parent().name()) == (forks, "raylet")
-        assert direct.environ()["OWN"] == "1"
-        forked, started = (
-            Path(f"/proc/{e.pid}/oom_score_adj").read_text() for e in (behind, direct)
-        )
-        assert (forked, behind.nice()) == (started, direct.nice())
+        assert client.post("/direct", {"ask": "OWN"}).json == "1"
 
         with sustained(client, "behind", callers=12, order={"sleep": 0.05}) as statuses:
-            eventually(lambda: len(server.all_titled("ServeReplica:ingress")) == 2)
+            eventually(lambda: len(server.all_titled("ServeReplica:ingress:ingress")) == 2)
         assert set(statuses) == {200}
 
-        orders = {
-            path: {
-                "touch": str(tmp_path / f"began-{n}"),
-                "gate": str(tmp_path / "go"),
-                "sleep": 4 * n + 4,
-            }
-            for n, path in enumerate(["/models/behind/invoke", "/direct"])
-        }
-        pending = [pool.submit(client.post, *pair) for pair in orders.items()]
-        eventually(lambda: len(list(tmp_path.glob("began-*"))) == 2)
-        survivors = pool.submit(server.stop, signal.SIGTERM)
-        eventually(lambda: "Finishing the requests" in server.log)
-        (tmp_path / "go").touch()
-        assert [each.result().json for each in pending] == list(orders.values())
-        assert (survivors.result(), server.popen.returncode) == ([], 0)
+        stops_gracefully(server, client, tmp_path, signal.SIGTERM)
 
 
 @pytest.mark.ray
-def test_replicas_outlive_the_fork_server_and_ray_starts_the_next(tmp_path):
+def test_ctrl_c_is_graceful_with_rays_default_proxy_too(tmp_path):
     client = Client(port := free_port())
-    (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config(port, [ingress(), model("a")])))
+    plain = config(port, [ingress(), model("behind"), model("direct", route="/direct")])
+    patient = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "30"}
+    plain["controller_options"]["runtime_env"]["env_vars"] = patient
+    (tmp_path / "serve.yaml").write_text(yaml.safe_dump(plain))
     with Process(["rehost", "serve", "serve.yaml"], tmp_path, tmp_path / "log") as server:
-        eventually(lambda: "a is ready" in server.log, 240, lambda: server.log)
-        (forks,), (replica,) = map(server.all_titled, ("forking.server", "Replica:a:"))
-        orphans = forks.children()
-        forks.kill()
-        assert client.post("/models/a/invoke", {"n": 1}).json == {"n": 1}
-        replica.kill()
-        eventually(lambda: server.all_titled("Replica:a:"), 120)
-        assert client.post("/models/a/invoke", {"n": 2}).json == {"n": 2}
-    eventually(lambda: not any(map(is_alive, orphans)))
+        eventually(lambda: "2 of 2 models are ready" in server.log, 240, lambda: server.log)
+        stops_gracefully(server, client, tmp_path, signal.SIGINT)
+
+
+def stops_gracefully(server, client, folder, signal_number):
+    """The requests in flight wait for a file, which is made only once new callers are refused."""
+    paths, gate = ["/models/behind/invoke", "/direct"], folder / "go"
+    orders = [{"touch": str(folder / f"began-{n}"), "gate": str(gate)} for n in range(2)]
+    with ThreadPoolExecutor() as pool:
+        pending = [pool.submit(client.post, *pair) for pair in zip(paths, orders, strict=True)]
+        try:
+            eventually(lambda: len(list(folder.glob("began-*"))) == 2)
+            survivors = pool.submit(server.stop, signal_number)
+            eventually(lambda: {client.get(f"{at}/ping").status for at in ("", "/direct")} == {503})
+            for refused in (client.post(path, {}) for path in paths):
+                assert (refused.status, refused.headers["retry-after"]) == (503, "1")
+                assert "stopping" in refused.text
+        finally:
+            gate.touch()
+        assert [each.result().json for each in pending] == orders
+        assert (survivors.result(), server.popen.returncode) == ([], 0)
