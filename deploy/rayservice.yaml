@@ -1,15 +1,18 @@
 # A KubeRay RayService. It has not been run on Kubernetes; the tests validate its Serve config.
 # Replace the image with your build of deploy/Dockerfile, and the sources with your own.
-# It needs KubeRay 1.6, and a Secret named rehost with the key api-key. S3 credentials come from the
-# service account's role, or from a Secret named rehost-aws that holds the AWS_ variables.
+# It needs KubeRay 1.6, and a Secret named rehost with the keys api-key and state-key. Make each with
+# `openssl rand -hex 32`. S3 credentials come from the service account's role, or from a Secret named
+# rehost-aws that holds the AWS_ variables. They must allow reading and writing under `state`.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: rehost
   annotations:
-    eks.amazonaws.com/role-arn: arn:aws:iam::123456789012:role/reads-my-models
+    eks.amazonaws.com/role-arn: arn:aws:iam::123456789012:role/rehost
 ---
-# KubeRay makes its own Service only once every application runs, so one bad model would hold up all.
+# Callers should use KubeRay's Service, rehost-serve-svc, which moves to a new image once that serves.
+# KubeRay first makes it only when every application below runs. This Service reaches the pods before
+# that, so that `rehost status` can name a bad model. During an upgrade it reaches both clusters.
 apiVersion: v1
 kind: Service
 metadata:
@@ -24,8 +27,8 @@ kind: RayService
 metadata:
   name: rehost
 spec:
-  # For the same reason: KubeRay would switch to a new cluster only once every application runs.
-  upgradeStrategy: {type: None}
+  # A new image starts a second cluster, and the old one serves until every application below runs there.
+  upgradeStrategy: {type: NewCluster}
   serveConfigV2: |
     http_options: {host: 0.0.0.0, port: 8000}
     applications:
@@ -34,6 +37,10 @@ spec:
         import_path: rehost.deployments:ingress
         args:
           replicas: {min: 2, max: 8, target: 64}
+          # The record of what has been deployed must outlive the head's pod: use S3, or a volume on the head.
+          state: s3://my-rehost-state/production
+          # To let `rehost deploy` add models, name where they may come from:
+          # allow_sources: [s3://my-models/]
       - name: churn
         route_prefix: null
         import_path: rehost.deployments:model
@@ -60,6 +67,7 @@ spec:
           labels: {app: rehost}
         spec:
           serviceAccountName: rehost
+          securityContext: &security {runAsNonRoot: true}
           containers:
             - name: head
               image: my-registry/rehost:0.1.0
@@ -75,6 +83,9 @@ spec:
                 - name: REHOST_API_KEY
                   valueFrom:
                     secretKeyRef: {name: rehost, key: api-key}
+                - name: REHOST_STATE_KEY  # It encrypts the variables' values in `state`.
+                  valueFrom:
+                    secretKeyRef: {name: rehost, key: state-key}
               envFrom: &credentials
                 - secretRef: {name: rehost-aws, optional: true}
               ports:
@@ -92,6 +103,7 @@ spec:
           metadata: *labels
           spec:
             serviceAccountName: rehost
+            securityContext: *security
             containers:
               - name: worker
                 image: my-registry/rehost:0.1.0
@@ -107,6 +119,7 @@ spec:
           metadata: *labels
           spec:
             serviceAccountName: rehost
+            securityContext: *security
             containers:
               - name: worker
                 image: my-registry/rehost:0.1.0

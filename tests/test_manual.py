@@ -14,7 +14,7 @@ from ray.serve.schema import ServeDeploySchema
 from rehost.cli.check.serve_config import FAST_PATH
 from rehost.configs import IngressArgs, ModelArgs
 from support import REPOSITORY, close_to, eventually
-from support.cluster import ENVIRONMENT, Client, Process
+from support.cluster import ENVIRONMENT, Process
 from support.installs import installed
 
 PAGES = [REPOSITORY / "README.md", REPOSITORY / "CONTRIBUTING.md", *REPOSITORY.glob("docs/**/*.md")]
@@ -49,15 +49,11 @@ def follow(commands, folder, env):
         run(*step, folder, env)
     log = Path(os.environ["REHOST_CACHE"], "manual.log")
     with Process(["sh", "-c", f"exec {commands[at][0]}"], folder, log, env) as server:
-        client = Client(8000)
 
         def all_ready():
             assert server.popen.poll() is None, server.log
             if commands[at][0].startswith("make serve"):
-                return all(
-                    client.model(name).get("status") == "ready"
-                    for name in ("sentiment", "word-count")
-                )
+                return "2 of 2 models are ready" in server.log
             return all(
                 line.removesuffix(" ...") in server.log for line in commands[at][1].splitlines()
             )
@@ -118,5 +114,9 @@ def test_the_kuberay_example_holds_a_valid_config_and_the_shipped_flags():
     assert flags | {"RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2"} == FAST_PATH
     config = ServeDeploySchema.model_validate(yaml.safe_load(service["spec"]["serveConfigV2"]))
     ingress, *models = config.applications
-    assert IngressArgs.parse(ingress.args).replicas.min == 2
+    settings = IngressArgs.parse(ingress.args)
+    assert (settings.replicas.min, str(settings.state)[:5]) == (2, "s3://")
+    assert "REHOST_STATE_KEY" in [each["name"] for each in head["env"] if "valueFrom" in each]
+    # With the type None, KubeRay ignores a new image.
+    assert service["spec"]["upgradeStrategy"] == {"type": "NewCluster"}
     assert [ModelArgs.parse(each.args).gpus_per_replica for each in models] == [0, 0.25]
