@@ -26,7 +26,7 @@ HOLDS = {
     "core_worker": "ray._raylet.CoreWorker",
     "get_job_config": "ray.core.generated.common_pb2.JobConfig",
     "LongPollClient": "ray.serve._private.long_poll.LongPollClient",
-    "ServeSubmissionClient": "ray.dashboard.modules.serve.sdk.ServeSubmissionClient",
+    "_connect_and_get_accessor": "ray._raylet.GlobalStateAccessor",
 }
 # Members that the file reaches through a callback or a key, where its text does not name the class.
 UNNAMED = {
@@ -34,7 +34,17 @@ UNNAMED = {
     "ray.serve._private.common.RunningReplicaInfo": ["replica_metadata", "replica_id"],
     "ray.serve._private.common.DeploymentID": ["name", "app_name"],
     "ray.serve.schema.ServeInstanceDetails": ["applications"],
-    CONTROLLER: ["get_app_configs", "_all_running_replicas"],
+    "ray.serve._private.common.ReplicaID": ["unique_id", "deployment_id"],
+    "ray.core.generated.common_pb2.Address": ["worker_id", "node_id"],
+    "ray.core.generated.gcs_pb2.ActorTableData": [
+        "name",
+        "pid",
+        "job_id",
+        "address",
+        "start_time",
+        "state",
+        "DEAD",
+    ],
 }
 IMPORTED = {"ray": "ray"} | {
     alias.asname or alias.name: f"{node.module}.{alias.name}"
@@ -71,8 +81,6 @@ def uses():
             match node:
                 case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
                     variables[name] = type_of(value, variables)
-                case ast.arg(name, ast.Constant(str(annotation))):
-                    variables[name] = HOLDS.get(annotation)
         for node in ast.walk(statement):
             call = node if isinstance(node, ast.Call) else None
             if path := path_of(call.func if call else node, variables):
@@ -87,7 +95,9 @@ def problem(path, call):
     try:
         with suppress(ValueError):  # Compiled code may not tell its signature.
             if call:
-                is_method = inspect.isclass(pkgutil.resolve_name(path.rpartition(".")[0]))
+                is_method = path.rpartition(".")[0] in HOLDS.values() and not inspect.ismethod(
+                    member
+                )
                 arguments = [None] * (len(call.args) + is_method)
                 named = {each.arg: None for each in call.keywords if each.arg}
                 inspect.signature(member).bind(*arguments, **named)
@@ -125,7 +135,7 @@ def test_no_private_member_escapes_the_check():
 
 
 @pytest.mark.parametrize(
-    "path", [f"{CLIENT}.get_serve_details", "ray.experimental.internal_kv._internal_kv_put"]
+    "path", [f"{CONTROLLER}._all_running_replicas", "ray.experimental.internal_kv._internal_kv_put"]
 )
 def test_a_changed_member_is_named(path, monkeypatch):
     monkeypatch.setattr(path, lambda: None)
