@@ -96,7 +96,7 @@ class Link(Connection):
         self._close_if_done()
 
     async def ask(self, topic: str, *arguments: Any) -> Any:
-        """None if the replica does not say."""
+        """Return the replica's answer, or None if it gives none in time."""
         number = next(self._numbers)
         answer = self._questions[number] = self._loop.create_future()
         self.send(Question(number, topic, list(arguments)))
@@ -108,7 +108,7 @@ class Link(Connection):
             del self._questions[number]
 
     def retire(self) -> None:
-        """It takes no more requests, and closes once those that it has are answered."""
+        """Send no more requests, and close once those already sent are answered."""
         self._is_retired = True
         self._close_if_done()
 

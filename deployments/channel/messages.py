@@ -55,14 +55,14 @@ class Counted(Message):
 
 @dataclass
 class Load(Message):
-    """How many requests it has from other connections and its own route. Also its greeting."""
+    """How many requests the replica has from elsewhere. The first one is its greeting."""
 
     others: int
 
 
 @dataclass
 class Draining(Message):
-    """It finishes what it was sent, and wants no more."""
+    """The replica finishes what it was sent, and wants no more."""
 
 
 @dataclass

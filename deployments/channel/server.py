@@ -94,7 +94,7 @@ class _Peer(Connection):
         self._requests: dict[int, PendingRequest] = {}
         self._others: int | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._impatience = self._loop.call_later(_GREETING_S, self.close)
+        self._greeting_timer = self._loop.call_later(_GREETING_S, self.close)
 
     def tell_load(self) -> None:
         others = self._server.queue.depth - len(self._requests)
@@ -119,7 +119,7 @@ class _Peer(Connection):
             self._offered, data = self._offered + data[:missing], data[missing:]
             # `drain` would not wait for the requests of a peer that joins after it began.
             if hmac.compare_digest(self._offered, secret) and not self._server.is_draining:
-                self._impatience.cancel()
+                self._greeting_timer.cancel()
                 self._server.peers.add(self)
                 self.tell_load()
                 self.beat()

@@ -37,7 +37,7 @@ class Caller:
         self._budget.fit_bodies_of(max_mb)
         if self._declared.isdecimal() and int(self._declared) > max_mb * 2**20:
             raise too_large(max_mb)
-        return await self._patiently(self._read, max_mb)
+        return await self._wait_for_caller(self._read, max_mb)
 
     def reply(self, response: Response, request_id: str) -> responses.Response:
         headers = web.raw_headers(response, request_id)
@@ -54,7 +54,7 @@ class Caller:
         return result
 
     async def send(self, send: Send, message: Message) -> None:
-        await self._patiently(send, message)
+        await self._wait_for_caller(send, message)
 
     async def _read(self, max_mb: float) -> bytes:
         pieces, hold = [], self._hold
@@ -72,7 +72,7 @@ class Caller:
         finally:
             pieces.clear()  # An error's traceback would keep them.
 
-    async def _patiently(self, move: Callable[[Any], Awaitable[Result]], what: Any) -> Result:
+    async def _wait_for_caller(self, move: Callable[[Any], Awaitable[Result]], what: Any) -> Result:
         """Waits for the caller. Each block that it moves renews the time limit."""
         hold, waiting = self._hold, self._budget.waiting
 

@@ -14,7 +14,7 @@ class SendAhead:
         self._each_s: float | None = None  # a moving average
 
     def answered(self, work_s: float | None) -> None:
-        """None for a stream, whose length is unknown."""
+        """`work_s` is None for a stream, whose length is unknown."""
         if work_s is None or self._each_s is None:
             self._each_s = work_s
         else:
@@ -24,5 +24,5 @@ class SendAhead:
         if self._each_s is None:
             return 0
         most = min(int(_AHEAD_S / max(self._each_s, 1e-6)), _MOST)
-        # It is topped up once half have begun, since each write wakes the worker.
+        # The worker is topped up only once half have begun, since each write wakes it.
         return most - waiting if waiting <= most // 2 else 0

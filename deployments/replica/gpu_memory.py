@@ -12,7 +12,7 @@ _MARGIN = 0.15  # of each GPU, for the memory that requests take while they run
 
 
 def used_mb(pids: Collection[int]) -> int | None:
-    """All that these processes hold, CUDA's own share included. None if the driver lists none."""
+    """The GPU memory of these processes, with CUDA's own. None if the driver lists none."""
     with suppress(pynvml.NVMLError):
         running = [p for gpu in _gpus() for p in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)]
         if sizes := [p.usedGpuMemory for p in running if p.pid in pids and p.usedGpuMemory]:
@@ -21,7 +21,7 @@ def used_mb(pids: Collection[int]) -> int | None:
 
 
 def has_spare(megabytes: float) -> bool:
-    """Whether each GPU would keep a margin after giving that."""
+    """Whether each GPU would keep a margin if this much more were used."""
     with suppress(pynvml.NVMLError):
         memories: list[Any] = list(map(pynvml.nvmlDeviceGetMemoryInfo, _gpus()))
         return all(each.free - megabytes * 2**20 > _MARGIN * each.total for each in memories)

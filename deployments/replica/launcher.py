@@ -42,7 +42,7 @@ class WorkerProcess:
 
 
 class Launcher:
-    """Making one blocks while it sets the model's files aside."""
+    """The constructor blocks while it copies the model's files."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class Launcher:
         async with self._restoring:
             written = await asyncio.to_thread(self._snapshot.restore)
         while True:
-            parent = self._parent = self._parents.fitting(self._launch, self._packages)
+            parent = self._parent = self._parents.get_or_start(self._launch, self._packages)
             parent.users.add(self)
             try:
                 return await self._fork(parent, written)

@@ -17,7 +17,7 @@ _GROWTH_MB = 1
 class Load:
     def __init__(self) -> None:
         self.pool: WorkerPool | None = None
-        self.has_room = False  # Others have been unloaded for it.
+        self.has_room = False  # whether other archives have been unloaded to make room for it
         self.has_stalled = False
 
     def follow(self, pool: WorkerPool) -> None:

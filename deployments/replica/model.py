@@ -87,7 +87,7 @@ class RunningModel:
 
     @property
     def lasting_fault(self) -> str | None:
-        """One whose cause may be this node."""
+        """Why workers keep failing to load, which may be the fault of this node."""
         is_lasting = self.is_down and self.pool.failed_loads >= _MAX_FAILED_LOADS
         return self.pool.last_fault if is_lasting else None
 
@@ -107,7 +107,7 @@ class RunningModel:
         )
         found = {
             **self.description,
-            **{key: value for worker in workers for key, value in worker.news.items()},
+            **{key: value for worker in workers for key, value in worker.description.items()},
             "workers": len(workers),
             "maxWorkers": pool.most,
             "workerProcesses": [

@@ -32,7 +32,7 @@ Result = TypeVar("Result")
 
 _LOADS_AT_ONCE = 4
 _MEASURED_EVERY_S = 5
-# As torch and CUDA, TensorFlow, and ONNX Runtime say it.
+# How torch and CUDA, TensorFlow, and ONNX Runtime report a full GPU.
 _GPU_IS_FULL = re.compile(
     r"(?i:out.of.memory)|_ALLOC_FAILED|ResourceExhausted|Failed to allocate memory"
 )
@@ -48,7 +48,7 @@ class _Loaded:
 
 
 class MultiModel:
-    """Stands for a `RunningModel` and for its queue."""
+    """Has the interfaces of both a `RunningModel` and its queue."""
 
     is_down, lasting_fault, load_seconds, max_workers = False, None, 0.0, 1
 
@@ -134,7 +134,7 @@ class MultiModel:
         pending.set_timeout(self.args.timeout_s, partial(self._fail, error=late))
 
     async def _load(self, name: str) -> None:
-        """It goes on if its callers leave, so that their next try finds the model."""
+        """The load goes on if its callers leave, so that their next try finds the model."""
         args = None
         try:
             args = await blocking(collection.member, self.args, name)
@@ -176,7 +176,7 @@ class MultiModel:
         return loaded
 
     async def _evicting(self, step: Callable[[], Awaitable[Result]]) -> Result:
-        """Only loading a model shows how much of the disk and the GPU it needs."""
+        """Unload models until `step` fits. Only a load shows how much disk and GPU it needs."""
         while True:
             try:
                 return await step()
@@ -201,13 +201,13 @@ class MultiModel:
         if self.args.memory_mb and time.monotonic() - self._measured_at > _MEASURED_EVERY_S:
             await self._measure()
         sizes = [each.memory_mb for each in self._loaded.values()]
-        # The next may be as large as the largest.
+        # The next model may be as large as the largest loaded one.
         needed = max(sizes, default=0) * (starting + 1)
         is_over = self._parents_mb + sum(sizes) + needed > (self.args.memory_mb or float("inf"))
         return is_over or not sizing.has_spare(needed)
 
     async def _measure(self) -> None:
-        """Workers grow as they serve."""
+        """Measure the loaded models again, since workers grow as they serve."""
         loaded = {each: each.model.pool.pids for each in self._loaded.values()}
         sizes = await blocking(lambda: list(map(sizing.own_memory_mb, loaded.values())))
         for each, size in zip(loaded, sizes, strict=True):

@@ -7,8 +7,8 @@ from itertools import islice, pairwise
 
 # The queue is filled to this share of `timeout_s`, which leaves a margin for a poor estimate.
 _FILLED = 0.75
-# A backlog says something once it has lasted this share of `timeout_s`, over this many requests.
-_TELLING_SHARE, _TELLING_COUNT = 0.1, 3
+# A backlog's rate is trusted once it has lasted this share of `timeout_s` and this many requests.
+_TRUSTED_SHARE, _TRUSTED_COUNT = 0.1, 3
 _SAMPLES, _MOST_GAPS = 32, 4096
 _ESTIMATE_EVERY_S = 0.05
 
@@ -25,7 +25,7 @@ class Pace:
         self.batch_limit = math.inf
 
     def restart(self, now: float) -> None:
-        """A backlog may begin here. An earlier one's requests may have been of another kind."""
+        """Forget the earlier backlog's rate, since its requests may have been of another kind."""
         self._ends.clear()
         self._ends.append(now)
         self._busy_since, self._each_s = now, 0
@@ -58,24 +58,25 @@ class Pace:
         self._overloaded_until = now + self._timeout_s
 
     def needed_s(self, now: float) -> float:
-        """A request with less time left is not worth starting."""
-        if len(self._durations) < _TELLING_COUNT:
+        """The least time that a request must have left to be worth starting."""
+        if len(self._durations) < _TRUSTED_COUNT:
             return 0
         if now > self._overloaded_until:
-            # Those of this backlog, whose batches are fuller than a quiet time's.
+            # Only this backlog's requests count, since its batches are fuller than a quiet time's.
             needed = min(
-                islice(reversed(self._durations), max(len(self._ends) - 1, _TELLING_COUNT))
+                islice(reversed(self._durations), max(len(self._ends) - 1, _TRUSTED_COUNT))
             )
-        else:  # A doubtful start would take the place of a sure one.
+        else:
+            # Do not start a request that may miss its deadline: it would delay one that will not.
             needed = sorted(self._durations)[int(len(self._durations) * 0.9) - 1]
         return min(needed * 1.1, self._timeout_s * 0.9)
 
     def _mean_gap(self) -> float:
-        """Between the ends of requests, or 0 if the backlog says nothing yet."""
+        """The mean time between the ends of requests, or 0 if the backlog is too short to tell."""
         ends = self._ends
-        if len(ends) <= _TELLING_COUNT:
+        if len(ends) <= _TRUSTED_COUNT:
             return 0
-        if ends[-1] - self._busy_since < self._timeout_s * _TELLING_SHARE:
+        if ends[-1] - self._busy_since < self._timeout_s * _TRUSTED_SHARE:
             return 0
         while len(ends) > _SAMPLES and ends[-1] - ends[1] > self._timeout_s:
             ends.popleft()

@@ -84,13 +84,13 @@ class Parents:
         self._ending: set[asyncio.Task[int]] = set()
 
     def prepare(self, packages: Environment) -> None:
-        """Blocks, the first time for each environment."""
+        """Make this replica's copy of the environment. This blocks the first time."""
         with self._preparing:
             if packages not in self._executables:
                 folder = self.janitor.folder / f"python{len(self._executables) or ''}"
                 self._executables[packages] = environment.private(folder, packages).executable
 
-    def fitting(self, launch: Launch, packages: Environment) -> Parent:
+    def get_or_start(self, launch: Launch, packages: Environment) -> Parent:
         executable, python = self._executables[packages], packages.python
         variables = launch.variables(python.variables())
         programs = [os.path.dirname(each) for each in (executable, python.executable)]
@@ -120,7 +120,7 @@ class Parents:
         await asyncio.gather(*self._ending, *[parent.wait() for parent in self._running.values()])
 
     def _end_unused(self) -> None:
-        """All but the latest, whose kind of model may well be called again."""
+        """End the unused parents but the latest, whose kind of model may well be called again."""
         for key in [key for key, parent in self._running.items() if not parent.users][:-1]:
             parent = self._running.pop(key)
             parent.process.kill()

@@ -48,7 +48,7 @@ class Listener(Protocol):
 
 
 def pause_s(failures: int) -> float:
-    """Before a restart. One bad request should cost no wait, and a broken model little work."""
+    """The wait before a restart: none after one bad request, and long for a broken model."""
     return 0 if failures < 3 else min(2 ** min(failures - 5, 10), _MAX_PAUSE_S)
 
 
@@ -60,7 +60,7 @@ class WorkerPool:
     def __init__(self, launcher: Launcher, args: ModelArgs, placement: Placement) -> None:
         self._launcher, self._args, self._placement = launcher, args, placement
         self.is_auto = args.workers == "auto"
-        self.shares_cores = self.is_auto  # as requests come, and not in fixed parts
+        self.shares_cores = self.is_auto  # by the load, instead of in fixed shares
         self._permanent = 1 if args.workers == "auto" else args.workers
         self.most = placement.threads if self.is_auto else self._permanent
         self.ready: dict[int, Worker] = {}  # by seat
@@ -89,7 +89,7 @@ class WorkerPool:
 
     async def start(self) -> protocol.Ready:
         """Raises `LoadError` unless every permanent worker loads."""
-        # One first, so that what a script downloads or installs is there for the others.
+        # One worker loads first, so that what its script downloads is there for the others.
         first = await self._load()
         others = [asyncio.create_task(self._load()) for _ in range(self._permanent - 1)]
         try:
@@ -104,7 +104,7 @@ class WorkerPool:
         return first[1]
 
     def resize(self, workers: int) -> None:
-        """Makes it that many, for good. One that leaves first answers what it has."""
+        """Fix the number of workers. A worker that must leave first answers its requests."""
         self.is_auto, self.shares_cores = False, True
         self._permanent = self.most = workers
         self._failing &= set(range(workers))
@@ -206,7 +206,7 @@ class WorkerPool:
             worker = None
 
     async def _replacement(self, seat: int, failures: int) -> tuple[Worker | None, int]:
-        """None if the seat is no longer wanted."""
+        """Return a new worker and the count of failures, or None if the seat is not wanted now."""
         cause = self.last_fault
         while seat < self._permanent:
             if pause := pause_s(failures):
@@ -258,7 +258,7 @@ class WorkerPool:
     def _shrink(self, now: float) -> None:
         for seat, worker in list(self.ready.items()):
             is_idle = not worker.requests and (now - worker.idle_since > IDLE_S or not self.is_auto)
-            # Only once another can take its place.
+            # A worker leaves only once another is ready to take its place.
             worker.is_leaving = seat >= self.most and min(self.ready) < self.most
             if is_idle and (worker.is_leaving or (self.is_auto and seat >= self._permanent)):
                 del self.ready[seat]
@@ -269,7 +269,7 @@ class WorkerPool:
     def _grow(self, waiting: int, now: float) -> None:
         if not self.demand.is_sustained or now < self._grow_after:
             return
-        # At most doubling at a time, since loading takes cores too.
+        # The pool at most doubles at a time, since loading takes cores too.
         wanted = min(self.most, len(self.ready) + min(len(self.ready), waiting))
         free = [seat for seat in range(self.most) if seat not in self._seats]
         for seat in free[: max(wanted - len(self._seats), 0)]:

@@ -22,7 +22,7 @@ _QUICK_S, _BUSY_SHARE = 0.001, 0.75
 # Below this time for each, the server's own work on requests can fill the cores beside a worker.
 # Another worker then helps only if the node has this many idle.
 _SHORT_S, _IDLE_CORES = 0.003, 0.5
-# For all the models of a node together. Above one, so that a second busy model gets its share.
+# All the models of a node share the slots. With more than one a core, two busy models can grow.
 _SLOTS_A_CORE = 2
 _MARGIN = 0.15
 _CGROUP, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -78,7 +78,7 @@ class Demand:
 
 
 def take_slot(pids: Sequence[int], limit_mb: float | None) -> Slot | None:
-    """Leave for one more worker like these, unless memory or the node's slots have run out."""
+    """Reserve a slot on this node for one more worker. Return None if memory or slots run out."""
     held = memory_mb(pids)
     needed = held / max(len(pids), 1)
     if 2 * needed > _free_memory_mb() or (limit_mb and held + needed > limit_mb):
@@ -98,7 +98,7 @@ def memory_mb(pids: Iterable[int]) -> float:
 
 
 def own_memory_mb(pids: Iterable[int]) -> float:
-    """What ending them would free."""
+    """The memory that ending these processes would free."""
     return _sum_mb(pids, lambda process: process.memory_full_info().uss)
 
 
@@ -107,7 +107,7 @@ def resident_mb(pids: Iterable[int]) -> float:
 
 
 def has_spare(megabytes: float) -> bool:
-    """Whether the node keeps a margin after giving that. At 95%, Ray kills replicas."""
+    """Whether the node keeps a margin if this much more is used. At 95%, Ray kills replicas."""
     return _free_memory_mb() - megabytes > _MARGIN * _total_memory_mb()
 
 

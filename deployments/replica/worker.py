@@ -46,7 +46,7 @@ class Worker(asyncio.Protocol):
         self.ahead = SendAhead()
         self.is_leaving = False
         self.stop_s = 0.0
-        self.news: dict[str, Any] = {}  # its description, once that has changed
+        self.description: dict[str, Any] = {}  # empty until it changes after the load
         self._timeout_s = timeout_s
         self._hangs = HangWatch(timeout_s, batched=False)
         self._decoder = protocol.Decoder()
@@ -128,7 +128,7 @@ class Worker(asyncio.Protocol):
         self._send(protocol.Stop())
 
     def give_up(self, fault: str | None = None) -> None:
-        """Whoever waits for `closed` then ends the process."""
+        """Stop using the worker. The pool, which waits for `closed`, then ends the process."""
         self.fault = self.fault or fault
         self.closed.set()
         if not self.loaded.done():
@@ -137,7 +137,7 @@ class Worker(asyncio.Protocol):
             self._transport.pause_reading()
 
     def disconnect(self) -> None:
-        """Once the process has ended."""
+        """Call this once the process has ended."""
         self._read_the_rest()
         (self._transport.abort if self._transport else self.process.connection.close)()
 
@@ -163,7 +163,7 @@ class Worker(asyncio.Protocol):
             if pending := self.requests.get(number):
                 self._note_progress(message, number, pending, now)
             else:
-                self._note_news(message, now)
+                self._note_worker_event(message, now)
             self._on_event(self, message, pending)
 
     def _read_the_rest(self) -> None:
@@ -193,7 +193,7 @@ class Worker(asyncio.Protocol):
             self.work_s += work_s / pending.batch_size
             self.ahead.answered(None if message.streams else work_s)
 
-    def _note_news(self, message: Message, now: float) -> None:
+    def _note_worker_event(self, message: Message, now: float) -> None:
         match message:
             case protocol.Progress():
                 self._hangs.progressed(None, now)
@@ -206,7 +206,7 @@ class Worker(asyncio.Protocol):
             case protocol.Metric():
                 self._record(message)
             case protocol.Described():
-                self.news = message.description
+                self.description = message.description
             case protocol.JobQuestion():
                 task = asyncio.create_task(self._answer(message))
                 self._tasks.add(task)

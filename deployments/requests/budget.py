@@ -18,7 +18,7 @@ _SWEEP_S = 0.1
 class Budget:
     def __init__(self, megabytes: float, clock: Callable[[], float] = time.monotonic) -> None:
         self.limit, self.used, self.clock = megabytes * 2**20, 0, clock
-        self.waiting: dict[Hold, Callable[[], None]] = {}  # for their callers; how to drop each
+        self.waiting: dict[Hold, Callable[[], None]] = {}  # how to drop each caller that is awaited
         self._is_sweeping = False
 
     def fit_bodies_of(self, megabytes: float) -> None:
@@ -27,14 +27,14 @@ class Budget:
 
     def wait_for(self, hold: "Hold", seconds: float, drop: Callable[[], None]) -> None:
         """Drops a caller who moves no block for that long. A timer for each would cost more."""
-        self.waiting[hold], hold.moved_at, hold.patience_s = drop, self.clock(), seconds
+        self.waiting[hold], hold.moved_at, hold.timeout_s = drop, self.clock(), seconds
         if not self._is_sweeping:
             self._sweep()
 
     def _sweep(self) -> None:
         now = self.clock()
         for hold, drop in self.waiting.items():
-            if now - hold.moved_at > hold.patience_s:
+            if now - hold.moved_at > hold.timeout_s:
                 drop()
         self._is_sweeping = bool(self.waiting)
         if self._is_sweeping:
@@ -62,14 +62,14 @@ class Hold:
 
     def __init__(self, budget: Budget) -> None:
         self._budget, self.size = budget, 0
-        self.moved_at, self.patience_s, self._moved = budget.clock(), 0.0, 0
+        self.moved_at, self.timeout_s, self._moved = budget.clock(), 0.0, 0
 
     def take_for_body(self, size: int) -> None:
         share = _LARGE_SHARE if self.size + size > BLOCK else 1
         self._take(size, self._budget.has_room(size, share))
 
     def take_for_reply(self, size: int) -> None:
-        """It is in memory already, so one reply may pass the limit."""
+        """A reply is in memory already, so one may pass the limit."""
         self._take(size, self._budget.has_room(0, 1))
 
     def release(self, size: int | None = None) -> None:

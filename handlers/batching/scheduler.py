@@ -139,7 +139,7 @@ class Scheduler:
             self._lane_mode.close()
 
     def _start_more(self, paused: list[_Task]) -> bool:
-        """Says if room is left. Decoded requests take memory, so at most two groups wait."""
+        """Return whether room is left. At most two groups wait, as decoded requests take memory."""
         backlog = sum(task.backlog for task in paused)
         while (has_room := len(paused) < self._at_once and backlog < 2) and self._upcoming:
             task = self._spare.pop() if self._spare else _Task()
@@ -150,7 +150,7 @@ class Scheduler:
         return has_room
 
     def _has_ended(self, task: _Task) -> bool:
-        """If so, it is kept for another job."""
+        """Whether its job has ended. If so, the greenlet is kept for another job."""
         if task.dead:
             return True
         if task.job is None:

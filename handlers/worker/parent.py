@@ -24,12 +24,12 @@ from ..planning.launch import Launch
 from . import imports, logs, loop, repairs
 from .permits import Permits
 
-# With each order to fork: the `Launch`, the worker's socket and permits, and a pipe for its output.
+# Sent with each `fork`: the `Launch`, the worker's socket and permits, and a pipe for its output.
 _DESCRIPTORS = 4
 
 
 def main() -> None:
-    """Answers each order with one number: `fork` with a process id, `end` with an exit code."""
+    """Answers each command with one number: `fork` with a process id, `end` with an exit code."""
     control = socket.socket(fileno=int(sys.argv[2]))
     control.set_inheritable(False)
     del sys.argv[1:]  # Scripts that are also training scripts parse the command line on import.
@@ -38,8 +38,8 @@ def main() -> None:
     repairs.register()
     imported = 0
     while True:
-        order, descriptors = _receive(control)
-        if "fork" in order:
+        command, descriptors = _receive(control)
+        if "fork" in command:
             with open(descriptors.pop(0)) as given:
                 launch = Launch.from_json(json.load(given))
             with imports.rarely_collecting():
@@ -49,9 +49,9 @@ def main() -> None:
                 gc.collect()
                 gc.freeze()
                 imported = len(sys.modules)
-            answer = _fork(launch, Path(order["fork"]), control, descriptors)
-        elif "end" in order:
-            answer = _end(int(order["end"]))
+            answer = _fork(launch, Path(command["fork"]), control, descriptors)
+        elif "end" in command:
+            answer = _end(int(command["end"]))
         else:
             os._exit(0)  # The replica has gone.
         control.send(str(answer).encode())

@@ -217,7 +217,7 @@ class Table:
         await pending.read_body(max_mb, limit_s)
         accept = {key: value for key, value in given.items() if key == "accept"}
         headers = {key: value for key, value in given.items() if key != "accept"}
-        stage = endpoint.pipeline[0]
+        stage, response = endpoint.pipeline[0], Response(b"")
         try:
             async with asyncio.timeout(limit_s):
                 for number, stage in enumerate(endpoint.pipeline, 1):

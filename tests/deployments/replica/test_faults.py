@@ -234,7 +234,7 @@ def test_a_model_at_zero_wakes_as_deployed_after_its_folder_is_edited_and_checke
         entry = f"{cache.digest(str(tmp_path))}-{cluster.until('dormant', 'idle')['version']}"
         write(tmp_path, {"word": "edited"})
         assert rehost("check", tmp_path).returncode == 0
-        assert entry in cache._pinned()
+        assert entry in cache.pins.pinned()
         assert cluster.invoke("dormant", {}).text == "deployed"
     with cluster.serving(model("successor")):
-        assert entry not in cache._pinned()
+        assert entry not in cache.pins.pinned()
