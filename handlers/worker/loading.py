@@ -25,7 +25,7 @@ from ..metrics import Metrics
 from ..planning.archive import MODEL, Archive, Options
 from ..planning.launch import SHARED_FOLDER_VARIABLE, Launch
 from . import device, imports, in_flight, repairs, usercode
-from .placement import Placement
+from .placement import LoadInputs, Placement
 
 log = logging.getLogger("rehost")
 
@@ -64,9 +64,10 @@ def load(
     try:
         archive, workspace = _move_in(launch, folder, not_mounted)
         in_flight.options = archive.options
+        given = LoadInputs(archive, archive.located(recipe.script), placement, workspace)
         loader = import_module(f"..contracts.{recipe.loader}", __package__)
         with repairs.loading(plan, archive), imports.rarely_collecting():
-            handler = loader.load(archive, archive.located(recipe.script), placement, workspace)
+            handler = loader.load(given)
         if archive.options.precision != "float32" and "precision" not in handler.describe():
             raise LoadError(
                 "`precision` is for transformers models, and none was found. Remove it."

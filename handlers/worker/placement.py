@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from ...sources.workspace.views import Workspace
 from ..jobs import Jobs
 from ..metrics import Metrics
+from ..planning.archive import Archive
 
 
 @dataclass(frozen=True)
@@ -27,3 +30,13 @@ class Placement:
     @property
     def device(self) -> str:
         return "cuda:0" if self.gpu else "cpu"
+
+
+@dataclass(frozen=True)
+class LoadInputs:
+    """The argument of a contract's `load`."""
+
+    archive: Archive
+    script: Path | None
+    placement: Placement
+    workspace: Workspace

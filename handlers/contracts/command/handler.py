@@ -11,15 +11,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection, HTTPException, HTTPResponse
-from pathlib import Path
 from typing import Any
 
 from ....configs import LoadError
-from ....sources.workspace.views import Workspace
 from ...errors import RequestError, TimedOut, Unhealthy, summary
 from ...interface import Handler, Request, Response
 from ...planning.archive import Archive
-from ...worker.placement import Placement
+from ...worker.placement import LoadInputs
 from ..container import own
 from ..container.process import enter_container
 from . import words
@@ -33,11 +31,10 @@ _TICK_S, _PING_EVERY_S, _PING_TIMEOUT_S = 0.05, 1, 2
 _FAILED_PINGS = 5
 
 
-def load(
-    archive: Archive, script: Path | None, placement: Placement, workspace: Workspace
-) -> Handler:
-    enter_container(archive, script, placement)
-    handler = Supervisor(Program(archive, workspace.fixed_paths), archive)
+def load(given: LoadInputs) -> Handler:
+    archive = given.archive
+    enter_container(given)
+    handler = Supervisor(Program(archive, given.workspace.fixed_paths), archive)
     handler.wait_until_healthy()
     handler.ask_for_parameters(archive.env)
     return handler

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from itertools import chain, islice
-from types import ModuleType
 from typing import Any
 
 from ... import acceleration, timing
@@ -13,19 +12,18 @@ from ...batching import scheduler
 from ...codecs import media, text
 from ...errors import BadRequest, RequestError, UnsupportedContentType
 from ...interface import Handler, Request, Response
-from ...planning.archive import Archive
-from ...worker.placement import Placement
+from ...worker import usercode
+from ...worker.placement import LoadInputs
 from . import entry, hooks
 from .context import Context, Exchange
 from .defaults import Defaults
 
 
 class ScriptHandler(Handler):
-    def __init__(
-        self, module: ModuleType | None, defaults: Defaults, archive: Archive, placement: Placement
-    ) -> None:
+    def __init__(self, given: LoadInputs, defaults: Defaults) -> None:
+        archive, module = given.archive, given.script and usercode.import_file(given.script)
         self._defaults = defaults
-        self._context = Context(archive, placement)
+        self._context = Context(archive, given.placement)
         found = {name: getattr(module, name) for name in entry.HOOKS if getattr(module, name, None)}
         entry.check_combination(found, f"{module.__name__}.py" if module else "")
         defaults.own = set(found)

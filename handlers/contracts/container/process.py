@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import logging
 import os
-from pathlib import Path
 
-from ...planning.archive import Archive
 from ...worker import usercode
-from ...worker.placement import Placement
+from ...worker.placement import LoadInputs
 from .variables import whole_number
 
 
-def enter_container(archive: Archive, script: Path | None, placement: Placement) -> None:
+def enter_container(given: LoadInputs) -> None:
+    archive, script, placement = given.archive, given.script, given.placement
     code = archive.root / "code"
     usual = {
         "SM_MODEL_DIR": archive.root,

@@ -10,14 +10,13 @@ from urllib.parse import parse_qsl
 
 import orjson
 
-from ....sources.workspace.views import Workspace
 from ... import acceleration, timing
 from ...codecs import media, text
 from ...errors import BadRequest, RequestError
 from ...interface import Handler, Request, Response
 from ...planning.archive import Archive
 from ...worker import usercode
-from ...worker.placement import Placement
+from ...worker.placement import LoadInputs
 from ..container.process import enter_container
 from . import payloads, settings
 
@@ -25,12 +24,10 @@ _AUDIO_TASKS = ("automatic-speech-recognition", "audio-classification")
 _JSON_OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
 
 
-def load(
-    archive: Archive, script: Path | None, placement: Placement, workspace: Workspace
-) -> Handler:
-    assert script
-    enter_container(archive, script, placement)
-    return EndpointAdapter(script, archive)
+def load(given: LoadInputs) -> Handler:
+    assert given.script
+    enter_container(given)
+    return EndpointAdapter(given.script, given.archive)
 
 
 class EndpointAdapter(Handler):

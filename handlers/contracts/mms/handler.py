@@ -5,13 +5,11 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
 from urllib.parse import parse_qsl
 
-from ....sources.workspace.views import Workspace
 from ... import acceleration, timing
 from ...batching.scheduler import BatchedCall, Miscounted
 from ...codecs import media
@@ -19,7 +17,7 @@ from ...errors import BadRequest
 from ...interface import Handler, Request, Response
 from ...planning.archive import Archive
 from ...worker import usercode
-from ...worker.placement import Placement
+from ...worker.placement import LoadInputs, Placement
 from ..container import entry, hooks, request_data
 from ..container.context import Context, Exchange
 from ..container.process import enter_container
@@ -27,13 +25,12 @@ from ..container.results import encoded, is_tensor
 from . import ENVELOPE, RAW_BODY, manifest, streaming
 
 
-def load(
-    archive: Archive, script: Path | None, placement: Placement, workspace: Workspace
-) -> Handler:
+def load(given: LoadInputs) -> Handler:
+    script = given.script
     # The handler may be a toolkit's service, which goes on to look for the script with the hooks.
-    enter_container(archive, entry.peek(archive) or script, placement)
+    enter_container(replace(given, script=entry.peek(given.archive) or script))
     usercode.lead_import_path(*([script.parent] if script else []))
-    return ServiceHandler(archive, placement)
+    return ServiceHandler(given.archive, given.placement)
 
 
 @dataclass

@@ -16,7 +16,7 @@ from ... import acceleration, timing
 from ...codecs import media, text
 from ...interface import Handler, Request, Response
 from ...planning.archive import Archive
-from ...worker.placement import Placement
+from ...worker.placement import LoadInputs
 from ..container import hooks
 from ..container.process import enter_container
 from . import integrity, sdk, unpickling
@@ -26,11 +26,9 @@ log = logging.getLogger("rehost")
 _MLFLOW_FLAVORS = ("keras", "pytorch", "sklearn", "tensorflow", "xgboost")
 
 
-def load(
-    archive: Archive, script: Path | None, placement: Placement, workspace: Workspace
-) -> Handler:
-    enter_container(archive, script, placement)
-    return BuilderHandler(archive, workspace)
+def load(given: LoadInputs) -> Handler:
+    enter_container(given)
+    return BuilderHandler(given.archive, given.workspace)
 
 
 class BuilderHandler(Handler):

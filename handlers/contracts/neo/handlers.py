@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from ....configs import LoadError
-from ....sources.workspace.views import Workspace
 from ... import timing
 from ...batching.scheduler import BatchedCall
 from ...codecs import libsvm, limits, media, tables, text
@@ -18,7 +16,7 @@ from ...errors import BadRequest, RequestError, UnsupportedContentType
 from ...interface import Handler, Request, Response
 from ...planning.archive import Archive
 from ...worker import usercode
-from ...worker.placement import Placement
+from ...worker.placement import LoadInputs
 from ..container import hooks, request_data
 from ..container.process import enter_container
 from . import RAW_BODY, artifact
@@ -31,13 +29,12 @@ _ALWAYS_THE_MODELS = (RequestError, MemoryError)  # The container blamed the cal
 _MAX_TREE_ROWS = 4096
 
 
-def load(
-    archive: Archive, script: Path | None, placement: Placement, workspace: Workspace
-) -> Handler:
-    enter_container(archive, script, placement)
-    model = CompiledModel(archive, placement)
-    if script:
-        return ScriptedModel(model, usercode.import_file(script), archive)
+def load(given: LoadInputs) -> Handler:
+    archive = given.archive
+    enter_container(given)
+    model = CompiledModel(archive, given.placement)
+    if given.script:
+        return ScriptedModel(model, usercode.import_file(given.script), archive)
     if model.kind == "trees":
         return Trees(model, archive)
     return ImageClassifier(model, artifact.image_shape(archive))

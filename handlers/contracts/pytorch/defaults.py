@@ -8,14 +8,11 @@ from typing import Any
 import torch
 
 from ....configs import LoadError
-from ....sources.workspace.views import Workspace
 from ...codecs import arrays, text
 from ...errors import BadRequest, summary
 from ...interface import Handler, Response
-from ...planning.archive import Archive
 from ...planning.detection import outline
-from ...worker import usercode
-from ...worker.placement import Placement
+from ...worker.placement import LoadInputs
 from ..container import entry, guess
 from ..container.defaults import Defaults
 from ..container.handler import ScriptHandler
@@ -30,12 +27,9 @@ _WRONG_INPUT = re.compile(
 )
 
 
-def load(
-    archive: Archive, script: Path | None, placement: Placement, workspace: Workspace
-) -> Handler:
-    enter_container(archive, script, placement)
-    defaults = PyTorchDefaults(archive, placement)
-    return ScriptHandler(script and usercode.import_file(script), defaults, archive, placement)
+def load(given: LoadInputs) -> Handler:
+    enter_container(given)
+    return ScriptHandler(given, PyTorchDefaults(given.archive, given.placement))
 
 
 class PyTorchDefaults(Defaults):

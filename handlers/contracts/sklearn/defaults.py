@@ -14,14 +14,11 @@ from typing import Any
 import numpy as np
 
 from ....configs import LoadError
-from ....sources.workspace.views import Workspace
 from ...codecs import arrays, media, tables, text
 from ...errors import BadRequest
 from ...interface import Handler, Request, Response
-from ...planning.archive import Archive
 from ...planning.detection import outline
-from ...worker import usercode
-from ...worker.placement import Placement
+from ...worker.placement import LoadInputs
 from ..container import entry, guess
 from ..container.defaults import Defaults
 from ..container.handler import ScriptHandler
@@ -36,12 +33,9 @@ _TAKING_TABLES = ("builtins", "catboost", "imblearn", "lightgbm", "sklearn", "xg
 _METHODS = ("decision_function", "predict", "predict_log_proba", "predict_proba", "transform")
 
 
-def load(
-    archive: Archive, script: Path | None, placement: Placement, workspace: Workspace
-) -> Handler:
-    enter_container(archive, script, placement)
-    defaults = SklearnDefaults(archive, placement)
-    return ScriptHandler(script and usercode.import_file(script), defaults, archive, placement)
+def load(given: LoadInputs) -> Handler:
+    enter_container(given)
+    return ScriptHandler(given, SklearnDefaults(given.archive, given.placement))
 
 
 class FlaskResponse(Partial):

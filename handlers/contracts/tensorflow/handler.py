@@ -13,7 +13,6 @@ from urllib.parse import quote
 import requests
 
 from ....configs import LoadError
-from ....sources.workspace.views import Workspace
 from ... import timing
 from ...codecs import media, text
 from ...errors import BadRequest, RequestError, text_of
@@ -21,7 +20,7 @@ from ...interface import Handler, Request, Response
 from ...planning.archive import Archive
 from ...runtimes import saved_model
 from ...worker import usercode
-from ...worker.placement import Placement
+from ...worker.placement import LoadInputs
 from ..container.process import enter_container
 from ..container.variables import is_multi_model, whole_number
 from . import bundles, converter
@@ -32,13 +31,12 @@ _ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"
 _LAST_TO_ECHO_ACCEPT = (2, 19)
 
 
-def load(
-    archive: Archive, script: Path | None, placement: Placement, workspace: Workspace
-) -> Handler:
+def load(given: LoadInputs) -> Handler:
+    archive, script = given.archive, given.script
     for pool in ("INTRA", "INTER"):
         if threads := whole_number(archive.env, f"SAGEMAKER_TFS_{pool}_OP_PARALLELISM"):
             os.environ[f"TF_NUM_{pool}OP_THREADS"] = str(threads)
-    saved_model.use_device(placement)
+    saved_model.use_device(given.placement)
     serving, code = Serving(archive), script.parent if script else archive.root / "code"
     if script is None:
         is_python = (code / "requirements.txt").exists() or (code / "lib").exists()
@@ -47,7 +45,7 @@ def load(
         )
     # After TensorFlow's import, since in the container it did not see these packages.
     usercode.lead_import_path(*([archive.script / "lib"] if archive.script else []), code / "lib")
-    enter_container(archive, script, placement)
+    enter_container(given)
     return Script(serving, archive, script)
 
 

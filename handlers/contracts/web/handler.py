@@ -7,6 +7,7 @@ import inspect
 import os
 import sys
 import time
+from dataclasses import replace
 from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
@@ -14,11 +15,9 @@ from typing import Any
 
 from ....configs import LoadError
 from ....sources.compat import removesuffix
-from ....sources.workspace.views import Workspace
 from ...interface import Handler
-from ...planning.archive import Archive
 from ...worker import usercode
-from ...worker.placement import Placement
+from ...worker.placement import LoadInputs
 from ..container.process import enter_container
 from . import APP
 from .asgi import Asgi
@@ -29,24 +28,23 @@ from .wsgi import Wsgi
 _PATIENCE_S = 5
 
 
-def load(
-    archive: Archive, script: Path | None, placement: Placement, workspace: Workspace
-) -> Handler:
+def load(given: LoadInputs) -> Handler:
+    archive = given.archive
     code, _ = locate(archive)
-    enter_container(archive, None, placement)
+    enter_container(replace(given, script=None))
     usercode.lead_import_path(code)
     os.chdir(code)
     asyncio.set_event_loop(loop := asyncio.new_event_loop())
     address = str(APP.of(archive))
     try:
-        app = _imported(address, script)
+        app = _imported(address, given.script)
     except RuntimeError as error:
         # gunicorn imports an application before its loop runs, which allows asyncio.run(). The
         # uvicorn command imports it inside the loop, which allows asyncio.create_task().
         if str(error) != "no running event loop":
             raise
         sys.modules.pop(address.partition(":")[0], None)
-        app = loop.run_until_complete(_imported_in_loop(address, script))
+        app = loop.run_until_complete(_imported_in_loop(address, given.script))
     is_async = any(map(inspect.iscoroutinefunction, (app, type(app).__call__)))
     handler = Asgi(app, loop) if is_async else Wsgi(app)
     deadline = time.monotonic() + _PATIENCE_S

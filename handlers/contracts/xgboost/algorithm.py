@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ....configs import LoadError
-from ....sources.workspace.views import Workspace
 from ... import timing
 from ...errors import BadRequest, RequestError, UnsupportedContentType
 from ...interface import Handler, Request, Response
 from ...planning.archive import Archive
-from ...worker.placement import Placement
+from ...worker.placement import LoadInputs
 from ..container.variables import is_multi_model
 from . import boosters, files, formats, recordio, release, rows
 from .replies import Replies
@@ -21,10 +19,8 @@ from .replies import Replies
 _VOTING = ("binary:hinge", "multi:softmax")
 
 
-def load(
-    archive: Archive, script: Path | None, placement: Placement, workspace: Workspace
-) -> Handler:
-    return Algorithm(archive)
+def load(given: LoadInputs) -> Handler:
+    return Algorithm(given.archive)
 
 
 class Algorithm(Handler):

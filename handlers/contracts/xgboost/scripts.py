@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from ....configs import LoadError
 from ....sources import layout
-from ....sources.workspace.views import Workspace
 from ...codecs import arrays, media, text
 from ...interface import Handler
-from ...planning.archive import Archive
 from ...planning.libraries import provenance
-from ...worker import usercode
-from ...worker.placement import Placement
+from ...worker.placement import LoadInputs
 from ..container.handler import ScriptHandler
 from ..container.hooks import Hook
 from ..container.process import enter_container
@@ -23,15 +19,13 @@ from . import boosters, release
 from .decoding import decoder
 
 
-def load(
-    archive: Archive, script: Path | None, placement: Placement, workspace: Workspace
-) -> Handler:
-    enter_container(archive, script, placement)
+def load(given: LoadInputs) -> Handler:
+    archive = given.archive
+    enter_container(given)
     for path in layout.files(archive.root):
         boosters.require_readable(path.name, provenance.read(path).versions.get("xgboost", ""))
     decoder.shifts, decoder.least_columns = release.shifts_libsvm(archive), 0
-    defaults = XgboostDefaults(archive, placement)
-    return ScriptHandler(script and usercode.import_file(script), defaults, archive, placement)
+    return ScriptHandler(given, XgboostDefaults(archive, given.placement))
 
 
 class XgboostDefaults(SklearnDefaults):

@@ -19,12 +19,12 @@ class _Generating(Pipeline):
     model: Any
     tokenizer: Any
 
-    def _generate(self, inputs: Any, parameters: dict[str, Any]) -> Any:
+    def _forward(self, input_tensors: Any, **parameters: Any) -> Any:
         settings = task_settings(self.model, self.task)
         settings.pop("prefix", None)
         if "max_new_tokens" in parameters:
             settings.pop("max_length", None)
-        return self.model.generate(**inputs, **settings | parameters)
+        return self.model.generate(**input_tensors, **settings | parameters)
 
 
 class TextToText(_Generating):
@@ -62,9 +62,6 @@ class TextToText(_Generating):
             )
         return self.tokenizer(text, return_token_type_ids=False, **arguments)
 
-    def _forward(self, input_tensors: Any, **parameters: Any) -> Any:
-        return self._generate(input_tensors, parameters)
-
     def postprocess(self, model_outputs: Any, **options: Any) -> Any:
         name = _RESULT_NAMES.get(self.task.partition("_")[0], "generated")
         if options.get("return_tensors"):
@@ -93,9 +90,6 @@ class ImageToText(_Generating):
 
         inputs = self.image_processor(images=load_image(input_, **options), return_tensors="pt")
         return inputs.to(self.model.dtype)
-
-    def _forward(self, input_tensors: Any, **parameters: Any) -> Any:
-        return self._generate(input_tensors, parameters)
 
     def postprocess(self, model_outputs: Any, **options: Any) -> Any:
         texts = self.tokenizer.batch_decode(model_outputs, skip_special_tokens=True)
