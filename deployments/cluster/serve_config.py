@@ -6,6 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import ValidationError
+from ray.serve.schema import ServeApplicationSchema
+
 INGRESS_DEPLOYMENT, CONTROL_DEPLOYMENT = "ingress", "control"
 
 Config = Mapping[str, Mapping[str, Any]]  # each application's entry, by its name
@@ -23,6 +26,18 @@ def models(config: Config) -> Config:
 def ingress(config: Config) -> str | None:
     """The name of the first ingress, whose control manages the models."""
     return next((name for name, entry in config.items() if is_built_by("ingress", entry)), None)
+
+
+def require_valid(entry: Mapping[str, Any]) -> None:
+    """Raises `ValueError` if Serve would refuse the entry. The message has none of its values."""
+    try:
+        ServeApplicationSchema.model_validate({**entry, "import_path": "rehost.deployments:model"})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    variables = entry.get("runtime_env", {}).get("env_vars", {})
+    if not (isinstance(variables, dict) and all(isinstance(v, str) for v in variables.values())):
+        raise ValueError("runtime_env.env_vars: give each variable's value as text")
 
 
 def as_json(value: Any) -> Any:

@@ -73,11 +73,12 @@ def failure(application: Mapping[str, Any]) -> str | None:
 
 def other_failures() -> dict[str, str]:
     """Why each application that is no model, such as the ingress, failed to start."""
-    return {
-        name: reason(each["deployments"].get("ingress", {}).get("message") or each["message"])
-        for name, each in ray_private.applications().items()
-        if has_given_up(each) and _state(name, each) is None
-    }
+    found = {}
+    for name, each in ray_private.applications().items():
+        if has_given_up(each) and _state(name, each) is None:
+            failed = [d for d in each["deployments"].values() if d["status"] == "DEPLOY_FAILED"]
+            found[name] = reason([*failed, each][0]["message"])
+    return found
 
 
 def reason(message: str) -> str:

@@ -39,7 +39,7 @@ DEFAULT_STATE = ".rehost"
 _BUSY_PAUSE_S, _BUSY_FACTOR = 0.25, 2
 _CALM_PAUSE_S, _RELEASING_FACTOR, _CALM_FACTOR, _LONGEST_PAUSE_S = 5, 20, 200, 120
 # How often a calm control looks for a new config or a lost lock, and one without the lock tries it.
-_GLANCE_S, _LOCK_S = 3, 0.5
+_GLANCE_S, _LOCK_S = 3, 1
 # A caller's wait is short, since Serve lets it finish before it stops this replica.
 _WAIT_S = 3
 
@@ -58,6 +58,7 @@ class Control:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="control")  # It owns the records.
         self._seen: Observation | None = None
         self._seen_at = 0.0  # when the last complete reading of Serve began
+        self._started_at = time.monotonic()
         self._table: Table | None = None
         self._stamp = built_at, time.time()
         self._is_wanted, self._has_stepped = asyncio.Event(), asyncio.Condition()
@@ -92,8 +93,11 @@ class Control:
         is_change = "author" in arguments
         if is_change and not self._ledger.is_owner:  # The previous control may be stopping.
             await self._until(lambda: self._ledger.is_owner)
-        if not (await self._until(lambda: bool(self._seen)) and (seen := self._seen)):
-            return Unavailable("The reconciler is starting. Try again."), None
+        # A config that was applied before this change must not be taken for a later one.
+        is_behind = is_change and await asyncio.to_thread(self._observer.has_config_changed)
+        is_current = await self._observed_since(time.monotonic() if is_behind else self._started_at)
+        if not (is_current and (seen := self._seen)):
+            return Unavailable("The reconciler is still reading Serve. Try again."), None
         operations = Operations(self._settings, self._folder, self._ledger, self._reconciler, seen)
         try:
             result = await self._in_thread(lambda: getattr(operations, operation)(**arguments))
@@ -131,21 +135,19 @@ class Control:
 
     async def _rest(self, seconds: float) -> None:
         """Reading Serve is costly with many models, so it waits for a reason."""
-        until, was = time.monotonic() + seconds, (self._ledger.is_owner, self._ledger.error)
+        until = time.monotonic() + seconds
         while time.monotonic() < until and not await self._in_thread(self._is_busy):
             with suppress(TimeoutError):
                 async with asyncio.timeout(_GLANCE_S if self._ledger.is_owner else _LOCK_S):
                     await self._is_wanted.wait()
                     return
-            read_at = self._ledger.read_at
-            await self._in_thread(self._ledger.sync)
-            if (self._ledger.is_owner, self._ledger.error) != was or self._ledger.read_at > read_at:
+            if await self._in_thread(self._ledger.sync):
                 return
             if await asyncio.to_thread(self._observer.has_config_changed):
                 return
 
     def _is_busy(self) -> bool:
-        if not (self._ledger.is_owner and self._seen and self._table):
+        if not (self._seen and self._table and self._reconciler.may_act(self._seen)):
             return False
         states = [
             *self._table.states.values(),

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from ...configs.errors import suggest
 from ...handlers.errors import BadRequest, Conflict, ModelNotFound
 from ..requests.author import Author
-from . import routing
+from . import endpoints
 from .records import Key, Kind, Record, Records, Revision
 
 Action = Literal["create", "update", "unchanged", "remove", "promote", "rollback", "reweight"]
@@ -102,8 +102,8 @@ def rollback(record: Record, to: int | None, author: Author) -> Change:
 def remove(records: Records, record: Record) -> Change:
     if record.removal == "done":
         raise ModelNotFound(f"{record.name} has already been removed.")
-    for endpoints in (routing.serving(records), routing.wanted(records)):
-        if record.wanted and (users := routing.leading_to(record, endpoints)):
+    for each in (endpoints.serving(records), endpoints.wanted(records)):
+        if record.wanted and (users := endpoints.leading_to(record, each)):
             raise Conflict(
                 f"The endpoint {users[0]} leads to the {record.kind} {record.name}. Change or "
                 "remove that endpoint first."

@@ -14,7 +14,7 @@ def follow(record: Record, listed: FileEntry | None) -> None:
         return
     if listed.digest != record.applied_digest:
         record.cancel_changes()
-        record.applied_digest = listed.digest
+        record.applied_digest, record.is_entry_removed = listed.digest, False
         record.add(_revision_of(listed))
     for each in record.revisions:
         if each.lacks_secrets and each.file_digest == listed.digest:
@@ -70,7 +70,7 @@ def _drop(record: Record) -> None:
         if (changing := record.changing) is None or changing is not record.wanted:
             record.cancel_changes()
         record.serving_number = None
-    record.applied_digest = None
+    record.applied_digest, record.is_entry_removed = None, False
 
 
 def _revision_of(listed: FileEntry) -> Revision:

@@ -22,15 +22,15 @@ class Ledger:
     """Its methods block, and one thread calls them."""
 
     def __init__(self, store: Store, may_lock: bool = True) -> None:
-        self.store, self._may_lock = store, may_lock
+        self.store, self.may_lock = store, may_lock
         self.records: Records = {}
-        self.is_owner = False  # whether it has the lock, and so may change the store and Serve
+        self.is_owner = False  # whether it has the lock, and so may write
         self.is_loaded = False
         self._stored: Records = {}
         self._unreadable: dict[Key | str, str] = {}
         self._marked: set[Key] = set()
         self._lock_error: str | None = None
-        self.read_at = -float("inf")
+        self._read_at = -float("inf")
 
     @property
     def error(self) -> str | None:
@@ -46,13 +46,16 @@ class Ledger:
     def unknown(self) -> list[Key]:
         return [key for key in self._marked if key in self._unreadable]
 
-    def sync(self) -> None:
-        """Takes the lock if it is free, and reads the store if another may have changed it."""
-        was_owner = self.is_owner
+    def sync(self) -> bool:
+        """Takes the lock if it is free, and reads the store if another may have changed it.
+
+        Returns whether anything is different.
+        """
+        was_owner, before = self.is_owner, (self.error, self._stored)
         try:
             if was_owner:
                 self.store.check()
-            elif self._may_lock:
+            elif self.may_lock:
                 self.store.acquire()
             else:
                 raise StoreError("The config's first ingress makes all changes. Send them there.")
@@ -65,6 +68,7 @@ class Ledger:
                 self._read()
             except StoreError as error:
                 self._give_up(error)
+        return (self.is_owner, self.error, self._stored) != (was_owner, *before)
 
     def change(self, work: Callable[[Records], Result]) -> Result:
         """Applies a user's change to a copy of the records, which counts once it is stored."""
@@ -91,13 +95,13 @@ class Ledger:
             self._give_up(error)
 
     def close(self) -> None:
-        self.is_owner = self._may_lock = False
+        self.is_owner = self.may_lock = False
         with suppress(StoreError):
             self.store.release()
 
     @property
     def _is_old(self) -> bool:
-        return time.monotonic() - self.read_at > _REREAD_S
+        return time.monotonic() - self._read_at > _REREAD_S
 
     def _give_up(self, error: StoreError) -> None:
         """After any failure the store is read again, since a failed write may have landed."""
@@ -108,7 +112,7 @@ class Ledger:
         self.is_owner, self._lock_error = False, str(error)
 
     def _read(self) -> None:
-        self.read_at = time.monotonic()
+        self._read_at = time.monotonic()
         found, problems = self.store.read()
         stored: Records = {}
         unreadable: dict[Key | str, str] = {}
@@ -129,13 +133,15 @@ class Ledger:
                     )
         for problem in set(unreadable.values()) - set(self._unreadable.values()):
             log.error("%s", problem)
-        # A name whose record is unreadable follows the Serve config, with a history in memory.
-        in_memory = {
+        # What the reconciler has concluded without the lock stands, unless that record has changed.
+        # So a name whose record is unreadable follows the Serve config, with a history in memory.
+        kept = {
             key: record
             for key, record in self.records.items()
-            if key in unreadable and key not in marked
+            if stored.get(key) == self._stored.get(key)
+            and not (key in unreadable and key in marked)
         }
-        self.records = in_memory | {key: each.model_copy(deep=True) for key, each in stored.items()}
+        self.records = {key: each.model_copy(deep=True) for key, each in stored.items()} | kept
         self._stored, self._unreadable, self._marked = stored, unreadable, marked
         self.is_loaded = True
 

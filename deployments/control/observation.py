@@ -54,5 +54,6 @@ class Observation:
     deleting: frozenset[str] = frozenset()
     others: frozenset[str] = frozenset()  # the names of applications that are no models
     has_ingress: bool = False  # whether a replica of the ingress is serving
+    is_only_control: bool = False  # An old and a new one overlap when the ingress is deployed.
     # Ctrl-C on `serve run` deletes every application while control still runs.
     is_stopping: bool = False

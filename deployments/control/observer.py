@@ -41,6 +41,7 @@ class Observer:
         self._take(config)
         self._states = status.states(details, ray_private.replica_metadata(), self._states)
         own = details.get(self._own_name, {"status": "DELETING"})
+        controls = own.get("deployments", {}).get(serve_config.CONTROL_DEPLOYMENT, {})
         deleting = {name for name, each in details.items() if each["status"] == "DELETING"}
         models: dict[Key, FileEntry] = {("model", n): each[1] for n, each in self._models.items()}
         return Observation(
@@ -49,6 +50,7 @@ class Observer:
             frozenset(deleting),
             frozenset(details.keys() - self._states.keys() - deleting),
             bool(status.running(own, serve_config.INGRESS_DEPLOYMENT)),
+            len(controls.get("replicas", ())) == 1,
             own["status"] == "DELETING",
         )
 

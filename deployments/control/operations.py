@@ -64,6 +64,7 @@ class Operations:
             self._folder,
             self._seen.others.union(unmanaged),
             unmanaged,
+            self._seen.applications,
             self._ledger.store.can_keep_secrets,
         )
 

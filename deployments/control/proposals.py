@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from ...configs import ConfigError, ModelArgs
 from ...configs.endpoint import Endpoint, Name, is_model, require_sound
@@ -15,8 +15,9 @@ from ...configs.errors import suggest
 from ...configs.model import FromFile
 from ...configs.settings import Settings
 from ...handlers.errors import BadRequest, Conflict, Forbidden
+from ..cluster import serve_config
 from ..requests.author import Author
-from . import changes, documents, permissions, routing
+from . import changes, documents, endpoints, permissions
 from .changes import Change
 from .records import Records
 
@@ -32,6 +33,11 @@ class Entry(Settings):
     runtime_env: dict[str, Any] = {}
     deployments: list[dict[str, Any]] = []
     logging_config: dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def _fits_serve(self) -> Self:
+        serve_config.require_valid(self.model_dump(exclude_unset=True))
+        return self
 
 
 class Proposal(Settings):
@@ -51,6 +57,7 @@ class Context:
     folder: Path  # where the Serve config's relative paths start
     taken: Collection[str]  # the applications that control does not manage
     unmanaged_models: Collection[str]  # those of them that an endpoint can lead to
+    running: Collection[str]  # the models' applications that Serve is not deleting
     keeps_secrets: bool
 
 
@@ -82,6 +89,8 @@ def _model(
     record, given = records.get(("model", name)), proposal.models[name]
     if name in context.taken and not (record and record.wanted):
         raise Conflict(f"The name {name!r} is taken by another application. Choose another.")
+    if record and record.removal == "done" and name in context.running:
+        raise Conflict(f"{name} is being removed. Deploy it again in a moment.")
     entry = given.model_dump(exclude_unset=True)
     # A model that has never loaded keeps the settings of its last try.
     base = record and (record.serving or (record.revisions[-1] if not record.removal else None))
@@ -172,30 +181,24 @@ def _or_none(value: Any) -> Any:
 
 
 def _require_only_variables(entry: Mapping[str, Any], earlier: Mapping[str, Any]) -> None:
-    """Ray's other options fetch and run code from wherever they say."""
-
-    def of_code(found: Mapping[str, Any]) -> list[Any]:
-        options = [found, *(each.get("ray_actor_options") or {} for each in deployments(found))]
-        named = [
-            (key, value)
-            for each in options
-            for key, value in (each.get("runtime_env") or {}).items()
-            if key != "env_vars"
-        ]
-        for each in deployments(found):
-            named += [(key, each[key]) for key in _IMPORTING if each.get(key)]
-            if policy := (each.get("autoscaling_config") or {}).get("policy"):
-                named.append(("autoscaling_config.policy", policy))
-        return named
-
-    def deployments(found: Mapping[str, Any]) -> list[dict[str, Any]]:
-        return found.get("deployments") or []
-
-    for key, _ in (each for each in of_code(entry) if each not in of_code(earlier)):
-        raise Forbidden(f"Ray's option `{key}` can be set only in the Serve config.")
+    allowed = _options_with_code(earlier)
+    if added := [key for key, value in _options_with_code(entry) if (key, value) not in allowed]:
+        raise Forbidden(f"Ray's option `{added[0]}` can be set only in the Serve config.")
 
 
-_IMPORTING = ("request_router_config", "deployment_actors")
+def _options_with_code(entry: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """Those of Ray's options that fetch or import code from wherever they say."""
+    deployments = entry.get("deployments") or []
+    found = [
+        (key, value)
+        for options in [entry, *(each.get("ray_actor_options") or {} for each in deployments)]
+        for key, value in (options.get("runtime_env") or {}).items()
+        if key != "env_vars"
+    ]
+    for each in deployments:
+        found += [(key, each.get(key)) for key in ("request_router_config", "deployment_actors")]
+        found.append(("policy", (each.get("autoscaling_config") or {}).get("policy")))
+    return [(key, value) for key, value in found if value]
 
 
 def _require_free_route(records: Records, name: str, route: str | None) -> None:
@@ -206,15 +209,15 @@ def _require_free_route(records: Records, name: str, route: str | None) -> None:
 
 
 def _require_not_hidden(records: Records, name: str, proposal: Proposal) -> None:
-    endpoint = proposal.endpoints.get(name) or routing.wanted(records).get(name)
+    endpoint = proposal.endpoints.get(name) or endpoints.wanted(records).get(name)
     if endpoint and name not in endpoint.references and not proposal.prune:
         raise Conflict(f"The name {name!r} is an endpoint's. Choose another.")
 
 
 def _require_whole(records: Records, proposal: Proposal, context: Context) -> None:
-    endpoints = routing.wanted(records)
+    wanted = endpoints.wanted(records)
     try:
-        require_sound(endpoints)
+        require_sound(wanted)
     except ValueError as error:
         raise BadRequest(f"The endpoints clash: {error}.") from None
     models = {
@@ -224,7 +227,7 @@ def _require_whole(records: Records, proposal: Proposal, context: Context) -> No
     }.union(context.unmanaged_models)
     for name, endpoint in proposal.endpoints.items():
         for each in endpoint.references:
-            if is_model(each, name, endpoints) and each not in models:
+            if is_model(each, name, wanted) and each not in models:
                 raise BadRequest(
                     f"The endpoint {name} names the model {each[:200]!r}, which does not exist. "
                     f"{suggest(each[:200], models)}"

@@ -15,7 +15,7 @@ from ...handlers import RequestError
 from ...handlers.errors import as_request_error
 from ..cluster.model_info import salvaged
 from ..cluster.state import canary_of
-from . import following, routing
+from . import endpoints, following
 from .ledger import Ledger
 from .observation import Application, Observation
 from .records import Record, Revision
@@ -92,14 +92,20 @@ class Reconciler:
         self.settle_endpoints(seen)
         # Serve changes only after the store, so that no release runs without its record.
         self._ledger.save()
-        if self._ledger.is_owner:
+        if self.may_act(seen):
             self._act(seen)
             self._ledger.save()
 
+    def may_act(self, seen: Observation) -> bool:
+        """One control changes a cluster's Serve. It needs no lock if it is the only one, since a
+        store may be read-only, or locked by the cluster that KubeRay is replacing with this one.
+        """
+        return self._ledger.is_owner or (self._ledger.may_lock and seen.is_only_control)
+
     def settle_endpoints(self, seen: Observation) -> None:
         records = self._ledger.records
-        self.waiting_endpoints = routing.settle(records, lambda name: self._obstacle(name, seen))
-        routing.finish_prunes(records)
+        self.waiting_endpoints = endpoints.settle(records, lambda name: self._obstacle(name, seen))
+        endpoints.finish_prunes(records)
 
     def _follow_file(self, seen: Observation) -> None:
         records = self._ledger.records
@@ -243,7 +249,7 @@ class Reconciler:
             attempt = self._attempts[name] = _Attempt(revision.id, self._clock())
         return attempt
 
-    def _obstacle(self, name: str, seen: Observation) -> routing.Obstacle | None:
+    def _obstacle(self, name: str, seen: Observation) -> endpoints.Obstacle | None:
         """What keeps a model from answering an endpoint's requests."""
         record, app = self._ledger.records.get(("model", name)), seen.applications.get(name)
         if record and record.changing and record.changing is record.wanted:
@@ -262,7 +268,9 @@ def is_unwanted(record: Record, app: Application) -> bool:
     """For an application that should run no revision. One that failed from the Serve config stays,
     so that Serve and rehost both go on showing why.
     """
-    return record.removal == "done" or bool(app.build and app.build.revision_id)
+    is_own = bool(app.build and app.build.revision_id)
+    has_earlier_replicas = bool(record.follows_file and app.state.update)
+    return record.removal == "done" or record.is_entry_removed or is_own or has_earlier_replicas
 
 
 def progress(record: Record, app: Application | None) -> str | None:

@@ -48,6 +48,7 @@ class Record(BaseModel):
     revisions: list[Revision] = []  # oldest first
     serving_number: int | None = None
     applied_digest: str | None = None  # of the Serve config's entry, when it was last applied
+    is_entry_removed: bool = False  # whether the name was removed since then
     # A prune waits until no endpoint leads here. A removed name stays while the config lists it.
     removal: Literal["waiting", "done"] | None = None
     workers: int | None = None  # as TorchServe's API set them, until the next release
@@ -86,7 +87,7 @@ class Record(BaseModel):
     @property
     def follows_file(self) -> bool:
         """Whether the Serve config decides what serves, and no later deploy or removal."""
-        if self.applied_digest is None or self.removal == "done":
+        if self.applied_digest is None or self.is_entry_removed:
             return False
         return self.serving is None or self.serving.file_digest is not None
 
@@ -145,6 +146,7 @@ class Record(BaseModel):
     def remove(self) -> None:
         self.cancel_changes()
         self.serving_number, self.removal = None, "done"
+        self.is_entry_removed = self.applied_digest is not None
 
     def _with_outcome(self, *outcomes: Outcome) -> Revision | None:
         return next((each for each in self.revisions if each.outcome in outcomes), None)

@@ -6,7 +6,7 @@ from ...configs import ModelArgs
 from ...configs.endpoint import Endpoint
 from ..cluster.model_info import ModelInfo, salvaged
 from ..cluster.state import State, canary_of, is_canary
-from . import routing
+from . import endpoints
 from .ledger import Ledger
 from .observation import Observation
 from .reconciler import Reconciler, is_unwanted
@@ -30,23 +30,21 @@ def table(ledger: Ledger, reconciler: Reconciler, seen: Observation) -> Table:
             continue
         app = seen.applications.get(name)
         if revision := record.serving or record.wanted:
-            state = _state(name, revision, seen, reconciler.error_of(name), ledger)
+            state = _state(name, revision, seen, reconciler.error_of(name))
             states[name] = _with_release(state, record)
         elif app and is_unwanted(record, app):
             del states[name]
         if canary := record.canary:
             own = canary_of(name)
-            state = _state(own, canary, seen, reconciler.error_of(own), ledger)
+            state = _state(own, canary, seen, reconciler.error_of(own))
             states[own], percents[name] = replace(state, revision=canary.number), canary.percent
     for key in [*seen.file, *ledger.unknown()]:
         if (error := ledger.why_unknown(key)) and (key[0] == "model" or key[1] in states):
             states[key[1]] = _unknown(key[1], states.get(key[1]), error)
-    return Table(dict(sorted(states.items())), percents, routing.serving(ledger.records))
+    return Table(dict(sorted(states.items())), percents, endpoints.serving(ledger.records))
 
 
-def _state(
-    name: str, revision: Revision, seen: Observation, error: str | None, ledger: Ledger
-) -> State:
+def _state(name: str, revision: Revision, seen: Observation, error: str | None) -> State:
     app = seen.applications.get(name)
     if app and (app.state.replicas or app.state.status == "idle"):
         return app.state
@@ -55,7 +53,7 @@ def _state(
     # Serve has nothing of this revision yet, as after a restart. Callers wait, as for any load.
     info = ModelInfo.of(salvaged(revision.entry.get("args", {})))
     status = "failed" if error else "loading"
-    return State(name, status, info, error=error or ledger.error, settled=bool(error))
+    return State(name, status, info, error=error, settled=bool(error))
 
 
 def _with_release(state: State, record: Record) -> State:

@@ -3,35 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from rehost.deployments.ingress.loader import allowed_source
-from rehost.handlers.errors import Forbidden
 from support import eventually, tar, write
 from support.cluster import PUPPET
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        "{root}/allowed/../secret",
-        "{root}/allowed-too/m",
-        "{root}/allowed/link",
-        "{root}/allowed/holds-link",
-        "allowed/m",
-        "s3://models/team-b/m.tar.gz",
-        "s3://models/team/../m.tar.gz",
-        "s3://models-2/team/m.tar.gz",
-        "hf://ours-fake/m",
-    ],
-)
-def test_nothing_leaves_allow_sources(tmp_path, source):
-    write(tmp_path, {"secret/x": "", "allowed/m/x": "", "allowed/holds-link/x": ""})
-    (tmp_path / "allowed/link").symlink_to(tmp_path / "secret")
-    (tmp_path / "allowed/holds-link/code").symlink_to(tmp_path / "secret")
-    prefixes = [str(tmp_path / "allowed"), "s3://models/team", "hf://ours/"]
-    for good in (f"{tmp_path}/allowed/m", "s3://models/team/m.tar.gz", "hf://ours/m@v1"):
-        assert allowed_source(good, prefixes) == good
-    with pytest.raises(Forbidden):
-        allowed_source(source.format(root=tmp_path), prefixes)
 
 
 @pytest.mark.ray

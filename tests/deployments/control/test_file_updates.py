@@ -8,7 +8,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from support import eventually, rehost, tar, wheels, write
+from support import eventually, tar, wheels, write
 from support.cluster import PUPPET, model
 from support.traffic import sustained
 
@@ -81,26 +81,26 @@ def test_a_slow_update_holds_up_nobody(cluster, tmp_path, slow_server, slow):
         eventually(lambda: version(cluster, slow) == "2" and "update" not in cluster.model(slow))
 
 
-def test_after_a_broken_update_the_old_version_serves_on_and_survives_a_crash(cluster):
+def test_after_a_broken_update_the_old_version_serves_on_and_survives_a_lost_replica(cluster):
+    def replicas():
+        return set(cluster.process.all_titled("ServeReplica:updated:"))
+
     with cluster.serving(model("updated", route="/updated", env={"VERSION": "1"})):
         with called(cluster, "updated") as still_answers:
             for broken, message in [
                 ({"env": {"FAIL_LOAD": "bad_weights"}}, "bad weights"),
                 ({"sorce": "x"}, "sorce"),
             ]:
+                before = replicas()
                 cluster.deploy(model("updated", route="/updated", **broken))
                 eventually(lambda m=message: m in (cluster.model("updated")["lastError"] or ""))
                 cluster.until("updated", "ready", update="failed")
                 still_answers()
-        assert cluster.invoke("updated", {"crash": True}).status == 502
-        assert version(cluster, "updated") == "1"
-        said = rehost("status", "--url", f"http://127.0.0.1:{cluster.port}").stdout
-        assert "update failed" in said
-        assert "Ray will not replace its replicas" in said
-        (replica,) = eventually(lambda: only(cluster.process.all_titled("ServeReplica:updated:")))
+                eventually(lambda old=before: not old & replicas())  # Control has run it anew.
+        assert "update failed" in cluster.rehost("status").stdout
+        (replica,) = eventually(lambda: only(replicas()))
         replica.kill()
-        assert "sorce" in cluster.until("updated", "failed")["lastError"]
-        assert cluster.invoke("updated", {}).status == 503
+        eventually(lambda: cluster.invoke("updated", {"ask": "VERSION"}).body == b'"1"')
 
 
 def test_a_replica_lost_while_the_old_version_drains_is_waited_for(cluster, tmp_path):
@@ -145,7 +145,7 @@ def test_reload_rolls_out_a_changed_source_and_keeps_the_old_if_that_is_broken(c
         save("os.environ['VERSION'] = '2'")
         result = cluster.rehost("reload", "edited")
         assert (result.returncode, version(cluster, "edited")) == (0, "2"), result
-        assert f"serves version {cluster.model('edited')['version']}." in result.stdout
+        assert f"version {cluster.model('edited')['version']}." in result.stdout
     assert cluster.invoke("puppet", {"ask": "pid"}).json == neighbour
 
 
