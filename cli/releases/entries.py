@@ -6,7 +6,7 @@ from typing import Any
 
 from ...configs import ConfigError, IngressArgs, ModelArgs
 from ...configs.errors import suggest
-from ...configs.model import FromEnv
+from ...configs.model import FromFile
 from ...handlers import secrets
 from .. import output
 from ..check import given_config
@@ -101,12 +101,15 @@ def _parsed(given: Any) -> ModelArgs:
 
 
 def _as_sent(args: ModelArgs) -> dict[str, Any]:
-    """Only the keys that were given. A `from_env` is left for the model's node to read."""
+    """Only the keys that were given. A secret stays marked, so that replicas hide it in their logs.
+
+    A `from_env` is left for the model's node to read.
+    """
     sent = args.model_dump(exclude_unset=True)
     for name, value in args.env.items():
-        if not isinstance(value, str | FromEnv):
+        if isinstance(value, FromFile):
             try:
-                sent["env"][name] = value.read(name)
+                sent["env"][name] = {"hidden": value.read(name)}
             except ConfigError as error:
                 cause = str(error).partition(" Copy that file")[0]
                 raise ConfigError(f"{cause} `rehost deploy` reads it on this machine.") from None

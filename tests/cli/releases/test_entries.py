@@ -33,7 +33,7 @@ def test_only_the_given_options_are_sent(tmp_path):
     args = {
         "source": str(tmp_path / "m.tar.gz"),
         "script": str(tmp_path / "code"),
-        "env": {"A": "first-value", "B": {"from_env": "B"}},
+        "env": {"A": {"hidden": "first-value"}, "B": {"from_env": "B"}},
     }
     assert entries.of_source("m", "m.tar.gz", options) == {
         "models": {"m": {"args": args}},
@@ -59,7 +59,7 @@ def test_a_file_is_read_as_typed_and_from_the_current_folder(tmp_path, capsys):
     """
     write(tmp_path, {"team/serve.yaml": text, "s.json": json.dumps({"k": "filed-value"})})
     found = entries.of_file("team/serve.yaml", {})
-    env = {"V": "1.10", "NO": "010", "S": "filed-value"}
+    env = {"V": "1.10", "NO": "010", "S": {"hidden": "filed-value"}}
     assert found["models"] == {
         "m": {
             "args": {"source": str(tmp_path / "models/m"), "env": env},
