@@ -73,9 +73,10 @@ class RunningModel:
             running.queue.form_batches_with(batcher)
         libraries = await asyncio.to_thread(packages.describe, model, environment)
         running.description = ready.description | libraries
-        for key, value in running.description.items():
-            if not (parents or key.startswith("contract")):
-                log.info("%s: %s", key, value)
+        if not parents:
+            facts = running.description.items()
+            shown = [f"{key}: {value}" for key, value in facts if not key.startswith("contract")]
+            log.info("Loaded with %s", "; ".join(shown))
         if plan.warnings:
             running.description["warnings"] = list(map(secrets.for_caller, plan.warnings))
         running.load_seconds = time.monotonic() - started

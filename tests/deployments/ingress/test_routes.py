@@ -33,7 +33,7 @@ def test_a_description(cluster):
     assert (found["status"], found["contract"], found["device"]) == ("ready", "sagemaker", "cpu")
     assert found["hooks"] == {"model_fn": "script", "transform_fn": "script"}
     assert "puppet" in [each["modelName"] for each in cluster.get("/models").json["models"]]
-    assert "[puppet] hooks: {'model_fn': 'script'" in cluster.process.log
+    assert "hooks: {'model_fn': 'script'" in cluster.process.log
     assert "slow path" not in cluster.process.log
 
 
