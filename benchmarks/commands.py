@@ -83,8 +83,10 @@ def application(name: str, source: Path, route: str | None = None, **args: Any) 
 
 def _rehost(server: Server) -> list[str]:
     args = checked_args(server.workload)
+    ingress = {"name": "ingress", "route_prefix": "/", "import_path": "rehost.deployments:ingress"}
+    sources = sorted({each["args"]["source"] for each in server.others if "args" in each})
     applications = [
-        {"name": "ingress", "route_prefix": "/", "import_path": "rehost.deployments:ingress"},
+        ingress | {"args": {"allow_sources": sources}},  # Some benchmarks deploy these again.
         application("default", **args),
         *server.others,
     ]

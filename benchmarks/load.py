@@ -25,6 +25,7 @@ class Outcome:
     status: int  # 0 if the connection broke
     body: bytes
     seconds: float
+    sent_at: float  # by time.perf_counter()
 
 
 class Connection:
@@ -67,7 +68,7 @@ class Connection:
         if self._closing or not (self._complete and parser.get_status_code() in (200, 503)):
             self.close()
         status = parser.get_status_code() if self._complete else 0
-        return Outcome(status, b"".join(self._pieces), time.perf_counter() - started)
+        return Outcome(status, b"".join(self._pieces), time.perf_counter() - started, started)
 
     def close(self) -> None:
         if self._streams:
