@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from ray import serve
@@ -22,31 +23,39 @@ def model(args: Mapping[str, Any]) -> serve.Application:
 
 def ingress(args: Mapping[str, Any]) -> serve.Application:
     settings: IngressArgs | LoadError
-    nodes = len(resources.live_nodes())
-    replicas: int | Autoscaling = 2 if nodes > 1 else 1
     try:
         settings = IngressArgs.parse(as_typed.restored(args)).anchored(ray_private.launch_folder())
     except LoadError as error:  # The replica raises it, and so the running ingress stays.
         settings = LoadError(str(error))
+    replicas: int | Autoscaling = 2 if len(resources.live_nodes()) > 1 else 1
     with suppress(LoadError):
         replicas = IngressArgs.parse({"replicas": args.get("replicas", replicas)}).replicas
-    tries, built_at = 2 if isinstance(settings, LoadError) else 20, time.time()
-    control: Any = serve.deployment(
+    return _ingress(settings, replicas, {})
+
+
+def _ingress(
+    settings: IngressArgs | LoadError, replicas: int | Autoscaling, entry: Mapping[str, Any]
+) -> serve.Application:
+    """Control calls this again, with its own entry of the config, to repair a failed update."""
+    common = {
+        "health_check_period_s": 2,
+        "max_constructor_retry_count": 2 if isinstance(settings, LoadError) else 20,
+        **applications.COMMON_OPTIONS,
+    }
+    control = serve.deployment(
         name=serve_config.CONTROL_DEPLOYMENT,
         # A store in a folder is on the head node.
         ray_actor_options={"num_cpus": 0, "resources": {ray_private.HEAD_NODE_RESOURCE: 0.001}},
         graceful_shutdown_timeout_s=10,
-        health_check_period_s=2,
-        max_constructor_retry_count=tries,
-        **applications.COMMON_OPTIONS,
+        **common,
     )(Control)
-    deployment: Any = serve.deployment(
+    front = serve.deployment(
         name=serve_config.INGRESS_DEPLOYMENT,
-        ray_actor_options={"num_cpus": 0, **resources.apart(replicas, nodes)},
-        health_check_period_s=2,
+        ray_actor_options={"num_cpus": 0, **resources.apart(replicas, len(resources.live_nodes()))},
         graceful_shutdown_timeout_s=applications.DRAIN_S,
-        max_constructor_retry_count=tries,
         **autoscaling.options(replicas),
-        **applications.COMMON_OPTIONS,
+        **common,
     )(Ingress)
-    return deployment.bind(settings, control.bind(settings, built_at), built_at)
+    control, front = (applications.with_options(each, entry) for each in (control, front))
+    built_at, rebuild = time.time(), partial(_ingress, settings, replicas)
+    return front.bind(settings, control.bind(settings, built_at, rebuild), built_at)

@@ -1,7 +1,8 @@
 """What a model's builder and replicas ask of control.
 
 Serve builds every entry of its config at each start and each `serve deploy`, even one that a later
-deploy has replaced. Only control knows that, so a replica asks before it loads.
+deploy has replaced. Only control knows that, so a replica asks before it loads. It asks again
+afterwards, since its release may have been cancelled meanwhile.
 """
 
 import asyncio
@@ -20,6 +21,7 @@ _ANSWER_S, _PAUSE_S, _LONGEST_PAUSE_S, _QUIET_S = 10, 0.2, 10, 60
 
 @dataclass(frozen=True)
 class Admission:
+    is_wanted: bool = True
     workers: int | None = None  # in the place of the model's own setting
 
 
@@ -27,9 +29,10 @@ async def wait(name: str, origin: Origin) -> Admission:
     """Never returns to a replica that is not wanted, which control will have replaced."""
     began, has_warned = time.monotonic(), False
     while ingress := await _ingress_over(name, origin):
-        if found := await _ask(ingress, "admit", name, origin):
+        found = await _ask(ingress, "admit", name, origin)
+        if found and found.is_wanted:
             return found
-        if origin.revision_id:  # Control built it, and a model recovers also while that is down.
+        if not found and origin.revision_id:  # A deployed model recovers also without control.
             break
         if (waited := time.monotonic() - began) > _QUIET_S and not has_warned:
             has_warned = True

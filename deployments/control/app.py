@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -17,15 +17,16 @@ from ...handlers.errors import Unavailable, summary
 from ..cluster import ray_private, serve_config
 from ..cluster.admission import Admission
 from ..cluster.model_info import Origin
+from ..cluster.state import is_canary, model_of
 from ..requests.background import spawn
 from ..telemetry import logs
-from . import following
+from . import following, runner
 from .ledger import Ledger
 from .observation import Observation
 from .observer import Observer
 from .operations import Operations
 from .reconciler import Reconciler
-from .runner import Runner
+from .records import Key
 from .store import Store
 from .table import Table, table
 
@@ -45,15 +46,23 @@ _WAIT_S = 3
 
 
 class Control:
-    async def __init__(self, settings: IngressArgs | LoadError, built_at: float) -> None:  # pyright: ignore[reportGeneralTypeIssues]
+    async def __init__(
+        self,
+        settings: IngressArgs | LoadError,
+        built_at: float,
+        rebuild: Callable[[Mapping[str, Any]], serve.Application],
+    ) -> None:  # pyright: ignore[reportGeneralTypeIssues]
         logs.start("control")
         if isinstance(settings, LoadError):
             raise settings
         name, self._folder = serve.get_replica_context().app_name, ray_private.launch_folder()
-        first = serve_config.ingress(await asyncio.to_thread(ray_private.applied_config))
+        config = await asyncio.to_thread(ray_private.applied_config)
+        first = serve_config.ingress(config)
+        self._name, self._rebuild, self._last_ingresses = name, rebuild, 0
+        self._entry = {"route_prefix": "/"} | config[name] if name in config else None
         store = Store(settings.state or str(self._folder / DEFAULT_STATE))
         self._settings, self._ledger = settings, Ledger(store, may_lock=first in (name, None))
-        self._reconciler = Reconciler(self._ledger, Runner())
+        self._reconciler = Reconciler(self._ledger, runner.Runner())
         self._observer = Observer(name, settings.endpoints)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="control")  # It owns the records.
         self._seen: Observation | None = None
@@ -125,13 +134,25 @@ class Control:
                 await self._in_thread(self._reconciler.step, seen)
                 self._seen = seen
                 await self._publish(began)
+                await self._in_thread(self._repair_ingress, seen)
                 await asyncio.sleep(min(max(_BUSY_PAUSE_S, _BUSY_FACTOR * took), 2))
-                await self._rest(self._calm_pause_s(took))
+                await self._rest(await self._in_thread(self._calm_pause_s, took))
             except Exception as error:
                 log.warning(
                     "Serve cannot be read or changed, so this is tried again: %s", summary(error)
                 )
                 await asyncio.sleep(_GLANCE_S)
+
+    def _repair_ingress(self, seen: Observation) -> None:
+        """After a failed update Serve replaces no lost ingress, so the last good one is run again.
+
+        That waits for a loss, since it also takes the update's error out of `serve status`.
+        """
+        if not seen.has_ingress_failed:
+            self._last_ingresses = seen.ingresses or self._last_ingresses
+        elif self._entry and seen.ingresses < self._last_ingresses:
+            log.error("The ingress's last update failed, so its earlier settings are run again.")
+            runner.start(self._name, self._rebuild(self._entry), self._entry)
 
     async def _rest(self, seconds: float) -> None:
         """Reading Serve is costly with many models, so it waits for a reason."""
@@ -158,14 +179,14 @@ class Control:
         return self._reconciler.is_busy or is_moving or bool(self._seen.deleting)
 
     def _calm_pause_s(self, took: float) -> float:
-        is_releasing = any(record.changing for record in list(self._ledger.records.values()))
-        factor = _RELEASING_FACTOR if is_releasing else _CALM_FACTOR
+        is_watchful = self._reconciler.is_waiting or (self._seen and self._seen.has_ingress_failed)
+        factor = _RELEASING_FACTOR if is_watchful else _CALM_FACTOR
         return min(max(_CALM_PAUSE_S, factor * took), _LONGEST_PAUSE_S)
 
     async def _publish(self, seen_at: float | None = None) -> None:
         # A control that cannot read the store leaves the ingresses with the table that they have.
         seen, last = self._seen, self._table
-        if seen and (self._ledger.is_loaded or last or not seen.has_ingress):
+        if seen and (self._ledger.is_loaded or last or not seen.ingresses):
             made = await self._in_thread(table, self._ledger, self._reconciler, seen)
             if made != self._table and not (seen.is_stopping and last):
                 self._table = replace(made, stamp=(*self._stamp, time.monotonic_ns()))
@@ -174,21 +195,17 @@ class Control:
             self._has_stepped.notify_all()
 
     def _admission(self, name: str, origin: Origin, is_current: bool = False) -> Admission | None:
-        record, build = (
-            self._ledger.records.get(("model", name)),
-            self._observer.build(name, origin),
-        )
-        if origin.revision_id:
-            is_serving = record and record.serving and record.serving.id == origin.revision_id
-            return Admission(record.workers if record and is_serving else None)
-        if self._ledger.why_unknown(("model", name)) or not self._seen:
-            return None
+        """Only a current reading of Serve refuses a replica."""
+        key: Key = "model", model_of(name)
+        record, build = self._ledger.records.get(key), self._observer.build(name, origin)
         if not (record and build):
-            # Control has no say over an application that was started from Python.
-            return Admission() if is_current and ("model", name) not in self._seen.file else None
-        is_serving = record.serving and build.is_of(record.serving) and not record.changing
-        workers = record.workers if is_serving else None
-        return Admission(workers) if following.wants(record, build) else None
+            # Control has no say over an application that it has no record of.
+            is_unlisted = is_current and self._seen and key not in self._seen.file
+            return Admission() if origin.revision_id or is_unlisted else None
+        if not following.wants(record, build, is_canary(name)):
+            return Admission(is_wanted=False) if is_current else None
+        is_serving = record.serving and build.is_of(record.serving)
+        return Admission(workers=record.workers if is_serving else None)
 
     async def _observed_since(self, moment: float) -> bool:
         def is_met() -> bool:

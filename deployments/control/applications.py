@@ -41,7 +41,7 @@ def from_file(args: Mapping[str, Any]) -> serve.Application:
         running, is_overridden = _current(origin)
         if is_overridden:  # Its replica only waits until control has put the later deploy back.
             raise LoadError("A later deploy overrides this entry of the Serve config.")
-        return of(planned(as_typed.restored(args)), origin, running)
+        return of(planned(as_typed.restored(args)), origin, running, {})
     except Exception as error:
         refusal = LoadError(secrets.for_caller(reason(error)))
     kept = salvaged(args)
@@ -64,9 +64,9 @@ def planned(args: Mapping[str, Any], version: str | None = None) -> Plan | Model
 
 
 def of(
-    plan: Plan | ModelArgs, origin: Origin, running: int, options: Mapping[str, Any] | None = None
+    plan: Plan | ModelArgs, origin: Origin, running: int, entry: Mapping[str, Any]
 ) -> serve.Application:
-    """`running` is the current count of replicas. `options` are an entry's, for Ray."""
+    """`running` is the current count of replicas. See `with_options` for `entry`."""
     jobs = None
     if isinstance(plan, ModelArgs):
         args, info, actor = plan, ModelInfo.of(plan), resources.wanted(plan)
@@ -77,10 +77,21 @@ def of(
             args, jobs = args.model_copy(update={"replicas": 1, "gpus": 0}), RayJobs
             actor = resources.wanted(ModelArgs(source=args.source))
         info, origin = ModelInfo.of(args, plan), replace(origin, version=plan.version)
-    deployment = _deployment(args, info, origin, actor, running)
-    if options:
-        deployment = deployment.options(**_for_deployment(options, actor))
+    deployment = with_options(_deployment(args, info, origin, actor, running), entry)
     return deployment.bind(plan, origin, info, jobs)
+
+
+def with_options(deployment: Any, entry: Mapping[str, Any]) -> Any:
+    """Applies an entry's `deployments` and `runtime_env`, which Serve does only for its config."""
+    given = [each for each in entry.get("deployments") or [] if each["name"] == deployment.name]
+    # The deployment's own `user_config` says which revision it runs.
+    options = {k: v for each in given for k, v in each.items() if k not in ("name", "user_config")}
+    actor = dict(options.get("ray_actor_options", deployment.ray_actor_options))
+    shared, own = entry.get("runtime_env") or {}, actor.get("runtime_env") or {}
+    if shared or own:
+        variables = shared.get("env_vars", {}) | own.get("env_vars", {})
+        actor["runtime_env"] = shared | own | {"env_vars": variables}
+    return deployment.options(**options | {"ray_actor_options": actor})
 
 
 def _current(origin: Origin) -> tuple[int, bool]:
@@ -98,17 +109,6 @@ def _current(origin: Origin) -> tuple[int, bool]:
     running = max((len(metadata.get(name, ())) for name in names), default=0)
     ingress = serve_config.ingress(config)
     return running, bool(running and ingress and admission.are_overridden(ingress, names))
-
-
-def _for_deployment(options: Mapping[str, Any], actor: dict[str, Any]) -> dict[str, Any]:
-    """As in Serve, given actor options replace the builder's, and add to the `runtime_env`."""
-    own = dict(options)
-    shared, actor = own.pop("runtime_env"), dict(own.get("ray_actor_options", actor))
-    inner = actor.get("runtime_env") or {}
-    if shared or inner:
-        variables = shared.get("env_vars", {}) | inner.get("env_vars", {})
-        actor["runtime_env"] = shared | inner | {"env_vars": variables}
-    return own | {"ray_actor_options": actor}
 
 
 def _deployment(

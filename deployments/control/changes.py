@@ -112,9 +112,14 @@ def remove(records: Records, record: Record) -> Change:
     return _change(record, "remove")
 
 
-def prune(record: Record) -> Change:
-    record.removal = "waiting"
+def prune(record: Record, after: list[str]) -> Change:
+    record.removal, record.prune_after = "waiting", after
     return _change(record, "remove")
+
+
+def keep(record: Record) -> Change:
+    record.keep()
+    return _change(record, "unchanged", record.serving)
 
 
 def _require_calm(record: Record, allow_canary: bool = False) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from ...configs import ModelArgs
 from ...handlers.planning.detection import registry
 from .records import Key, Kind, Record
 
@@ -67,6 +68,8 @@ def take_private(entry: dict[str, Any]) -> dict[str, Any]:
     """Moves whatever may hold a secret out of a model's entry, into the same shape."""
     private = {key: entry.pop(key) for key in ("runtime_env", "deployments") if entry.get(key)}
     args, of_args = entry.get("args", {}), {}
+    for key in args.keys() - ModelArgs.model_fields.keys():  # It may be a misspelt `env`.
+        of_args[key] = args.pop(key)
     if args.get("command"):
         of_args["command"] = args.pop("command")
     if "@" in str(args.get("requirements")):  # An index's address may have a password.

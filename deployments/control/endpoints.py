@@ -38,50 +38,70 @@ def settle(records: Records, obstacle: Callable[[str], Obstacle | None]) -> dict
     }
     if not pending:
         return {}
-    current, target = serving(records), serving(records) | wanted(records)
-    if problem := _problem(target):
-        for record, revision in pending.values():
-            record.fail(
-                revision, f"With those deployed at run time, the endpoints clash: {problem}"
-            )
-        return {}
+    current = _parsed(records, lambda record: None if record.removal else record.serving)
+    changed = {name: Endpoint.parse(revision.entry) for name, (_, revision) in pending.items()}
+    target, clashes = _without_clashes(current, changed)
     waiting = {}
     for name, (record, revision) in pending.items():
-        found = _first(models_of(name, target), obstacle)
-        # The Serve config's entry has nothing to protect unless the old one answers. It never
-        # fails, since the same entry would not be applied again once its model is mended.
+        found = clashes.get(name) or _first(models_of(name, target), obstacle)
+        # The Serve config's entry never fails, since it would not be applied again once the cause
+        # is mended. It waits for its models only if the old revision answers meanwhile.
         if found and revision.file_digest:
-            if name in current and not _first(models_of(name, current), obstacle):
+            if name in clashes or (name in current and _answers(name, current, obstacle)):
                 waiting[name] = found[0]
         elif found and found[1]:
             waiting[name] = found[0]
         elif found:
             record.fail(revision, found[0])
-    ready = [name for name, (record, _) in pending.items() if record.loading]
-    ready = [name for name in ready if name not in waiting]
-    if _problem(current | {name: target[name] for name in ready}):
-        return waiting | dict.fromkeys(ready, "It waits for the other endpoints' changes.")
-    for name in ready:
+    ready = {n: changed[n] for n in changed if pending[n][0].loading and n not in waiting}
+    _, too_early = _without_clashes(current, ready)
+    for name in ready.keys() - too_early.keys():
         record, revision = pending[name]
         record.succeed(revision)
-    return waiting
+    return waiting | dict.fromkeys(too_early, "It waits for the other endpoints' changes.")
 
 
 def finish_prunes(records: Records) -> None:
-    """Removes each pruned name once no endpoint in force leads to it."""
+    """Removes pruned names once the rest of their deploy has loaded. If that fails, all stay."""
     pruned = [record for record in records.values() if record.removal == "waiting"]
     if not pruned:
         return
-    staying = _parsed(records, lambda record: None if record.removal else record.serving)
-    is_changing = any(each.loading for each in records.values() if each.kind == "endpoint")
-    if needed := [record for record in pruned if leading_to(record, staying)]:
-        if not is_changing:  # An endpoint's change has failed, and it keeps its members.
-            for record in needed:
-                record.removal = None
-            finish_prunes(records)
-        return
+    outcomes = {each.id: each.outcome for record in records.values() for each in record.revisions}
+    ready = []
     for record in pruned:
-        record.remove()
+        of_deploy = {outcomes.get(each) for each in record.prune_after}
+        if of_deploy - {"loading", "released"}:
+            record.keep()
+        elif "loading" not in of_deploy:
+            ready.append(record)
+    staying = _parsed(records, lambda record: None if record.removal else record.serving)
+    is_needed = any(leading_to(record, staying) for record in ready)
+    for record in ready:
+        if is_needed:
+            record.keep()
+        else:
+            record.remove()
+
+
+def _without_clashes(
+    current: dict[str, Endpoint], changed: dict[str, Endpoint]
+) -> tuple[dict[str, Endpoint], dict[str, Obstacle]]:
+    """The endpoints with each change that makes no cycle and shares no route, and why others do."""
+    if not _problem(current | changed):
+        return current | changed, {}
+    target, clashes = dict(current), {}
+    for name, endpoint in changed.items():
+        if problem := _problem(target | {name: endpoint}):
+            clashes[name] = f"It clashes with the other endpoints: {problem}", False
+        else:
+            target[name] = endpoint
+    return target, clashes
+
+
+def _answers(
+    name: str, endpoints: dict[str, Endpoint], obstacle: Callable[[str], Obstacle | None]
+) -> bool:
+    return not _first(models_of(name, endpoints), obstacle)
 
 
 def _first(models: Collection[str], obstacle: Callable[[str], Obstacle | None]) -> Obstacle | None:

@@ -18,7 +18,7 @@ def follow(record: Record, listed: FileEntry | None) -> None:
         record.add(_revision_of(listed))
     for each in record.revisions:
         if each.lacks_secrets and each.file_digest == listed.digest:
-            each.entry = listed.entry
+            each.entry, each.lacks_secrets = listed.entry, False
 
 
 def note_build(record: Record, listed: FileEntry, application: Application) -> None:
@@ -32,9 +32,12 @@ def note_build(record: Record, listed: FileEntry, application: Application) -> N
         record.add(_revision_of(listed)).version = build.version
 
 
-def wants(record: Record, build: Build) -> bool:
-    """Whether a replica of this build should load its model."""
-    if (wanted := record.wanted) and build.is_of(wanted):
+def wants(record: Record, build: Build, as_canary: bool = False) -> bool:
+    """Whether a replica of this build should answer. That of a cancelled release should not."""
+    revisions = (
+        (record.canary, record.wanted_canary) if as_canary else (record.serving, record.wanted)
+    )
+    if any(build.is_of(each) for each in revisions if each):
         return True
     if build.file_digest is None or build.file_digest != record.applied_digest:
         return False

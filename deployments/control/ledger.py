@@ -80,6 +80,7 @@ class Ledger:
             self._write(draft)
         except StoreError as error:
             self._give_up(error)
+            self.records |= {k: each for k, each in draft.items() if each == self._stored.get(k)}
             raise Unavailable(
                 f"The change may not have been stored: see `rehost history`. {error}"
             ) from None

@@ -53,7 +53,8 @@ class Observation:
     applications: Mapping[str, Application]  # without those that are being deleted
     deleting: frozenset[str] = frozenset()
     others: frozenset[str] = frozenset()  # the names of applications that are no models
-    has_ingress: bool = False  # whether a replica of the ingress is serving
+    ingresses: int = 0  # the replicas of the ingress that are serving
+    has_ingress_failed: bool = False  # whether Serve has given up on the ingress's last update
     is_only_control: bool = False  # An old and a new one overlap when the ingress is deployed.
     # Ctrl-C on `serve run` deletes every application while control still runs.
     is_stopping: bool = False

@@ -1,5 +1,6 @@
 """Reads the Serve config and Serve's applications into an `Observation`."""
 
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -49,7 +50,8 @@ class Observer:
             {name: self._application(each, details[name]) for name, each in self._states.items()},
             frozenset(deleting),
             frozenset(details.keys() - self._states.keys() - deleting),
-            bool(status.running(own, serve_config.INGRESS_DEPLOYMENT)),
+            len(status.running(own, serve_config.INGRESS_DEPLOYMENT)),
+            status.has_given_up(own),
             len(controls.get("replicas", ())) == 1,
             own["status"] == "DELETING",
         )
@@ -89,9 +91,14 @@ def _listed_model(given: Mapping[str, Any]) -> FileEntry:
     # `rehost serve` adds a `logging_config`, which must not make the entry count as changed.
     ignored = ("name", "import_path", "logging_config")
     entry = {"route_prefix": "/"} | {k: v for k, v in given.items() if k not in ignored}
+    # The digest is of what Serve holds, since the file may be edited without being applied. It
+    # has numbers as text, as `rehost serve` hands over those of `env`.
+    digest = serve_config.digest(
+        json.loads(json.dumps(entry, default=str), parse_int=str, parse_float=str)
+    )
     with suppress(ConfigError):  # The builder reports it.
         entry["args"] = dict(as_typed.restored(given.get("args", {})))
-    return _listed(entry)
+    return FileEntry(serve_config.as_json(entry), digest)
 
 
 def _listed(entry: Mapping[str, Any]) -> FileEntry:

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ...configs import ConfigError, IngressArgs
+from ...configs import ConfigError, IngressArgs, ModelArgs
 from ...handlers.errors import BadRequest, Conflict, Forbidden, Unavailable
 from ..cluster.model_info import salvaged
 from ..cluster.state import is_canary
@@ -61,6 +61,7 @@ class Operations:
         ]
         context = proposals.Context(
             self._settings.allow_sources,
+            ModelArgs.parse({"source": "?", **self._settings.default_args}),
             self._folder,
             self._seen.others.union(unmanaged),
             unmanaged,
@@ -99,13 +100,9 @@ class Operations:
     def rollback(
         self, author: Author, name: str, kind: Kind | None = None, to: int | None = None
     ) -> Any:
-        def work(records: Records, record: Record) -> Change:
-            change = changes.rollback(record, to, author)
-            if record.loading:
-                self._require_lasting_store()
-            return change
-
-        return self._change(author, name, kind, work)
+        return self._change(
+            author, name, kind, lambda _, record: changes.rollback(record, to, author)
+        )
 
     def remove(self, author: Author, name: str, kind: Kind | None = None) -> Any:
         self._require_lasting_store()
@@ -140,7 +137,11 @@ class Operations:
         def on_record(records: Records) -> list[Change]:
             record = changes.find(records, name, kind)
             self._require_trusted(author, record)
-            return [work(records, record)]
+            loading, change = record.loading, work(records, record)
+            if (added := record.loading) and added is not loading and not added.file_digest:
+                self._require_lasting_store()
+                permissions.require_storable(name, added.entry, self._ledger.store.can_keep_secrets)
+            return [change]
 
         return _answer(self._ledger.change(on_record))
 

@@ -1,13 +1,16 @@
 """What may be deployed while the server runs: only what lies under `allow_sources`."""
 
+import copy
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from ...configs import Address, ModelArgs
 from ...configs.endpoint import Endpoint
 from ...configs.model import FromFile
 from ...handlers.errors import Forbidden
+from . import documents
 
 
 def require_enabled(prefixes: Sequence[str]) -> None:
@@ -19,17 +22,25 @@ def require_enabled(prefixes: Sequence[str]) -> None:
 
 
 def require_allowed_model(
-    args: ModelArgs, earlier: ModelArgs | None, prefixes: Sequence[str]
+    args: ModelArgs, known: Sequence[ModelArgs], prefixes: Sequence[str]
 ) -> None:
-    """What the serving revision already names may stay. Its source is checked all the same, since
-    a new variable or package can run code too.
+    """`known` are the ingress's defaults and the serving revision, whose addresses may stay. The
+    source is checked all the same, since a new variable or package can run code too.
     """
     require_enabled(prefixes)
-    if args.command and args.command != (earlier and earlier.command):
+    if args.command and args.command not in [each.command for each in known]:
         raise Forbidden("`command` can be set only in the Serve config.")
     allowed_source(args.source, prefixes)
-    for address in set(_of_model(args)) - set(_of_model(earlier) if earlier else ()):
+    for address in set(_of_model(args)).difference(*map(_of_model, known)):
         allowed_source(address, prefixes)
+
+
+def require_storable(name: str, entry: Mapping[str, Any], keeps_secrets: bool) -> None:
+    if not keeps_secrets and documents.take_private(copy.deepcopy(dict(entry))):
+        raise Forbidden(
+            f"{name} has variables that may be secret, and others may read a store on S3. Set "
+            "REHOST_STATE_KEY before Ray starts, so that they are encrypted, or use `from_env`."
+        )
 
 
 def require_allowed_endpoint(

@@ -1,6 +1,5 @@
 """A deploy of models and endpoints: what it would change, and whether it may."""
 
-import copy
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -17,7 +16,7 @@ from ...configs.settings import Settings
 from ...handlers.errors import BadRequest, Conflict, Forbidden
 from ..cluster import serve_config
 from ..requests.author import Author
-from . import changes, documents, endpoints, permissions
+from . import changes, endpoints, permissions
 from .changes import Change
 from .records import Records
 
@@ -54,6 +53,7 @@ class Context:
     """What a proposal is judged by, beside the records."""
 
     allow_sources: Sequence[str]
+    default_args: ModelArgs
     folder: Path  # where the Serve config's relative paths start
     taken: Collection[str]  # the applications that control does not manage
     unmanaged_models: Collection[str]  # those of them that an endpoint can lead to
@@ -78,7 +78,9 @@ def apply(records: Records, proposal: Proposal, author: Author, context: Context
         permissions.require_enabled(context.allow_sources)
         named = {(change.kind, change.name) for change in made}
         others = [each for key, each in sorted(records.items()) if key not in named]
-        made += [changes.prune(each) for each in others if each.wanted or each.follows_file]
+        releases = [records[each.kind, each.name].loading for each in made]
+        after = [revision.id for revision in releases if revision]
+        made += [changes.prune(each, after) for each in others if each.wanted or each.follows_file]
     _require_whole(records, proposal, context)
     return made
 
@@ -96,7 +98,7 @@ def _model(
     base = record and (record.serving or (record.revisions[-1] if not record.removal else None))
     earlier = base.entry if base else {}
     if proposal.merge:
-        if base and base.lacks_secrets and base.file_digest != (record and record.applied_digest):
+        if base and base.lacks_secrets:
             raise Conflict(f"The store did not keep {name}'s variables. Deploy it from a file.")
         entry = _merged(earlier, entry)
     args, before = ModelArgs.parse(entry["args"]).anchored(context.folder), None
@@ -104,14 +106,11 @@ def _model(
         before = ModelArgs.parse(earlier.get("args", {})).anchored(context.folder)
     keys = _differences(_comparable(earlier, before), _comparable(entry, args))
     if record and record.serving and not (keys or proposal.merge or record.changing):
-        return Change(name, "model", "unchanged", record.serving_number)
-    permissions.require_allowed_model(args, before, context.allow_sources)
+        return changes.keep(record)
+    known = [context.default_args, *filter(None, [before])]
+    permissions.require_allowed_model(args, known, context.allow_sources)
     _require_only_variables(entry, earlier)
-    if not context.keeps_secrets and documents.take_private(copy.deepcopy(entry)):
-        raise Forbidden(
-            f"{name} has variables that may be secret, and others may read a store on S3. Set "
-            "REHOST_STATE_KEY before Ray starts, so that they are encrypted, or use `from_env`."
-        )
+    permissions.require_storable(name, entry, context.keeps_secrets)
     if (
         proposal.canary is not None
         and before
@@ -140,7 +139,11 @@ def _endpoint(
         before.model_dump(by_alias=True) if before else {}, endpoint.model_dump(by_alias=True)
     )
     if record and before and not (keys or record.changing):
-        return Change(name, "endpoint", "unchanged", record.serving_number)
+        return changes.keep(record)
+    model = records.get(("model", name))
+    is_staying = model and model.wanted and (name in proposal.models or not proposal.prune)
+    if is_staying and not before and name not in endpoint.references:
+        raise Conflict(f"The name {name!r} is a model's, whose callers the endpoint would take.")
     permissions.require_allowed_endpoint(endpoint, before, context.allow_sources)
     entry = endpoint.model_dump(exclude_unset=True, by_alias=True)
     return replace(changes.deploy(records, ("endpoint", name), entry, author), keys=keys)

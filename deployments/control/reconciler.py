@@ -30,6 +30,11 @@ _SHOWN_WITHIN_S = 15
 _DELETE_AFTER_S = 1
 _FIRST_RETRY_S, _LAST_RETRY_S = 30, 600
 
+_LACKS_SECRETS = (
+    "The store did not keep its variables, since REHOST_STATE_KEY was not set. Deploy it again."
+)
+_INTERRUPTED = "The server stopped before it had loaded. Try again."
+
 
 @dataclass(frozen=True)
 class Planned:
@@ -68,16 +73,21 @@ class Reconciler:
         self._ledger, self._serve, self._clock = ledger, serve, clock
         self._attempts: dict[str, _Attempt] = {}  # by application
         self._unwanted_since: dict[str, float] = {}
+        self._has_stepped = False
         self.waiting_endpoints: dict[str, str] = {}
 
     @property
     def is_busy(self) -> bool:
         """Whether a step is due soon, whatever Serve shows."""
-        now = self._clock()
         return bool(self._unwanted_since) or any(
-            each.planning or each.ran_at is not None or (each.retry_at or now) < now
-            for each in self._attempts.values()
+            each.planning or each.ran_at is not None for each in self._attempts.values()
         )
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether a release may run out of time, or a failed start is to be tried again."""
+        is_retrying = any(each.retry_at is not None for each in self._attempts.values())
+        return is_retrying or any(record.changing for record in self._ledger.records.values())
 
     def error_of(self, application: str) -> str | None:
         """Why a revision that once served cannot be started again."""
@@ -86,6 +96,9 @@ class Reconciler:
     def step(self, seen: Observation) -> None:
         if seen.is_stopping or not self._ledger.is_loaded:
             return
+        if not self._has_stepped:
+            self._has_stepped = True
+            self._end_interrupted(seen)
         self._follow_file(seen)
         for name, record, revision in self._wanted():
             self._judge(name, record, revision, seen.applications.get(name))
@@ -106,6 +119,15 @@ class Reconciler:
         records = self._ledger.records
         self.waiting_endpoints = endpoints.settle(records, lambda name: self._obstacle(name, seen))
         endpoints.finish_prunes(records)
+
+    def _end_interrupted(self, seen: Observation) -> None:
+        """After a restart, callers must not wait for a revision that may never load."""
+        for (kind, name), record in self._ledger.records.items():
+            revision, app = record.changing, seen.applications.get(name)
+            if kind == "model" and record.serving and revision and revision is record.wanted:
+                is_new_server = not app or (app.is_from_file and app.state.status == "loading")
+                if is_new_server and revision.via != "file":
+                    record.fail(revision, _INTERRUPTED)
 
     def _follow_file(self, seen: Observation) -> None:
         records = self._ledger.records
@@ -171,7 +193,11 @@ class Reconciler:
         wanted = list(self._wanted())
         for name, record, revision in wanted:
             app = seen.applications.get(name)
-            if error := self._overdue(name, record, revision, app):
+            if name in seen.others:
+                if not self._attempt(name, revision).error:
+                    taken = RequestError(f"Another application has the name {name!r}.", 409)
+                    self._failed(name, record, revision, taken)
+            elif error := self._overdue(name, record, revision, app):
                 self._failed(name, record, revision, error)
             else:
                 self._bring_about(name, record, revision, app)
@@ -214,7 +240,9 @@ class Reconciler:
         is_shown_soon = attempt.ran_at is not None and now - attempt.ran_at < _SHOWN_WITHIN_S
         if is_shown_soon and not (app and app.is_from_file):
             return
-        if not attempt.planning:
+        if revision.lacks_secrets:
+            self._failed(name, record, revision, RequestError(_LACKS_SECRETS))
+        elif not attempt.planning:
             attempt.planning = self._serve.plan(revision)
         elif attempt.planning.done() and not attempt.planning.exception():
             if (planned := attempt.planning.result()).version != revision.version:

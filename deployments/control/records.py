@@ -49,8 +49,9 @@ class Record(BaseModel):
     serving_number: int | None = None
     applied_digest: str | None = None  # of the Serve config's entry, when it was last applied
     is_entry_removed: bool = False  # whether the name was removed since then
-    # A prune waits until no endpoint leads here. A removed name stays while the config lists it.
+    # A prune waits for the rest of its deploy. A removed name stays while the config lists it.
     removal: Literal["waiting", "done"] | None = None
+    prune_after: list[str] = []  # the ids of their revisions
     workers: int | None = None  # as TorchServe's API set them, until the next release
 
     @property
@@ -101,7 +102,7 @@ class Record(BaseModel):
     def add(self, revision: Revision) -> Revision:
         revision.number = self.revisions[-1].number + 1 if self.revisions else 1
         self.revisions.append(revision)
-        self.removal = None
+        self.keep()
         if len(self.revisions) > KEPT_REVISIONS:
             # A run of failures must not push out what serves, nor what a rollback would return to.
             needed = [self.serving, self.canary, self.previous()]
@@ -143,9 +144,12 @@ class Record(BaseModel):
         for each in filter(None, (self.loading, self.canary)):
             each.outcome = "cancelled"
 
+    def keep(self) -> None:
+        self.removal, self.prune_after = None, []
+
     def remove(self) -> None:
         self.cancel_changes()
-        self.serving_number, self.removal = None, "done"
+        self.serving_number, self.removal, self.prune_after = None, "done", []
         self.is_entry_removed = self.applied_digest is not None
 
     def _with_outcome(self, *outcomes: Outcome) -> Revision | None:

@@ -1,5 +1,6 @@
 """Runs revisions on Serve, as Serve would run their entries from a config."""
 
+from collections.abc import Mapping
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import ray
 from ray import serve
 
-from ...configs import LoadError, ModelArgs
+from ...configs import ModelArgs
 from ...handlers import RequestError, secrets
 from ...handlers.errors import ModelNotFound, reason
 from ...handlers.planning.plan import Plan
@@ -49,21 +50,11 @@ class Runner:
         entry = revision.entry
         if is_canary(name) and isinstance(planned.plan, Plan) and planned.plan.recipe.runs_jobs:
             raise RequestError("A job's calls cannot be shared with a canary. Deploy without one.")
+        if any(each["name"] != MODEL_DEPLOYMENT for each in entry.get("deployments") or []):
+            raise RequestError(f"A model's only deployment is named {MODEL_DEPLOYMENT!r}.")
         try:
-            application = applications.of(
-                planned.plan, Origin(revision_id=revision.id), replicas, _options(entry)
-            )
-            target = serve.RunTarget(
-                application,
-                name,
-                route_prefix=None if is_canary(name) else entry.get("route_prefix"),
-                external_scaler_enabled=entry.get("external_scaler_enabled", False),
-            )
-            serve.run_many(
-                [target],
-                wait_for_ingress_deployment_creation=False,
-                wait_for_applications_running=False,
-            )
+            application = applications.of(planned.plan, Origin(revision.id), replicas, entry)
+            start(name, application, {**entry, "route_prefix": None} if is_canary(name) else entry)
         except Exception as error:
             raise RequestError(f"Serve refuses it: {status.reason(str(error))}") from None
 
@@ -71,16 +62,17 @@ class Runner:
         ray_private.start_deleting(name)
 
 
-def _options(entry: dict[str, Any]) -> dict[str, Any]:
-    """The entry's options for the model's deployment."""
-    options: dict[str, Any] = {}
-    for each in entry.get("deployments") or []:
-        if each.get("name") != MODEL_DEPLOYMENT:
-            raise LoadError(f"A model's only deployment is named {MODEL_DEPLOYMENT!r}.")
-        options |= each
-    # The deployment's own `user_config` says which revision it runs.
-    options = {key: value for key, value in options.items() if key not in ("name", "user_config")}
-    return options | {"runtime_env": entry.get("runtime_env") or {}}
+def start(name: str, application: serve.Application, entry: Mapping[str, Any]) -> None:
+    """`serve.run`, without the wait."""
+    target = serve.RunTarget(
+        application,
+        name,
+        route_prefix=entry.get("route_prefix"),
+        external_scaler_enabled=entry.get("external_scaler_enabled", False),
+    )
+    serve.run_many(
+        [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
+    )
 
 
 def _planned(args: dict[str, Any], version: str | None) -> Planned | RequestError:

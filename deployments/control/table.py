@@ -37,7 +37,11 @@ def table(ledger: Ledger, reconciler: Reconciler, seen: Observation) -> Table:
         if canary := record.canary:
             own = canary_of(name)
             state = _state(own, canary, seen, reconciler.error_of(own))
-            states[own], percents[name] = replace(state, revision=canary.number), canary.percent
+            states[own] = replace(state, revision=canary.number)
+            # The replicas of a canary that replaces this one answer as soon as each has loaded.
+            percents[name] = min(
+                each.percent or 0 for each in (canary, record.wanted_canary) if each
+            )
     for key in [*seen.file, *ledger.unknown()]:
         if (error := ledger.why_unknown(key)) and (key[0] == "model" or key[1] in states):
             states[key[1]] = _unknown(key[1], states.get(key[1]), error)
@@ -47,7 +51,7 @@ def table(ledger: Ledger, reconciler: Reconciler, seen: Observation) -> Table:
 def _state(name: str, revision: Revision, seen: Observation, error: str | None) -> State:
     app = seen.applications.get(name)
     if app and (app.state.replicas or app.state.status == "idle"):
-        return app.state
+        return replace(app.state, error=error or app.state.error)
     if app and (app.build.is_of(revision) if app.build else revision.outcome == "loading"):
         return app.state
     # Serve has nothing of this revision yet, as after a restart. Callers wait, as for any load.

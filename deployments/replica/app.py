@@ -61,6 +61,7 @@ class ModelReplica:
         except LoadError as error:
             log.error("%s", error)
             raise LoadError(secrets.for_caller(str(error))) from None
+        await admission.wait(name, origin)
         self._queue = self._model.queue
         self._budget = Budget(args.max_buffer_mb)
         self._budget.fit_bodies_of(args.max_body_mb)

@@ -10,7 +10,7 @@ from pathlib import Path
 from rehost.configs import IngressArgs, ModelArgs
 from rehost.deployments.cluster.model_info import ModelInfo
 from rehost.deployments.cluster.serve_config import digest
-from rehost.deployments.cluster.state import State
+from rehost.deployments.cluster.state import State, is_canary, model_of
 from rehost.deployments.control import following
 from rehost.deployments.control.ledger import Ledger
 from rehost.deployments.control.observation import Application, Build, FileEntry, Observation
@@ -195,7 +195,5 @@ class World:
         return str(self.contents.get(source, 1))
 
     def _is_admitted(self, name, app):
-        record = self.ledger.records.get(("model", name))
-        return bool(
-            app.target[0].revision_id or (record and following.wants(record, app.target[0]))
-        )
+        record, build = self.ledger.records.get(("model", model_of(name))), app.target[0]
+        return record and following.wants(record, build, is_canary(name))

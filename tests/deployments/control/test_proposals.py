@@ -67,6 +67,7 @@ def with_args(name="b", **args):
             "autoscaling_config",
         ),
         (model(runtime_env={"env_vars": 3}), 400, "env_vars"),
+        ({"endpoints": {"a": {"model": "e"}}}, 409, "a model's"),
         ({"endpoints": {"f": {"model": "nope"}}}, 400, "'nope', which does not exist"),
         ({"endpoints": {"f": {"model": "e"}, "e": {"model": "f"}}}, 400, "cycle"),
         ({"endpoints": {"f": {"model": "a", "capture": {"destination": "/etc"}}}}, 403, "/etc"),
@@ -119,6 +120,13 @@ def test_without_allow_sources_a_stranger_changes_nothing_and_the_operator_can_r
     assert closed.reload(AUTHOR, "a")["changes"][0]["revision"] == 2
 
 
+def test_what_the_ingress_gives_as_defaults_is_allowed(world):
+    defaults = {"script": "/opt/inference.py", "command": ["serve"]}
+    settings = IngressArgs(allow_sources=["s3://models"], default_args=defaults)
+    operations = Operations(settings, world.folder, world.ledger, world.reconciler, world.observe())
+    assert operations.deploy(AUTHOR, with_args(**defaults))["changes"][0]["action"] == "create"
+
+
 def test_on_kubernetes_a_deploy_needs_a_lasting_store(world, monkeypatch):
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "kubernetes.invalid")
     with pytest.raises(Forbidden, match="`state`"):
@@ -133,6 +141,8 @@ def test_no_secret_can_be_read_from_a_store_on_s3(s3, monkeypatch, key):
     listed = entry("good-1", env={"T": secret}, requirements=[f"x @ https://u:{secret}@host/x"])
     world.serve_deploy(a=listed | {"runtime_env": {"env_vars": {"U": secret}}})
     world.settle()
+    world.serve_deploy(a=world.file["model", "a"].entry, typo=entry("broken", envs={"T": secret}))
+    world.settle()
     world.start_control()
     world.step()
     assert world.record("a").serving.entry["args"]["env"] == {"T": secret}
@@ -141,6 +151,10 @@ def test_no_secret_can_be_read_from_a_store_on_s3(s3, monkeypatch, key):
     else:
         with pytest.raises(Forbidden, match="REHOST_STATE_KEY"):
             world.deploy(b=entry("good-2", env={"T": secret}))
+        world.serve_deploy(a=entry("broken"))
+        world.start_control()
+        world.settle()  # Without its variables the last good revision would give other answers.
+        assert (world.runs, "REHOST_STATE_KEY" in world.reconciler.error_of("a")) == (0, True)
     world.ledger.close()
     stored = s3.list_objects_v2(Bucket="models", Prefix=prefix)["Contents"]
     bodies = b"".join(s3.get_object(Bucket="models", Key=x["Key"])["Body"].read() for x in stored)

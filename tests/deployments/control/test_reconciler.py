@@ -238,6 +238,71 @@ def test_the_files_endpoint_waits_until_its_model_is_mended(world):
         assert world.table.endpoints["e"].model == expected
 
 
+def test_an_endpoint_is_renamed_with_no_gap_in_its_route(world):
+    world.deploy({"old": {"model": "a", "route_prefix": "/p"}})
+    world.settle()
+    world.deploy({"new": {"model": "b", "route_prefix": "/p"}}, b=entry("good-2"), prune=True)
+    for _ in range(10):
+        world.step()
+        assert [each.route_prefix for each in world.table.endpoints.values()] == ["/p"]
+        world.tick()
+    assert set(world.table.endpoints) == {"new"}
+
+
+def test_a_clash_of_one_endpoint_holds_up_no_other(world):
+    world.deploy({"own": {"model": "a", "route_prefix": "/p"}})
+    listed = {"e": {"model": "a"}, "x": {"model": "a", "route_prefix": "/p"}}
+    world.settle()
+    world.serve_deploy(listed, a=entry("good-1"))
+    world.settle()
+    assert set(world.table.endpoints) == {"own", "e"}
+    assert "one route_prefix" in world.operations.history("x")["progress"]
+    world.ask("remove", "own")
+    world.settle()
+    assert set(world.table.endpoints) == {"e", "x"}
+
+
+def test_a_name_that_is_deployed_again_escapes_a_prune(world):
+    world.deploy(b=entry("good-2"), prune=True)
+    assert world.deploy(a=entry("good-1"))[0]["action"] == "unchanged"
+    world.settle()
+    assert world.answering("a") == "good-1"
+
+
+def test_a_restart_ends_a_release_so_that_the_old_revision_loads_at_once(world):
+    world.deploy(a=entry("hung"))
+    world.restart()
+    for _ in range(6):
+        world.step()
+        world.tick()
+    assert (world.answering("a"), world.outcomes("a")) == ("good-1", ["released", "failed"])
+
+
+def test_a_cancelled_release_never_answers(world):
+    world.deploy(a=entry("good-2"))
+    while not world.runs:
+        world.tick()
+        world.step()
+    world.ask("rollback", "a")
+    for _ in range(6):
+        world.tick()
+        assert world.answering("a") == "good-1"
+        world.step()
+
+
+def test_a_canary_that_replaces_another_never_has_the_larger_share(world):
+    world.deploy(a=entry("good-2"), canary=50)
+    world.settle()
+    world.deploy(a=entry("good-3"), canary=1)
+    assert world.table.canary_percents == {"a": 1}
+
+
+def test_control_leaves_an_application_that_is_no_model_alone(world):
+    del world.apps["a"]
+    world.reconciler.step(replace(world.observe(), others=frozenset({"a"})))
+    assert (world.plans, "Another application" in world.table.states["a"].error) == ([], True)
+
+
 def test_a_removed_name_stays_away_although_the_file_lists_it(world):
     world.ask("remove", "a")
     world.settle()

@@ -254,3 +254,13 @@ def test_a_change_of_weights_and_a_broken_one_lose_no_request(call, estate):
         before = statuses.total()
         eventually(lambda: statuses.total() > before + 100)
     assert statuses.keys() == {200}
+
+    # Serve itself would not replace an ingress that is lost after its failed update.
+    def only_ingress():
+        found = estate.process.all_titled("ServeReplica:ingress:ingress")
+        return len(found) == 1 and found[0]
+
+    eventually(only_ingress).kill()
+    eventually(lambda: "its earlier settings are run again" in estate.process.log)
+    eventually(lambda: estate.model("split"))
+    assert call("split")["InvokedProductionVariant"] == "B"
