@@ -11,7 +11,7 @@ from support.cluster import model
 pytestmark = [
     pytest.mark.ray,
     pytest.mark.parametrize(
-        ("path", "holder"), [("/models/tight/invoke", "ingress"), ("/tight", "tight")]
+        ("path", "holder"), [("/models/tight/invoke", "ingress:ingress"), ("/tight", "tight:")]
     ),
 ]
 
@@ -27,7 +27,7 @@ def tight(cluster, tmp_path_factory):
 
 
 def growth_of(cluster, name):
-    (process,) = cluster.process.all_titled(f"ServeReplica:{name}:")
+    (process,) = cluster.process.all_titled(f"ServeReplica:{name}")
     before = process.memory_info().rss
     return lambda: (process.memory_info().rss - before) / MB
 
