@@ -6,19 +6,23 @@ from typing import Any
 
 import torch
 
+from . import memory
 from .guard import checks, overriding
 from .suitability import Unsuited
 
 is_only_token_read = ContextVar("first_only", default=False)
 
 
-def probe(model: Any, guard: checks.Guard, compare: Callable[[bool], None]) -> str:
-    """Compares a fast path with the stock model, and returns any limit as text for its note.
+def install(
+    model: Any, forward: Callable[..., Any], guard: checks.Guard, compare: Callable[[bool], None]
+) -> str:
+    """Probes a CPU's fast path, and makes it the base model's `forward`. Returns any limit on it.
 
     `compare(True)` checks only what a classifier reads, and `compare(False)` checks everything.
     Among an image's 200 tokens, the stock model's own rounding can pass the tolerance. That should
     not cost a classifier its fast path.
     """
+    limit = ""
     with torch.no_grad():
         compare(True)
         try:
@@ -27,8 +31,13 @@ def probe(model: Any, guard: checks.Guard, compare: Callable[[bool], None]) -> s
             if not _classifies(model):
                 raise
             guard.applies = is_only_token_read.get
-            return f", except for calls of its base model, where {error}"
-    return ""
+            limit = f", except for calls of its base model, where {error}"
+    guard.release()
+    memory.reuse_activations()
+    overriding.override(model.base_model, "forward", forward)
+    if _classifies(model):
+        _mark_calls_of(model)
+    return limit
 
 
 def _classifies(model: Any) -> bool:
@@ -36,10 +45,8 @@ def _classifies(model: Any) -> bool:
     return type(model).__name__.endswith(kinds) and checks.has_stock_forward(model)
 
 
-def mark_calls_of(model: Any) -> None:
+def _mark_calls_of(model: Any) -> None:
     """Sets `is_only_token_read` during a classifier's calls."""
-    if not _classifies(model):
-        return
     stock, base = overriding.stock_method(model, "forward"), model.base_model
     gets_every_token = base.config.model_type.endswith("roberta")
 

@@ -9,30 +9,26 @@ from .encoders import layouts, packed_forward
 from .generation import greedy
 from .gpu import index_checks, shared_forward
 from .guard import checks
-from .suitability import Unsuited
+from .suitability import OnDisabled, Unsuited
 from .vision import resnet, vit
 
 
 def install(
-    model: Any, max_rows: int | None, precision: str, on_disabled: Callable[[str], None]
+    model: Any, max_rows: int | None, precision: str, on_disabled: OnDisabled
 ) -> tuple[str, str | None]:
     """Returns what was done, and how calls are batched. Raises `Unsuited` with the model intact."""
-    is_encoder = model.config.model_type in layouts.LAYOUTS
-    if shared_forward.is_on_gpu(model) and not is_encoder:
+    on_gpu, is_encoder = shared_forward.is_on_gpu(model), model.config.model_type in layouts.LAYOUTS
+    if on_gpu and not is_encoder:
         index_checks.check_embeddings(model)
     try:
-        return _install(model, max_rows, precision, on_disabled)
+        return _choose(model, precision)(model, max_rows, on_disabled)
     except Exception:
-        if (
-            shared_forward.is_on_gpu(model) and is_encoder
-        ):  # Only its fast path checks indices itself.
+        if on_gpu and is_encoder:  # The encoders' fast path would have checked the indices itself.
             index_checks.check_embeddings(model)
         raise
 
 
-def _install(
-    model: Any, max_rows: int | None, precision: str, on_disabled: Callable[[str], None]
-) -> tuple[str, str | None]:
+def _choose(model: Any, precision: str) -> Callable[..., tuple[str, str]]:
     kind = model.config.model_type
     if model.training:
         raise Unsuited("it is in training mode")
@@ -48,9 +44,9 @@ def _install(
         kind in shared_forward.IMAGE_ARCHITECTURES and "Backbone" not in type(model).__name__
     )
     if shared_forward.is_on_gpu(model) and (kind in layouts.LAYOUTS or is_image_model):
-        return shared_forward.install(model, max_rows, on_disabled)
+        return shared_forward.install
     if kind in layouts.LAYOUTS:
-        return packed_forward.install(model, max_rows, on_disabled)
+        return packed_forward.install
     if kind in greedy.ARCHITECTURES:
         installer = greedy.install
     elif is_image_model and kind in ("resnet", "vit"):
@@ -59,4 +55,4 @@ def _install(
         raise Unsuited(f"no fast path knows the architecture {kind!r}")
     if precision != "float32":
         raise Unsuited("the fast path of this architecture is for float32")
-    return installer(model, max_rows, on_disabled)
+    return installer

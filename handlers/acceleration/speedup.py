@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
@@ -12,7 +12,7 @@ from .. import description
 from ..errors import summary
 from ..planning.archive import Options
 from . import search
-from .suitability import Unsuited, has_transformers_5
+from .suitability import OnDisabled, Unsuited, has_transformers_5
 
 log = logging.getLogger("rehost")
 
@@ -143,7 +143,7 @@ class Speedup:
         self.notes.append(f"{name}: {note}")
         return batching
 
-    def _on_disabled(self, name: str) -> Callable[[str], None]:
+    def _on_disabled(self, name: str) -> OnDisabled:
         """Makes the callback that rewrites the next note if its fast path is turned off."""
         place = len(self.notes)
 

@@ -1,6 +1,9 @@
-"""What every fast path needs in order to decline a model."""
+"""What every fast path needs in order to decline a model, or to give it up later."""
 
 import sys
+from typing import Callable
+
+OnDisabled = Callable[[str], None]  # is told why a fast path was turned off after its install
 
 
 class Unsuited(Exception):

@@ -7,44 +7,34 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.modeling_outputs import (
-    BaseModelOutput,
-    BaseModelOutputWithPoolingAndCrossAttentions,
-)
 
 from ...batching.scheduler import DEFAULT_MAX_ROWS, BatchedCall
 from ...errors import summary
 from .. import first_token
 from ..guard import checks, overriding
 from ..lanes import CpuLanes
-from ..memory import page_out, reuse_activations
-from ..suitability import Unsuited
+from ..memory import page_out
+from ..suitability import OnDisabled, Unsuited
 from . import bfloat16, onnx_layers
 from .layouts import layers_of, stack_of
-from .packed_layers import Layers, Rows, TorchLayers, encode, probe_calls
+from .packed_layers import Layers, Rows, TorchLayers, encode, model_output, probe_calls
 
 log = logging.getLogger("rehost")
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 
-def install(
-    model: Any, max_rows: int | None, on_disabled: Callable[[str], None]
-) -> tuple[str, str]:
+def install(model: Any, max_rows: int | None, on_disabled: OnDisabled) -> tuple[str, str]:
     base = model.base_model
     if base.config.to_dict().get("is_decoder") or not checks.has_stock_forward(base):
         raise Unsuited("it is set up as a decoder, or its forward is replaced")
     guard = checks.Guard(base, on_disabled)
     forward = _PackedForward(base, max_rows or DEFAULT_MAX_ROWS, guard)
-    limit = first_token.probe(model, guard, forward.comparison())
-    guard.release()
+    limit = first_token.install(model, forward, guard, forward.comparison())
     on_graph = isinstance(forward.layers, onnx_layers.GraphLayers)
     if on_graph:
         page_out(base.embeddings.parameters())
-    reuse_activations()
-    overriding.override(base, "forward", forward)
     guard.skip_needless_eval()
-    first_token.mark_calls_of(model)
     call = forward.batched
     return (
         ("packed tokens, on ONNX Runtime" if on_graph else "packed tokens") + limit,
@@ -93,10 +83,7 @@ class _PackedForward:
             hidden = self.batched(rows, key=rows.first_only, rows=count, tokens=count * length)
         if stock and not self._guard.agrees(hidden, stock[0][:, : hidden.shape[1]]):
             return stock
-        if not hasattr(self._base, "pooler"):
-            return BaseModelOutput(last_hidden_state=hidden)  # pyright: ignore[reportArgumentType]
-        pooled = self._base.pooler(hidden) if self._base.pooler else None
-        return BaseModelOutputWithPoolingAndCrossAttentions(hidden, pooled)  # pyright: ignore[reportArgumentType]
+        return model_output(self._base, hidden)
 
     @torch.no_grad()
     def comparison(self) -> Callable[[bool], None]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import modeling_outputs
 
 from .attention import OneByOne, Padded
 from .layouts import Parts
@@ -39,6 +40,14 @@ def encode(layers: Layers, calls: Sequence[Rows]) -> list[Tensor]:
     pieces = hidden.split_with_sizes([rows * length for rows, length in kept])
     # Each is copied, since a view would let one caller read the others' values.
     return [piece.view(*shape, -1).clone() for piece, shape in zip(pieces, kept, strict=True)]
+
+
+def model_output(base: Any, hidden: Any) -> Any:
+    """What the stock base model returns for these hidden states."""
+    if not hasattr(base, "pooler"):
+        return modeling_outputs.BaseModelOutput(hidden)
+    pooled = base.pooler(hidden) if base.pooler else None
+    return modeling_outputs.BaseModelOutputWithPoolingAndCrossAttentions(hidden, pooled)
 
 
 def probe_calls(base: Any, generator: torch.Generator) -> list[dict[str, Tensor]]:

@@ -1,7 +1,6 @@
 """Batches greedy `generate` calls, since a step reads all the weights for one text or for ten."""
 
 import math
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from ...batching.scheduler import BatchedCall
 from ..guard import checks, overriding
-from ..suitability import Unsuited
+from ..suitability import OnDisabled, Unsuited
 
 ARCHITECTURES = ("bart", "gpt2", "llama", "t5")
 
@@ -33,9 +32,7 @@ _BATCHABLE_WITH_ENCODER = _BATCHABLE | {
 }  # fmt: skip
 
 
-def install(
-    model: Any, max_rows: int | None, on_disabled: Callable[[str], None]
-) -> tuple[str, str]:
+def install(model: Any, max_rows: int | None, on_disabled: OnDisabled) -> tuple[str, str]:
     if not model.can_generate() or "generate" in vars(model):
         raise Unsuited("only generation is batched for this architecture")
     if not checks.has_stock_forward(model) or checks.has_hooks(model):

@@ -5,24 +5,20 @@ only a batch launches kernels, and it waits at most once before its pass and onc
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
-from transformers.modeling_outputs import (
-    BaseModelOutput,
-    BaseModelOutputWithPoolingAndCrossAttentions,
-)
 
 from ...batching.scheduler import DEFAULT_MAX_ROWS, BatchedCall
 from ..encoders.attention import Padded, Padding
 from ..encoders.layouts import LAYOUTS, layers_of
-from ..encoders.packed_layers import TorchLayers, probe_calls
+from ..encoders.packed_layers import TorchLayers, model_output, probe_calls
 from ..guard import checks, overriding
-from ..suitability import Unsuited
+from ..suitability import OnDisabled, Unsuited
 
 IMAGE_ARCHITECTURES = ("convnext", "deit", "resnet", "swin", "vit")
 
@@ -39,9 +35,7 @@ def is_on_gpu(model: Any) -> bool:
     return model.device.type != "cpu"
 
 
-def install(
-    model: Any, max_rows: int | None, on_disabled: Callable[[str], None]
-) -> tuple[str, str]:
+def install(model: Any, max_rows: int | None, on_disabled: OnDisabled) -> tuple[str, str]:
     base = model.base_model
     if base.config.to_dict().get("is_decoder") or not checks.has_stock_forward(base):
         raise Unsuited("it is set up as a decoder, or its forward is replaced")
@@ -63,7 +57,7 @@ class _SharedForward:
     inputs: tuple[str, ...]  # the first is required
     batched: BatchedCall[Inputs, Any]
 
-    def __init__(self, model: Any, on_disabled: Callable[[str], None]) -> None:
+    def __init__(self, model: Any, on_disabled: OnDisabled) -> None:
         self._model, self._device, self._guard = (
             model,
             model.device,
@@ -145,9 +139,7 @@ class _SharedForward:
 class _Images(_SharedForward):
     inputs = ("pixel_values",)
 
-    def __init__(
-        self, model: Any, max_rows: int | None, on_disabled: Callable[[str], None]
-    ) -> None:
+    def __init__(self, model: Any, max_rows: int | None, on_disabled: OnDisabled) -> None:
         super().__init__(model, on_disabled)
         self.batched = BatchedCall(self._run, max_rows or _MAX_IMAGES)
 
@@ -178,9 +170,7 @@ class _Texts(_SharedForward):
 
     inputs = ("input_ids", "attention_mask", "token_type_ids")
 
-    def __init__(
-        self, model: Any, max_rows: int | None, on_disabled: Callable[[str], None]
-    ) -> None:
+    def __init__(self, model: Any, max_rows: int | None, on_disabled: OnDisabled) -> None:
         base = self._base = model.base_model
         self.batched = BatchedCall(self._run, max_rows or DEFAULT_MAX_ROWS, _MAX_TOKENS)
         self._layers = TorchLayers(layers_of(base), base.config.num_attention_heads)
@@ -263,11 +253,7 @@ class _Texts(_SharedForward):
         types = {"token_type_ids": token_type_ids} if self._has_types else {}
         tokens = base.embeddings(input_ids=input_ids, **types)[padding.rows, padding.columns]
         tokens = self._layers.run(tokens, Padded(padding, attention_mask), self._first_only)
-        hidden: Any = tokens[:, None] if self._first_only else tokens[padding.tokens]
-        if not hasattr(base, "pooler"):
-            return BaseModelOutput(last_hidden_state=hidden)
-        pooled = base.pooler(hidden) if base.pooler else None
-        return BaseModelOutputWithPoolingAndCrossAttentions(hidden, pooled)  # pyright: ignore[reportArgumentType]
+        return model_output(base, tokens[:, None] if self._first_only else tokens[padding.tokens])
 
 
 def _one_row(rows: Tensor) -> Tensor:

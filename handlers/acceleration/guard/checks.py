@@ -11,7 +11,7 @@ from torch.jit._trace import is_tracing
 from torch.nn.modules import module as every_module
 
 from .. import memory
-from ..suitability import Unsuited
+from ..suitability import OnDisabled, Unsuited
 from . import overriding
 from .spot_checks import SpotChecks
 from .weights import WatchedWeights
@@ -33,7 +33,7 @@ _gradients_as_loaded = True
 class Guard(SpotChecks):
     """Tells whether a fast path may serve a call, and turns it off once it cannot be trusted."""
 
-    def __init__(self, module: nn.Module, on_disabled: Callable[[str], None]) -> None:
+    def __init__(self, module: nn.Module, on_disabled: OnDisabled) -> None:
         super().__init__(on_disabled)
         self._fingerprint = _Fingerprint(module)
         self._module, self._weights = module, None

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+
+from ..suitability import OnDisabled
 
 _EARLY_CHECKS, _CHECK_EVERY = (1, 4, 16, 64, 256), 2000
 
 
 class SpotChecks:
-    def __init__(self, on_disabled: Callable[[str], None]) -> None:
+    def __init__(self, on_disabled: OnDisabled) -> None:
         self._on_disabled, self._calls, self.is_off = on_disabled, itertools.count(1), False
 
     def wants_check(self) -> bool:

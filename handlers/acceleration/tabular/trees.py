@@ -6,7 +6,7 @@ same. Its classic gradient boosting has no such cost.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from itertools import accumulate, chain, repeat
 from operator import contains
@@ -17,6 +17,7 @@ import numpy as np
 from ...errors import summary
 from ..guard import overriding
 from ..guard.spot_checks import SpotChecks
+from ..suitability import OnDisabled
 from . import joining
 from .forest_copy import Leaves, dicts_of
 
@@ -31,7 +32,7 @@ _BOOSTED = ("HistGradientBoostingClassifier", "HistGradientBoostingRegressor")
 _MAX_VALUES = 1 << 19
 
 
-def install(model: Any, on_disabled: Callable[[str], None]) -> bool:
+def install(model: Any, on_disabled: OnDisabled) -> bool:
     """Installs the fast path, and returns True, if the model is a fitted ensemble that has one."""
     kind = type(model).__name__
     if not type(model).__module__.startswith("sklearn.ensemble."):

@@ -14,8 +14,7 @@ from .. import first_token
 from ..graphs.sessions import Sessions
 from ..guard import checks, overriding
 from ..lanes import CpuLanes
-from ..memory import reuse_activations
-from ..suitability import Unsuited
+from ..suitability import OnDisabled, Unsuited
 
 _GRAPH = """
 resnet (float[1, {channels}, height, width] image) => (float[1, depth, rows, columns] {output}) {{
@@ -25,18 +24,13 @@ resnet (float[1, {channels}, height, width] image) => (float[1, depth, rows, col
 _POOL = "MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>"
 
 
-def install(
-    model: Any, max_rows: int | None, on_disabled: Callable[[str], None]
-) -> tuple[str, str]:
+def install(model: Any, max_rows: int | None, on_disabled: OnDisabled) -> tuple[str, str]:
     base = model.base_model
     if base.config.hidden_act != "relu" or not checks.has_stock_forward(base):
         raise Unsuited("its activation is not ReLU, or its forward is replaced")
     stock, guard = overriding.stock_method(base, "forward"), checks.Guard(base, on_disabled)
     guard.watch(base)
     network = _Network(base)
-    limit = first_token.probe(model, guard, _comparison(base, network))
-    guard.release()
-    reuse_activations()
     # One image at a time is quicker than a batch, so all that requests share is the lanes.
     batched = BatchedCall(network.each, max_rows=2, lanes=CpuLanes())
 
@@ -54,8 +48,7 @@ def install(
             return expected
         return BaseModelOutputWithPoolingAndNoAttention(hidden, base.pooler(hidden))
 
-    overriding.override(base, "forward", forward)
-    first_token.mark_calls_of(model)
+    limit = first_token.install(model, forward, guard, _comparison(base, network))
     return f"fused convolutions{limit}", "images run side by side"
 
 

@@ -1,6 +1,5 @@
 """A vision transformer's layers as an ONNX graph, for a CPU."""
 
-from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -16,8 +15,7 @@ from ..encoders.layouts import Parts
 from ..encoders.packed_layers import Rows, encode
 from ..guard import checks, overriding
 from ..lanes import CpuLanes
-from ..memory import reuse_activations
-from ..suitability import Unsuited
+from ..suitability import OnDisabled, Unsuited
 from .resnet import are_images
 
 _PARTS = attrgetter(
@@ -33,9 +31,7 @@ _PARTS = attrgetter(
 )
 
 
-def install(
-    model: Any, max_rows: int | None, on_disabled: Callable[[str], None]
-) -> tuple[str, str]:
+def install(model: Any, max_rows: int | None, on_disabled: OnDisabled) -> tuple[str, str]:
     base = model.base_model
     parts = [Parts(*_PARTS(layer)) for layer in base.layers]
     if not (onnx_layers.suits(parts) and base.config.qkv_bias and checks.has_stock_forward(base)):
@@ -72,9 +68,5 @@ def install(
     image = torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
         wanted = stock(image)[0]
-    limit = first_token.probe(model, guard, compare)
-    guard.release()
-    reuse_activations()
-    overriding.override(base, "forward", forward)
-    first_token.mark_calls_of(model)
+    limit = first_token.install(model, forward, guard, compare)
     return f"on ONNX Runtime{limit}", "images run side by side"
