@@ -145,7 +145,7 @@ def test_reload_rolls_out_a_changed_source_and_keeps_the_old_if_that_is_broken(c
         save("os.environ['VERSION'] = '2'")
         result = cluster.rehost("reload", "edited")
         assert (result.returncode, version(cluster, "edited")) == (0, "2"), result
-        assert f"version {cluster.model('edited')['version']}." in result.stdout
+        assert f"version {cluster.model('edited')['version'][:8]}." in result.stdout
     assert cluster.invoke("puppet", {"ask": "pid"}).json == neighbour
 
 

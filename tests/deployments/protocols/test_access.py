@@ -70,7 +70,7 @@ def test_a_written_config_under_serve_run_serves_no_other_machine(tmp_path, prox
     if proxy == "haproxy":
         ways += [
             (8500, "/models/m/invoke"),
-            ("ServeReplica:ingress", "/models/m/invoke"),
+            ("ServeReplica:ingress:ingress", "/models/m/invoke"),
             ("ServeReplica:m:", "/own"),
         ]
     else:
