@@ -3,6 +3,7 @@
 import hmac
 import ipaddress
 import os
+import re
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -20,6 +21,7 @@ _ADVICE = (
     f"{ANONYMOUS_VARIABLE}=1 to serve anyone who can reach the port."
 )
 _ADDRESS_CACHE_S = 10
+_LOGS_PATH = re.compile(r"/control/names/[^/]+/logs")  # Logs may hold other callers' data.
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,14 @@ class Access:
             self._require_key(request)
         elif not self._is_open:
             self._require_local(peer, named, request.headers.get("x-forwarded-for"))
+        elif _LOGS_PATH.match(request.path):
+            try:
+                self._require_local(peer, named, request.headers.get("x-forwarded-for"))
+            except Forbidden:
+                raise Forbidden(
+                    "With no key, logs are shown only to a caller who is known to be on the "
+                    f"server's own machine. Set {KEY_VARIABLE} before Ray starts."
+                ) from None
 
     def _require_key(self, request: Request) -> None:
         scheme, _, bearer = request.headers.pop("authorization", "").partition(" ")

@@ -53,6 +53,16 @@ def test_any_other_caller_is_told_what_to_set(monkeypatch, peer, named, network)
     assert check(peer, headers, **network) == {}
 
 
+@pytest.mark.parametrize("path", ["/control/names/m/logs", "/control/names/m/logs\n"])
+def test_an_open_server_keeps_its_logs_from_other_machines(monkeypatch, path):
+    monkeypatch.setenv("REHOST_ALLOW_ANONYMOUS", "1")
+    access = Access(Network(lambda: {NODE}))
+    access.check(Request(path=path), (LOCAL, 5000))
+    access.check(Request(path="/control/names/logs"), (STRANGER, 5000))
+    with pytest.raises(Forbidden, match="REHOST_API_KEY"):
+        access.check(Request(path=path), (STRANGER, 5000))
+
+
 def test_a_key_is_needed_from_anywhere_even_where_anonymous_callers_are_allowed(monkeypatch):
     monkeypatch.setenv("REHOST_API_KEY", "sesame")
     monkeypatch.setenv("REHOST_ALLOW_ANONYMOUS", "1")
