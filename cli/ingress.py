@@ -42,7 +42,7 @@ class Ingress:
         if reply.status == 200 and key in found:
             return found
         kind = Unavailable if reply.status >= 500 else Unable
-        message = found.get("message") if found.get("code") == reply.status else None
+        message = found.get("message") if reply.status != 200 and "type" in found else None
         if isinstance(message, str) and not message.startswith("There is no route"):
             raise kind(message.rpartition(" (request ")[0] or message)
         raise kind(

@@ -10,7 +10,8 @@ import click
 from . import output
 from .ingress import Ingress
 
-Reading = Description = dict[str, Any]
+Reading = dict[str, Any]
+Description = dict[str, Any]
 
 _WATCH_EVERY_S = 2
 _COLUMNS = {

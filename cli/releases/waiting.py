@@ -6,7 +6,8 @@ from typing import Any
 from .. import output
 from ..ingress import Ingress, Unavailable
 
-Change = Record = dict[str, Any]
+Change = dict[str, Any]
+Record = dict[str, Any]
 
 _POLL_S = 0.25
 _PATIENCE_S = 120  # for a server that does not answer, as while it restarts

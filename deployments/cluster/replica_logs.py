@@ -34,6 +34,9 @@ class _NodeReader:
         return log_files.read(path, start, last, has_ended)
 
 
+_NODE_READER: Any = ray.remote(_NodeReader)
+
+
 class Readers:
     """Keeps an actor on each node whose logs are being read.
 
@@ -58,7 +61,7 @@ class Readers:
     def _on(self, node_id: str) -> Any:
         there = NodeAffinitySchedulingStrategy(node_id, soft=False)
         reader = self._drop(node_id) or (
-            ray.remote(num_cpus=0, scheduling_strategy=there)(_NodeReader).remote()
+            _NODE_READER.options(num_cpus=0, scheduling_strategy=there).remote()
         )
         # Ray ends an actor once nobody holds its handle.
         expiry = asyncio.get_running_loop().call_later(_READER_IDLE_S, self._drop, node_id)

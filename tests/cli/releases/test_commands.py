@@ -1,10 +1,12 @@
 """The release commands, against a real server."""
 
 import json
+import re
 import signal
 import subprocess
 from collections import Counter
 
+import psutil
 import pytest
 import yaml
 from support import eventually, write
@@ -17,7 +19,6 @@ SECRET = "typed-value-51c2"
 SCRIPT = """
     import os, time
     def model_fn(folder):
-        print("loading {0} with", os.environ.get("TOKEN"))
         while "{0}" == "stuck":
             time.sleep(1)
         assert "{0}" != "broken", "no weights for " + os.environ["TOKEN"]
@@ -57,7 +58,7 @@ def test_a_model_from_its_first_deploy_to_its_removal(cluster, source, run):
 
     failed = run("deploy", "life", source("broken"), "--canary", "50", status=1)
     assert "no weights for ***" in failed and "Revision 1 serves on." in failed
-    assert "(canary) " in next(x for x in run("logs", "life").splitlines() if "loading broken" in x)
+    eventually(lambda: re.search(r"\(canary\) .*no weights for \*\*\*", run("logs", "life")))
 
     assert "sends 50% of" in run("deploy", "life", source("two"), "--canary", "50")
     eventually(lambda: answers().keys() == {one, two})
@@ -78,7 +79,7 @@ def test_a_model_from_its_first_deploy_to_its_removal(cluster, source, run):
     command = cluster.command("deploy", "life", source("stuck"))
     with subprocess.Popen(**command, stderr=subprocess.PIPE, text=True) as waiting:
         assert "loading revision 5" in waiting.stderr.readline()
-        waiting.send_signal(signal.SIGINT)
+        psutil.Process(waiting.pid).children()[0].send_signal(signal.SIGINT)  # below `timeout`
         assert "goes on" in waiting.stderr.read()
     assert "revision 5 was cancelled. Revision 4 serves on." in run("rollback", "life")
 
