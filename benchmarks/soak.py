@@ -1,25 +1,26 @@
-"""A million mixed requests amid kills, hangs, updates and scaling: `python -m benchmarks.soak`."""
+"""A million mixed requests amid kills, hangs, scaling, releases and rollbacks: `make soak`."""
 
 import argparse
+import itertools
 import json
 import random
 import shutil
 import sys
 import tempfile
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from . import load, measuring
-from .chaos import WORKERS, Chaos
+from .chaos import CHANGES, FAULTS, WORKERS, Chaos
 from .commands import application
 from .servers import Server, Setting
 from .workloads import DISTILBERT, ECHO, FAULTY
 
 REQUESTS_A_ROUND, CALLERS = 20_000, 48
-_FAULTS = ("wrong", "unanswered", "innocent")
+_FAILURES = ("wrong", "unanswered", "innocent")
 _IN_BATCHES = """
 
 def predict_batch_fn(orders, model):
@@ -81,45 +82,65 @@ def applications(folder: Path) -> list[dict[str, Any]]:
     ]
 
 
-def soak(server: Server, chaos: Chaos, journals: Path, rounds: int, seed: int) -> Counter[str]:
-    chance, tally, memory = random.Random(seed), Counter[str](), []
-    for first in range(0, rounds * REQUESTS_A_ROUND, REQUESTS_A_ROUND):
+def soak(
+    server: Server, chaos: Chaos, events: Future[None], journals: Path, rounds: int, seed: int
+) -> tuple[Counter[str], Counter[str]]:
+    """Count the verdicts, and the failed requests by the event that last began before their end."""
+    chance, tally, failed, memory = random.Random(seed), Counter[str](), Counter[str](), []
+    for first in itertools.count(0, REQUESTS_A_ROUND):
         cases = [case(number, chance) for number in range(first, first + REQUESTS_A_ROUND)]
         outcomes, _ = load.run(server.port, [each.call for each in cases], CALLERS)
         texts = [(journals / str(pid)).read_text() for pid in list(chaos.killed)]
         begun = {int(number) for text in texts for number in text.split()}
         for each, outcome in zip(cases, outcomes, strict=True):
             tally[verdict := judged(each, outcome, begun)] += 1
-            if verdict in _FAULTS and tally[verdict] <= 20:
-                print(verdict, each.call.path, outcome.status, outcome.body[:200])
+            if verdict not in _FAILURES:
+                continue
+            failed[event := chaos.event_before(outcome.sent_at + outcome.seconds)] += 1
+            if failed[event] <= 5:
+                print(
+                    f"{verdict} after {event}:", each.call.path, outcome.status, outcome.body[:200]
+                )
         # Of the processes that last through the run.
         names = "ingress", "default", "text"
         memory.append([round(server.memory_mb(f"ServeReplica:{name}:")) for name in names])
         print(f"{dict(tally)}; MB of {', '.join(names)}: {memory[-1]}", flush=True)
+        # The events end early only with an error, such as a server that does not recover.
+        if events.done() or (len(memory) >= rounds and chaos.has_done_each):
+            break
     print(f"Memory growth since the first round: {sum(memory[-1]) - sum(memory[0])} MB")
-    return tally
+    return tally, failed
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--rounds", type=int, default=50, help=f"of {REQUESTS_A_ROUND} requests")
+    parser.add_argument(
+        "--rounds",
+        type=int,
+        default=50,
+        help=f"of {REQUESTS_A_ROUND} requests, and more until each event has happened",
+    )
+    parser.add_argument("--events", nargs="+", choices=FAULTS + CHANGES, default=FAULTS + CHANGES)
     options = parser.parse_args()
+    # The stock model's answers take a while, and the events must not begin without traffic.
+    print(f"Computed {len(DISTILBERT.answers)} answers with the stock model.", flush=True)
     with (
         tempfile.TemporaryDirectory() as folder,
         Server("rehost", ECHO, Setting(), others=applications(Path(folder))) as server,
         ThreadPoolExecutor() as threads,
     ):
-        chaos = Chaos(server, options.seed)
+        chaos = Chaos(server, options.seed, options.events)
         events = threads.submit(chaos.run)
         try:
-            tally = soak(server, chaos, Path(folder), options.rounds, options.seed)
+            tally, failed = soak(server, chaos, events, Path(folder), options.rounds, options.seed)
         finally:
             chaos.stop.set()
         events.result()
     print(f"{tally.total()} requests, during {dict(chaos.done)}")
-    print(". ".join(f"{name.capitalize()}: {tally[name]}" for name in _FAULTS))
-    return int(any(tally[name] for name in _FAULTS))
+    print(". ".join(f"{name.capitalize()}: {tally[name]}" for name in _FAILURES))
+    print(f"Failed requests, apart from those in a killed process: {failed.total()} {dict(failed)}")
+    return int(failed.total() > 0)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ from pathlib import Path
 
 def model_fn(model_dir):
     global journal
+    if os.environ.get("FAIL_LOAD"):
+        raise RuntimeError("asked not to load")
     folder = os.environ.get("JOURNALS")
     journal = folder and open(f"{folder}/{os.getpid()}", "ab", buffering=0)  # noqa: SIM115
 
