@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 from ...configs import ConfigError, ModelArgs
 from ...configs.endpoint import Endpoint, Name, is_model, require_sound
 from ...configs.errors import suggest
-from ...configs.model import FromFile
+from ...configs.model import FromFile, Hidden
 from ...configs.settings import Settings
 from ...handlers.errors import BadRequest, Conflict, Forbidden
 from ..cluster import serve_config
@@ -166,7 +166,7 @@ def _comparable(entry: Mapping[str, Any], args: ModelArgs | None) -> dict[str, A
         return {}
     env: dict[str, Any] = dict(args.env)
     for name, value in args.env.items():
-        if isinstance(value, FromFile):  # The command line sends what the file holds.
+        if isinstance(value, FromFile | Hidden):  # The command line sends what the file holds.
             with suppress(ConfigError):
                 env[name] = value.read(name)
     of_serve = {
