@@ -44,7 +44,9 @@ def result(change: Change, record: Record | None) -> dict[str, Any] | None:
     if action == "remove":
         if record and record["removing"]:
             return None
-        return ended("An endpoint still leads to it." if serving else None)
+        return ended(
+            "The rest of the deploy failed, or an endpoint leads to it." if serving else None
+        )
     if action == "unchanged" and change["revision"] is None:
         return ended()
     numbered = {each["number"]: each for each in record["revisions"]} if record else {}
@@ -71,7 +73,10 @@ def _records(ingress: Ingress) -> dict[tuple[str, str], Record]:
     deadline, has_said = time.monotonic() + _PATIENCE_S, False
     while True:
         try:
-            return {(each["kind"], each["name"]): each for each in ingress.names()["names"]}
+            found = ingress.names()
+            if found["store"]["error"] and not found["names"]:  # It has not been read yet.
+                raise Unavailable(found["store"]["error"])
+            return {(each["kind"], each["name"]): each for each in found["names"]}
         except Unavailable as error:
             if time.monotonic() > deadline:
                 raise output.Unable(

@@ -104,7 +104,8 @@ class Announcer:
         if reply.status != 200:  # The ingress is starting, unless it refuses this process.
             return reply.status not in (401, 403)
         records = json.loads(reply.body)["names"]
-        return any(each["kind"] == "model" and each["serving"] for each in records)
+        models = [each for each in records if each["kind"] == "model"]
+        return any(each["serving"] and not each["error"] for each in models)
 
     def _command_once_reachable(self, state: State) -> str | None:
         """Ray's proxy learns of a replica a moment after Serve does."""

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Collection
 
+from ...configs import ModelArgs
 from ...configs.endpoint import Endpoint, models_of, require_sound
+from ..cluster.model_info import salvaged
 from .records import Record, Records, Revision
 
 # Each model that cannot answer yet has a reason, and whether waiting may help.
@@ -24,6 +26,30 @@ def leading_to(record: Record, endpoints: dict[str, Endpoint]) -> list[str]:
     elif record.kind == "endpoint":
         endpoints = {name: each for name, each in endpoints.items() if name != record.name}
     return [name for name, each in endpoints.items() if record.name in each.references]
+
+
+def models_args(records: Records, name: str) -> list[ModelArgs]:
+    """The settings of the models that an endpoint leads to, or the default ones."""
+    known = serving(records) | wanted(records)
+    models = models_of(name, known) if name in known and not _problem(known) else []
+    revisions = [records["model", each].wanted for each in models if ("model", each) in records]
+    return [salvaged(each.entry.get("args", {})) for each in revisions if each] or [salvaged({})]
+
+
+def pipeline_stages(records: Records) -> dict[str, float]:
+    """For how long a request that begins now may still call each stage of a pipeline.
+
+    It finishes under the routing table that it began with, so a prune has to wait that long.
+    """
+    found: dict[str, float] = {}
+    if not any(record.removal == "waiting" for record in records.values()):
+        return found
+    current = serving(records)
+    for name, endpoint in current.items():
+        if endpoint.pipeline and not _problem(current):
+            limit_s = endpoint.timeout_s or max(a.timeout_s for a in models_args(records, name))
+            found |= {each: max(found.get(each, 0), limit_s) for each in models_of(name, current)}
+    return found
 
 
 def settle(records: Records, obstacle: Callable[[str], Obstacle | None]) -> dict[str, str]:
@@ -61,7 +87,7 @@ def settle(records: Records, obstacle: Callable[[str], Obstacle | None]) -> dict
     return waiting | dict.fromkeys(too_early, "It waits for the other endpoints' changes.")
 
 
-def finish_prunes(records: Records) -> None:
+def finish_prunes(records: Records, in_use: Collection[str]) -> None:
     """Removes pruned names once the rest of their deploy has loaded. If that fails, all stay."""
     pruned = [record for record in records.values() if record.removal == "waiting"]
     if not pruned:
@@ -79,7 +105,7 @@ def finish_prunes(records: Records) -> None:
     for record in ready:
         if is_needed:
             record.keep()
-        else:
+        elif record.kind == "endpoint" or record.name not in in_use:
             record.remove()
 
 

@@ -105,6 +105,7 @@ class Operations:
         )
 
     def remove(self, author: Author, name: str, kind: Kind | None = None) -> Any:
+        permissions.require_enabled(self._settings.allow_sources)
         self._require_lasting_store()
 
         def work(records: Records) -> list[Change]:

@@ -136,7 +136,8 @@ def _endpoint(
             update={key: getattr(before, key) or value for key, value in given.items() if value}
         )
     keys = _differences(
-        before.model_dump(by_alias=True) if before else {}, endpoint.model_dump(by_alias=True)
+        before.model_dump(by_alias=True, exclude_defaults=True) if before else {},
+        endpoint.model_dump(by_alias=True, exclude_defaults=True),
     )
     if record and before and not (keys or record.changing):
         return changes.keep(record)
@@ -176,11 +177,7 @@ def _comparable(entry: Mapping[str, Any], args: ModelArgs | None) -> dict[str, A
 
 
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    return [key for key in {**new, **old} if _or_none(old.get(key)) != _or_none(new.get(key))]
-
-
-def _or_none(value: Any) -> Any:
-    return None if value == [] else value
+    return [key for key in {**new, **old} if old.get(key) != new.get(key)]
 
 
 def _require_only_variables(entry: Mapping[str, Any], earlier: Mapping[str, Any]) -> None:

@@ -74,6 +74,8 @@ class Reconciler:
         self._attempts: dict[str, _Attempt] = {}  # by application
         self._unwanted_since: dict[str, float] = {}
         self._has_stepped = False
+        self._waiting_since: dict[str, float] = {}  # by endpoint
+        self._in_use_until: dict[str, float] = {}  # by a pipeline's stage
         self.waiting_endpoints: dict[str, str] = {}
 
     @property
@@ -85,9 +87,11 @@ class Reconciler:
 
     @property
     def is_waiting(self) -> bool:
-        """Whether a release may run out of time, or a failed start is to be tried again."""
+        """Whether time alone may end a release or a prune, or bring another try of a start."""
         is_retrying = any(each.retry_at is not None for each in self._attempts.values())
-        return is_retrying or any(record.changing for record in self._ledger.records.values())
+        return is_retrying or any(
+            each.changing or each.removal == "waiting" for each in self._ledger.records.values()
+        )
 
     def error_of(self, application: str) -> str | None:
         """Why a revision that once served cannot be started again."""
@@ -102,7 +106,7 @@ class Reconciler:
         self._follow_file(seen)
         for name, record, revision in self._wanted():
             self._judge(name, record, revision, seen.applications.get(name))
-        self.settle_endpoints(seen)
+        self._settle_endpoints(seen)
         # Serve changes only after the store, so that no release runs without its record.
         self._ledger.save()
         if self.may_act(seen):
@@ -115,10 +119,22 @@ class Reconciler:
         """
         return self._ledger.is_owner or (self._ledger.may_lock and seen.is_only_control)
 
-    def settle_endpoints(self, seen: Observation) -> None:
-        records = self._ledger.records
-        self.waiting_endpoints = endpoints.settle(records, lambda name: self._obstacle(name, seen))
-        endpoints.finish_prunes(records)
+    def _settle_endpoints(self, seen: Observation) -> None:
+        records, now = self._ledger.records, self._clock()
+        for name, seconds in endpoints.pipeline_stages(records).items():
+            self._in_use_until[name] = now + seconds
+        self._in_use_until = {name: end for name, end in self._in_use_until.items() if end > now}
+        waiting = endpoints.settle(records, lambda name: self._obstacle(name, seen))
+        self._waiting_since = {name: self._waiting_since.get(name, now) for name in waiting}
+        for name, since in self._waiting_since.items():
+            # A model of the Serve config may wait for ever, which a deploy must not.
+            record = records["endpoint", name]
+            if (revision := record.loading) and not revision.file_digest:
+                limit_s = max(each.load_timeout_s for each in endpoints.models_args(records, name))
+                if now - since > limit_s + 2 * _START_S:
+                    record.fail(revision, f"It waited longer than load_timeout_s. {waiting[name]}")
+        self.waiting_endpoints = waiting
+        endpoints.finish_prunes(records, self._in_use_until)
 
     def _end_interrupted(self, seen: Observation) -> None:
         """After a restart, callers must not wait for a revision that may never load."""

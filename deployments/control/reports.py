@@ -18,6 +18,7 @@ def report(record: Record, reconciler: Reconciler, seen: Observation) -> dict[st
         "canary": record.canary and record.canary.number,
         "overridesFile": record.overrides_file,
         "removing": record.removal == "waiting" or (record.removal == "done" and is_left),
+        "error": reconciler.error_of(record.name) if record.kind == "model" else None,
         "progress": _progress(record, reconciler, seen),
         "revisions": list(map(_revision, record.revisions)),
     }

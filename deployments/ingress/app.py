@@ -73,7 +73,7 @@ class Ingress:
         try:
             self._gate.admit()
             if path != "/ping":
-                self._access.check(request, incoming.scope.get("client"))
+                caller.is_anonymous = self._access.check(request, incoming.scope.get("client"))
             response = await routing.dispatch(self._routes(), caller, request)
         except RequestError as error:
             protocol = next((p for p in self._protocols if p.formats_errors(path)), Protocol())

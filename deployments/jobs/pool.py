@@ -62,21 +62,28 @@ class WorkerPool:
 
         Raises `WorkerDied` after `MAX_DEATHS` deaths.
         """
-        cause = ""
-        for _ in range(MAX_DEATHS):
+        causes: list[str] = []
+        while len(causes) < MAX_DEATHS:
             async with self._first_in_line:
                 worker, died = await self._idle.get()
+            has_begun = False
             try:
+                if (
+                    causes
+                ):  # A lost node's idle workers are dead too, which is not the work's fault.
+                    await worker.ping.remote()
+                has_begun = True
                 result = await work(worker)
             except DEATHS as error:
-                cause = summary(error)
+                if has_begun:
+                    causes.append(summary(error))
                 log.warning("A worker or its node was lost, and is being replaced.")
                 self._end(worker)
                 died.set()
             else:
                 self._idle.put_nowait((worker, died))
                 return result
-        raise WorkerDied(cause)
+        raise WorkerDied(causes[-1])
 
     async def last_worker(self) -> Any:
         """After `run`, ends all workers but one that still answers. Starts one if none does."""

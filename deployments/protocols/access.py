@@ -3,7 +3,6 @@
 import hmac
 import ipaddress
 import os
-import re
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -21,7 +20,6 @@ _ADVICE = (
     f"{ANONYMOUS_VARIABLE}=1 to serve anyone who can reach the port."
 )
 _ADDRESS_CACHE_S = 10
-_LOGS_PATH = re.compile(r"/control/names/[^/]+/logs")  # Logs may hold other callers' data.
 
 
 @dataclass(frozen=True)
@@ -41,21 +39,22 @@ class Access:
         self._asked_at = -float("inf")
         secrets.register([self._key])
 
-    def check(self, request: Request, peer: tuple[str, int] | None) -> None:
-        """Refuses a caller who may not call, and removes the key so that no script sees it."""
+    def check(self, request: Request, peer: tuple[str, int] | None) -> bool:
+        """Refuses a caller who may not call, and removes the key so that no script sees it.
+
+        Returns whether a caller of the control routes is anonymous: without a key, and from afar.
+        """
         named = request.headers.pop(CALLER_HEADER, None)
         if self._key:
             self._require_key(request)
         elif not self._is_open:
             self._require_local(peer, named, request.headers.get("x-forwarded-for"))
-        elif _LOGS_PATH.match(request.path):
+        elif request.path.startswith("/control/"):
             try:
                 self._require_local(peer, named, request.headers.get("x-forwarded-for"))
             except Forbidden:
-                raise Forbidden(
-                    "With no key, logs are shown only to a caller who is known to be on the "
-                    f"server's own machine. Set {KEY_VARIABLE} before Ray starts."
-                ) from None
+                return True
+        return False
 
     def _require_key(self, request: Request) -> None:
         scheme, _, bearer = request.headers.pop("authorization", "").partition(" ")

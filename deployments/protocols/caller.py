@@ -24,6 +24,7 @@ Result = TypeVar("Result")
 
 class Caller:
     timeout_s = 60.0  # for each block that it sends or reads
+    is_anonymous = False  # see `Access.check`
 
     def __init__(self, incoming: web.HttpRequest, head: Request, budget: Budget) -> None:
         self._incoming, self._budget, self._hold = incoming, budget, Hold(budget)

@@ -60,7 +60,9 @@ class ControlApi(Protocol):
     async def _deploy(self, caller: Caller, request: Request) -> Response:
         """Deploy models and endpoints."""
         given = await _body(caller, request)
-        return await self._answer("deploy", author=author("deploy"), given=given)
+        return await self._answer(
+            "deploy", author=author("deploy", caller.is_anonymous), given=given
+        )
 
     async def _list(self, caller: Caller, request: Request) -> Response:
         """List every name with its revisions."""
@@ -72,37 +74,41 @@ class ControlApi(Protocol):
 
     async def _remove(self, caller: Caller, request: Request, name: str) -> Response:
         """Take a name away."""
-        return await self._change("remove", request, name, Settings())
+        return await self._change("remove", caller, request, name, Settings())
 
     async def _promote(self, caller: Caller, request: Request, name: str) -> Response:
         """Release the canary, or with `percent` change its share."""
         given = _parsed(_Promotion, await _body(caller, request))
-        return await self._change("promote", request, name, given)
+        return await self._change("promote", caller, request, name, given)
 
     async def _rollback(self, caller: Caller, request: Request, name: str) -> Response:
         """End a canary or a release, or return to the previous revision or to revision `to`."""
         given = _parsed(_Rollback, await _body(caller, request))
-        return await self._change("rollback", request, name, given)
+        return await self._change("rollback", caller, request, name, given)
 
     async def _reload(self, caller: Caller, request: Request, name: str) -> Response:
         """Release the same settings with the source's latest content."""
         given = _parsed(Settings, await _body(caller, request))
-        return await self._change("reload", request, name, given)
+        return await self._change("reload", caller, request, name, given)
 
     async def _change(
-        self, operation: str, request: Request, name: str, given: Settings
+        self, operation: str, caller: Caller, request: Request, name: str, given: Settings
     ) -> Response:
         return await self._answer(
-            operation, author=author(operation), name=name, kind=_kind(request), **dict(given)
+            operation,
+            author=author(operation, caller.is_anonymous),
+            name=name,
+            kind=_kind(request),
+            **dict(given),
         )
 
     async def _answer(self, operation: str, **arguments: Any) -> Response:
         return web.json_response(await self._control.call(operation, **arguments))
 
 
-def author(via: str) -> Author:
+def author(via: str, is_anonymous: bool = False) -> Author:
     key = access.KEY_VARIABLE if os.environ.get(access.KEY_VARIABLE) else None
-    return Author(via, key, is_anonymous=not key and not access.is_closed())
+    return Author(via, key, is_anonymous)
 
 
 async def _body(caller: Caller, request: Request) -> dict[str, Any]:

@@ -9,9 +9,9 @@ import re
 from urllib.parse import parse_qsl
 
 from ...handlers import Request, Response
-from ...handlers.errors import BadRequest
+from ...handlers.errors import BadRequest, Forbidden
 from ..cluster import replica_logs
-from . import web
+from . import access, web
 from .caller import Caller
 from .models import Models
 from .routing import Protocol, Route
@@ -32,7 +32,12 @@ class LogsApi(Protocol):
 
     async def _read(self, caller: Caller, request: Request, name: str) -> Response:
         """Give the last lines of each replica of a model or of the ingress."""
-        query = dict(parse_qsl(request.query))
+        if caller.is_anonymous:  # Logs may hold other callers' data.
+            raise Forbidden(
+                "With no key, logs are shown only to a caller who is known to be on the server's "
+                f"own machine. Set {access.KEY_VARIABLE} before Ray starts."
+            )
+        query = dict(parse_qsl(request.query, keep_blank_values=True))
         last = web.count(query, "lines") or _DEFAULT_LINES
         starts, told = _positions(query.get("after", ""))
         if not (replicas := await asyncio.to_thread(replica_logs.replicas, name)):

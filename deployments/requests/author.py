@@ -7,4 +7,4 @@ from dataclasses import dataclass
 class Author:
     via: str  # the command or API, for the history
     key: str | None = None  # the name of the API key
-    is_anonymous: bool = False  # whether the server is open to anyone who can reach it
+    is_anonymous: bool = False  # whether the caller is on another machine, and needed no key

@@ -108,6 +108,13 @@ def test_a_file_changes_only_what_differs_and_removes_nothing_unasked(world):
     assert not world.table.states["a"].overrides_file
 
 
+@pytest.mark.parametrize("args", [{"requirements": []}, {"workers": 1}, {"env": {"A": "2"}}])
+def test_any_key_that_differs_is_a_change(world, args):
+    same = world.record("a").serving.entry
+    (change,) = world.deploy(a=same | {"args": same["args"] | args})
+    assert (change["action"], change["keys"]) == ("update", list(args))
+
+
 def test_without_allow_sources_a_stranger_changes_nothing_and_the_operator_can_reload(world):
     closed = Operations(
         IngressArgs(), world.folder, world.ledger, world.reconciler, world.observe()
@@ -117,6 +124,8 @@ def test_without_allow_sources_a_stranger_changes_nothing_and_the_operator_can_r
     for operation in (closed.reload, closed.rollback, closed.remove, closed.promote):
         with pytest.raises(Forbidden, match="allow_sources"):
             operation(Author("deploy", is_anonymous=True), "a")
+    with pytest.raises(Forbidden, match="allow_sources"):
+        closed.remove(AUTHOR, "a")
     assert closed.reload(AUTHOR, "a")["changes"][0]["revision"] == 2
 
 

@@ -249,6 +249,26 @@ def test_an_endpoint_is_renamed_with_no_gap_in_its_route(world):
     assert set(world.table.endpoints) == {"new"}
 
 
+def test_a_pruned_stage_stays_for_the_requests_that_are_still_in_its_pipeline(world):
+    world.deploy({"e": {"pipeline": ["a", "b"], "timeout_s": 20}}, b=entry("good-2"))
+    world.settle()
+    changed = {"e": {"pipeline": ["a", "c"]}}
+    world.deploy(changed, a=entry("good-1"), c=entry("good-3"), prune=True)
+    for _ in range(15):
+        world.step()
+        world.tick()
+    assert (world.table.endpoints["e"].pipeline, "b" in world.table.states) == (["a", "c"], True)
+    world.settle()
+    assert set(world.apps) == {"a", "c"}
+
+
+def test_an_endpoint_does_not_wait_for_ever_for_a_model_of_the_file(world):
+    world.serve_deploy(a=entry("good-1"), b=entry("hung"))
+    world.deploy({"e": {"model": "b"}})
+    world.settle()
+    assert "The model b is loading" in world.record("e", "endpoint").revisions[0].error
+
+
 def test_a_clash_of_one_endpoint_holds_up_no_other(world):
     world.deploy({"own": {"model": "a", "route_prefix": "/p"}})
     listed = {"e": {"model": "a"}, "x": {"model": "a", "route_prefix": "/p"}}

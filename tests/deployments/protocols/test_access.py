@@ -1,11 +1,15 @@
+import asyncio
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import yaml
 from rehost.cli.check import serve_config
+from rehost.deployments.protocols import routing
 from rehost.deployments.protocols.access import CALLER_HEADER, Access, Network
+from rehost.deployments.protocols.logs import LogsApi
 from rehost.handlers import Request
 from rehost.handlers.errors import Forbidden, Unauthorized
 from support import REPOSITORY
@@ -53,14 +57,16 @@ def test_any_other_caller_is_told_what_to_set(monkeypatch, peer, named, network)
     assert check(peer, headers, **network) == {}
 
 
-@pytest.mark.parametrize("path", ["/control/names/m/logs", "/control/names/m/logs\n"])
-def test_an_open_server_keeps_its_logs_from_other_machines(monkeypatch, path):
+def test_an_open_server_keeps_its_logs_from_other_machines(monkeypatch):
     monkeypatch.setenv("REHOST_ALLOW_ANONYMOUS", "1")
-    access = Access(Network(lambda: {NODE}))
-    access.check(Request(path=path), (LOCAL, 5000))
-    access.check(Request(path="/control/names/logs"), (STRANGER, 5000))
+    access, request = (
+        Access(Network(lambda: {NODE})),
+        Request(method="GET", path="/control/names/m/logs"),
+    )
+    assert not access.check(request, (LOCAL, 5000))
+    caller = SimpleNamespace(is_anonymous=access.check(request, (STRANGER, 5000)))
     with pytest.raises(Forbidden, match="REHOST_API_KEY"):
-        access.check(Request(path=path), (STRANGER, 5000))
+        asyncio.run(routing.dispatch(LogsApi(None).routes, caller, request))
 
 
 def test_a_key_is_needed_from_anywhere_even_where_anonymous_callers_are_allowed(monkeypatch):
