@@ -262,7 +262,7 @@ class Backlog:
     async def _invoke(self, queued: AsyncRequest, pending: PendingRequest) -> Response:
         try:
             async with asyncio.timeout(queued.timeout_s):
-                response = await self._table.invoke(self._name, pending)
+                response = await self._table.invoke(self._name, pending, is_stored=True)
                 return await read_whole(response, self._budget.limit / 2**20)
         except TimeoutError:
             raise TimedOut(
@@ -309,7 +309,7 @@ class Backlog:
 
     async def _adopt_orphans(self) -> None:
         """The ingress's oldest replica takes over the requests of replicas that have gone."""
-        if not (self.is_current or await self._has_models()):
+        if not (self.is_current or await self._can_answer()):
             return  # The requests now belong to another server, or wait for the name to return.
         listed = await blocking(lambda: list(self._records.ids()))
         if listed:
@@ -327,7 +327,10 @@ class Backlog:
             if owner is not None and owner not in live_replicas - {peers.own_id()}:
                 self._enqueue(request_id, True)
 
-    async def _has_models(self) -> bool:
+    async def _can_answer(self) -> bool:
+        # A model of the endpoint's name may have been only a part of it, such as one stage.
+        if self._name not in self._table.endpoints:
+            return False
         try:
             for model in self._table.models_of(self._name):
                 await self._models.named(model)

@@ -69,7 +69,8 @@ class Table:
         names = self.models_of(name) if name else self._models.states
         return max((self.model_info(each).max_body_mb for each in names), default=1)
 
-    async def invoke(self, name: str, pending: PendingRequest) -> Response:
+    async def invoke(self, name: str, pending: PendingRequest, is_stored: bool = False) -> Response:
+        """A request that an endpoint has stored never goes to a model that took over its name."""
         if name not in self.endpoints:
             return await self._models.invoke(await self._models.named(name), pending)
         if name in self.problems:
@@ -86,10 +87,10 @@ class Table:
             if (
                 pending.answers
                 or latest is self
-                or not (name in latest.endpoints or is_now_a_model)
+                or not (name in latest.endpoints or (is_now_a_model and not is_stored))
             ):
                 raise
-        return await latest.invoke(name, pending)
+        return await latest.invoke(name, pending, is_stored)
 
     async def call_shadow(self, owner: str, reference: str, pending: PendingRequest) -> Response:
         accepted = self._accepted_headers(owner, reference) - {targets.VARIANT}

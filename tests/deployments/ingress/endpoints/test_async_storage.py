@@ -10,8 +10,8 @@ from contextlib import suppress
 
 import pytest
 from rehost.configs import ConfigError, IngressArgs
-from rehost.deployments.ingress.endpoints import backlogs
-from rehost.handlers.errors import BadRequest, Forbidden, ModelNotFound, Unavailable
+from rehost.deployments.ingress.endpoints import backlog, backlogs
+from rehost.handlers.errors import BadRequest, Forbidden, Unavailable
 from rehost.sources import places
 from support import eventually
 
@@ -216,11 +216,12 @@ def test_a_changed_config_strands_nothing(ingress, root, ended, monkeypatch, tmp
 
 
 def test_requests_of_a_name_that_has_gone_wait_for_it(ingress, root, ended, outcomes, monkeypatch):
-    asked = []
+    """A model of that name exists, since `Echo` answers to every name."""
+    sweeps, adopt = [], backlog.Backlog._adopt_orphans
 
-    async def named(name):
-        asked.append(name)
-        raise ModelNotFound("There is no such model.")
+    async def sweep(self):
+        await adopt(self)
+        sweeps.append(self.size)
 
     ingress.model.is_open = False
     ingress.start(endpoint(f"{root}/a"))
@@ -228,10 +229,10 @@ def test_requests_of_a_name_that_has_gone_wait_for_it(ingress, root, ended, outc
     ingress.kill()
     ingress.model.is_open = True
     with monkeypatch.context() as gone:
-        gone.setattr(ingress.model, "named", named)
+        gone.setattr(backlog.Backlog, "_adopt_orphans", sweep)
         ingress.start({})
-        eventually(lambda: len(asked) > 3, 20)
-        assert outcomes(receipt) == (None, None)
+        eventually(lambda: len(sweeps) > 3, 20)
+        assert (outcomes(receipt), any(sweeps)) == ((None, None), False)
         ingress.kill()
     ingress.start(endpoint(f"{root}/a"))
     assert ended(receipt) == (b"1", None)

@@ -229,6 +229,22 @@ def test_accepted_requests_are_answered_once_through_a_change(ingress, tmp_path,
     assert list(map(result, receipts)) == ingress.model.seen == [b"a:0", b"a:1", b"a:2"]
 
 
+def test_a_stored_request_does_not_go_to_a_model_that_took_its_endpoints_name(ingress, tmp_path):
+    ingress.start({"e": {"model": "a", "async": {"output": str(tmp_path)}}})
+    ingress.model.held = {"a"}
+    receipt = ingress.accept(b"1")
+    eventually(lambda: ingress.model.waiting, 20)
+    ingress.update({})
+    ingress.model.add("e")
+    asked, named = [], ingress.model.named
+    ingress.model.named = lambda name: asked.append(name) or named(name)
+    del ingress.model.states["a"]
+    eventually(lambda: len(asked) > 1 or ingress.model.seen, 20)
+    ingress.model.held = set()
+    ingress.model.add("a")
+    assert result(receipt) == b"a:1"
+
+
 def test_a_backlog_follows_its_endpoint_to_a_new_model_and_a_new_limit(ingress, tmp_path):
     ingress.start({"e": {"model": "gone", "async": {"output": str(tmp_path), "max_backlog": 1}}})
     first = ingress.accept(b"1")
