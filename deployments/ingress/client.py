@@ -7,13 +7,13 @@ import time
 from collections.abc import Awaitable, Callable
 
 from ...handlers import RequestError
-from ...handlers.errors import Busy, ModelNotFound, NotReady, Unavailable, summary
+from ...handlers.errors import Busy, NotReady, Unavailable, summary
 from ..channel.link import Link
 from ..channel.messages import Address, Backlog
 from ..cluster.state import State
 from ..requests import targets
 from ..requests.background import spawn
-from ..requests.pending import PendingRequest, queue_full, timed_out
+from ..requests.pending import PendingRequest, Withdrawn, queue_full, timed_out
 
 log = logging.getLogger("rehost")
 
@@ -31,8 +31,13 @@ class ModelClient:
         refresh: Callable[[], None],
         wake: Callable[[], Awaitable[object]],
         count: Callable[[int], None],
+        can_go_elsewhere: Callable[[PendingRequest], bool] = lambda _: False,
     ) -> None:
-        """`wake` starts a replica of an idle model, and `count` notes a status given here."""
+        """`wake` starts a replica of an idle model, and `count` notes a status given here.
+
+        A request that finds no replica waits for one, unless it `can_go_elsewhere`.
+        """
+        self._can_go_elsewhere = can_go_elsewhere
         self.state, self._refresh, self._wake, self._count = state, refresh, wake, count
         self._waiting: dict[PendingRequest, None] = {}  # for a replica, in order of arrival
         self._links: dict[Address, Link] = {}
@@ -52,12 +57,14 @@ class ModelClient:
         answering = [link for link in self._links.values() if link.is_open and not link.is_silent]
         return answering or self.open_links
 
-    def refuse_if_unable(self) -> None:
+    def refuse_if_unable(self, pending: PendingRequest | None = None) -> None:
         if self._is_closed:
             raise self._unloaded()
         if links := self.links:
             if all(link.is_full for link in links):
                 raise Busy(links[0].refusal)
+        elif pending and self._can_go_elsewhere(pending):
+            raise self._without_replica()
         elif self._has_failed:
             raise self._load_failure()
         elif len(self._waiting) >= self.state.info.max_queue:
@@ -93,7 +100,7 @@ class ModelClient:
         self._is_closed = True
         self.set_replicas(set())
         for pending in list(self._waiting):
-            self._fail(pending, self._unloaded())
+            pending.fail(self._unloaded())
 
     def on_refused(self, pending: PendingRequest, error: Busy) -> None:
         links = self.links
@@ -123,7 +130,7 @@ class ModelClient:
 
     def _send(self, pending: PendingRequest) -> None:
         if self._is_closed:
-            self._fail(pending, self._unloaded())
+            pending.fail(self._unloaded())
         elif links := self.links:
             if self.state.info.multi_model and len(links) > 1:
                 target = pending.request.headers.get(targets.MODEL, "")
@@ -131,6 +138,8 @@ class ModelClient:
             else:
                 link = min(links, key=lambda link: (link.is_full, link.load, link.used_at))
             link.submit(pending)
+        elif self._can_go_elsewhere(pending):
+            pending.fail(self._without_replica())
         else:
             self._waiting[pending] = None
             self._refresh()
@@ -203,8 +212,11 @@ class ModelClient:
         self._count(error.status)
         pending.fail(error)
 
-    def _unloaded(self) -> ModelNotFound:
-        return ModelNotFound(f"The model {self.state.name!r} was unloaded.")
+    def _unloaded(self) -> Withdrawn:
+        return Withdrawn(f"The model {self.state.name!r} was unloaded.")
+
+    def _without_replica(self) -> Withdrawn:
+        return Withdrawn(f"The model {self.state.name!r} has no replica.")
 
     def _load_failure(self) -> RequestError:
         return Unavailable(f"The model {self.state.name!r} failed to load: {self.state.error}")

@@ -14,9 +14,9 @@ from ...handlers.errors import BadRequest, ModelNotFound
 from ..channel.messages import Address, Counted
 from ..cluster import ray_private
 from ..cluster.model_info import MODEL_DEPLOYMENT
-from ..cluster.state import State, canary_of, is_canary
+from ..cluster.state import State, canary_of, is_canary, model_of
 from ..control.table import Table
-from ..requests.pending import PendingRequest
+from ..requests.pending import PendingRequest, Withdrawn
 from ..telemetry import series
 from ..telemetry.metrics import RequestCounts
 from . import describing
@@ -73,23 +73,22 @@ class ModelRegistry:
         )
 
     async def invoke(self, state: State, pending: PendingRequest) -> Response:
-        client = self._chosen(state.name)
-        try:
-            client.refuse_if_unable()  # Before the body takes up memory.
-            await pending.read_body(client.state.info.max_body_mb, client.state.info.timeout_s)
-            if not self._is_current(client):  # A canary may be taken back during an upload.
-                client = self._chosen(state.name)
-            client.refuse_if_unable()
-        except RequestError as error:
-            self._counts.add(client.state.name, error.status)
-            raise
-        try:
-            return await pending.response(client.submit)
-        except ModelNotFound:
-            if self._is_current(client) or not is_canary(client.state.name):
-                raise
-        # The canary was taken back before it began the request.
-        return await pending.response(self._chosen(state.name).submit)
+        while True:
+            client = self._chosen(state.name)
+            try:
+                try:
+                    client.refuse_if_unable(pending)  # Before the body takes up memory.
+                    info = client.state.info
+                    await pending.read_body(info.max_body_mb, info.timeout_s)
+                    client.refuse_if_unable(pending)
+                except RequestError as error:
+                    if not isinstance(error, Withdrawn):
+                        self._counts.add(client.state.name, error.status)
+                    raise
+                return await pending.response(client.submit)
+            except Withdrawn:  # The model's other revision is tried before another variant.
+                if not self.can_serve(state.name) and pending.has_alternative():
+                    raise
 
     def can_serve(self, name: str) -> bool:
         """Whether the model has a replica, or is idle until a request wakes it."""
@@ -150,8 +149,11 @@ class ModelRegistry:
         client = self._clients.get(application)
         return bool(client and (client.links or client.state.status == "idle"))
 
-    def _is_current(self, client: ModelClient) -> bool:
-        return self._clients.get(client.state.name) is client
+    def _can_go_elsewhere(self, application: str, pending: PendingRequest) -> bool:
+        """To the model's other revision, or to another variant. An idle model is woken instead."""
+        return not self._can_serve(application) and (
+            self.can_serve(model_of(application)) or pending.has_alternative()
+        )
 
     def _count_in_a_replica(self, model: str, status: int, count: int) -> bool:
         """There every replica of the ingress can find it."""
@@ -183,7 +185,11 @@ class ModelRegistry:
     def _add(self, state: State) -> None:
         name = state.name
         client = ModelClient(
-            state, self.refresh_soon, partial(_wake, name), partial(self._counts.add, name)
+            state,
+            self.refresh_soon,
+            partial(_wake, name),
+            partial(self._counts.add, name),
+            partial(self._can_go_elsewhere, name),
         )
 
         def on_change(replicas: list[dict[str, Any]]) -> None:

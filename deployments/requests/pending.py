@@ -32,6 +32,10 @@ Part = Begun | Delayed | Responded | Chunk | StreamEnded | RequestError
 Submit = Callable[["PendingRequest"], None]
 
 
+class Withdrawn(ModelNotFound):
+    """The request had not begun when its model was removed, or lost its last replica."""
+
+
 class Uploader(Protocol):
     """An HTTP caller, whose body is read only once a model is known to have room for it."""
 
@@ -54,6 +58,9 @@ class PendingRequest:
     Its reply arrives through `put`, and is read with `response`. A replica passes `forward` to
     send the reply on to the ingress instead. The body and the unread reply count against `hold`.
     """
+
+    # Set while a weighted endpoint routes it. Tells whether another variant could take it now.
+    has_alternative: Callable[[], bool] = staticmethod(lambda: False)
 
     def __init__(
         self,
@@ -97,10 +104,10 @@ class PendingRequest:
         """Submit and wait. Raises `RequestError` if the server answers in the model's place.
 
         Once the reply is complete, this may be called again: for a pipeline's next stage, or for
-        another model if the first was removed.
+        another model if the first was removed or lost.
         """
         self.status, self.begun, self.closed = None, False, False
-        self.refusals = self.losses = self._unacknowledged = 0
+        self.refusals = self._unacknowledged = 0
         try:
             submit(self)
             head = await self._next_part()
@@ -110,7 +117,7 @@ class PendingRequest:
         if isinstance(head, RequestError):
             raise head
         assert isinstance(head, Responded)
-        self.answers += 1
+        self.answers, self.losses = self.answers + 1, 0
         headers = [(name, value) for name, value in head.headers]
         response = Response(head.body, head.content_type, head.status, headers)
         if head.streams:

@@ -27,7 +27,7 @@ _UNKNOWN_MODEL = ModelInfo.of(ModelArgs(source="?"))
 
 
 class ModelGone(Unavailable):
-    """An endpoint's model does not exist, or was removed while the request waited for it."""
+    """An endpoint's model does not exist, or was removed or lost before the request began."""
 
 
 class Table:
@@ -177,19 +177,30 @@ class Table:
         """Draws among the variants that can serve, or among all if none can. Adds to `tried`."""
         earlier_answers, variants = pending.answers, self.endpoints[name].variants
         untried = [key for key, each in variants.items() if each.weight]
-        while True:
-            able = [
+        outer_has_alternative = pending.has_alternative
+
+        def able() -> list[str]:
+            return [
                 key for key in untried if self._can_serve(name, variants[key].model, target_headers)
             ]
-            candidates = able or untried
-            chosen = random.choices(candidates, [variants[key].weight for key in candidates])[0]
-            tried.append(chosen)
-            try:
-                return await self._call(name, variants[chosen].model, pending, target_headers)
-            except ModelGone:
+
+        def has_alternative() -> bool:
+            return pending.answers == earlier_answers and (bool(able()) or outer_has_alternative())
+
+        pending.has_alternative = has_alternative
+        try:
+            while True:
+                candidates = able() or untried
+                weights = [variants[key].weight for key in candidates]
+                tried.append(chosen := random.choices(candidates, weights)[0])
                 untried.remove(chosen)
-                if pending.answers > earlier_answers or not untried:
-                    raise
+                try:
+                    return await self._call(name, variants[chosen].model, pending, target_headers)
+                except ModelGone:
+                    if pending.answers > earlier_answers or not untried:
+                        raise
+        finally:
+            pending.has_alternative = outer_has_alternative
 
     def _can_serve(self, owner: str, reference: str, target_headers: Headers) -> bool:
         if is_model(reference, owner, self.endpoints):

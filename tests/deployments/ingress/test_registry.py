@@ -1,0 +1,180 @@
+"""Where a request goes when its model is lost, removed or new, and how it is counted."""
+
+import asyncio
+from functools import wraps
+from types import SimpleNamespace
+
+import pytest
+from rehost.configs import ModelArgs
+from rehost.configs.endpoint import Endpoint
+from rehost.deployments.cluster import ray_private
+from rehost.deployments.cluster.model_info import ModelInfo
+from rehost.deployments.cluster.state import State
+from rehost.deployments.control import table as control
+from rehost.deployments.ingress import registry
+from rehost.deployments.ingress.endpoints.table import Table
+from rehost.deployments.requests.budget import Budget
+from rehost.deployments.requests.pending import PendingRequest
+from rehost.handlers import Request
+from rehost.handlers.worker.protocol import Begun, Responded
+
+INFO = ModelInfo.of(ModelArgs(source="?", replicas={"min": 0, "max": 1}))
+
+
+class Replica:
+    """In a link's place. It answers with its name and the body, unless it is holding."""
+
+    is_open, is_silent, is_full, load, used_at = True, False, False, 0, 0
+
+    def __init__(self, name):
+        self.name, self.is_holding, self.held = name, False, []
+
+    def submit(self, pending):
+        if self.is_holding:
+            self.held.append(pending)
+            return
+        body = f"{self.name}:".encode() + pending.request.body
+        pending.put(Begun(0))
+        pending.put(Responded(0, 200, "text/csv", [], body, False, {}))
+
+
+class Ingress:
+    """The real registry, clients and routing table."""
+
+    def __init__(self, monkeypatch):
+        self.counted, self.woken, self.on_fresh = [], [], lambda: None
+        self.counts = SimpleNamespace(add=self._count, request=self._count)
+        self.may_end = asyncio.Event()
+        monkeypatch.setattr(ray_private, "watch_replicas", lambda *_: lambda: None)
+        monkeypatch.setattr(registry, "RequestCounts", lambda _: self.counts)
+        monkeypatch.setattr(registry, "_wake", self._wake)
+        self.models = registry.ModelRegistry(self)
+        self.clients = self.models._clients
+
+    def listen(self, _):
+        pass
+
+    def refresh_soon(self):
+        pass
+
+    async def fresh(self, _):
+        self.on_fresh()
+
+    async def read_body(self, _):
+        await self.may_end.wait()
+        return b"1"
+
+    def update(self, models, percents=None, status="ready", **endpoints):
+        new = [name for name in models if name not in self.clients]
+        states = {name: State(name, status, INFO) for name in models}
+        self.models._take(control.Table(states, percents or {}))
+        for name in new:
+            self.clients[name]._links["only"] = Replica(name)
+        self.endpoints = {name: Endpoint.parse(each) for name, each in endpoints.items()}
+        self.table = Table(self.endpoints, self.models, self.counts, Budget(1), lambda: self.table)
+
+    async def send(self, name, held_by=None):
+        """Returns once that model holds the request, or else once its upload has begun."""
+        if held_by:
+            self.clients[held_by].links[0].is_holding = True
+            self.may_end.set()
+        pending = PendingRequest(Request(), caller=self)
+        sent = asyncio.create_task(self.table.invoke(name, pending))
+        await settle()
+        return sent
+
+    async def lose(self, name):
+        self.clients[name].on_lost(self.clients[name]._links.pop("only").held)
+        await settle()
+
+    async def answer(self, sent):
+        self.may_end.set()
+        await settle()
+        return sent.result().body
+
+    def _count(self, *labels):
+        self.counted.append(labels)
+
+    async def _wake(self, name):
+        self.woken.append(name)
+
+
+async def settle():
+    for _ in range(10):
+        await asyncio.sleep(0)
+
+
+def in_a_loop(test):
+    return wraps(test)(lambda **given: asyncio.run(test(**given)))
+
+
+def first(*names):
+    """The draw falls on the earliest variant that can serve."""
+    weights = {name: 1e-30**place for place, name in enumerate(names)}
+    return {"variants": {name: {"model": name, "weight": each} for name, each in weights.items()}}
+
+
+@pytest.fixture
+def ingress(monkeypatch):
+    return Ingress(monkeypatch)
+
+
+@pytest.mark.parametrize("is_uploading", [False, True])
+@pytest.mark.parametrize(
+    ("percent", "lost", "other"), [(100, "m@canary", "m"), (1e-30, "m", "m@canary")]
+)
+@in_a_loop
+async def test_the_other_revision_answers_for_a_lost_one(
+    ingress, is_uploading, percent, lost, other
+):
+    ingress.update(["m", "m@canary"], {"m": percent})
+    sent = await ingress.send("m", None if is_uploading else lost)
+    await ingress.lose(lost)
+    assert (await ingress.answer(sent), ingress.counted) == (f"{other}:1".encode(), [])
+
+
+@pytest.mark.parametrize("is_uploading", [False, True])
+@pytest.mark.parametrize("inner", [{"model": "a"}, first("a"), {"pipeline": ["a", "b"]}], ids=str)
+@in_a_loop
+async def test_another_variant_answers_for_a_lost_one(ingress, is_uploading, inner):
+    ingress.update("ab", e=first("inner", "b"), inner=inner)
+    sent = await ingress.send("e", None if is_uploading else "a")
+    await ingress.lose("a")
+    assert await ingress.answer(sent) == b"b:1"
+
+
+@pytest.mark.parametrize("case", ["no other", "idle", "later stage"])
+@in_a_loop
+async def test_a_request_waits_for_its_model_and_wakes_it(ingress, case):
+    inner = {"pipeline": ["b", "a"]} if case == "later stage" else {"model": "a"}
+    status = "idle" if case == "idle" else "ready"
+    ingress.update("ab", status=status, e=first("inner", "b"), inner=inner)
+    sent = await ingress.send("e", "a")
+    if case == "no other":
+        await ingress.lose("b")
+    await ingress.lose("a")
+    assert (sent.done(), ingress.woken[0]) == (False, "a")
+    ingress.clients["a"]._links["only"] = Replica("a")
+    ingress.clients["a"]._send_waiting()
+    assert await ingress.answer(sent) == (b"a:b:1" if case == "later stage" else b"a:1")
+
+
+@in_a_loop
+async def test_a_request_that_ends_each_replica_is_given_up(ingress):
+    ingress.update("abcd", e=first(*"abcd"))
+    for name in "bc":
+        ingress.clients[name].links[0].is_holding = True
+    sent = await ingress.send("e", "a")
+    for name in "abc":
+        await ingress.lose(name)
+    assert sent.exception().status == 502
+
+
+@in_a_loop
+async def test_a_canary_that_is_taken_back_counts_no_error(ingress):
+    ingress.update(["m", "m@canary"], {"m": 100})
+    sent = await ingress.send("m", "m@canary")
+    canary = ingress.clients["m@canary"]
+    ingress.update("m")
+    canary.on_lost(canary._links.pop("only").held)
+    assert (await ingress.answer(sent), ingress.counted) == (b"m:1", [])
