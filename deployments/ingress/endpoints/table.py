@@ -29,6 +29,9 @@ _UNKNOWN_MODEL = ModelInfo.of(ModelArgs(source="?"))
 class ModelGone(Unavailable):
     """An endpoint's model does not exist, or was removed or lost before the request began."""
 
+    # The endpoints and variants that it passed. They count it only if it is not sent again.
+    route: tuple[tuple[str, str], ...] = ()
+
 
 class Table:
     """A table never changes, so a request finishes under the one that it began with.
@@ -79,7 +82,7 @@ class Table:
         target_headers = {key: headers[key] for key in targets.NAMES if key in headers}
         try:
             return await self._call_endpoint(name, pending, target_headers)
-        except ModelGone:
+        except ModelGone as gone:
             # A release may replace an endpoint's model during an upload. A model that was only a
             # part of the endpoint, such as one stage, must not answer for all of it.
             latest = self._latest()
@@ -89,6 +92,7 @@ class Table:
                 or latest is self
                 or not (name in latest.endpoints or (is_now_a_model and not is_stored))
             ):
+                self._count_as_final(gone)
                 raise
         return await latest.invoke(name, pending, is_stored)
 
@@ -96,7 +100,15 @@ class Table:
         accepted = self._accepted_headers(owner, reference) - {targets.VARIANT}
         headers = pending.request.headers
         target_headers = {key: headers[key] for key in accepted if key in headers}
-        return await self._call(owner, reference, pending, target_headers)
+        try:
+            return await self._call(owner, reference, pending, target_headers)
+        except ModelGone as gone:
+            self._count_as_final(gone)
+            raise
+
+    def _count_as_final(self, gone: ModelGone) -> None:
+        for name, variant in gone.route:
+            self._counts.request(name, variant, gone.status)
 
     async def _call(
         self, owner: str, reference: str, pending: PendingRequest, target_headers: Headers
@@ -136,8 +148,11 @@ class Table:
         except BaseException as error:
             if copy:
                 copy.drop()
-            if isinstance(error, RequestError):
-                self._counts.request(name, tried[-1] if tried else DEFAULT_VARIANT, error.status)
+            variant = tried[-1] if tried else DEFAULT_VARIANT
+            if isinstance(error, ModelGone):
+                error.route += ((name, variant),)
+            elif isinstance(error, RequestError):
+                self._counts.request(name, variant, error.status)
             raise
         inner = dict(response.headers).get(targets.INVOKED_VARIANT, DEFAULT_VARIANT)
         default = inner if reference in self.endpoints else DEFAULT_VARIANT

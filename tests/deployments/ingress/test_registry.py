@@ -140,7 +140,7 @@ async def test_another_variant_answers_for_a_lost_one(ingress, is_uploading, inn
     ingress.update("ab", e=first("inner", "b"), inner=inner)
     sent = await ingress.send("e", None if is_uploading else "a")
     await ingress.lose("a")
-    assert await ingress.answer(sent) == b"b:1"
+    assert (await ingress.answer(sent), ingress.counted) == (b"b:1", [("e", "b", 200)])
 
 
 @pytest.mark.parametrize("case", ["no other", "idle", "later stage"])
@@ -178,3 +178,14 @@ async def test_a_canary_that_is_taken_back_counts_no_error(ingress):
     ingress.update("m")
     canary.on_lost(canary._links.pop("only").held)
     assert (await ingress.answer(sent), ingress.counted) == (b"m:1", [])
+
+
+@pytest.mark.parametrize(("model", "status"), [("b", 200), ("a", 503)])
+@in_a_loop
+async def test_only_the_final_status_is_counted(ingress, model, status):
+    ingress.update("a", e={"model": "inner"}, inner={"model": "a"})
+    sent = await ingress.send("e")
+    ingress.update("b", e={"model": "inner"}, inner={"model": model})
+    ingress.may_end.set()
+    await asyncio.gather(sent, return_exceptions=True)
+    assert ingress.counted == [("inner", "AllTraffic", status), ("e", "AllTraffic", status)]
