@@ -75,7 +75,12 @@ class OpenAiApi(Protocol):
         # Clients often know a model by its name on the Hub.
         sources = {key: Address(each.info.source) for key, each in self._models.states.items()}
         hosts = [key for key, each in sources.items() if each.is_hub and each.repository == name]
-        return hosts[0] if len(hosts) == 1 else (await self._models.named(name)).name
+        try:
+            return hosts[0] if len(hosts) == 1 else (await self._models.named(name)).name
+        except ModelNotFound:
+            if name not in self._router.endpoints:  # The search has fetched a fresh table.
+                raise
+            return name
 
 
 def _model(name: str) -> dict[str, Any]:

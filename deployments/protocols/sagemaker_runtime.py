@@ -87,12 +87,23 @@ class RuntimeApi(Protocol):
         return response
 
     async def _resolve(self, name: str, request: Request, table: Table) -> str:
-        """Unless the name has targets of its own, TargetModel may name any model of the server."""
         if name in table.endpoints:
             return name
+        # The search for a model fetches a fresh table, which may have an endpoint of this name.
+        try:
+            model = await self._find_model(name, request)
+        except BadRequest:
+            if name not in self._router.endpoints:
+                raise
+            return name
+        return name if name in self._router.endpoints else model
+
+    async def _find_model(self, name: str, request: Request) -> str:
+        """Unless the name has targets of its own, TargetModel may name any model of the server."""
         defaults = {targets.VARIANT: DEFAULT_VARIANT, targets.COMPONENT: "", targets.CONTAINER: ""}
         for header, allowed in defaults.items():
             if (value := request.headers.get(header, allowed)) != allowed:
+                await self._models.fresh()
                 raise targets.unknown(header, value, f"{name[:200]}, which is one model")
         target = request.headers.get(targets.MODEL)
         try:

@@ -60,7 +60,7 @@ class EndpointRouter:
         self, name: str, queued: AsyncRequest, endpoints: Mapping[str, Endpoint]
     ) -> Receipt:
         """Stores an asynchronous request. `endpoints` are those from before its upload."""
-        settings = await self._async_settings(name, endpoints)
+        settings = await self._async_settings(name, {**self.endpoints, **endpoints})
         return await self._backlogs.find(name, settings).accept(queued)
 
     async def progress(self, name: str, request_id: str) -> AsyncStatus:

@@ -75,7 +75,15 @@ class Table:
     async def invoke(self, name: str, pending: PendingRequest, is_stored: bool = False) -> Response:
         """A request that an endpoint has stored never goes to a model that took over its name."""
         if name not in self.endpoints:
-            return await self._models.invoke(await self._models.named(name), pending)
+            # An endpoint may get this name while a fresh table is fetched, or during the upload.
+            try:
+                state = await self._models.named(name)
+                if name not in self._latest().endpoints:
+                    return await self._models.invoke(state, pending)
+            except ModelNotFound:
+                if pending.begun or name not in self._latest().endpoints:
+                    raise
+            return await self._latest().invoke(name, pending)
         if name in self.problems:
             raise Unavailable(self.problems[name])
         headers = pending.request.headers

@@ -12,11 +12,17 @@ from rehost.deployments.cluster.model_info import ModelInfo
 from rehost.deployments.cluster.state import State
 from rehost.deployments.control import table as control
 from rehost.deployments.ingress import registry
+from rehost.deployments.ingress.endpoints.router import EndpointRouter
 from rehost.deployments.ingress.endpoints.table import Table
+from rehost.deployments.protocols.native import NativeApi
+from rehost.deployments.protocols.openai import OpenAiApi
+from rehost.deployments.protocols.sagemaker_runtime import RuntimeApi
+from rehost.deployments.requests import targets
 from rehost.deployments.requests.budget import Budget
 from rehost.deployments.requests.pending import PendingRequest
 from rehost.handlers import Request
 from rehost.handlers.worker.protocol import Begun, Responded
+from support.ingress_alone import Upload
 
 INFO = ModelInfo.of(ModelArgs(source="?", replicas={"min": 0, "max": 1}))
 
@@ -39,7 +45,9 @@ class Replica:
 
 
 class Ingress:
-    """The real registry, clients and routing table."""
+    """The real registry, clients and routing table. It stands in for control and the caller."""
+
+    invoke, has_own_targets = EndpointRouter.invoke, EndpointRouter.has_own_targets
 
     def __init__(self, monkeypatch):
         self.counted, self.woken, self.on_fresh = [], [], lambda: None
@@ -48,7 +56,8 @@ class Ingress:
         monkeypatch.setattr(ray_private, "watch_replicas", lambda *_: lambda: None)
         monkeypatch.setattr(registry, "RequestCounts", lambda _: self.counts)
         monkeypatch.setattr(registry, "_wake", self._wake)
-        self.models = registry.ModelRegistry(self)
+        self.models = self._models = registry.ModelRegistry(self)
+        self._unknown_names = set()
         self.clients = self.models._clients
 
     def listen(self, _):
@@ -189,3 +198,30 @@ async def test_only_the_final_status_is_counted(ingress, model, status):
     ingress.may_end.set()
     await asyncio.gather(sent, return_exceptions=True)
     assert ingress.counted == [("inner", "AllTraffic", status), ("e", "AllTraffic", status)]
+
+
+@pytest.mark.parametrize("models", ["ab", "abe"])
+@pytest.mark.parametrize(
+    ("api", "path", "headers"),
+    [
+        (NativeApi, "/models/e/invoke", {}),
+        (RuntimeApi, "/endpoints/e/invocations", {}),
+        (RuntimeApi, "/endpoints/e/invocations", {targets.VARIANT: "b"}),
+        (OpenAiApi, "/v1/embeddings", {"content-type": "application/json"}),
+    ],
+)
+@in_a_loop
+async def test_an_endpoint_that_only_a_fresh_table_has(ingress, models, api, path, headers):
+    ingress.update("ab")
+    ingress.on_fresh = lambda: ingress.update(models, e=first("b"))
+    routes, request = api(ingress, ingress.models).routes, Request(path=path, headers=headers)
+    response = await Upload(b'{"model": "e"}').send_to(routes, request)
+    assert response.body == b'b:{"model": "e"}'
+
+
+@in_a_loop
+async def test_an_endpoint_takes_a_models_name_during_an_upload(ingress):
+    ingress.update("a")
+    sent = await ingress.send("a")
+    ingress.update("b", a={"model": "b"})
+    assert await ingress.answer(sent) == b"b:1"

@@ -272,6 +272,19 @@ def test_an_upload_outlasts_its_endpoint(ingress, tmp_path, path):
     eventually(lambda: models.seen == [b'a:{"model": "e"}'], 20)
 
 
+def test_an_endpoint_that_only_a_fresh_table_has_accepts_a_request(ingress, tmp_path):
+    async def named(name):
+        ingress.router.update({"e": Endpoint.parse(later)})
+        return await Models.named(ingress.model, name)
+
+    later = {"model": "a", "async": {"output": str(tmp_path)}}
+    ingress.start({})
+    ingress.model.named = named
+    runtime = RuntimeApi(ingress.router, ingress.model)
+    assert ingress.run(call(runtime, Upload(b"1"), "/endpoints/e/async-invocations")).status == 202
+    eventually(lambda: ingress.model.seen == [b"a:1"], 20)
+
+
 def test_an_endpoints_own_route_follows_the_table(ingress):
     ingress.start({"e": {"model": "a", "route_prefix": "/old"}})
     cortex = CortexApi(ingress.router)
