@@ -1,5 +1,6 @@
 """The ingress's Serve deployment: it checks who calls, and hands each request to its protocol."""
 
+import asyncio
 import gc
 import logging
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ from ..protocols.routing import Protocol, Route
 from ..protocols.sagemaker_runtime import RuntimeApi
 from ..protocols.torchserve.inference import TorchServeApi
 from ..protocols.torchserve.management import TorchServeManagement
+from ..requests.background import spawn
 from ..requests.budget import Budget
 from ..telemetry import logs
 from .control import ControlClient
@@ -34,6 +36,8 @@ log = logging.getLogger("rehost")
 
 
 class Ingress:
+    _closing: asyncio.Task[None] | None = None
+
     async def __init__(
         self, settings: IngressArgs | LoadError, handle: Any, built_at: float
     ) -> None:  # pyright: ignore[reportGeneralTypeIssues]
@@ -83,12 +87,18 @@ class Ingress:
     async def refuse_new_requests(self) -> int:
         """`rehost serve` calls this until no request is in flight, and then shuts Serve down."""
         if not (in_flight := self._gate.close()):
-            await self.__del__()  # Asynchronous requests must be put back before their models go.
+            await self._close()  # Asynchronous requests must be put back before their models go.
         return in_flight
 
     async def __del__(self) -> None:
+        await self._close()
+
+    async def _close(self) -> None:
+        """Every call waits for the same close, which goes on if a caller gives up."""
         if router := vars(self).pop("_router", None):
-            await router.close()
+            self._closing = spawn(router.close())
+        if self._closing:
+            await asyncio.shield(self._closing)
 
     def _routes(self) -> Iterator[Route]:
         """Read anew for each request, since endpoints' own routes follow the routing table."""
