@@ -11,7 +11,7 @@ from rehost.deployments.cluster.model_info import ModelInfo
 from rehost.deployments.cluster.state import State
 from rehost.deployments.ingress.client import ModelClient
 from rehost.deployments.requests.budget import Budget
-from rehost.deployments.requests.pending import PendingRequest
+from rehost.deployments.requests.pending import PendingRequest, Withdrawn
 from rehost.handlers.errors import ModelNotFound
 from rehost.handlers.worker import protocol
 from support import eventually, orders
@@ -247,5 +247,5 @@ def test_a_request_that_a_removed_model_had_not_begun_can_go_elsewhere(
     call(peer.close)
     assert running.result(60).status == 502
     call(model.client.close)
-    assert (type(sent.exception(60)), pending.request.body) == (ModelNotFound, b'{"n": 7}')
+    assert (type(sent.exception(60)), pending.request.body) == (Withdrawn, b'{"n": 7}')
     (tmp_path / "go").touch()
