@@ -46,7 +46,7 @@ def test_a_frozen_or_dead_node_holds_up_only_the_requests_that_it_had(tmp_path):
         deploy(tmp_path, port, [ingress(), pair])
         client.until("pair", "ready", replicas=2)
         one_on_each_node(nodes, raylet, "pair")
-        old = one_on_each_node(nodes, raylet, "ingress")
+        old = one_on_each_node(nodes, raylet, "ingress:ingress")
 
         with sustained(client, "pair", callers=4, limit_s=240) as statuses:
 
@@ -60,7 +60,7 @@ def test_a_frozen_or_dead_node_holds_up_only_the_requests_that_it_had(tmp_path):
             crowd = model("crowd", replicas=3, gpus=1, env=driver.build(tmp_path / "driver"))
             deploy(tmp_path, port, [ingress(max_buffer_mb=200), pair, slow, crowd])
             eventually(lambda: not any(map(is_alive, old)))
-            one_on_each_node(nodes, raylet, "ingress")
+            one_on_each_node(nodes, raylet, "ingress:ingress")
             one_on_each_node(nodes, raylet, "slow")
             assert "needs 1 GPU" in client.until("crowd", "ready", replicas=1)["waitingFor"]
             serve(1)

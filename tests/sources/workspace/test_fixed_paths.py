@@ -137,7 +137,7 @@ def test_a_user_without_privileges_needs_user_namespaces(tmp_path, allowed):
 def test_an_ordinary_user_writes_privately_in_a_folder_of_roots(in_tmp):
     program = f"""
 import ctypes, os, pathlib, tempfile
-from rehost.sources import mounts
+from rehost.sources.workspace import mounts
 os.setgid(65534), os.setuid(65534)
 ctypes.CDLL(None).prctl(4, 1)  # As after an exec, its files in /proc are its own again.
 own = pathlib.Path(tempfile.mkdtemp(dir="{in_tmp}/cache"))
