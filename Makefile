@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 INPUTS := pyproject.toml constraints.txt
 
-.PHONY: serve setup test test-fast test-gpu test-ray lint benchmark multi_model overload precision profiling releases scaling soak transform
+.PHONY: serve setup test test-fast test-gpu test-long test-ray lint benchmark multi_model overload precision profiling releases scaling soak transform
 
 # `serve run serve_config.yaml` serves the same, but Ctrl-C then cuts off the requests in flight.
 serve: .venv/.serve
@@ -17,7 +17,10 @@ test: .venv/.setup
 		$(MAKE) --jobs 2 --keep-going --output-sync test-fast test-ray
 
 test-ray: .venv/.setup
-	MAKEFLAGS= $(BIN)/pytest -m ray
+	MAKEFLAGS= $(BIN)/pytest -m "ray and not long"
+
+test-long: .venv/.setup
+	MAKEFLAGS= .ci/offline $(BIN)/pytest -m long
 
 # One worker's idle math threads would spin on the other's core.
 test-fast: .venv/.setup

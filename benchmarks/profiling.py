@@ -75,7 +75,8 @@ def _profile(server: Server, row: Row, functions: int) -> None:
 
 
 def _parts(server: Server, row: Row) -> dict[str, set[psutil.Process]]:
-    model, ingress = (server.titled(f"ServeReplica:{name}:") for name in (row.variant, "ingress"))
+    model = server.titled(f"ServeReplica:{row.variant}:")
+    ingress = server.titled("ServeReplica:ingress:ingress")
     replica = {process for process in model if process.parent() not in model}
     workers = _workers(server, row)
     parts = {

@@ -11,8 +11,6 @@ from ray import serve
 from ..configs import Autoscaling, IngressArgs, LoadError
 from .cluster import autoscaling, ray_private, resources, serve_config
 from .control import applications, as_typed
-from .control.app import Control
-from .ingress.app import Ingress
 from .telemetry import logs
 
 
@@ -37,6 +35,10 @@ def _ingress(
     settings: IngressArgs | LoadError, replicas: int | Autoscaling, entry: Mapping[str, Any]
 ) -> serve.Application:
     """Control calls this again, with its own entry of the config, to repair a failed update."""
+    # Late, since every model's builder and replica imports this module, and needs neither.
+    from .control.app import Control
+    from .ingress.app import Ingress
+
     common = {
         "health_check_period_s": 2,
         "max_constructor_retry_count": 2 if isinstance(settings, LoadError) else 20,

@@ -35,7 +35,7 @@ def test_a_contracts_quirks_stay_in_its_folder():
 
 
 def test_the_ingress_and_detection_import_no_heavy_library():
-    code = "import sys, rehost.deployments, rehost.handlers.planning.detection.registry as r; r.contracts(); print(*sys.modules)"
+    code = "import sys, rehost.deployments.ingress.app, rehost.deployments.control.app, rehost.handlers.planning.detection.registry as r; r.contracts(); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "rehost.handlers.contracts.cortex" in loaded
     assert not {

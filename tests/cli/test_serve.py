@@ -6,6 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
+from rehost.cli.serve import announcing
+from rehost.configs import ModelArgs
+from rehost.deployments.cluster.model_info import ModelInfo
+from rehost.deployments.cluster.state import State
 from support import eventually, free_port, rehost
 from support.cluster import PUPPET, Client, Process, config, ingress, model
 from support.installs import installed
@@ -51,13 +55,13 @@ def test_a_broken_ingress_ends_the_server_since_its_models_would_wait_for_ever(t
     assert re.search("^ingress failed: .*max_buffer", server.log, re.MULTILINE), server.log
 
 
-@pytest.mark.ray
-def test_a_model_that_has_loaded_and_cannot_be_reached_is_mentioned(tmp_path):
-    locked = ingress() | {"runtime_env": {"env_vars": {"REHOST_API_KEY": "of-the-ingress"}}}
-    (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config(free_port(), [locked, model("a")])))
-    with Process(["rehost", "serve", "serve.yaml"], tmp_path, tmp_path / "log") as server:
-        eventually(lambda: "a has loaded, but http://" in server.log, 240, lambda: server.log)
-    assert "a is ready" not in server.log
+def test_a_model_that_has_loaded_and_cannot_be_reached_is_mentioned(monkeypatch, capsys):
+    state = State("a", "ready", ModelInfo.of(ModelArgs(source="?")))
+    monkeypatch.setattr(announcing, "_UNREACHABLE_S", -1)
+    announcer = announcing.Announcer(config(free_port(), [ingress(), model("a")]))
+    assert not any(announcer._command_once_reachable(state) for _ in range(2))
+    said = capsys.readouterr().out
+    assert (said.count("a has loaded, but http://"), "does not answer" in said) == (1, True)
 
 
 @pytest.mark.ray

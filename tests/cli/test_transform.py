@@ -221,6 +221,7 @@ def test_a_model_that_does_not_load(nodes, tmp_path):
     ), result
 
 
+@pytest.mark.long
 def test_one_file_is_spread_and_outlasts_a_killed_worker_and_node(nodes, doubler, tmp_path):
     notes = write(tmp_path / "notes", {})
     write(tmp_path / "in", {"a.csv": column(range(6000))})

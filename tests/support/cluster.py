@@ -26,6 +26,12 @@ ENVIRONMENT = {
     "RAY_DEDUP_LOGS": "0",
     "VAULT": SECRET,
 }
+_FOR_SERVERS = {
+    "PYTHONUNBUFFERED": "1",
+    "PYTHONPATH": str(REPOSITORY / "tests/support/without_pandas"),
+    # At Ray's default of 15, the tests that run beside these would take the cores from its workers.
+    "RAY_worker_niceness": "0",
+}
 
 
 class Bare(str):
@@ -97,7 +103,7 @@ class Process:
             self.popen = subprocess.Popen(
                 command,
                 cwd=folder,
-                env=os.environ | ENVIRONMENT | {"PYTHONUNBUFFERED": "1"} | (env or {}),
+                env=os.environ | ENVIRONMENT | _FOR_SERVERS | (env or {}),
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
@@ -201,10 +207,9 @@ class Cluster(Client):
             self.set_endpoints({})
 
     def metrics(self):
-        token = {"Authorization": f"Bearer {ENVIRONMENT['RAY_AUTH_TOKEN']}"}
-        nodes = Client(urlsplit(self.dashboard).port, token).get("/nodes?view=summary").json
+        nodes = self._of_dashboard.get("/nodes?view=summary").json
         port = nodes["data"]["summary"][0]["raylet"]["metricsExportPort"]
-        return Client(port, token).get("/metrics").text
+        return Client(port, self._of_dashboard.headers).get("/metrics").text
 
     @property
     def dashboard(self):
@@ -223,8 +228,10 @@ class Cluster(Client):
 
     def deploy(self, *applications):
         self.applications |= {application["name"]: application for application in applications}
-        command = ["serve", "deploy", "--address", self.dashboard, self._written()]
-        subprocess.run(command, env=os.environ | ENVIRONMENT, check=True, capture_output=True)
+        # This is the call that `serve deploy` makes, which takes seconds to start.
+        body = yaml.safe_load(Path(self._written()).read_text())
+        answer = self._of_dashboard.send("PUT", "/api/serve/applications/", body)
+        assert answer.status == 200, answer.text
 
     @contextmanager
     def serving(self, *applications):
@@ -237,6 +244,11 @@ class Cluster(Client):
         finally:
             for application in applications:
                 del self.applications[application["name"]]
+
+    @property
+    def _of_dashboard(self):
+        token = {"Authorization": f"Bearer {ENVIRONMENT['RAY_AUTH_TOKEN']}"}
+        return Client(urlsplit(self.dashboard).port, token)
 
     def _written(self):
         path = self.folder / "serve.yaml"

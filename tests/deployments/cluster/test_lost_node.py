@@ -10,7 +10,7 @@ from support import REPOSITORY, driver, eventually, free_port, is_alive
 from support.cluster import Client, Process, config, ingress, model
 from support.traffic import sustained
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.long]
 
 
 def deploy(folder, port, applications):

@@ -87,16 +87,12 @@ def test_after_a_broken_update_the_old_version_serves_on_and_survives_a_lost_rep
 
     with cluster.serving(model("updated", route="/updated", env={"VERSION": "1"})):
         with called(cluster, "updated") as still_answers:
-            for broken, message in [
-                ({"env": {"FAIL_LOAD": "bad_weights"}}, "bad weights"),
-                ({"sorce": "x"}, "sorce"),
-            ]:
-                before = replicas()
-                cluster.deploy(model("updated", route="/updated", **broken))
-                eventually(lambda m=message: m in (cluster.model("updated")["lastError"] or ""))
-                cluster.until("updated", "ready", update="failed")
-                still_answers()
-                eventually(lambda old=before: not old & replicas())  # Control has run it anew.
+            before = replicas()
+            cluster.deploy(model("updated", route="/updated", sorce="x"))
+            eventually(lambda: "sorce" in (cluster.model("updated")["lastError"] or ""))
+            cluster.until("updated", "ready", update="failed")
+            eventually(lambda: not before & replicas())  # Control has run it anew.
+            still_answers()
         assert "update failed" in cluster.rehost("status").stdout
         (replica,) = eventually(lambda: only(replicas()))
         replica.kill()

@@ -174,6 +174,7 @@ def roomy(cluster):
         yield cluster
 
 
+@pytest.mark.long
 def test_a_minute_long_prediction_completes_while_health_checks_answer(roomy):
     before = pid(roomy, "roomy")
     with ThreadPoolExecutor() as pool:

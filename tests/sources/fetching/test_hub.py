@@ -126,9 +126,7 @@ def test_a_new_commit_is_fetched_and_a_half_fetched_one_is_not_served(tmp_path):
     variables = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
 
     def fetched():
-        program = (
-            f"from rehost.sources import hub; print(hub.fetch('hf://a/b', {variables}, ()).name)"
-        )
+        program = f"from rehost.sources.fetching import hub; print(hub.fetch('hf://a/b', {variables}, ()).name)"
         env = os.environ | {"HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path)}
         return subprocess.run(
             [sys.executable, "-c", program], env=env, capture_output=True, text=True

@@ -209,7 +209,14 @@ def test_cortexs_async_api_and_traffic_splitter(server):
     assert server.post("/a/b", {"a": 1}).json == {"a": 1}
 
 
-@pytest.mark.parametrize("victim", ["ServeReplica:puppet", "ServeReplica:ingress:ingress", ""])
+@pytest.mark.parametrize(
+    "victim",
+    [
+        "ServeReplica:puppet",
+        "ServeReplica:ingress:ingress",
+        pytest.param("", marks=pytest.mark.long),
+    ],
+)
 def test_an_accepted_request_outlasts_the_replica_the_ingress_and_the_server(
     server, tmp_path, victim
 ):
