@@ -32,6 +32,7 @@ WORKER = """
 """
 
 
+@pytest.mark.long
 def test_every_generation_over_http_on_its_old_url(cluster, tmp_path):
     names = cortex.generations(tmp_path)
     with cluster.serving(*[model(name, tmp_path, f"/old/{name}", api=name) for name in names]):

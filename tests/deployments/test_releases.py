@@ -19,7 +19,13 @@ def flat(values):
     return [each for row in values for each in (row if isinstance(row, list) else [row])]
 
 
-@pytest.mark.parametrize("image", releases.IMAGES)
+@pytest.mark.parametrize(
+    "image",
+    [
+        pytest.param(each, marks=[] if each.endswith(":1.2-1") else pytest.mark.long)
+        for each in releases.IMAGES
+    ],
+)
 def test_with_the_image_and_from_the_files_alone(cluster, tmp_path, image):
     expected = releases.save(image, tmp_path)
     body = "\n".join(",".join(map(str, row)) for row in expected.pop("rows")).replace("nan", "")

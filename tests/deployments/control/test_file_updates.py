@@ -58,7 +58,7 @@ def version(cluster, name):
     return cluster.invoke(name, {"ask": "VERSION"}).json
 
 
-@pytest.mark.parametrize("slow", ["download", "environment"])
+@pytest.mark.parametrize("slow", ["download", pytest.param("environment", marks=pytest.mark.long)])
 def test_a_slow_update_holds_up_nobody(cluster, tmp_path, slow_server, slow):
     if slow == "download":
         tar(tmp_path / "models/new.tar.gz", {"inference.py": SCRIPT})
