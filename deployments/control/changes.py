@@ -38,12 +38,14 @@ def deploy(
     entry: Mapping[str, Any],
     author: Author,
     percent: float | None = None,
+    **more: Any,
 ) -> Change:
+    """`more` are further fields of the revision."""
     record = records.setdefault(key, Record(kind=key[0], name=key[1]))
     _require_calm(record, allow_canary=percent is not None)
     if percent is not None and not record.serving:
         raise Conflict(f"{record.name} does not serve yet, so deploy it without a canary first.")
-    revision = record.add(_revision(entry, author, percent=percent))
+    revision = record.add(_revision(entry, author, percent=percent, **more))
     return _change(record, "update" if record.serving else "create", revision)
 
 
@@ -141,11 +143,11 @@ def _copy(record: Record, revision: Revision, author: Author) -> Revision:
             f"The store did not keep the variables of {record.name}'s revision {revision.number}, "
             "since REHOST_STATE_KEY was not set. Deploy its settings again."
         )
-    return _revision(revision.entry, author)
+    return _revision(revision.entry, author, label=revision.label)
 
 
 def _revision(entry: Mapping[str, Any], author: Author, **more: Any) -> Revision:
-    return Revision(entry=dict(entry), via=author.via, key=author.key, **more)
+    return Revision(entry=dict(entry), via=author.via, key=author.rights.key, **more)
 
 
 def _change(record: Record, action: Action, revision: Revision | None = None) -> Change:

@@ -53,21 +53,7 @@ class Operations:
             proposal = proposals.Proposal.parse(given)
         except ConfigError as error:
             raise BadRequest(str(error).replace("args.", "", 1)) from None
-        self._require_lasting_store()
-        unmanaged = [
-            name
-            for name, app in self._seen.applications.items()
-            if not (app.build or is_canary(name) or ("model", name) in self._seen.file)
-        ]
-        context = proposals.Context(
-            self._settings.allow_sources,
-            ModelArgs.parse({"source": "?", **self._settings.default_args}),
-            self._folder,
-            self._seen.others.union(unmanaged),
-            unmanaged,
-            self._seen.applications,
-            self._ledger.store.can_keep_secrets,
-        )
+        context = self.context()
 
         def work(records: Records) -> list[Change]:
             for name in proposal.models if only_new else ():
@@ -128,6 +114,24 @@ class Operations:
 
         return self._change(author, name, "model", work)
 
+    def context(self) -> proposals.Context:
+        """What a deploy is judged by. Raises if no deploy would last."""
+        self._require_lasting_store()
+        unmanaged = [
+            name
+            for name, app in self._seen.applications.items()
+            if not (app.build or is_canary(name) or ("model", name) in self._seen.file)
+        ]
+        return proposals.Context(
+            self._settings.allow_sources,
+            ModelArgs.parse({"source": "?", **self._settings.default_args}),
+            self._folder,
+            self._seen.others.union(unmanaged),
+            unmanaged,
+            self._seen.applications,
+            self._ledger.store.can_keep_secrets,
+        )
+
     def _change(
         self,
         author: Author,
@@ -148,7 +152,7 @@ class Operations:
 
     def _require_trusted(self, author: Author, record: Record) -> None:
         """On a server that is open to anyone, callers change only what they could have deployed."""
-        if author.is_anonymous:
+        if author.rights.is_anonymous:
             self._require_allowed(record)
 
     def _require_allowed(self, record: Record) -> None:

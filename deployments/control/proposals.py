@@ -44,6 +44,7 @@ class Proposal(Settings):
     endpoints: dict[Name, Endpoint] = {}
     merge: bool = False  # whether a model keeps the settings that are not given
     canary: Percent | None = None
+    rolls_back: bool = Field(default=True, alias="autoRollback")  # for a canary
     prune: bool = False
     dry_run: bool = Field(default=False, alias="dryRun")
 
@@ -120,7 +121,10 @@ def _model(
     _require_free_route(records, name, entry.get("route_prefix"))
     if not (record and record.wanted):
         _require_not_hidden(records, name, proposal)
-    change = changes.deploy(records, ("model", name), entry, author, proposal.canary)
+    rolls_back = proposal.rolls_back and proposal.canary is not None
+    change = changes.deploy(
+        records, ("model", name), entry, author, proposal.canary, rolls_back=rolls_back
+    )
     return replace(change, keys=keys)
 
 

@@ -14,6 +14,15 @@ Outcome = Literal[
 KEPT_REVISIONS = 20
 
 
+class Step(BaseModel):
+    """A canary's share of the requests, and for how long it is watched with that share."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    percent: float = Field(ge=0, le=100)
+    wait_s: float = Field(ge=0)
+
+
 class Revision(BaseModel):
     """One version of a name. Its entry never changes, nor its source's version once it is known."""
 
@@ -31,6 +40,9 @@ class Revision(BaseModel):
     # The digest of the Serve config's entry that it was made from. A later deploy has none.
     file_digest: str | None = None
     percent: float | None = None  # its share of the requests, for as long as it is a canary
+    steps: list[Step] = []  # those still to end. After the last one, the canary is promoted.
+    rolls_back: bool = False  # whether a canary is taken back if it fails clearly more often
+    label: str | None = None  # what its maker calls it, such as a SageMaker endpoint config's name
     restores: int | None = None  # the revision that a rollback copied
     outcome: Outcome = "loading"
     error: str | None = None

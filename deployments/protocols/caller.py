@@ -12,6 +12,7 @@ from ...handlers import Request, Response
 from ...handlers.errors import TooSlow
 from ..requests.budget import BLOCK, Budget, Hold
 from ..requests.pending import PendingRequest, too_large
+from ..requests.rights import Rights
 from . import web
 
 # The HTTP server buffers all that it is handed, so a large reply is handed over in slices.
@@ -25,6 +26,8 @@ Result = TypeVar("Result")
 class Caller:
     timeout_s = 60.0  # for each block that it sends or reads
     is_anonymous = False  # see `Access.check`
+    rights = Rights()
+    aws_region: str | None = None  # that of its AWS signature
 
     def __init__(self, incoming: web.HttpRequest, head: Request, budget: Budget) -> None:
         self._incoming, self._budget, self._hold = incoming, budget, Hold(budget)

@@ -16,6 +16,7 @@ from ...handlers import Request, Response
 from ...handlers.codecs import text
 from ...handlers.errors import BadRequest, UnsupportedContentType
 from ..requests.author import Author
+from ..requests.rights import Rights
 from . import access, web
 from .caller import Caller
 from .routing import Protocol, Route
@@ -108,7 +109,7 @@ class ControlApi(Protocol):
 
 def author(via: str, is_anonymous: bool = False) -> Author:
     key = access.KEY_VARIABLE if os.environ.get(access.KEY_VARIABLE) else None
-    return Author(via, key, is_anonymous)
+    return Author(via, Rights(key, is_anonymous=is_anonymous))
 
 
 async def _body(caller: Caller, request: Request) -> dict[str, Any]:

@@ -76,7 +76,7 @@ class Protocol:
 
 def dispatch(routes: Iterable[Route], caller: Caller, request: Request) -> Awaitable[Response]:
     """Calls the first route that matches."""
-    scope, methods = {"type": "http", "method": request.method, "path": request.path}, []
+    scope, methods = {"type": "http", "method": request.method, "path": request.path or "/"}, []
     for route in routes:
         match, found = route.matches(scope)
         if match is routing.Match.FULL:

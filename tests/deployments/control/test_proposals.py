@@ -7,6 +7,7 @@ from rehost.configs import IngressArgs
 from rehost.deployments.control.operations import Operations
 from rehost.deployments.control.permissions import allowed_source
 from rehost.deployments.requests.author import Author
+from rehost.deployments.requests.rights import Rights
 from rehost.handlers import RequestError
 from rehost.handlers.errors import Forbidden
 from support import write
@@ -123,7 +124,7 @@ def test_without_allow_sources_a_stranger_changes_nothing_and_the_operator_can_r
         closed.deploy(AUTHOR, model())
     for operation in (closed.reload, closed.rollback, closed.remove, closed.promote):
         with pytest.raises(Forbidden, match="allow_sources"):
-            operation(Author("deploy", is_anonymous=True), "a")
+            operation(Author("deploy", Rights(is_anonymous=True)), "a")
     with pytest.raises(Forbidden, match="allow_sources"):
         closed.remove(AUTHOR, "a")
     assert closed.reload(AUTHOR, "a")["changes"][0]["revision"] == 2

@@ -1,0 +1,40 @@
+"""What a caller's key allows."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from ...handlers.errors import Forbidden
+
+Right = Literal["invoke", "read", "deploy"]
+
+
+@dataclass(frozen=True)
+class Rights:
+    """By default all of them, as for `REHOST_API_KEY` and on a server with no key."""
+
+    key: str | None = None  # the key's name, and never its value
+    granted: frozenset[Right] = frozenset({"invoke", "read", "deploy"})
+    patterns: tuple[str, ...] = ("*",)
+    is_anonymous: bool = False  # whether the caller is on another machine, and needed no key
+
+    def covers(self, name: str) -> bool:
+        """Whether the name is one of the key's. A part, NAME.PART, goes with its endpoint."""
+        return any(
+            fnmatchcase(name, each) or fnmatchcase(name, f"{each}.*") for each in self.patterns
+        )
+
+    def may(self, right: Right, name: str | None = None) -> bool:
+        """A key that may deploy may also read, since it has to follow its releases."""
+        has_right = right in self.granted or (right == "read" and "deploy" in self.granted)
+        return has_right and (name is None or self.covers(name))
+
+    def require(self, right: Right, name: str | None = None) -> None:
+        """The refusal is the same whether or not the name exists."""
+        if not self.may(right):
+            raise Forbidden(f"The key {self.key} may not {right}. Add that to its `may`.")
+        if name is not None and not self.covers(name):
+            raise Forbidden(
+                f"{name[:200]!r} is not among the `names` of the key {self.key}: "
+                f"{', '.join(self.patterns)}."
+            )
