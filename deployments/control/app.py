@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from ray import serve
@@ -19,8 +20,10 @@ from ..cluster.admission import Admission
 from ..cluster.model_info import Origin
 from ..cluster.state import is_canary, model_of
 from ..requests.background import spawn
+from ..requests.hosting_call import Call
 from ..telemetry import logs
 from . import following, runner
+from .hosting.service import Hosting
 from .ledger import Ledger
 from .observation import Observation
 from .observer import Observer
@@ -63,6 +66,7 @@ class Control:
         store = Store(settings.state or str(self._folder / DEFAULT_STATE))
         self._settings, self._ledger = settings, Ledger(store, may_lock=first in (name, None))
         self._reconciler = Reconciler(self._ledger, runner.Runner())
+        self._hosting = Hosting(settings, self._ledger)
         self._observer = Observer(name, settings.endpoints)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="control")  # It owns the records.
         self._seen: Observation | None = None
@@ -98,8 +102,28 @@ class Control:
         return is_current and all(each and following.is_overridden(each) for each in records)
 
     async def call(self, operation: str, arguments: dict[str, Any]) -> tuple[Any, Table | None]:
-        """The result of a method of `Operations`, or its `RequestError`; and the table after it."""
-        is_change = "author" in arguments
+        """Calls a method of `Operations`."""
+        return await self._answer(
+            "author" in arguments, lambda operations, _: getattr(operations, operation)(**arguments)
+        )
+
+    async def hosting(self, call: Call) -> tuple[Any, Table | None]:
+        """Answers a call of SageMaker's hosting API."""
+        return await self._answer(call.is_change, partial(self._hosting.answer, call))
+
+    async def __del__(self) -> None:
+        if task := vars(self).pop("_task", None):
+            task.cancel()
+            await self._in_thread(self._hosting.close)
+            await self._in_thread(self._ledger.close)
+
+    async def _answer(
+        self, is_change: bool, work: Callable[[Operations, Observation], Any]
+    ) -> tuple[Any, Table | None]:
+        """The work's result or its `RequestError`, and after a change the table.
+
+        No other call gets the table, since pickling it is costly with many models.
+        """
         if is_change and not self._ledger.is_owner:  # The previous control may be stopping.
             await self._until(lambda: self._ledger.is_owner)
         # A config that was applied before this change must not be taken for a later one.
@@ -107,20 +131,18 @@ class Control:
         is_current = await self._observed_since(time.monotonic() if is_behind else self._started_at)
         if not (is_current and (seen := self._seen)):
             return Unavailable("The reconciler is still reading Serve. Try again."), None
-        operations = Operations(self._settings, self._folder, self._ledger, self._reconciler, seen)
         try:
-            result = await self._in_thread(lambda: getattr(operations, operation)(**arguments))
+            result = await self._in_thread(work, self._operations(seen), seen)
         except RequestError as error:
             return error, None
-        if is_change:
-            await self._publish()
-            self._is_wanted.set()
+        if not is_change:
+            return result, None
+        await self._publish()
+        self._is_wanted.set()
         return result, self._table
 
-    async def __del__(self) -> None:
-        if task := vars(self).pop("_task", None):
-            task.cancel()
-            await self._in_thread(self._ledger.close)
+    def _operations(self, seen: Observation) -> Operations:
+        return Operations(self._settings, self._folder, self._ledger, self._reconciler, seen)
 
     async def _run(self) -> None:
         while True:
@@ -131,7 +153,7 @@ class Control:
                 began = time.monotonic()
                 seen = await asyncio.to_thread(self._observer.observe)
                 took = time.monotonic() - began
-                await self._in_thread(self._reconciler.step, seen)
+                await self._in_thread(self._step, seen)
                 self._seen = seen
                 await self._publish(began)
                 await self._in_thread(self._repair_ingress, seen)
@@ -142,6 +164,10 @@ class Control:
                     "Serve cannot be read or changed, so this is tried again: %s", summary(error)
                 )
                 await asyncio.sleep(_GLANCE_S)
+
+    def _step(self, seen: Observation) -> None:
+        self._reconciler.step(seen)
+        self._hosting.step(self._operations(seen), seen)
 
     def _repair_ingress(self, seen: Observation) -> None:
         """After a failed update Serve replaces no lost ingress, so the last good one is run again.
@@ -176,10 +202,12 @@ class Control:
         ]
         # A model that waits for a node may do so for days, and its replica asks when it starts.
         is_moving = any(not (each.settled or each.waiting_for) for each in states)
-        return self._reconciler.is_busy or is_moving or bool(self._seen.deleting)
+        is_due = self._reconciler.is_busy or self._hosting.is_busy
+        return is_due or is_moving or bool(self._seen.deleting)
 
     def _calm_pause_s(self, took: float) -> float:
-        is_watchful = self._reconciler.is_waiting or (self._seen and self._seen.has_ingress_failed)
+        is_waiting = self._reconciler.is_waiting or self._hosting.is_waiting
+        is_watchful = is_waiting or (self._seen and self._seen.has_ingress_failed)
         factor = _RELEASING_FACTOR if is_watchful else _CALM_FACTOR
         return min(max(_CALM_PAUSE_S, factor * took), _LONGEST_PAUSE_S)
 

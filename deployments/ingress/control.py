@@ -10,6 +10,7 @@ from ...handlers import RequestError
 from ...handlers.errors import Unavailable
 from ..control.table import Table
 from ..requests.background import spawn
+from ..requests.hosting_call import Call
 
 _FRESH_WITHIN_S, _ANSWER_S, _RETRY_S = 5, 30, 0.25
 
@@ -50,8 +51,18 @@ class ControlClient:
 
     async def call(self, operation: str, **arguments: Any) -> Any:
         """Calls a method of control's `Operations`, and raises its error."""
+        return await self._result("call", operation, arguments)
+
+    async def hosting(self, call: Call) -> Any:
+        """Has control answer a call of SageMaker's hosting API, and raises its error."""
+        return await self._result("hosting", call)
+
+    def close(self) -> None:
+        self._task.cancel()
+
+    async def _result(self, method: str, *arguments: Any) -> Any:
         try:
-            result, table = await self._ask("call", operation, arguments)
+            result, table = await self._ask(method, *arguments)
         except Exception:
             raise Unavailable(
                 "The reconciler does not answer, and may be restarting. `rehost history` shows "
@@ -61,9 +72,6 @@ class ControlClient:
         if isinstance(result, RequestError):
             raise result
         return result
-
-    def close(self) -> None:
-        self._task.cancel()
 
     async def _poll(self) -> None:
         while True:
