@@ -87,6 +87,7 @@ class Autoscaling(Settings):
     max: PositiveInt
     initial: PositiveInt | None = None
     target: PositiveFloat = 16
+    metric: Literal["concurrent", "per_minute"] = "concurrent"  # what `target` counts
     window_s: PositiveFloat = 15
     upscale_delay_s: NonNegativeFloat = 15
     downscale_delay_s: NonNegativeFloat = 300

@@ -1,5 +1,6 @@
 """`replicas` as Serve's options."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,25 @@ from ...configs import Autoscaling
 REQUESTS_METRIC = "requests"
 
 Policy = Callable[[AutoscalingContext], tuple[float, dict[str, Any]]]
+
+
+class Demand:
+    """One replica's requests, in the unit of its `target`."""
+
+    def __init__(
+        self, replicas: int | Autoscaling, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._is_rate = isinstance(replicas, Autoscaling) and replicas.metric == "per_minute"
+        self._clock, self._sampled_at, self._admitted = clock, clock(), 0
+
+    def sample(self, admitted: int, unanswered: int) -> float:
+        """`admitted` is the count since the replica started."""
+        now, new = self._clock(), admitted - self._admitted
+        seconds, self._sampled_at, self._admitted = now - self._sampled_at, now, admitted
+        value = 60 * new / max(seconds, 0.01) if self._is_rate else unanswered
+        # A quick request falls between two samples, and a slow one spans several. Either must
+        # still keep the model from zero.
+        return value or (0.01 if new or unanswered else 0)
 
 
 def options(

@@ -65,7 +65,7 @@ class ModelReplica:
         self._queue = self._model.queue
         self._budget = Budget(args.max_buffer_mb)
         self._budget.fit_bodies_of(args.max_body_mb)
-        self._counted = 0
+        self._demand = autoscaling.Demand(args.replicas)
         topics = {
             "description": self._describe,
             "traffic": self._traffic,
@@ -104,10 +104,8 @@ class ModelReplica:
             raise RuntimeError(self._model.lasting_fault)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        # Quick requests fall between two samples, and must still keep the model from zero.
-        was_used, self._counted = self._queue.admitted > self._counted, self._queue.admitted
-        requests = self._queue.depth + self._channel.backlog
-        return {autoscaling.REQUESTS_METRIC: requests or (0.01 if was_used else 0)}
+        unanswered = self._queue.depth + self._channel.backlog
+        return {autoscaling.REQUESTS_METRIC: self._demand.sample(self._queue.admitted, unanswered)}
 
     async def reconfigure(self, config: Any) -> None:
         """Serve requires this of a deployment with a `user_config`. Only control reads it."""
