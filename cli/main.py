@@ -230,6 +230,7 @@ _PERCENT = click.FloatRange(0, 100)
 @main.command()
 @click.argument("target", metavar="(NAME SOURCE | FILE)", nargs=-1, required=True)
 @click.option("--canary", type=_PERCENT, metavar="PERCENT", help="Give it only this share.")
+@click.option("--no-auto-rollback", is_flag=True, help="Keep a canary however often it fails.")
 @click.option("--dry-run", is_flag=True, help="Only show what would change.")
 @click.option("--prune", is_flag=True, help="Also remove every name that FILE lacks.")
 @_model_options

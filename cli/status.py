@@ -9,6 +9,7 @@ import click
 
 from . import output
 from .ingress import Ingress
+from .releases import history
 
 Reading = dict[str, Any]
 Description = dict[str, Any]
@@ -113,12 +114,16 @@ def _row(revision: Description, state: str, percent: float) -> list[object]:
 
 
 def _endpoint_row(endpoint: Description, record: Description) -> list[object]:
+    shown = record.get("serving")
+    for each in record.get("revisions", []):
+        if each["number"] == record["canary"]:
+            shown = f"{shown}, canary {each['number']} at {each['percent']:g}%"
     return [
         endpoint["endpointName"],
         endpoint["status"],
         ", ".join(endpoint["models"]),
         endpoint.get("backlog"),
-        record.get("serving"),
+        shown,
         endpoint["lastError"],
     ]
 
@@ -140,6 +145,9 @@ def _remarks(found: Reading) -> Iterator[str]:
             progress = record["progress"] or ""
             yield f"{label}: Revision {latest['number']} is {latest['outcome']}. {progress}".strip()
         elif latest.get("error") not in (None, errors.get(name)):
-            yield f"{label}: Revision {latest['number']} failed. {latest['error']}"
+            how = "was rolled back" if latest["outcome"] == "rolled back" else "failed"
+            yield f"{label}: Revision {latest['number']} {how}. {latest['error']}"
+        for schedule in filter(None, map(history.schedule, record["revisions"])):
+            yield f"{label}: {schedule}"
     if error := found["store"]["error"]:
         yield f"No change can be made. {error}"

@@ -13,6 +13,7 @@ def run(
     target: Sequence[str],
     url: str,
     canary: float | None,
+    no_auto_rollback: bool,
     dry_run: bool,
     prune: bool,
     as_json: bool,
@@ -24,6 +25,8 @@ def run(
     ingress, given, is_file = Ingress(url), arguments.settings(**options), len(target) == 1
     if is_file and canary is not None:
         raise output.Unable("--canary is for one model: `rehost deploy NAME SOURCE --canary 10`.")
+    if no_auto_rollback and canary is None:
+        raise output.Unable("--no-auto-rollback is for a canary. Give --canary too.")
     if prune and not is_file:
         raise output.Unable("--prune is for a Serve config. To take a name away, use `remove`.")
     if is_file:
@@ -38,6 +41,7 @@ def run(
         _keep_settings(ingress, wanted["endpoints"])
     merge = not (is_file or is_splitter)
     body = {**wanted, "merge": merge, "canary": canary, "prune": prune, "dryRun": dry_run}
+    body["autoRollback"] = not no_auto_rollback
     changes = changing.request(ingress, "POST", "/control/deploy", body)
     if dry_run and as_json:
         output.as_json({"dryRun": True, "changes": changes})

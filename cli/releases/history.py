@@ -20,10 +20,20 @@ def run(name: str, url: str, kind: str | None, as_json: bool) -> None:
         shares = {record["serving"]: 100 - canary["percent"], record["canary"]: canary["percent"]}
     output.table(_HEADINGS, [_row(each, shares.get(each["number"])) for each in revisions])
     remarks = [f"Revision {each['number']}: {each['error']}" for each in revisions if each["error"]]
+    remarks += filter(None, map(schedule, revisions))
     if record["overridesFile"]:
         remarks.append(f"{name} overrides the server's Serve config.")
     for remark in filter(None, [*remarks, record["progress"]]):
         output.say(f"\n{remark}")
+
+
+def schedule(revision: dict[str, Any]) -> str | None:
+    if revision["outcome"] != "canary" or not revision["steps"]:
+        return None
+    steps = ", ".join(
+        f"{each['percent']:g}% for {each['waitS']:.0f} s" for each in revision["steps"]
+    )
+    return f"Revision {revision['number']} is promoted after these steps: {steps}."
 
 
 def _row(revision: dict[str, Any], share: float | None) -> list[object]:

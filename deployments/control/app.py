@@ -23,6 +23,7 @@ from ..requests.background import spawn
 from ..requests.hosting_call import Call
 from ..telemetry import logs
 from . import following, runner
+from .comparison import Tally
 from .hosting.service import Hosting
 from .ledger import Ledger
 from .observation import Observation
@@ -100,6 +101,12 @@ class Control:
         is_current = await self._observed_since(time.monotonic())
         records = [self._ledger.records.get(("model", name)) for name in names]
         return is_current and all(each and following.is_overridden(each) for each in records)
+
+    async def count(self, tallies: list[Tally]) -> None:
+        """Takes an ingress's counts of the answers of the names that are on trial."""
+        is_failing = await self._in_thread(self._reconciler.count, tallies)
+        if is_failing and self._seen and self._reconciler.may_act(self._seen):
+            self._is_wanted.set()
 
     async def call(self, operation: str, arguments: dict[str, Any]) -> tuple[Any, Table | None]:
         """Calls a method of `Operations`."""
@@ -184,8 +191,9 @@ class Control:
         """Reading Serve is costly with many models, so it waits for a reason."""
         until = time.monotonic() + seconds
         while time.monotonic() < until and not await self._in_thread(self._is_busy):
+            glance_s = _GLANCE_S if self._ledger.is_owner else _LOCK_S
             with suppress(TimeoutError):
-                async with asyncio.timeout(_GLANCE_S if self._ledger.is_owner else _LOCK_S):
+                async with asyncio.timeout(min(glance_s, until - time.monotonic())):
                     await self._is_wanted.wait()
                     return
             if await self._in_thread(self._ledger.sync):
@@ -209,7 +217,10 @@ class Control:
         is_waiting = self._reconciler.is_waiting or self._hosting.is_waiting
         is_watchful = is_waiting or (self._seen and self._seen.has_ingress_failed)
         factor = _RELEASING_FACTOR if is_watchful else _CALM_FACTOR
-        return min(max(_CALM_PAUSE_S, factor * took), _LONGEST_PAUSE_S)
+        pause_s = min(max(_CALM_PAUSE_S, factor * took), _LONGEST_PAUSE_S)
+        if self._seen and self._reconciler.may_act(self._seen):
+            return min(pause_s, self._reconciler.due_in_s)
+        return pause_s
 
     async def _publish(self, seen_at: float | None = None) -> None:
         # A control that cannot read the store leaves the ingresses with the table that they have.

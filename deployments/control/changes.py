@@ -64,10 +64,11 @@ def reload(record: Record, listed: Mapping[str, Any] | None, author: Author) -> 
 
 
 def promote(record: Record, percent: float | None = None) -> Change:
-    """With a percentage, only the canary's share changes."""
+    """With a percentage, only the canary's share changes. Either way its steps end."""
     _require_calm(record, allow_canary=True)
     if not (canary := record.canary):
         raise Conflict(f"{record.name} has no canary. Start one with `rehost deploy --canary`.")
+    canary.drop_steps()
     if percent is not None:
         canary.percent = percent
         return _change(record, "reweight", canary)
@@ -104,7 +105,7 @@ def rollback(record: Record, to: int | None, author: Author) -> Change:
 def remove(records: Records, record: Record) -> Change:
     if record.removal == "done":
         raise ModelNotFound(f"{record.name} has already been removed.")
-    for each in (endpoints.serving(records), endpoints.wanted(records)):
+    for each in (endpoints.in_force(records), endpoints.coming(records)):
         if record.wanted and (users := endpoints.leading_to(record, each)):
             raise Conflict(
                 f"The endpoint {users[0]} leads to the {record.kind} {record.name}. Change or "

@@ -6,6 +6,7 @@ from ...configs import ModelArgs
 from ...configs.endpoint import Endpoint, models_of, require_sound
 from ..cluster.model_info import salvaged
 from .records import Record, Records, Revision
+from .split import Split, routes_of
 
 # Each model that cannot answer yet has a reason, and whether waiting may help.
 Obstacle = tuple[str, bool]
@@ -19,6 +20,16 @@ def wanted(records: Records) -> dict[str, Endpoint]:
     return _parsed(records, lambda record: None if record.removal else record.wanted)
 
 
+def in_force(records: Records) -> dict[str, Endpoint]:
+    """As `serving`, with the canaries' routes too."""
+    return _with_canaries(serving(records), _parsed(records, lambda record: record.canary))
+
+
+def coming(records: Records) -> dict[str, Endpoint]:
+    """As `wanted`, with the canaries' routes too."""
+    return _with_canaries(wanted(records), _parsed(records, lambda record: record.wanted_canary))
+
+
 def leading_to(record: Record, endpoints: dict[str, Endpoint]) -> list[str]:
     """The endpoints that would lose a member if the name were removed."""
     if record.kind == "model" and record.name in endpoints:
@@ -28,12 +39,22 @@ def leading_to(record: Record, endpoints: dict[str, Endpoint]) -> list[str]:
     return [name for name, each in endpoints.items() if record.name in each.references]
 
 
-def models_args(records: Records, name: str) -> list[ModelArgs]:
-    """The settings of the models that an endpoint leads to, or the default ones."""
-    known = serving(records) | wanted(records)
+def load_timeout_s(records: Records, name: str) -> float:
+    """The longest of the models that an endpoint leads to, or is about to."""
+    known = in_force(records) | coming(records)
     models = models_of(name, known) if name in known and not _problem(known) else []
-    revisions = [records["model", each].wanted for each in models if ("model", each) in records]
-    return [salvaged(each.entry.get("args", {})) for each in revisions if each] or [salvaged({})]
+    return max(each.load_timeout_s for each in _args_of(records, models))
+
+
+def canary_obstacle(
+    records: Records, name: str, canary: Revision, obstacle: Callable[[str], Obstacle | None]
+) -> Obstacle | None:
+    """What keeps a canary's route from answering."""
+    known = serving(records) | {name: Endpoint.parse(canary.entry)}
+    try:
+        return _first(models_of(name, known), obstacle)
+    except RecursionError:
+        return "It leads to endpoints that form a cycle.", False
 
 
 def pipeline_stages(records: Records) -> dict[str, float]:
@@ -42,45 +63,54 @@ def pipeline_stages(records: Records) -> dict[str, float]:
     It finishes under the routing table that it began with, so a prune has to wait that long.
     """
     found: dict[str, float] = {}
-    if not any(record.removal == "waiting" for record in records.values()):
+    if not any(each.removal == "waiting" or each.canary for each in records.values()):
         return found
-    current = serving(records)
+    if _problem(current := in_force(records)):
+        return found
     for name, endpoint in current.items():
-        if endpoint.pipeline and not _problem(current):
-            limit_s = endpoint.timeout_s or max(a.timeout_s for a in models_args(records, name))
-            found |= {each: max(found.get(each, 0), limit_s) for each in models_of(name, current)}
+        for route in (each for each in routes_of(endpoint) if each.pipeline):
+            args = _args_of(records, models_of(name, current))
+            limit_s = route.timeout_s or max(each.timeout_s for each in args)
+            stages = models_of(name, current | {name: route})
+            found |= {each: max(found.get(each, 0), limit_s) for each in stages}
     return found
 
 
 def settle(records: Records, obstacle: Callable[[str], Obstacle | None]) -> dict[str, str]:
-    """Puts each new revision in force once its models have loaded, so that no caller waits.
+    """Starts, promotes or releases each revision once its models have loaded, so no caller waits.
 
     Returns what each of the others is waiting for.
     """
     pending = {
         name: (record, revision)
         for (kind, name), record in records.items()
-        if kind == "endpoint" and (revision := record.loading)
+        if kind == "endpoint" and (revision := record.changing)
     }
     if not pending:
         return {}
-    current = _parsed(records, lambda record: None if record.removal else record.serving)
-    changed = {name: Endpoint.parse(revision.entry) for name, (_, revision) in pending.items()}
-    target, clashes = _without_clashes(current, changed)
+    current = _staying(records)
+    old = {name: routes_of(each)[0] for name, each in current.items()}
+    new = {name: Endpoint.parse(revision.entry) for name, (_, revision) in pending.items()}
+    canaries = {
+        name: new[name] for name, (r, revision) in pending.items() if revision is not r.wanted
+    }
+    changed = new | {name: Split.of(old[name], canaries[name]) for name in old.keys() & canaries}
+    clashes = _clashes(current, changed)
+    target = old | {name: each for name, each in new.items() if name not in clashes}
     waiting = {}
     for name, (record, revision) in pending.items():
         found = clashes.get(name) or _first(models_of(name, target), obstacle)
         # The Serve config's entry never fails, since it would not be applied again once the cause
         # is mended. It waits for its models only if the old revision answers meanwhile.
         if found and revision.file_digest:
-            if name in clashes or (name in current and _answers(name, current, obstacle)):
+            if name in clashes or (name in old and _answers(name, old, obstacle)):
                 waiting[name] = found[0]
         elif found and found[1]:
             waiting[name] = found[0]
         elif found:
             record.fail(revision, found[0])
-    ready = {n: changed[n] for n in changed if pending[n][0].loading and n not in waiting}
-    _, too_early = _without_clashes(current, ready)
+    ready = {n: changed[n] for n in changed if pending[n][0].changing and n not in waiting}
+    too_early = _clashes(current, ready)
     for name in ready.keys() - too_early.keys():
         record, revision = pending[name]
         record.succeed(revision)
@@ -88,7 +118,7 @@ def settle(records: Records, obstacle: Callable[[str], Obstacle | None]) -> dict
 
 
 def finish_prunes(records: Records, in_use: Collection[str]) -> None:
-    """Removes pruned names once the rest of their deploy has loaded. If that fails, all stay."""
+    """Removes pruned names once the rest of their deploy is released. If that fails, all stay."""
     pruned = [record for record in records.values() if record.removal == "waiting"]
     if not pruned:
         return
@@ -96,11 +126,11 @@ def finish_prunes(records: Records, in_use: Collection[str]) -> None:
     ready = []
     for record in pruned:
         of_deploy = {outcomes.get(each) for each in record.prune_after}
-        if of_deploy - {"loading", "released"}:
+        if of_deploy - {"loading", "canary", "promoting", "released"}:
             record.keep()
-        elif "loading" not in of_deploy:
+        elif of_deploy <= {"released"}:
             ready.append(record)
-    staying = _parsed(records, lambda record: None if record.removal else record.serving)
+    staying = _staying(records)
     is_needed = any(leading_to(record, staying) for record in ready)
     for record in ready:
         if is_needed:
@@ -109,19 +139,37 @@ def finish_prunes(records: Records, in_use: Collection[str]) -> None:
             record.remove()
 
 
-def _without_clashes(
-    current: dict[str, Endpoint], changed: dict[str, Endpoint]
-) -> tuple[dict[str, Endpoint], dict[str, Obstacle]]:
-    """The endpoints with each change that makes no cycle and shares no route, and why others do."""
+def _staying(records: Records) -> dict[str, Endpoint]:
+    found = in_force(records)
+    return {name: each for name, each in found.items() if not records["endpoint", name].removal}
+
+
+def _with_canaries(
+    endpoints: dict[str, Endpoint], canaries: dict[str, Endpoint]
+) -> dict[str, Endpoint]:
+    return {
+        name: Split.of(each, canaries[name]) if name in canaries else each
+        for name, each in endpoints.items()
+    }
+
+
+def _args_of(records: Records, models: Collection[str]) -> list[ModelArgs]:
+    """The settings of these models, or the default ones."""
+    revisions = [records["model", each].wanted for each in models if ("model", each) in records]
+    return [salvaged(each.entry.get("args", {})) for each in revisions if each] or [salvaged({})]
+
+
+def _clashes(current: dict[str, Endpoint], changed: dict[str, Endpoint]) -> dict[str, Obstacle]:
+    """The changes that would make a cycle or share a route."""
     if not _problem(current | changed):
-        return current | changed, {}
+        return {}
     target, clashes = dict(current), {}
     for name, endpoint in changed.items():
         if problem := _problem(target | {name: endpoint}):
             clashes[name] = f"It clashes with the other endpoints: {problem}", False
         else:
             target[name] = endpoint
-    return target, clashes
+    return clashes
 
 
 def _answers(

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from ...handlers import RequestError
@@ -16,6 +17,8 @@ from ...handlers.errors import as_request_error
 from ..cluster.model_info import salvaged
 from ..cluster.state import canary_of
 from . import endpoints, following
+from .canaries import Canaries
+from .comparison import Tally
 from .ledger import Ledger
 from .observation import Application, Observation
 from .records import Record, Revision
@@ -68,14 +71,20 @@ class _Attempt:
 
 class Reconciler:
     def __init__(
-        self, ledger: Ledger, serve: Serve, clock: Callable[[], float] = time.monotonic
+        self,
+        ledger: Ledger,
+        serve: Serve,
+        clock: Callable[[], float] = time.monotonic,
+        wall_clock: Callable[[], float] = time.time,
     ) -> None:
         self._ledger, self._serve, self._clock = ledger, serve, clock
+        self._canaries = Canaries(clock, wall_clock)
         self._attempts: dict[str, _Attempt] = {}  # by application
         self._unwanted_since: dict[str, float] = {}
         self._has_stepped = False
         self._waiting_since: dict[str, float] = {}  # by endpoint
         self._in_use_until: dict[str, float] = {}  # by a pipeline's stage
+        self._stages: dict[str, float] = {}  # those of the table that the last step left
         self.waiting_endpoints: dict[str, str] = {}
 
     @property
@@ -89,9 +98,22 @@ class Reconciler:
     def is_waiting(self) -> bool:
         """Whether time alone may end a release or a prune, or bring another try of a start."""
         is_retrying = any(each.retry_at is not None for each in self._attempts.values())
-        return is_retrying or any(
-            each.changing or each.removal == "waiting" for each in self._ledger.records.values()
+        return (
+            is_retrying
+            or self._canaries.is_waiting
+            or any(
+                each.changing or each.removal == "waiting" for each in self._ledger.records.values()
+            )
         )
+
+    @property
+    def due_in_s(self) -> float:
+        """The time until a canary's step ends."""
+        return self._canaries.due_in_s(self._ledger.records)
+
+    def count(self, tallies: list[Tally]) -> bool:
+        """Takes an ingress's counts. Returns whether the next step will roll a canary back."""
+        return self._canaries.count(self._ledger.records, tallies)
 
     def error_of(self, application: str) -> str | None:
         """Why a revision that once served cannot be started again."""
@@ -106,6 +128,9 @@ class Reconciler:
         self._follow_file(seen)
         for name, record, revision in self._wanted():
             self._judge(name, record, revision, seen.applications.get(name))
+        if self.may_act(seen):
+            obstacle = partial(self._canary_obstacle, seen)
+            self._canaries.step(self._ledger.records, obstacle, self._patience_s)
         self._settle_endpoints(seen)
         # Serve changes only after the store, so that no release runs without its record.
         self._ledger.save()
@@ -121,20 +146,30 @@ class Reconciler:
 
     def _settle_endpoints(self, seen: Observation) -> None:
         records, now = self._ledger.records, self._clock()
-        for name, seconds in endpoints.pipeline_stages(records).items():
-            self._in_use_until[name] = now + seconds
+        for name, seconds in [*self._stages.items(), *endpoints.pipeline_stages(records).items()]:
+            self._in_use_until[name] = max(now + seconds, self._in_use_until.get(name, 0))
         self._in_use_until = {name: end for name, end in self._in_use_until.items() if end > now}
         waiting = endpoints.settle(records, lambda name: self._obstacle(name, seen))
         self._waiting_since = {name: self._waiting_since.get(name, now) for name in waiting}
         for name, since in self._waiting_since.items():
             # A model of the Serve config may wait for ever, which a deploy must not.
             record = records["endpoint", name]
-            if (revision := record.loading) and not revision.file_digest:
-                limit_s = max(each.load_timeout_s for each in endpoints.models_args(records, name))
-                if now - since > limit_s + 2 * _START_S:
-                    record.fail(revision, f"It waited longer than load_timeout_s. {waiting[name]}")
+            revision = record.changing
+            if (
+                revision
+                and not revision.file_digest
+                and now - since > self._patience_s(record, revision)
+            ):
+                record.fail(revision, f"It waited longer than load_timeout_s. {waiting[name]}")
         self.waiting_endpoints = waiting
         endpoints.finish_prunes(records, self._in_use_until)
+        self._stages = endpoints.pipeline_stages(records)
+
+    def _patience_s(self, record: Record, revision: Revision) -> float:
+        """How long a revision may take to load. An endpoint waits until its models have failed."""
+        if record.kind == "endpoint":
+            return endpoints.load_timeout_s(self._ledger.records, record.name) + 2 * _START_S
+        return salvaged(revision.entry.get("args", {})).load_timeout_s + _START_S
 
     def _end_interrupted(self, seen: Observation) -> None:
         """After a restart, callers must not wait for a revision that may never load."""
@@ -142,7 +177,9 @@ class Reconciler:
             revision, app = record.changing, seen.applications.get(name)
             if kind == "model" and record.serving and revision and revision is record.wanted:
                 is_new_server = not app or (app.is_from_file and app.state.status == "loading")
-                if is_new_server and revision.via != "file":
+                if is_new_server and revision.steps:
+                    revision.outcome = "canary"  # Its schedule promotes it again once it serves.
+                elif is_new_server and revision.via != "file":
                     record.fail(revision, _INTERRUPTED)
 
     def _follow_file(self, seen: Observation) -> None:
@@ -229,9 +266,11 @@ class Reconciler:
         is_first_of_file = revision.via == "file" and not record.serving
         if is_first_of_file or not self._is_released_in(name, record, revision):
             return None
-        limit_s = salvaged(revision.entry.get("args", {})).load_timeout_s
-        if self._clock() - self._attempt(name, revision).began_at < limit_s + _START_S:
+        if self._clock() - self._attempt(name, revision).began_at < self._patience_s(
+            record, revision
+        ):
             return None
+        limit_s = salvaged(revision.entry.get("args", {})).load_timeout_s
         cause = progress(record, app) or (app and app.state.error) or ""
         message = f"It did not load within load_timeout_s ({limit_s:g} s). {cause}"
         return RequestError(message.strip(), 504)
@@ -306,6 +345,19 @@ class Reconciler:
             return f"The model {name} failed to load: {error}", False
         is_ready = app and app.state.status in ("ready", "idle")
         return None if is_ready else (f"The model {name} is loading.", True)
+
+    def _canary_obstacle(
+        self, seen: Observation, record: Record, canary: Revision
+    ) -> endpoints.Obstacle | None:
+        if record.kind == "endpoint":
+            obstacle = partial(self._obstacle, seen=seen)
+            return endpoints.canary_obstacle(self._ledger.records, record.name, canary, obstacle)
+        if error := self.error_of(name := canary_of(record.name)):
+            return error, False
+        app = seen.applications.get(name)
+        if app and app.is_live and app.build and app.build.is_of(canary):
+            return None
+        return progress(record, app) or "It is loading.", True
 
 
 def is_unwanted(record: Record, app: Application) -> bool:

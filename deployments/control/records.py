@@ -41,6 +41,7 @@ class Revision(BaseModel):
     file_digest: str | None = None
     percent: float | None = None  # its share of the requests, for as long as it is a canary
     steps: list[Step] = []  # those still to end. After the last one, the canary is promoted.
+    step_began_at: float | None = None  # None while the canary cannot serve
     rolls_back: bool = False  # whether a canary is taken back if it fails clearly more often
     label: str | None = None  # what its maker calls it, such as a SageMaker endpoint config's name
     restores: int | None = None  # the revision that a rollback copied
@@ -48,6 +49,13 @@ class Revision(BaseModel):
     error: str | None = None
     error_status: int | None = None  # for the protocols that answer a load with its result
     lacks_secrets: bool = False  # The store could not keep them, so only the Serve config has them.
+
+    def end(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+        self.drop_steps()
+
+    def drop_steps(self) -> None:
+        self.steps, self.step_began_at = [], None
 
 
 class Record(BaseModel):
@@ -139,22 +147,26 @@ class Record(BaseModel):
         revision.error = None
         if revision.outcome == "loading" and revision.percent is not None:
             if replaced := self.canary:
-                replaced.outcome = "cancelled"
+                replaced.end("cancelled")
             revision.outcome = "canary"
             return
         if revision.restores and (serving := self.serving):
             serving.outcome = "rolled back"
-        revision.outcome, self.serving_number, self.workers = "released", revision.number, None
+        revision.end("released")
+        self.serving_number, self.workers = revision.number, None
 
     def fail(self, revision: Revision, error: str, status: int = 500) -> None:
-        # A canary whose promotion fails still runs, and keeps its share.
-        revision.outcome = "canary" if revision.outcome == "promoting" else "failed"
+        # A canary whose promotion fails still runs, and keeps its share. One with steps is
+        # taken back instead, since nobody may be there to end it.
+        revision.end(
+            "canary" if revision.outcome == "promoting" and not revision.steps else "failed"
+        )
         revision.error, revision.error_status = error, status
 
     def cancel_changes(self) -> None:
         """Leaves only the serving revision."""
         for each in filter(None, (self.loading, self.canary)):
-            each.outcome = "cancelled"
+            each.end("cancelled")
 
     def keep(self) -> None:
         self.removal, self.prune_after = None, []

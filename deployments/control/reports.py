@@ -43,6 +43,8 @@ def _revision(revision: Revision) -> dict[str, Any]:
         "source": source and str(source),
         "version": revision.version,
         "percent": revision.percent,
+        "steps": [{"percent": each.percent, "waitS": each.wait_s} for each in revision.steps],
+        "autoRollback": revision.rolls_back,
         "restores": revision.restores,
         "outcome": revision.outcome,
         "error": revision.error,

@@ -7,24 +7,27 @@ from ...configs.endpoint import Endpoint
 from ..cluster.model_info import ModelInfo, salvaged
 from ..cluster.state import State, canary_of, is_canary
 from . import endpoints
+from .canaries import trial_of
 from .ledger import Ledger
 from .observation import Observation
 from .reconciler import Reconciler, is_unwanted
-from .records import Record, Revision
+from .records import Record, Records, Revision
+from .split import Split, routes_of
 
 
 @dataclass(frozen=True)
 class Table:
     states: dict[str, State] = field(default_factory=dict)  # by application, canaries too
     canary_percents: dict[str, float] = field(default_factory=dict)  # by name
-    endpoints: dict[str, Endpoint] = field(default_factory=dict)
+    endpoints: dict[str, Endpoint] = field(default_factory=dict)  # a `Split` during a canary
+    trials: dict[str, str] = field(default_factory=dict)  # the tags of the models that are on trial
     # Of two tables, the one with the greater stamp is the later, also between two controls.
     stamp: tuple[float, float, int] = field(default=(0, 0, 0), compare=False)
 
 
 def table(ledger: Ledger, reconciler: Reconciler, seen: Observation) -> Table:
     states = {name: app.state for name, app in seen.applications.items() if not is_canary(name)}
-    percents = {}
+    percents, trials = {}, {}
     for (kind, name), record in ledger.records.items():
         if kind != "model":
             continue
@@ -34,6 +37,8 @@ def table(ledger: Ledger, reconciler: Reconciler, seen: Observation) -> Table:
             states[name] = _with_release(state, record)
         elif app and is_unwanted(record, app):
             del states[name]
+        if trial := trial_of(record):
+            trials[name] = trial
         if canary := record.canary:
             own = canary_of(name)
             state = _state(own, canary, seen, reconciler.error_of(own))
@@ -45,7 +50,17 @@ def table(ledger: Ledger, reconciler: Reconciler, seen: Observation) -> Table:
     for key in [*seen.file, *ledger.unknown()]:
         if (error := ledger.why_unknown(key)) and (key[0] == "model" or key[1] in states):
             states[key[1]] = _unknown(key[1], states.get(key[1]), error)
-    return Table(dict(sorted(states.items())), percents, endpoints.serving(ledger.records))
+    return Table(dict(sorted(states.items())), percents, _endpoints(ledger.records), trials)
+
+
+def _endpoints(records: Records) -> dict[str, Endpoint]:
+    found = endpoints.in_force(records)
+    for name, endpoint in found.items():
+        record, routes = records["endpoint", name], routes_of(endpoint)
+        canary, trial = record.canary, trial_of(record)
+        if canary or trial:  # Until the canary has loaded, both routes are the serving one.
+            found[name] = Split.of(routes[0], routes[-1], (canary and canary.percent) or 0, trial)
+    return found
 
 
 def _state(name: str, revision: Revision, seen: Observation, error: str | None) -> State:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ...handlers import RequestError
 from ...handlers.errors import Unavailable
+from ..control.comparison import Tally
 from ..control.table import Table
 from ..requests.background import spawn
 from ..requests.hosting_call import Call
@@ -56,6 +57,9 @@ class ControlClient:
     async def hosting(self, call: Call) -> Any:
         """Has control answer a call of SageMaker's hosting API, and raises its error."""
         return await self._result("hosting", call)
+
+    async def count(self, tallies: list[Tally]) -> None:
+        await self._ask("count", tallies)
 
     def close(self) -> None:
         self._task.cancel()

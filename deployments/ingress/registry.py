@@ -22,6 +22,7 @@ from ..telemetry.metrics import RequestCounts
 from . import describing
 from .client import ModelClient
 from .control import ControlClient
+from .tallies import Tallies
 
 
 class ModelRegistry:
@@ -30,6 +31,8 @@ class ModelRegistry:
         self.states: dict[str, State] = {}  # without the canaries
         self._clients: dict[str, ModelClient] = {}  # by application, so with the canaries
         self._canary_percents: dict[str, float] = {}
+        self._trials: dict[str, str] = {}
+        self.tallies = Tallies(control.count)
         self._stop_watching: dict[str, Callable[[], None]] = {}
         self._counts = RequestCounts(self._count_in_a_replica)
         control.listen(self._take)
@@ -74,18 +77,13 @@ class ModelRegistry:
 
     async def invoke(self, state: State, pending: PendingRequest) -> Response:
         while True:
-            client = self._chosen(state.name)
+            client, percent = self._chosen(state.name)
             try:
-                try:
-                    client.refuse_if_unable(pending)  # Before the body takes up memory.
-                    info = client.state.info
-                    await pending.read_body(info.max_body_mb, info.timeout_s)
-                    client.refuse_if_unable(pending)
-                except RequestError as error:
-                    if not isinstance(error, Withdrawn):
-                        self._counts.add(client.state.name, error.status)
-                    raise
-                return await pending.response(client.submit)
+                answer = self._ask(client, pending)
+                if (trial := self._trials.get(state.name)) and percent is not None:
+                    is_new = is_canary(client.state.name)
+                    answer = self.tallies.counted(answer, trial, percent, is_new, Withdrawn)
+                return await answer
             except Withdrawn:  # The model's other revision is tried before another variant.
                 if not self.can_serve(state.name) and pending.has_alternative():
                     raise
@@ -132,15 +130,31 @@ class ModelRegistry:
         by_replica = own | {each["replica"]: each["families"] for each in reports if each}
         return await asyncio.to_thread(series.as_text, by_replica)
 
-    def _chosen(self, name: str) -> ModelClient:
-        """The model's client, or its canary's. One that cannot answer now gets no share."""
+    async def _ask(self, client: ModelClient, pending: PendingRequest) -> Response:
+        try:
+            client.refuse_if_unable(pending)  # Before the body takes up memory.
+            info = client.state.info
+            await pending.read_body(info.max_body_mb, info.timeout_s)
+            client.refuse_if_unable(pending)
+        except RequestError as error:
+            if not isinstance(error, Withdrawn):
+                self._counts.add(client.state.name, error.status)
+            raise
+        return await pending.response(client.submit)
+
+    def _chosen(self, name: str) -> tuple[ModelClient, float | None]:
+        """The model's client or its canary's, and the canary's share in the draw.
+
+        One that cannot answer now gets no share. A canary that stands in was not drawn.
+        """
         if name not in self.states:
             raise ModelNotFound(f"The model {name!r} was unloaded.")
-        if self._canary_can_serve(name):
-            is_drawn = random.random() * 100 < self._canary_percents[name]
-            if is_drawn or not self._can_serve(name):
-                return self._clients[canary_of(name)]
-        return self._clients[name]
+        if not self._canary_can_serve(name):
+            return self._clients[name], 0
+        if not self._can_serve(name):
+            return self._clients[canary_of(name)], None
+        percent = self._canary_percents[name]
+        return self._clients[canary_of(name) if random.random() * 100 < percent else name], percent
 
     def _canary_can_serve(self, name: str) -> bool:
         return bool(self._canary_percents.get(name)) and self._can_serve(canary_of(name))
@@ -175,7 +189,7 @@ class ModelRegistry:
         for name in states.keys() - self._clients.keys():
             self._add(states[name])
         self.states = {name: state for name, state in states.items() if not is_canary(name)}
-        self._canary_percents = table.canary_percents
+        self._canary_percents, self._trials = table.canary_percents, table.trials
         for name in self._clients.keys() - states.keys():
             self._stop_watching.pop(name)()
             self._clients.pop(name).close()

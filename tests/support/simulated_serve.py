@@ -67,7 +67,7 @@ class World:
             self.ledger.close()
         self.plans, self.followed = [], None
         self.ledger = Ledger(Store(str(self.folder)))
-        self.reconciler = Reconciler(self.ledger, self, lambda: self.now)
+        self.reconciler = Reconciler(self.ledger, self, lambda: self.now, lambda: self.now)
         self.ledger.sync()
 
     def restart(self):

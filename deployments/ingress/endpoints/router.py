@@ -85,7 +85,8 @@ class EndpointRouter:
         problem = table.problems.get(name) or self._backlogs.problem(name)
         models = [] if name in table.problems else models_of(name, table.endpoints, shadows=True)
         statuses = {each: states[each].status if each in states else "unknown" for each in models}
-        answering = {statuses[each] for each in table.models_of(name)}
+        # A canary's route that cannot serve gets no share, so it has no bearing on the status.
+        answering = {statuses[each] for each in table.serving_models_of(name)}
         missing = [table.missing_model(name, each) for each in models if each not in states]
         status = "loading" if "loading" in answering else "ready"
         found = {

@@ -2,7 +2,8 @@
 
 import asyncio
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 
 from ....configs import ModelArgs
@@ -11,6 +12,7 @@ from ....configs.errors import suggest
 from ....handlers import RequestError, Response
 from ....handlers.errors import BadRequest, ModelNotFound, NotFound, TimedOut, Unavailable
 from ...cluster.model_info import ModelInfo
+from ...control.split import Split, routes_of
 from ...requests import targets
 from ...requests.budget import Budget
 from ...requests.pending import PendingRequest
@@ -49,6 +51,7 @@ class Table:
         latest: Callable[[], "Table"],
     ) -> None:
         self.endpoints, self._models = dict(endpoints), models
+        self._serving = {name: routes_of(each)[0] for name, each in endpoints.items()}
         self._counts, self._copies_budget, self._latest = counts, copies_budget, latest
         self.copy_consumers: dict[str, list[Consumer]] = {name: [] for name in endpoints}
         self.problems: dict[str, str] = {}  # for the endpoints that cannot serve
@@ -66,6 +69,12 @@ class Table:
     def models_of(self, name: str) -> list[str]:
         """The models that may have a part in this name's answers."""
         return self._answering.get(name, [name])
+
+    def serving_models_of(self, name: str) -> list[str]:
+        """As `models_of`, without those that only a canary's route leads to."""
+        if name not in self.endpoints or name in self.problems:
+            return self.models_of(name)
+        return models_of(name, self._serving)
 
     def max_body_mb(self, name: str | None = None) -> float:
         """The largest limit among this name's models, or among all models."""
@@ -135,8 +144,9 @@ class Table:
     async def _call_endpoint(
         self, name: str, pending: PendingRequest, target_headers: Headers
     ) -> Response:
-        variant, reference, target_headers = self._choose(name, target_headers)
-        tried = [variant] if variant else []
+        endpoint, tried = self.endpoints[name], []
+        if not isinstance(endpoint, Split):
+            self._choose(name, endpoint, target_headers)  # Before the body takes up memory.
         consumers = [
             each
             for each in self.copy_consumers[name]
@@ -147,12 +157,10 @@ class Table:
             if consumers:
                 await pending.read_body(self.max_body_mb(name), self._longest_timeout_s(name))
                 copy = Copy(pending.request, consumers, self._copies_budget)
-            if self.endpoints[name].variants and not variant:
-                response = await self._call_by_weight(name, pending, target_headers, tried)
-            elif reference:
-                response = await self._call(name, reference, pending, target_headers)
+            if isinstance(endpoint, Split):
+                response = await self._call_either(name, endpoint, pending, target_headers, tried)
             else:
-                response = await self._run_pipeline(name, pending, target_headers)
+                response = await self._call_route(name, endpoint, pending, target_headers, tried)
         except BaseException as error:
             if copy:
                 copy.drop()
@@ -162,9 +170,7 @@ class Table:
             elif isinstance(error, RequestError):
                 self._counts.request(name, variant, error.status)
             raise
-        inner = dict(response.headers).get(targets.INVOKED_VARIANT, DEFAULT_VARIANT)
-        default = inner if reference in self.endpoints else DEFAULT_VARIANT
-        variant = tried[-1] if tried else default
+        variant = tried[-1] if tried else DEFAULT_VARIANT
         response.headers = [pair for pair in response.headers if pair[0] != targets.INVOKED_VARIANT]
         response.headers.append((targets.INVOKED_VARIANT, variant))
         self._counts.request(name, variant, response.status)
@@ -172,17 +178,78 @@ class Table:
             copy.add_response(response, variant)
         return response
 
-    def _choose(self, name: str, target_headers: Headers) -> tuple[str | None, str | None, Headers]:
+    async def _call_either(
+        self,
+        name: str,
+        split: Split,
+        pending: PendingRequest,
+        target_headers: Headers,
+        tried: list[str],
+    ) -> Response:
+        """Draws the serving route or the canary's. The other may take it until a model answers."""
+        old, new = split.serving, split.canary
+        routes = [each for each in (old, new) if self._has_targets(name, each, target_headers)]
+        if len(routes) < 2:
+            only = routes[0] if routes else old
+            return await self._call_route(name, only, pending, target_headers, tried)
+        can_old_serve = partial(self._can_route_serve, name, old, target_headers)
+
+        def can_new_serve() -> bool:
+            return split.percent > 0 and self._can_route_serve(name, new, target_headers)
+
+        percent = split.percent if can_new_serve() else 0
+        stands_in = percent > 0 and not can_old_serve()
+        is_new = stands_in or random.random() * 100 < percent
+        first, second = (new, old) if is_new else (old, new)
+        can_second_serve = can_old_serve if is_new else can_new_serve
+        earlier_answers = pending.answers
+        try:
+            with _alternative(pending, can_second_serve):
+                answer = self._call_route(name, first, pending, target_headers, tried)
+                if split.trial and not stands_in:
+                    count = self._models.tallies.counted
+                    answer = count(answer, split.trial, percent, is_new, ModelGone)
+                return await answer
+        except ModelGone:
+            if pending.answers > earlier_answers or not can_second_serve():
+                raise
+        tried.clear()
+        return await self._call_route(name, second, pending, target_headers, tried)
+
+    async def _call_route(
+        self,
+        name: str,
+        route: Endpoint,
+        pending: PendingRequest,
+        target_headers: Headers,
+        tried: list[str],
+    ) -> Response:
+        """Adds each variant that gets the request to `tried`."""
+        variant, reference, target_headers = self._choose(name, route, target_headers)
+        if route.variants and not variant:
+            return await self._call_by_weight(name, route, pending, target_headers, tried)
+        if not reference:
+            return await self._run_pipeline(name, route, pending, target_headers)
+        if variant:
+            tried.append(variant)
+        response = await self._call(name, reference, pending, target_headers)
+        if not variant and reference in self.endpoints:
+            tried.append(dict(response.headers).get(targets.INVOKED_VARIANT, DEFAULT_VARIANT))
+        return response
+
+    def _choose(
+        self, name: str, route: Endpoint, target_headers: Headers
+    ) -> tuple[str | None, str | None, Headers]:
         """The variant that the caller named, the model or endpoint to call, and the headers left.
 
         There is none to call yet if the endpoint is a pipeline, or if its weights decide.
         """
-        endpoint, left = self.endpoints[name], dict(target_headers)
-        if (variants := endpoint.variants) and (chosen := left.pop(targets.VARIANT, "")):
+        left = dict(target_headers)
+        if (variants := route.variants) and (chosen := left.pop(targets.VARIANT, "")):
             if chosen not in variants:
                 raise targets.unknown(targets.VARIANT, chosen, name, suggest(chosen, variants))
             return chosen, variants[chosen].model, left
-        if named := endpoint.targets:
+        if named := route.targets:
             header = targets.COMPONENT if targets.COMPONENT in left else targets.CONTAINER
             if not (chosen := left.pop(header, "")):
                 raise BadRequest(
@@ -192,26 +259,26 @@ class Table:
             if chosen not in named:
                 raise targets.unknown(header, chosen, name, suggest(chosen, named))
             return None, named[chosen], left
-        return None, endpoint.model, left
+        return None, route.model, left
 
     async def _call_by_weight(
-        self, name: str, pending: PendingRequest, target_headers: Headers, tried: list[str]
+        self,
+        name: str,
+        route: Endpoint,
+        pending: PendingRequest,
+        target_headers: Headers,
+        tried: list[str],
     ) -> Response:
         """Draws among the variants that can serve, or among all if none can. Adds to `tried`."""
-        earlier_answers, variants = pending.answers, self.endpoints[name].variants
+        earlier_answers, variants = pending.answers, route.variants
         untried = [key for key, each in variants.items() if each.weight]
-        outer_has_alternative = pending.has_alternative
 
         def able() -> list[str]:
             return [
                 key for key in untried if self._can_serve(name, variants[key].model, target_headers)
             ]
 
-        def has_alternative() -> bool:
-            return pending.answers == earlier_answers and (bool(able()) or outer_has_alternative())
-
-        pending.has_alternative = has_alternative
-        try:
+        with _alternative(pending, lambda: bool(able())):
             while True:
                 candidates = able() or untried
                 weights = [variants[key].weight for key in candidates]
@@ -222,28 +289,45 @@ class Table:
                 except ModelGone:
                     if pending.answers > earlier_answers or not untried:
                         raise
-        finally:
-            pending.has_alternative = outer_has_alternative
 
     def _can_serve(self, owner: str, reference: str, target_headers: Headers) -> bool:
         if is_model(reference, owner, self.endpoints):
             return self._models.can_serve(reference)
         endpoint = self.endpoints[reference]
-        can_serve = partial(self._can_serve, reference, target_headers=target_headers)
-        if endpoint.variants:
-            return any(can_serve(each.model) for each in endpoint.variants.values() if each.weight)
-        if endpoint.targets:
-            chosen = target_headers.get(
-                targets.COMPONENT, target_headers.get(targets.CONTAINER, "")
-            )
-            # An unknown target is the caller's mistake, and is refused by name.
-            return chosen not in endpoint.targets or can_serve(endpoint.targets[chosen])
-        return all(map(can_serve, endpoint.answering))
+        has_share = isinstance(endpoint, Split) and endpoint.percent > 0
+        routes = routes_of(endpoint)[: 1 + has_share]
+        return any(self._can_route_serve(reference, each, target_headers) for each in routes)
+
+    def _can_route_serve(self, name: str, route: Endpoint, target_headers: Headers) -> bool:
+        try:
+            _, reference, left = self._choose(name, route, target_headers)
+        except BadRequest:
+            return True  # An unknown target is the caller's mistake, and is refused by name.
+        members = [reference] if reference else route.pipeline or _weighted(route)
+        needed = all if route.pipeline else any
+        return needed(self._can_serve(name, each, left) for each in members)
+
+    def _has_targets(self, name: str, route: Endpoint, target_headers: Headers) -> bool:
+        """Whether the route has every target that the request names, and needs no other."""
+        try:
+            _, reference, left = self._choose(name, route, target_headers)
+            members = [reference] if reference else route.pipeline or _weighted(route)
+            for each in members:
+                self._require_honoured(name, route.pipeline or [each], left)
+        except BadRequest:
+            return False
+        for member in (each for each in members if not is_model(each, name, self.endpoints)):
+            own = self._headers_for(name, member, left) if route.pipeline else left
+            if not any(
+                self._has_targets(member, r, own) for r in routes_of(self.endpoints[member])
+            ):
+                return False
+        return True
 
     async def _run_pipeline(
-        self, name: str, pending: PendingRequest, target_headers: Headers
+        self, name: str, endpoint: Endpoint, pending: PendingRequest, target_headers: Headers
     ) -> Response:
-        endpoint, request = self.endpoints[name], pending.request
+        request = pending.request
         if request.path or request.method != "POST":
             raise NotFound(f"{name} is a pipeline, which takes only a POST of its input.")
         self._require_honoured(name, endpoint.pipeline, target_headers)
@@ -258,8 +342,7 @@ class Table:
                 for number, stage in enumerate(endpoint.pipeline, 1):
                     is_last = number == len(endpoint.pipeline)
                     request.headers = headers | accept if is_last else headers
-                    accepted = self._accepted_headers(name, stage)
-                    own = {key: value for key, value in target_headers.items() if key in accepted}
+                    own = self._headers_for(name, stage, target_headers)
                     response = await self._call(name, stage, pending, own)
                     if is_last or response.status >= 300:
                         break
@@ -283,14 +366,19 @@ class Table:
             ):
                 raise targets.unknown(header, value, owner)
 
+    def _headers_for(self, owner: str, stage: str, target_headers: Headers) -> Headers:
+        accepted = self._accepted_headers(owner, stage)
+        return {key: value for key, value in target_headers.items() if key in accepted}
+
     def _accepted_headers(self, owner: str, reference: str) -> set[str]:
         """The target headers that this model or endpoint can honour."""
         if is_model(reference, owner, self.endpoints):
             return {targets.MODEL} if self.model_info(reference).multi_model else set()
         endpoint = self.endpoints[reference]
+        routes = routes_of(endpoint)
         return set().union(
-            {targets.VARIANT} if endpoint.variants else (),
-            {targets.COMPONENT, targets.CONTAINER} if endpoint.targets else (),
+            {targets.VARIANT} if any(each.variants for each in routes) else (),
+            {targets.COMPONENT, targets.CONTAINER} if any(each.targets for each in routes) else (),
             *(self._accepted_headers(reference, each) for each in endpoint.answering),
         )
 
@@ -306,6 +394,23 @@ class Table:
             f"The endpoint {owner} names the model {model!r}, which does not exist. "
             f"{suggest(model, self._models.states)}"
         )
+
+
+@contextmanager
+def _alternative(pending: PendingRequest, can_serve: Callable[[], bool]) -> Iterator[None]:
+    """Tells the models' clients that a request need not wait for a replica, if `can_serve`."""
+    earlier_answers, outer = pending.answers, pending.has_alternative
+    pending.has_alternative = lambda: (
+        pending.answers == earlier_answers and (can_serve() or outer())
+    )
+    try:
+        yield
+    finally:
+        pending.has_alternative = outer
+
+
+def _weighted(route: Endpoint) -> list[str]:
+    return [each.model for each in route.variants.values() if each.weight]
 
 
 def _next_stage_headers(headers: Mapping[str, str], reply: Response) -> dict[str, str]:

@@ -52,7 +52,7 @@ class Ingress:
     def __init__(self, monkeypatch):
         self.counted, self.woken, self.on_fresh = [], [], lambda: None
         self.counts = SimpleNamespace(add=self._count, request=self._count)
-        self.may_end = asyncio.Event()
+        self.may_end, self.tallies = asyncio.Event(), []
         monkeypatch.setattr(ray_private, "watch_replicas", lambda *_: lambda: None)
         monkeypatch.setattr(registry, "RequestCounts", lambda _: self.counts)
         monkeypatch.setattr(registry, "_wake", self._wake)
@@ -68,6 +68,9 @@ class Ingress:
 
     async def fresh(self, _):
         self.on_fresh()
+
+    async def count(self, tallies):
+        self.tallies += tallies
 
     async def read_body(self, _):
         await self.may_end.wait()
