@@ -55,4 +55,4 @@ def require_reached(reply: Reply, url: str) -> None:
             f"{url} has no key, and so serves only its own machine. Set REHOST_API_KEY on both."
         )
     if reply.status == 401:
-        raise Unable(f"{url} refused the API key. Set REHOST_API_KEY to the server's.")
+        raise Unable(f"{url} refused the API key. Set REHOST_API_KEY to your key for it.")

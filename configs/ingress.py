@@ -7,7 +7,8 @@ from pydantic import Field, PositiveFloat, field_validator
 
 from .endpoint import Endpoint, Name, Place, require_sound
 from .errors import ConfigError
-from .model import ModelArgs, Replicas, anchor
+from .keys import API_KEY_VARIABLE, KEY_ROUTE, Key
+from .model import STATE_KEY_VARIABLE, ModelArgs, Replicas, anchor
 from .settings import Settings
 
 
@@ -18,6 +19,15 @@ class IngressArgs(Settings):
     allow_sources: list[Annotated[str, Field(min_length=1)]] = []
     default_args: dict[str, Any] = {}
     endpoints: dict[Name, Endpoint] = {}
+    keys: dict[Name, Key] = {}
+
+    @field_validator("keys")
+    @classmethod
+    def _apart_from_the_servers_own(cls, keys: dict[str, Key]) -> dict[str, Key]:
+        for name, key in keys.items():
+            for taken in {name, key.from_env} & {API_KEY_VARIABLE, STATE_KEY_VARIABLE}:
+                raise ValueError(f"{taken} is the server's own. Choose another name or variable")
+        return keys
 
     @field_validator("default_args")
     @classmethod
@@ -34,6 +44,9 @@ class IngressArgs(Settings):
     @classmethod
     def _sound(cls, endpoints: dict[str, Endpoint]) -> dict[str, Endpoint]:
         require_sound(endpoints)
+        for name, each in endpoints.items():
+            if f"{each.route_prefix}/".startswith(f"{KEY_ROUTE}/"):
+                raise ValueError(f"callers send keys in {KEY_ROUTE}. Give {name} another route")
         return endpoints
 
     def anchored(self, folder: Path) -> Self:

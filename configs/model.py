@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -22,15 +22,27 @@ from pydantic import (
 
 from .addresses import Address
 from .errors import ConfigError
+from .keys import API_KEY_VARIABLE
 from .settings import Settings
 
 NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)  # of a model that is loaded, or an endpoint
 STATE_KEY_VARIABLE = "REHOST_STATE_KEY"  # encrypts all models' secrets in a store on S3
 
+_withheld = {STATE_KEY_VARIABLE, API_KEY_VARIABLE}
+
+
+def withhold(variables: Iterable[str]) -> None:
+    """From now on, this process keeps these variables from models' code."""
+    _withheld.update(variables)
+
+
+def is_withheld(variable: str) -> bool:
+    return variable in _withheld
+
 
 def inherited_variables() -> dict[str, str]:
     """The variables of this process that a model's code and its requirements may see."""
-    return {name: value for name, value in os.environ.items() if name != STATE_KEY_VARIABLE}
+    return {name: value for name, value in os.environ.items() if not is_withheld(name)}
 
 
 class FromEnv(Settings):
@@ -39,10 +51,10 @@ class FromEnv(Settings):
     from_env: str = Field(min_length=1)
 
     def read(self, name: str) -> str:
-        if self.from_env == STATE_KEY_VARIABLE:
+        if is_withheld(self.from_env):
             raise ConfigError(
-                f"args.env.{name} cannot be read from {STATE_KEY_VARIABLE}, which guards the "
-                "secrets of all models. Name another variable."
+                f"args.env.{name} cannot be read from {self.from_env}, which holds one of the "
+                "server's keys. Name another variable."
             )
         if self.from_env not in os.environ:
             raise ConfigError(

@@ -1,6 +1,8 @@
 """`rehost serve`."""
 
 import logging
+import os
+import secrets
 import signal
 import socket
 import threading
@@ -9,7 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...configs import ModelArgs
+from ...configs import IngressArgs, ModelArgs
+from ...configs.keys import API_KEY_VARIABLE, read_values
 from .. import output
 from ..check import arguments, findings, given_config, serve_config, variables
 from ..check.finding import Finding
@@ -24,6 +27,7 @@ def run(sources: Sequence[str], host: str | None, port: int | None, **options: A
     http["host"], http["port"] = host or http["host"], port or http["port"]
     config["http_options"] = http
     _require_free(http["host"], http["port"])
+    _prepare_keys(config)
     _warn_if_closed(http["host"])
     _warn_of_endpoints(config)
     config.setdefault("logging_config", {"log_level": "WARNING"})
@@ -41,12 +45,21 @@ def _config_for(sources: Sequence[str], shared: dict[str, Any]) -> dict[str, Any
     return serve_config.build(passed) if passed else None
 
 
+def _prepare_keys(config: dict[str, Any]) -> None:
+    for _, args in given_config.applications(config, given_config.INGRESS_PATH):
+        if isinstance(args, dict) and read_values(
+            IngressArgs.parse({"keys": args.get("keys", {})}).keys
+        ):
+            # This command asks the ingress whether each model is ready, which no team's key may.
+            os.environ[API_KEY_VARIABLE] = os.environ.get(API_KEY_VARIABLE) or secrets.token_hex()
+
+
 def _warn_if_closed(host: str) -> None:
     from ...deployments.protocols import access  # Its package imports Ray, which is slow.
 
     if access.is_closed() and not access.is_loopback(host):
         output.note(
-            f"There is no {access.KEY_VARIABLE}, so other machines are refused. Set it, or "
+            f"There is no {API_KEY_VARIABLE}, so other machines are refused. Set it, or "
             f"{access.ANONYMOUS_VARIABLE}=1 to serve anyone who can reach the port."
         )
 

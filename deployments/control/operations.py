@@ -12,7 +12,8 @@ from ...handlers.errors import BadRequest, Conflict, Forbidden, Unavailable
 from ..cluster.model_info import salvaged
 from ..cluster.state import is_canary
 from ..requests.author import Author
-from . import changes, permissions, proposals, reports
+from ..requests.rights import Rights
+from . import changes, ownership, permissions, proposals, reports
 from .changes import Change
 from .ledger import Ledger
 from .observation import Observation
@@ -20,6 +21,8 @@ from .reconciler import Reconciler
 from .records import Kind, Record, Records
 
 _KUBERNETES_VARIABLE = "KUBERNETES_SERVICE_HOST"
+_ALL_RIGHTS = Rights()
+_HIDDEN_STORE_ERROR = "The store has an error, which only a key with all names can read."
 
 
 class Operations:
@@ -34,17 +37,24 @@ class Operations:
         self._settings, self._folder = settings, folder
         self._ledger, self._reconciler, self._seen = ledger, reconciler, seen
 
-    def names(self) -> dict[str, Any]:
-        records = [record for _, record in sorted(self._ledger.records.items())]
+    def names(self, rights: Rights = _ALL_RIGHTS) -> dict[str, Any]:
+        rights.require("read")
+        own = sorted(ownership.own(self._ledger.records, rights).items())
+        store = {"address": self._ledger.store.address, "error": self._ledger.error}
+        if not rights.has_all_names:  # The store's error may name any record.
+            store = {"address": None, "error": store["error"] and _HIDDEN_STORE_ERROR}
         return {
-            "names": [reports.report(each, self._reconciler, self._seen) for each in records],
-            "store": {"address": self._ledger.store.address, "error": self._ledger.error},
+            "names": [reports.report(each, self._reconciler, self._seen) for _, each in own],
+            "store": store,
         }
 
-    def history(self, name: str, kind: Kind | None = None) -> dict[str, Any]:
+    def history(
+        self, name: str, kind: Kind | None = None, rights: Rights = _ALL_RIGHTS
+    ) -> dict[str, Any]:
+        rights.require("read", name)
         if error := self._ledger.why_unknown((kind or "model", name)):
             raise Unavailable(error)
-        record = changes.find(self._ledger.records, name, kind)
+        record = _find(self._ledger.records, name, kind, rights)
         return reports.report(record, self._reconciler, self._seen)
 
     def deploy(self, author: Author, given: Mapping[str, Any], only_new: bool = False) -> Any:
@@ -57,6 +67,7 @@ class Operations:
 
         def work(records: Records) -> list[Change]:
             for name in proposal.models if only_new else ():
+                author.rights.require("deploy", name)
                 if (record := records.get(("model", name))) and (
                     record.wanted or record.follows_file
                 ):
@@ -91,17 +102,22 @@ class Operations:
         )
 
     def remove(self, author: Author, name: str, kind: Kind | None = None) -> Any:
+        author.rights.require("deploy", name)
         permissions.require_enabled(self._settings.allow_sources)
         self._require_lasting_store()
 
         def work(records: Records) -> list[Change]:
-            found = [changes.find(records, name, kind)]
+            found = [_find(records, name, kind, author.rights)]
             # An endpoint that has its model's name goes with that model.
             if not kind and found[0].kind == "model" and ("endpoint", name) in records:
                 found = [each for each in [records["endpoint", name]] if each.wanted] + found
             for record in found:
                 self._require_trusted(author, record)
-            return [changes.remove(records, record) for record in found]
+            made = []
+            for record in found:
+                ownership.require_unused_by_others(records, record, author.rights)
+                made.append(changes.remove(records, record))
+            return made
 
         return _answer(self._ledger.change(work))
 
@@ -139,10 +155,14 @@ class Operations:
         kind: Kind | None,
         work: Callable[[Records, Record], Change],
     ) -> Any:
+        author.rights.require("deploy", name)
+
         def on_record(records: Records) -> list[Change]:
-            record = changes.find(records, name, kind)
+            record = _find(records, name, kind, author.rights)
             self._require_trusted(author, record)
             loading, change = record.loading, work(records, record)
+            if record.kind == "endpoint" and record.loading not in (None, loading):
+                ownership.require_own_members(records, name, author.rights)
             if (added := record.loading) and added is not loading and not added.file_digest:
                 self._require_lasting_store()
                 permissions.require_storable(name, added.entry, self._ledger.store.can_keep_secrets)
@@ -168,6 +188,11 @@ class Operations:
                 "On Kubernetes a deploy at run time would be lost with the head's pod. Set the "
                 "ingress's `state` to an S3 prefix, or to a folder on a volume."
             )
+
+
+def _find(records: Records, name: str, kind: Kind | None, rights: Rights) -> Record:
+    """Its error suggests only the key's names."""
+    return changes.find(ownership.own(records, rights), name, kind)
 
 
 def _answer(made: list[Change]) -> dict[str, Any]:

@@ -2,14 +2,17 @@
 
 import copy
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...configs import Address, ModelArgs
+from ...configs import Address, ConfigError, ModelArgs
 from ...configs.endpoint import Endpoint
-from ...configs.model import FromFile
+from ...configs.model import FromEnv, FromFile, is_withheld
 from ...handlers.errors import Forbidden
+from ...handlers.planning import addresses
 from . import documents
 
 
@@ -33,6 +36,39 @@ def require_allowed_model(
     allowed_source(args.source, prefixes)
     for address in set(_of_model(args)).difference(*map(_of_model, known)):
         allowed_source(address, prefixes)
+    for name, value in args.env.items():
+        if isinstance(value, FromEnv):
+            _require_no_key(f"args.env.{name}", [value.from_env])
+    added = _of_variables(args).difference(*map(_of_variables, known))
+    _require_allowed_variables("args.env", added, prefixes)
+
+
+def require_allowed_ray_variables(
+    variables: Collection[tuple[str, str]], prefixes: Sequence[str]
+) -> None:
+    """For the names and values in a `runtime_env`, in which Ray expands $NAME and ${NAME}."""
+    for name, value in sorted(variables):
+        _require_no_key(f"env_vars.{name}", [name, *re.findall(r"\$\{([^}]*)}", value)])
+        _require_no_key(f"env_vars.{name}", re.findall(r"\$(\w+)", value, re.ASCII))
+        _require_allowed_variables("env_vars", addresses.in_variables({name: value}), prefixes)
+
+
+def _require_no_key(setting: str, variables: Sequence[str]) -> None:
+    for variable in filter(is_withheld, variables):
+        raise Forbidden(f"{setting} cannot use {variable}, which holds one of the server's keys.")
+
+
+def _require_allowed_variables(
+    setting: str, named: Collection[tuple[str, str]], prefixes: Sequence[str]
+) -> None:
+    for name, address in sorted(named):
+        try:
+            allowed_source(address, prefixes)
+        except Forbidden:  # Its message has the value, which may be one of the node's secrets.
+            raise Forbidden(
+                f"{setting}.{name} names an address that is neither in the model's archive nor "
+                "under the ingress's allow_sources."
+            ) from None
 
 
 def require_storable(name: str, entry: Mapping[str, Any], keeps_secrets: bool) -> None:
@@ -57,6 +93,16 @@ def _of_model(args: ModelArgs) -> Iterator[str]:
     yield from (each.from_file for each in args.env.values() if isinstance(each, FromFile))
     if args.python and "/" in args.python:
         yield args.python
+    if isinstance(args.requirements, list):
+        yield from addresses.in_requirements(args.requirements)
+
+
+def _of_variables(args: ModelArgs) -> set[tuple[str, str]]:
+    values = {}
+    for name, value in args.env.items():
+        with suppress(ConfigError):  # The load reports one that is missing.
+            values[name] = value if isinstance(value, str) else value.read(name)
+    return addresses.in_variables(values)
 
 
 def _of_endpoint(endpoint: Endpoint) -> Iterator[str]:

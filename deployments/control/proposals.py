@@ -16,12 +16,15 @@ from ...configs.settings import Settings
 from ...handlers.errors import BadRequest, Conflict, Forbidden
 from ..cluster import serve_config
 from ..requests.author import Author
-from . import changes, endpoints, permissions
+from ..requests.rights import Rights
+from . import changes, endpoints, ownership, permissions
 from .changes import Change
 from .records import Records
 
 # A canary may have no share, to be loaded and looked at before it gets any.
 Percent = Annotated[float, Field(ge=0, le=100)]
+
+_ALL_RIGHTS = Rights()
 
 
 class Entry(Settings):
@@ -68,21 +71,28 @@ def apply(records: Records, proposal: Proposal, author: Author, context: Context
         raise BadRequest("The deploy names no model and no endpoint.")
     if proposal.canary is not None and (len(proposal.models) != 1 or proposal.prune):
         raise BadRequest("A canary is of one model. For an endpoint, weigh its variants.")
-    made = []
+    rights, made = author.rights, []
+    for name in [*proposal.models, *proposal.endpoints]:
+        rights.require("deploy", name)
     for name in proposal.models:
         try:
             made.append(_model(records, name, proposal, author, context))
         except ConfigError as error:
             raise BadRequest(f"{name}: {error}") from None
     made += [_endpoint(records, name, proposal, author, context) for name in proposal.endpoints]
+    for change in made:
+        if change.kind == "endpoint" and change.action != "unchanged":
+            ownership.require_own_members(records, change.name, rights)
+    own = ownership.own(records, rights)
     if proposal.prune:
         permissions.require_enabled(context.allow_sources)
         named = {(change.kind, change.name) for change in made}
-        others = [each for key, each in sorted(records.items()) if key not in named]
+        others = [each for key, each in sorted(own.items()) if key not in named]
         releases = [records[each.kind, each.name].loading for each in made]
         after = [revision.id for revision in releases if revision]
         made += [changes.prune(each, after) for each in others if each.wanted or each.follows_file]
-    _require_whole(records, proposal, context)
+    unmanaged = list(filter(rights.covers, context.unmanaged_models))
+    _require_whole(own, proposal, replace(context, unmanaged_models=unmanaged), rights)
     return made
 
 
@@ -111,6 +121,9 @@ def _model(
     known = [context.default_args, *filter(None, [before])]
     permissions.require_allowed_model(args, known, context.allow_sources)
     _require_only_variables(entry, earlier)
+    permissions.require_allowed_ray_variables(
+        _variables(entry) - _variables(earlier), context.allow_sources
+    )
     permissions.require_storable(name, entry, context.keeps_secrets)
     if (
         proposal.canary is not None
@@ -118,7 +131,9 @@ def _model(
         and bool(args.multi_model) != bool(before.multi_model)
     ):
         raise BadRequest("A canary cannot change multi_model, since its callers would differ.")
-    _require_free_route(records, name, entry.get("route_prefix"))
+    if (route := entry.get("route_prefix")) != earlier.get("route_prefix"):
+        ownership.require_own_route(records, route, author.rights)
+    _require_free_route(records, name, route)
     if not (record and record.wanted):
         _require_not_hidden(records, name, proposal)
     rolls_back = proposal.rolls_back and proposal.canary is not None
@@ -150,6 +165,8 @@ def _endpoint(
     if is_staying and not before and name not in endpoint.references:
         raise Conflict(f"The name {name!r} is a model's, whose callers the endpoint would take.")
     permissions.require_allowed_endpoint(endpoint, before, context.allow_sources)
+    if endpoint.route_prefix != (before and before.route_prefix):
+        ownership.require_own_route(records, endpoint.route_prefix, author.rights)
     entry = endpoint.model_dump(exclude_unset=True, by_alias=True)
     return replace(changes.deploy(records, ("endpoint", name), entry, author), keys=keys)
 
@@ -192,17 +209,24 @@ def _require_only_variables(entry: Mapping[str, Any], earlier: Mapping[str, Any]
 
 def _options_with_code(entry: Mapping[str, Any]) -> list[tuple[str, Any]]:
     """Those of Ray's options that fetch or import code from wherever they say."""
-    deployments = entry.get("deployments") or []
     found = [
-        (key, value)
-        for options in [entry, *(each.get("ray_actor_options") or {} for each in deployments)]
-        for key, value in (options.get("runtime_env") or {}).items()
-        if key != "env_vars"
+        pair for each in _runtime_envs(entry) for pair in each.items() if pair[0] != "env_vars"
     ]
-    for each in deployments:
+    for each in entry.get("deployments") or []:
         found += [(key, each.get(key)) for key in ("request_router_config", "deployment_actors")]
         found.append(("policy", (each.get("autoscaling_config") or {}).get("policy")))
     return [(key, value) for key, value in found if value]
+
+
+def _variables(entry: Mapping[str, Any]) -> set[tuple[str, str]]:
+    """Those that Ray sets for the process that plans the model, and for its replicas."""
+    given = [each.get("env_vars") or {} for each in _runtime_envs(entry)]
+    return {(str(name), str(value)) for each in given for name, value in dict(each).items()}
+
+
+def _runtime_envs(entry: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    of_actors = [each.get("ray_actor_options") or {} for each in entry.get("deployments") or []]
+    return [options.get("runtime_env") or {} for options in [entry, *of_actors]]
 
 
 def _require_free_route(records: Records, name: str, route: str | None) -> None:
@@ -218,7 +242,9 @@ def _require_not_hidden(records: Records, name: str, proposal: Proposal) -> None
         raise Conflict(f"The name {name!r} is an endpoint's. Choose another.")
 
 
-def _require_whole(records: Records, proposal: Proposal, context: Context) -> None:
+def _require_whole(
+    records: Records, proposal: Proposal, context: Context, rights: Rights = _ALL_RIGHTS
+) -> None:
     wanted = endpoints.wanted(records)
     try:
         require_sound(wanted)
@@ -231,7 +257,8 @@ def _require_whole(records: Records, proposal: Proposal, context: Context) -> No
     }.union(context.unmanaged_models)
     for name, endpoint in proposal.endpoints.items():
         for each in endpoint.references:
-            if is_model(each, name, wanted) and each not in models:
+            # Only an endpoint that is unchanged can have a member that is not the key's.
+            if rights.covers(each) and is_model(each, name, wanted) and each not in models:
                 raise BadRequest(
                     f"The endpoint {name} names the model {each[:200]!r}, which does not exist. "
                     f"{suggest(each[:200], models)}"

@@ -14,8 +14,10 @@ from ...handlers.planning import planner
 from ...sources import cache
 from ...sources.errors import Missing
 from ..control import permissions
-from ..protocols.control import author
+from ..protocols.visible import VisibleModels
+from ..requests.author import Author
 from ..requests.background import blocking
+from ..requests.rights import Rights
 from .control import ControlClient
 from .registry import ModelRegistry
 
@@ -49,12 +51,14 @@ class ModelLoader:
         return await blocking(_registration, self._settings(await self.located(url), args))
 
     async def load(
-        self, name: str, url: str, args: Mapping[str, Any] | None = None, via: str = "POST /models"
+        self, rights: Rights, name: str, url: str, args: Mapping[str, Any] | None = None
     ) -> None:
         """The load goes on even if the caller leaves."""
+        rights.require("deploy", name)
         settings = self._settings(await self._allowed_source(url), args or {})
         given = {"models": {name: {"args": settings.model_dump(exclude_unset=True)}}}
-        made = await self._control.call("deploy", author=author(via), given=given, only_new=True)
+        author = Author("POST /models", rights)
+        made = await self._control.call("deploy", author=author, given=given, only_new=True)
         number = made["changes"][0]["revision"]
 
         def revision(record: dict[str, Any]) -> dict[str, Any]:
@@ -68,15 +72,15 @@ class ModelLoader:
             raise kind(cause, ended.get("errorStatus") or 409)
         await self._models.fresh(0)
 
-    async def scale(self, name: str, workers: int, wait: bool) -> None:
+    async def scale(self, rights: Rights, name: str, workers: int, wait: bool) -> None:
         """Sets the workers of each replica, until the model's next release."""
-        state = await self._models.named(name)
+        state = await VisibleModels(self._models, rights).named(name)
         await self._allowed_source(state.info.source)
         if state.info.multi_model or not await self._models.ask_replicas(name, "description"):
             raise Conflict(f"{name} has no replica whose workers can be set. It is {state.status}.")
         if state.revision:
             await self._control.call(
-                "set_workers", author=author("TorchServe"), name=name, workers=workers
+                "set_workers", author=Author("TorchServe", rights), name=name, workers=workers
             )
         await self._models.ask_replicas(name, "resize", workers)
         deadline = time.monotonic() + state.info.load_timeout_s
@@ -89,11 +93,11 @@ class ModelLoader:
                 raise RequestError(f"Not all workers of {name} have started. {cause}".strip())
             await asyncio.sleep(_POLL_S)
 
-    async def unload(self, name: str) -> None:
+    async def unload(self, rights: Rights, name: str) -> None:
         """Returns once the model's requests in flight are answered."""
-        state = await self._models.named(name)
+        state = await VisibleModels(self._models, rights).named(name)
         await self._allowed_source(state.info.source)
-        await self._control.call("remove", author=author("unload"), name=name, kind="model")
+        await self._control.call("remove", author=Author("unload", rights), name=name, kind="model")
         await self._history(name, lambda now: not now["removing"])
 
     async def _history(

@@ -1,25 +1,31 @@
-"""Who may call: anyone with the key or, where there is none, only Ray's own machines."""
+"""Who may call: anyone with a key or, where there is none, only Ray's own machines."""
 
-import hmac
 import ipaddress
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from hashlib import sha256
 
+from ...configs.keys import API_KEY_VARIABLE, Key, read_values
 from ...handlers import Request, secrets
 from ...handlers.errors import Forbidden, Unauthorized
+from ..requests.rights import Rights
+from . import credentials
 
-KEY_VARIABLE, ANONYMOUS_VARIABLE = "REHOST_API_KEY", "REHOST_ALLOW_ANONYMOUS"
+ANONYMOUS_VARIABLE = "REHOST_ALLOW_ANONYMOUS"
 CALLER_HEADER = "x-rehost-caller"  # HAProxy adds its caller's address, after any that was sent.
 
 _ADVICE = (
-    f"Set {KEY_VARIABLE} before Ray starts, and send it as `Authorization: Bearer KEY`; or set "
-    f"{ANONYMOUS_VARIABLE}=1 to serve anyone who can reach the port."
+    f"Set {API_KEY_VARIABLE} before Ray starts, and send it as `Authorization: Bearer KEY`; or "
+    f"set {ANONYMOUS_VARIABLE}=1 to serve anyone who can reach the port."
 )
 _ADDRESS_CACHE_S = 10
+_LOCAL, _ANONYMOUS = Rights(), Rights(is_anonymous=True)
+
+Peer = tuple[str, int] | None
 
 
 @dataclass(frozen=True)
@@ -29,52 +35,65 @@ class Network:
     own_addresses: Callable[[], Collection[str]]  # of this machine and the cluster's other nodes
     proxy_names_caller: bool = False  # in `CALLER_HEADER`
     proxy_hides_caller: bool = False  # Other machines' requests then look like local ones.
+    proxy_logs_paths: bool = False
 
 
 class Access:
-    def __init__(self, network: Network) -> None:
-        self._key, self._network = os.environ.get(KEY_VARIABLE, ""), network
+    def __init__(self, network: Network, keys: Mapping[str, Key], needs_key: bool = False) -> None:
+        """Raises `ConfigError` if one of `keys` has no usable value on this node."""
+        by_value = {
+            value: Rights(name, frozenset(keys[name].may), tuple(keys[name].names))
+            for name, value in read_values(keys).items()
+        }
+        if value := os.environ.get(API_KEY_VARIABLE):
+            by_value[value] = Rights(API_KEY_VARIABLE)
+        secrets.register(by_value)
+        # Digests are compared, so the time that a search takes tells nothing about any key.
+        self._rights = {sha256(os.fsencode(k)).digest(): each for k, each in by_value.items()}
+        self._network, self._needs_key = network, needs_key or bool(by_value)
         self._is_open = os.environ.get(ANONYMOUS_VARIABLE) == "1"
         self._own: Collection[str] = ()
         self._asked_at = -float("inf")
-        secrets.register([self._key])
 
-    def check(self, request: Request, peer: tuple[str, int] | None) -> bool:
-        """Refuses a caller who may not call, and removes the key so that no script sees it.
-
-        Returns whether a caller of the control routes is anonymous: without a key, and from afar.
-        """
+    def check(self, request: Request, peer: Peer, in_path: bytes | None = None) -> Rights:
+        """Refuses a caller who may not call, and removes the key so that no script sees it."""
         named = request.headers.pop(CALLER_HEADER, None)
-        if self._key:
-            self._require_key(request)
-        elif not self._is_open:
-            self._require_local(peer, named, request.headers.get("x-forwarded-for"))
-        elif request.path.startswith("/control/"):
-            try:
-                self._require_local(peer, named, request.headers.get("x-forwarded-for"))
-            except Forbidden:
-                return True
-        return False
-
-    def _require_key(self, request: Request) -> None:
-        scheme, _, bearer = request.headers.pop("authorization", "").partition(" ")
-        session_token = request.headers.pop("x-amz-security-token", "")
-        offered = bearer.strip() if scheme.lower() == "bearer" else session_token
-        if not hmac.compare_digest(offered.encode("latin-1"), self._key.encode()):
-            raise Unauthorized(
-                "The API key is missing or wrong. Send `Authorization: Bearer KEY`, or with "
-                "boto3 pass it as aws_session_token."
+        if self._needs_key:
+            return self._rights_of_key(request, in_path)
+        if self._is_open and not _may_manage(request):
+            return (
+                _ANONYMOUS  # It makes no difference here, and finding out may take a call to Ray.
             )
-
-    def _require_local(
-        self, peer: tuple[str, int] | None, named: str | None, forwarded: str | None
-    ) -> None:
+        if self._is_local(peer, named, request.headers.get("x-forwarded-for")):
+            return _LOCAL
+        if self._is_open:
+            return _ANONYMOUS
         if self._network.proxy_hides_caller:
             raise Forbidden(
                 "This server has no key, and HAProxy does not tell it who is calling. To serve "
                 "this machine, copy RAY_SERVE_HAPROXY_RETRY_ON from rehost's serve_config.yaml. "
                 + _ADVICE
             )
+        raise Forbidden(f"This server has no key, so it serves only its own machine. {_ADVICE}")
+
+    def _rights_of_key(self, request: Request, in_path: bytes | None) -> Rights:
+        in_headers = credentials.take_from_headers(request)
+        if in_path is not None and self._network.proxy_logs_paths:
+            raise Forbidden(
+                "This server takes no key in the path, since HAProxy sends each path to syslog. "
+                "Copy RAY_SERVE_HAPROXY_RETRY_ON from rehost's serve_config.yaml, or send the key "
+                "as `Authorization: Bearer KEY`."
+            )
+        if rights := self._rights.get(sha256(in_headers if in_path is None else in_path).digest()):
+            return rights
+        raise Unauthorized(
+            "The API key is missing or wrong. Send `Authorization: Bearer KEY`, or start the path "
+            "with /key/KEY, where the key is percent-encoded."
+        )
+
+    def _is_local(self, peer: Peer, named: str | None, forwarded: str | None) -> bool:
+        if self._network.proxy_hides_caller:
+            return False
         # Each proxy appends its caller. All must be local, so a forged header cannot grant access.
         chains = [
             peer[0] if peer else "",
@@ -82,8 +101,7 @@ class Access:
             named if self._network.proxy_names_caller else None,
         ]
         last = (chain.rpartition(",")[2].strip() for chain in chains if chain is not None)
-        if not all(map(self._is_own, last)):
-            raise Forbidden(f"This server has no key, so it serves only its own machine. {_ADVICE}")
+        return all(map(self._is_own, last))
 
     def _is_own(self, address: str) -> bool:
         if is_loopback(address):
@@ -92,6 +110,16 @@ class Access:
         if time.monotonic() - self._asked_at > _ADDRESS_CACHE_S:
             self._own, self._asked_at = self._network.own_addresses(), time.monotonic()
         return address.removeprefix("::ffff:") in self._own
+
+
+def _may_manage(request: Request) -> bool:
+    """Whether the request may be for a route that changes what is deployed, or reads logs."""
+    return (
+        request.path.startswith(("/control/", "/torchserve/"))
+        or request.path == "/models"
+        or request.method == "DELETE"
+        or "x-amz-target" in request.headers
+    )
 
 
 @lru_cache(256)
@@ -103,4 +131,4 @@ def is_loopback(host: str) -> bool:
 
 def is_closed() -> bool:
     """Whether other machines are refused because the server has no key."""
-    return not os.environ.get(KEY_VARIABLE) and os.environ.get(ANONYMOUS_VARIABLE) != "1"
+    return not os.environ.get(API_KEY_VARIABLE) and os.environ.get(ANONYMOUS_VARIABLE) != "1"

@@ -25,8 +25,7 @@ Result = TypeVar("Result")
 
 class Caller:
     timeout_s = 60.0  # for each block that it sends or reads
-    is_anonymous = False  # see `Access.check`
-    rights = Rights()
+    rights = Rights()  # The ingress sets those of the caller's key, before it finds the route.
     aws_region: str | None = None  # that of its AWS signature
 
     def __init__(self, incoming: web.HttpRequest, head: Request, budget: Budget) -> None:

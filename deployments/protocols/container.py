@@ -7,11 +7,13 @@ from urllib.parse import parse_qs, parse_qsl
 from ...configs.model import NAME
 from ...handlers import Request, Response
 from ...handlers.errors import BadRequest, Unavailable
+from ..cluster.state import State
 from ..requests import targets
-from . import json_bodies, web
+from . import descriptions, json_bodies, web
 from .caller import Caller
 from .models import Loader, Models, Router
 from .routing import INVOKE_STATUSES, Protocol, Route
+from .visible import VisibleModels
 
 TARGET_MODEL = "X-Amzn-SageMaker-Target-Model"
 
@@ -35,12 +37,16 @@ class ContainerApi(Protocol):
             507: "Out of memory",
         }
         self.routes = [
-            Route("POST", "/invocations", self._invoke, INVOKE_STATUSES, either_target),
+            Route(
+                "POST", "/invocations", self._invoke, INVOKE_STATUSES, either_target, right="invoke"
+            ),
             Route("GET", "/models", self._list, {200: "A page of models"}, paging),
             Route("GET", "/models/{name}", self._describe, {200: "The model"} | unknown),
             Route("POST", "/models", self._load, loaded | refused),
             Route("DELETE", "/models/{name}", self._unload, {200: "Unloaded"} | unknown | refused),
-            Route("GET", "/ping", self._ping, {200: "A model can serve", 503: "None can"}),
+            Route(
+                "GET", "/ping", self._ping, {200: "A model can serve", 503: "None can"}, right=None
+            ),
             Route("GET", "/execution-parameters", self._parameters, {200: "The settings"}, target),
         ]
 
@@ -48,20 +54,21 @@ class ContainerApi(Protocol):
         """Call the only model, or the one that the Target-Model header names."""
         request.path = ""
         target = _target(request)
-        if target and target in self._router.endpoints:
+        if target and target in self._router.endpoints and caller.rights.covers(target):
             request.headers.pop(targets.MODEL, None)
             return await self._router.invoke(target, caller.pending)
-        return await self._router.invoke(await self._model_for(target), caller.pending)
+        name = await self._model_for(target, VisibleModels(self._models, caller.rights))
+        return await self._router.invoke(name, caller.pending)
 
-    async def _model_for(self, target: str | None) -> str:
+    async def _model_for(self, target: str | None, models: VisibleModels) -> str:
         """A target that names no model is an archive of the multi-model one, if there is one."""
-        states = self._models.states
+        states = models.states
         hosts = [name for name, state in states.items() if state.info.multi_model]
         if target and target not in states and len(hosts) == 1:
             ending = f"/{target.strip('/')}"
             if not any(state.info.source.rstrip("/").endswith(ending) for state in states.values()):
                 return hosts[0]
-        return (await self._models.targeted(target)).name
+        return (await models.targeted(target)).name
 
     async def _ping(self, caller: Caller, request: Request) -> Response:
         """Tell whether any model can serve, or be loaded."""
@@ -74,16 +81,15 @@ class ContainerApi(Protocol):
 
     async def _parameters(self, caller: Caller, request: Request) -> Response:
         """Give the settings for SageMaker's batch transform."""
-        state = await self._models.targeted(_target(request))
-        (description,) = await self._models.describe([state], live=False)
-        return execution_parameters(description, len(state.replicas), state.info.max_body_mb)
+        state = await VisibleModels(self._models, caller.rights).targeted(_target(request))
+        return await parameters_of(self._models, state)
 
     async def _list(self, caller: Caller, request: Request) -> Response:
         """List the models, by name."""
         query = dict(parse_qsl(request.query))
         start = web.count(query, "next_page_token")
         end = start + min(web.count(query, "limit") or _PAGE, _PAGE)
-        states = list((await self._models.fresh()).values())
+        states = list((await VisibleModels(self._models, caller.rights).fresh()).values())
         page = await self._models.describe(states[start:end], live=query.get("live") == "true")
         more = {"nextPageToken": str(end)} if end < len(states) else {}
         return web.json_response({**more, "models": page})
@@ -92,8 +98,10 @@ class ContainerApi(Protocol):
         """Describe a model."""
         await self._models.fresh()
         if name in self._router.endpoints and name not in self._models.states:
-            return web.json_response({"modelName": name, **self._router.describe(name)})
-        (description,) = await self._models.describe([await self._models.named(name)], live=True)
+            found = descriptions.of_endpoint(self._router, name, caller.rights)
+            return web.json_response({"modelName": name, **found})
+        state = await VisibleModels(self._models, caller.rights).named(name)
+        (description,) = await self._models.describe([state], live=True)
         return web.json_response(description)
 
     async def _load(self, caller: Caller, request: Request) -> Response:
@@ -107,18 +115,23 @@ class ContainerApi(Protocol):
                 'Send {"model_name": ..., "url": ...}. A name has up to 128 letters, digits, '
                 "dots, dashes and underscores."
             )
-        await self._loader.load(name, url)
+        await self._loader.load(caller.rights, name, url)
         return web.json_response({"status": "Workers scaled"})
 
     async def _unload(self, caller: Caller, request: Request, name: str) -> Response:
         """Unload a model, once its requests in flight are answered."""
         self._loader.require_enabled()
-        await self._loader.unload(name)
+        await self._loader.unload(caller.rights, name)
         return web.json_response({"status": f'Model "{name}" unregistered'})
 
 
 def healthy() -> Response:
     return web.json_response({"status": "Healthy"})
+
+
+async def parameters_of(models: Models, state: State) -> Response:
+    (description,) = await models.describe([state], live=False)
+    return execution_parameters(description, len(state.replicas), state.info.max_body_mb)
 
 
 def execution_parameters(

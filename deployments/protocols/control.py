@@ -3,7 +3,6 @@
 A change is answered as soon as it is stored. The caller follows it in the name's history.
 """
 
-import os
 import typing
 from typing import Any
 from urllib.parse import parse_qsl
@@ -16,8 +15,7 @@ from ...handlers import Request, Response
 from ...handlers.codecs import text
 from ...handlers.errors import BadRequest, UnsupportedContentType
 from ..requests.author import Author
-from ..requests.rights import Rights
-from . import access, web
+from . import web
 from .caller import Caller
 from .routing import Protocol, Route
 
@@ -43,7 +41,7 @@ class ControlApi(Protocol):
         changed = {
             200: "The change is stored, and under way",
             400: "The request is malformed",
-            403: "It is not under allow_sources",
+            403: "It is not under allow_sources, or the key does not allow it",
             404: "No such name",
             409: "Another change is in the way",
             503: "The store or the reconciler is out of reach",
@@ -61,17 +59,15 @@ class ControlApi(Protocol):
     async def _deploy(self, caller: Caller, request: Request) -> Response:
         """Deploy models and endpoints."""
         given = await _body(caller, request)
-        return await self._answer(
-            "deploy", author=author("deploy", caller.is_anonymous), given=given
-        )
+        return await self._answer("deploy", author=Author("deploy", caller.rights), given=given)
 
     async def _list(self, caller: Caller, request: Request) -> Response:
-        """List every name with its revisions."""
-        return await self._answer("names")
+        """List the names with their revisions."""
+        return await self._answer("names", rights=caller.rights)
 
     async def _history(self, caller: Caller, request: Request, name: str) -> Response:
         """Give a name's revisions."""
-        return await self._answer("history", name=name, kind=_kind(request))
+        return await self._answer("history", name=name, kind=_kind(request), rights=caller.rights)
 
     async def _remove(self, caller: Caller, request: Request, name: str) -> Response:
         """Take a name away."""
@@ -97,7 +93,7 @@ class ControlApi(Protocol):
     ) -> Response:
         return await self._answer(
             operation,
-            author=author(operation, caller.is_anonymous),
+            author=Author(operation, caller.rights),
             name=name,
             kind=_kind(request),
             **dict(given),
@@ -105,11 +101,6 @@ class ControlApi(Protocol):
 
     async def _answer(self, operation: str, **arguments: Any) -> Response:
         return web.json_response(await self._control.call(operation, **arguments))
-
-
-def author(via: str, is_anonymous: bool = False) -> Author:
-    key = access.KEY_VARIABLE if os.environ.get(access.KEY_VARIABLE) else None
-    return Author(via, Rights(key, is_anonymous=is_anonymous))
 
 
 async def _body(caller: Caller, request: Request) -> dict[str, Any]:

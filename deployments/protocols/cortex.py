@@ -1,8 +1,8 @@
 """An endpoint's own route, as Cortex's TrafficSplitter and AsyncAPI had one."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from datetime import UTC, datetime
-from functools import partial, update_wrapper
+from functools import partial
 
 from ...handlers import Request, Response
 from ...handlers.codecs import media
@@ -11,7 +11,7 @@ from ..requests.asynchronous import AsyncRequest
 from . import json_bodies, web
 from .caller import Caller
 from .models import Router, Table
-from .routing import INVOKE_STATUSES, Protocol, Route
+from .routing import INVOKE_STATUSES, Protocol, Route, bind
 
 _STATUSES = {
     "waiting": "in_queue",
@@ -42,13 +42,14 @@ class CortexApi(Protocol):
             if not (prefix := endpoint.route_prefix):
                 continue
             invoke, accept, status = (
-                _bind(name, f) for f in (self._invoke, self._accept, self._status)
+                bind(name, f) for f in (self._invoke, self._accept, self._status)
             )
+            route = partial(Route, right="invoke", owner=name)
             if endpoint.asynchronous:
-                yield Route("POST", prefix, accept, {200: "Its id", 503: "Full"})
-                yield Route("GET", prefix + "/{id}", status, {200: "Its status"})
+                yield route("POST", prefix, accept, {200: "Its id", 503: "Full"})
+                yield route("GET", prefix + "/{id}", status, {200: "Its status"})
             else:
-                yield Route("POST", prefix, invoke, INVOKE_STATUSES, open_ended=True)
+                yield route("POST", prefix, invoke, INVOKE_STATUSES, open_ended=True)
 
     async def _invoke(self, name: str, caller: Caller, request: Request, rest: str) -> Response:
         """Call this endpoint."""
@@ -77,10 +78,3 @@ class CortexApi(Protocol):
             raise BadRequest("The result is not JSON. Read it from the output path.")
         found["timestamp"] = f"{datetime.fromtimestamp(progress.ended_at, UTC):%Y-%m-%dT%H:%M:%SZ}"
         return Response(json_bodies.with_member(found, "result", progress.result), media.JSON)
-
-
-def _bind(
-    name: str, serve: Callable[..., Awaitable[Response]]
-) -> Callable[..., Awaitable[Response]]:
-    """Binds the endpoint's name, and keeps the docstring for OpenAPI."""
-    return update_wrapper(partial(serve, name), serve)

@@ -1,6 +1,6 @@
 """What a protocol may ask of the ingress."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from ...configs.endpoint import Endpoint
@@ -8,6 +8,7 @@ from ...handlers import Response
 from ..cluster.state import State
 from ..requests.asynchronous import AsyncRequest, AsyncStatus, Receipt
 from ..requests.pending import PendingRequest
+from ..requests.rights import Rights
 
 
 class Table(Protocol):
@@ -46,6 +47,8 @@ class Router(Protocol):
 
 
 class Models(Protocol):
+    """All of the server's. A name that a caller chose is looked up in `VisibleModels`."""
+
     states: dict[str, State]
 
     def refresh_soon(self) -> None: ...
@@ -54,13 +57,11 @@ class Models(Protocol):
 
     async def named(self, name: str) -> State: ...
 
-    async def targeted(self, target: str | None) -> State: ...
-
     async def invoke(self, state: State, pending: PendingRequest) -> Response: ...
 
     async def describe(self, states: list[State], live: bool) -> list[dict[str, Any]]: ...
 
-    async def metrics(self) -> bytes: ...
+    async def metrics(self, is_shown: Callable[[str], bool] | None = None) -> bytes: ...
 
 
 class Loader(Protocol):
@@ -73,8 +74,10 @@ class Loader(Protocol):
 
     async def registration(self, url: str, args: Mapping[str, Any]) -> tuple[str, str]: ...
 
-    async def load(self, name: str, url: str, args: Mapping[str, Any] | None = None) -> None: ...
+    async def load(
+        self, rights: Rights, name: str, url: str, args: Mapping[str, Any] | None = None
+    ) -> None: ...
 
-    async def scale(self, name: str, workers: int, wait: bool) -> None: ...
+    async def scale(self, rights: Rights, name: str, workers: int, wait: bool) -> None: ...
 
-    async def unload(self, name: str) -> None: ...
+    async def unload(self, rights: Rights, name: str) -> None: ...

@@ -2,18 +2,26 @@
 
 from ...configs.errors import suggest
 from ...handlers import Request, Response
-from ...handlers.errors import NotFound
-from . import web
+from ...handlers.errors import ModelNotFound, NotFound
+from . import descriptions, web
 from .caller import Caller
 from .models import Models, Router
 from .routing import INVOKE_STATUSES, Protocol, Route
+from .visible import VisibleModels
 
 
 class NativeApi(Protocol):
     def __init__(self, router: Router, models: Models) -> None:
         self._router, self._models = router, models
         self.routes = [
-            Route("POST", "/models/{name}/invoke", self._invoke, INVOKE_STATUSES, open_ended=True),
+            Route(
+                "POST",
+                "/models/{name}/invoke",
+                self._invoke,
+                INVOKE_STATUSES,
+                open_ended=True,
+                right="invoke",
+            ),
             Route("GET", "/endpoints", self._list, {200: "The endpoints"}),
             Route("GET", "/endpoints/{name}", self._describe, {200: "The endpoint", 404: "None"}),
             Route("GET", "/metrics", self._metrics, {200: "Prometheus's text format"}),
@@ -22,26 +30,36 @@ class NativeApi(Protocol):
     async def _invoke(self, caller: Caller, request: Request, name: str, rest: str) -> Response:
         """Call a model or an endpoint."""
         request.path = rest
-        return await self._router.invoke(name, caller.pending)
+        try:
+            return await self._router.invoke(name, caller.pending)
+        except ModelNotFound:
+            if name not in self._router.endpoints:  # This error suggests one of the key's names.
+                await VisibleModels(self._models, caller.rights).named(name)
+            raise
 
     async def _list(self, caller: Caller, request: Request) -> Response:
         """List the endpoints."""
         if self._router.endpoints:
             await self._models.fresh()
-        return web.json_response(
-            {"endpoints": list(map(self._router.describe, self._router.endpoints))}
-        )
+        names = filter(caller.rights.covers, self._router.endpoints)
+        found = [descriptions.of_endpoint(self._router, name, caller.rights) for name in names]
+        return web.json_response({"endpoints": found})
 
     async def _describe(self, caller: Caller, request: Request, name: str) -> Response:
         """Describe an endpoint."""
         if name in self._router.endpoints:
             await self._models.fresh()
-        if name not in (known := self._router.endpoints):
+        if name not in self._router.endpoints:
+            known = filter(caller.rights.covers, self._router.endpoints)
             raise NotFound(
                 f"There is no endpoint named {name[:200]!r}. {suggest(name[:200], known)}"
             )
-        return web.json_response(self._router.describe(name))
+        return web.json_response(descriptions.of_endpoint(self._router, name, caller.rights))
 
     async def _metrics(self, caller: Caller, request: Request) -> Response:
-        """Give the metrics of all models."""
-        return Response(await self._models.metrics(), "text/plain; version=0.0.4; charset=utf-8")
+        """Give the metrics of the models and endpoints."""
+        rights = caller.rights
+        text = await (
+            self._models.metrics() if rights.has_all_names else self._models.metrics(rights.covers)
+        )
+        return Response(text, "text/plain; version=0.0.4; charset=utf-8")

@@ -16,7 +16,9 @@ def of_this_replica() -> Network:
     names_caller = bool(
         re.search(rf"(?im)^ *option forwardfor header {CALLER_HEADER}$", haproxy_lines)
     )
-    return Network(_own_addresses, names_caller, not (names_caller or is_loopback(host or "")))
+    hides_caller = not (names_caller or is_loopback(host or ""))
+    logs_paths = not re.search(r"(?m)^ *log-format ", haproxy_lines)  # Ray's format has them.
+    return Network(_own_addresses, names_caller, hides_caller, logs_paths)
 
 
 def _own_addresses() -> set[str]:

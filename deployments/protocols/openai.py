@@ -15,6 +15,7 @@ from . import json_bodies, web
 from .caller import Caller
 from .models import Models, Router, Table
 from .routing import INVOKE_STATUSES, Protocol, Route
+from .visible import VisibleModels
 
 _MAX_ERROR_MB = 1
 
@@ -25,11 +26,15 @@ class OpenAiApi(Protocol):
         self.routes = [
             Route("GET", "/v1/models", self._list, {200: "The models and endpoints"}),
             # A name on the Hub has a slash, which arrives decoded even if it was sent as %2F.
+            # It is not one of a key's names, so the parameter is not called `name`.
             *(
                 Route("GET", f"/v1/models/{name}", self._describe, {200: "The model", 404: "None"})
-                for name in ("{name}", "{owner}/{name}")
+                for name in ("{model}", "{owner}/{model}")
             ),
-            *(Route("POST", path, self._invoke, INVOKE_STATUSES) for path in OPENAI_PATHS),
+            *(
+                Route("POST", path, self._invoke, INVOKE_STATUSES, right="invoke")
+                for path in OPENAI_PATHS
+            ),
         ]
 
     def formats_errors(self, path: str) -> bool:
@@ -43,12 +48,13 @@ class OpenAiApi(Protocol):
     async def _list(self, caller: Caller, request: Request) -> Response:
         """List the names that `model` may have, for OpenAI's clients."""
         names = sorted({*await self._models.fresh(), *self._router.endpoints})
-        return web.json_response({"object": "list", "data": list(map(_model, names))})
+        data = [_model(name) for name in names if caller.rights.covers(name)]
+        return web.json_response({"object": "list", "data": data})
 
     async def _describe(self, caller: Caller, request: Request, *parts: str) -> Response:
         """Describe a model, for OpenAI's clients."""
         await self._models.fresh()
-        await self._resolve(name := "/".join(parts), self._router.table)
+        await self._resolve(caller, name := "/".join(parts), self._router.table)
         return web.json_response(_model(name))
 
     async def _invoke(self, caller: Caller, request: Request) -> Response:
@@ -61,7 +67,7 @@ class OpenAiApi(Protocol):
             raise BadRequest(
                 'The body must be a JSON object with a "model". GET /v1/models lists them.'
             )
-        response = await table.invoke(await self._resolve(name, table), caller.pending)
+        response = await table.invoke(await self._resolve(caller, name, table), caller.pending)
         if response.status >= 400:
             return _as_openai_error(await read_whole(response, _MAX_ERROR_MB))
         is_events = media.essence(response.content_type) == "text/event-stream"
@@ -69,14 +75,15 @@ class OpenAiApi(Protocol):
             response.chunks = _with_error_event(response.chunks)
         return response
 
-    async def _resolve(self, name: str, table: Table) -> str:
-        if name in table.endpoints:
+    async def _resolve(self, caller: Caller, name: str, table: Table) -> str:
+        if name in table.endpoints and caller.rights.covers(name):
             return name
+        models = VisibleModels(self._models, caller.rights)
         # Clients often know a model by its name on the Hub.
-        sources = {key: Address(each.info.source) for key, each in self._models.states.items()}
+        sources = {key: Address(each.info.source) for key, each in models.states.items()}
         hosts = [key for key, each in sources.items() if each.is_hub and each.repository == name]
         try:
-            return hosts[0] if len(hosts) == 1 else (await self._models.named(name)).name
+            return hosts[0] if len(hosts) == 1 else (await models.named(name)).name
         except ModelNotFound:
             if name not in self._router.endpoints:  # The search has fetched a fresh table.
                 raise

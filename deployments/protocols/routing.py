@@ -1,13 +1,16 @@
 """Routes, which Starlette matches, and their description as OpenAPI."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from functools import partial, update_wrapper
 from importlib import metadata
-from typing import Any
+from typing import Any, Literal
 
 from starlette import convertors, routing
 
+from ...configs.keys import Right
 from ...handlers import Request, RequestError, Response
 from ...handlers.errors import MethodNotAllowed, NotFound
+from ..requests.rights import Rights
 from . import web
 from .caller import Caller
 
@@ -42,6 +45,10 @@ class Route(routing.Route):
 
     `inputs` says of each further parameter whether it is a "header" or in the "query". An
     `open_ended` route takes any method and any path below it, which is its last parameter.
+
+    The caller's key must have `right`, which by default is "read" for a GET and else "deploy". It
+    must also cover the path's parameter `name`. A route that finds names elsewhere checks them, or
+    looks them up in `VisibleModels`. A route with an `owner` exists only for that name's keys.
     """
 
     def __init__(
@@ -53,12 +60,27 @@ class Route(routing.Route):
         inputs: Mapping[str, str] | None = None,
         open_ended: bool = False,
         any_method: bool = False,
+        right: Right | Literal["by method"] | None = "by method",
+        owner: str | None = None,
     ) -> None:
         path = template + "{subpath:subpath}" if open_ended else template
         super().__init__(path, serve, methods=[] if open_ended or any_method else [method])
         self.method, self.template, self.statuses = method, template, statuses
         in_path = [name for name in self.param_convertors if name != "subpath"]
         self.inputs = dict.fromkeys(in_path, "path") | dict(inputs or {})
+        by_method = "read" if method == "GET" else "deploy"
+        self.right: Right | None = by_method if right == "by method" else right
+        self.owner = owner
+
+    def is_seen_with(self, rights: Rights) -> bool:
+        return self.owner is None or rights.covers(self.owner)
+
+
+def bind(
+    name: str, serve: Callable[..., Awaitable[Response]]
+) -> Callable[..., Awaitable[Response]]:
+    """Binds the name of a route's owner, and keeps the docstring for OpenAPI."""
+    return update_wrapper(partial(serve, name), serve)
 
 
 class Protocol:
@@ -75,14 +97,18 @@ class Protocol:
 
 
 def dispatch(routes: Iterable[Route], caller: Caller, request: Request) -> Awaitable[Response]:
-    """Calls the first route that matches."""
+    """Calls the first route that matches, if the caller's key allows that."""
     scope, methods = {"type": "http", "method": request.method, "path": request.path or "/"}, []
     for route in routes:
         match, found = route.matches(scope)
+        if match is routing.Match.NONE or not route.is_seen_with(caller.rights):
+            continue
         if match is routing.Match.FULL:
-            return route.endpoint(caller, request, *found["path_params"].values())
-        if match is routing.Match.PARTIAL:
-            methods.append(route.method)
+            parameters = found["path_params"]
+            if route.right:
+                caller.rights.require(route.right, parameters.get("name"))
+            return route.endpoint(caller, request, *parameters.values())
+        methods.append(route.method)
     if methods:
         hint = f" {_HOW_TO_CALL}." if request.method == "POST" else ""
         raise MethodNotAllowed(

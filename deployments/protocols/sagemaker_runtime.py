@@ -5,6 +5,7 @@ import re
 import struct
 import zlib
 from collections.abc import AsyncIterator, Mapping
+from functools import partial
 from typing import Any
 
 from ...configs import Address
@@ -19,6 +20,7 @@ from .caller import Caller
 from .container import TARGET_MODEL
 from .models import Models, Router, Table
 from .routing import Protocol, Route
+from .visible import VisibleModels
 
 _PREFIX = "x-amzn-sagemaker-"
 _MAX_INLINE = 128_000
@@ -35,16 +37,17 @@ class RuntimeApi(Protocol):
         self._router, self._models = router, models
         statuses = {200: "The model's answer", 400: "ValidationError", 424: "ModelError"}
         statuses |= dict(_REFUSALS.values())
+        route = partial(Route, right="invoke")
         self.routes = [
-            Route(
+            route(
                 "POST",
                 "/endpoints/{name}/invocations",
                 self._invoke,
                 statuses,
                 {TARGET_MODEL: "header"},
             ),
-            Route("POST", "/endpoints/{name}/invocations-response-stream", self._stream, statuses),
-            Route(
+            route("POST", "/endpoints/{name}/invocations-response-stream", self._stream, statuses),
+            route(
                 "POST",
                 "/endpoints/{name}/async-invocations",
                 self._accept,
@@ -73,7 +76,9 @@ class RuntimeApi(Protocol):
     async def _invoke(self, caller: Caller, request: Request, name: str) -> Response:
         """InvokeEndpoint."""
         request.path, table = "", self._router.table
-        response = await table.invoke(await self._resolve(name, request, table), caller.pending)
+        response = await table.invoke(
+            await self._resolve(caller, name, request, table), caller.pending
+        )
         if response.status >= 300:  # A redirect holds no answer either.
             if isinstance(response.chunks, AsyncIterator):
                 async for chunk in response.chunks:
@@ -86,20 +91,22 @@ class RuntimeApi(Protocol):
             response.headers.append((targets.INVOKED_VARIANT, DEFAULT_VARIANT))
         return response
 
-    async def _resolve(self, name: str, request: Request, table: Table) -> str:
+    async def _resolve(self, caller: Caller, name: str, request: Request, table: Table) -> str:
         if name in table.endpoints:
             return name
         # The search for a model fetches a fresh table, which may have an endpoint of this name.
         try:
-            model = await self._find_model(name, request)
+            model = await self._find_model(
+                name, request, VisibleModels(self._models, caller.rights)
+            )
         except BadRequest:
             if name not in self._router.endpoints:
                 raise
             return name
         return name if name in self._router.endpoints else model
 
-    async def _find_model(self, name: str, request: Request) -> str:
-        """Unless the name has targets of its own, TargetModel may name any model of the server."""
+    async def _find_model(self, name: str, request: Request, models: VisibleModels) -> str:
+        """Unless the name has targets of its own, TargetModel may name any of the key's models."""
         defaults = {targets.VARIANT: DEFAULT_VARIANT, targets.COMPONENT: "", targets.CONTAINER: ""}
         for header, allowed in defaults.items():
             if (value := request.headers.get(header, allowed)) != allowed:
@@ -108,8 +115,8 @@ class RuntimeApi(Protocol):
         target = request.headers.get(targets.MODEL)
         try:
             if target and not await self._router.has_own_targets(name):
-                return (await self._models.targeted(target)).name
-            return (await self._models.named(name)).name
+                return (await models.targeted(target)).name
+            return (await models.named(name)).name
         except ModelNotFound as error:
             subject = "The target model was" if target else f"Endpoint {name[:200]} of this server"
             raise BadRequest(f"{subject} not found. {error.message}") from None
@@ -151,7 +158,7 @@ class RuntimeApi(Protocol):
         options.setdefault("inference-id", queued.id)
         kept = {"inference-id", "custom-attributes"} & options.keys()
         queued.headers |= {_PREFIX + key: options[key] for key in kept}
-        name = await self._resolve(name, request, table)
+        name = await self._resolve(caller, name, request, table)
         receipt = await self._router.accept(name, queued, table.endpoints)
         response = web.json_response({"InferenceId": options["inference-id"]})
         response.status = 202

@@ -11,6 +11,7 @@ from typing import Any
 import ray.util
 from ray import serve
 from starlette import responses
+from starlette.types import Scope
 
 from ...configs import LoadError, ModelArgs
 from ...handlers import Request, RequestError, Response, secrets
@@ -19,17 +20,17 @@ from ...handlers.jobs import Jobs
 from ...handlers.planning import planner
 from ...handlers.planning.plan import Plan
 from ..channel.server import ChannelServer
-from ..cluster import admission, autoscaling, resources
+from ..cluster import admission, autoscaling, keys, resources
 from ..cluster.model_info import ModelInfo, Origin
 from ..cluster.state import model_of
 from ..cluster.stopping import Gate
-from ..protocols import container, network, web
-from ..protocols.access import Access
+from ..protocols import container, credentials, network, web
 from ..protocols.caller import Caller
 from ..requests.budget import Budget
 from ..telemetry import logs, series
 from ..telemetry.metrics import ModelMetrics
 from . import pins
+from .access import ModelAccess
 from .model import RunningModel
 from .multi_model import MultiModel
 
@@ -52,8 +53,10 @@ class ModelReplica:
             raise plan
         logs.warn_if_slow_path()
         args = plan if isinstance(plan, ModelArgs) else ModelArgs.parse(plan.settings)
+        known = await asyncio.to_thread(keys.learn)  # Before anything reads the environment.
+        self._access = ModelAccess(model_of(name), network.of_this_replica(), known)
         planner.hide_secrets(args)
-        self._access, self._gate, self._info = Access(network.of_this_replica()), Gate(), info
+        self._gate, self._info = Gate(), info
         self._metrics = ModelMetrics(name)
         gc.set_threshold(10_000)  # As in the ingress.
         try:
@@ -80,7 +83,7 @@ class ModelReplica:
         request = web.read_head(incoming)
         caller = Caller(incoming, request, self._budget)
         try:
-            response = await self._route(caller, request, incoming.scope.get("client"))
+            response = await self._route(caller, request, incoming.scope)
         except RequestError as error:
             response = web.error_response(error, request.id)
         return caller.reply(response, request.id)
@@ -155,16 +158,20 @@ class ModelReplica:
         self._metrics.gauges(self._queue.depth, self._model.load_seconds)
         return {"replica": serve.get_replica_context().replica_tag, "families": series.families()}
 
-    async def _route(self, caller: Caller, request: Request, peer: Any) -> Response:
+    async def _route(self, caller: Caller, request: Request, scope: Scope) -> Response:
         model, caller.timeout_s = self._model, self._model.args.timeout_s
+        # Below a route_prefix, a path that starts with /key is the model's own.
+        is_at_root = not scope.get("root_path", "").rstrip("/")
+        in_path = credentials.take_from_path(request, scope) if is_at_root else None
         try:
             self._gate.admit()
             if request.path == "/ping" and request.method in ("GET", "HEAD"):
                 if model.is_down:  # Without the reason, since this route needs no key.
                     raise Unavailable("The model has no worker. GET /models/NAME says why.")
                 return container.healthy()
-            self._access.check(request, peer)
-            if (request.method, request.path) == ("GET", "/execution-parameters"):
+            is_reading = (request.method, request.path) == ("GET", "/execution-parameters")
+            await self._access.check("read" if is_reading else "invoke", request, scope, in_path)
+            if is_reading:
                 return container.execution_parameters(
                     model.description | {"maxWorkers": model.max_workers},
                     serve.get_replica_context().world_size,

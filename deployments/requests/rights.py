@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Literal
 
+from ...configs.keys import Right
 from ...handlers.errors import Forbidden
-
-Right = Literal["invoke", "read", "deploy"]
 
 
 @dataclass(frozen=True)
@@ -18,9 +16,13 @@ class Rights:
     patterns: tuple[str, ...] = ("*",)
     is_anonymous: bool = False  # whether the caller is on another machine, and needed no key
 
+    @property
+    def has_all_names(self) -> bool:
+        return "*" in self.patterns
+
     def covers(self, name: str) -> bool:
         """Whether the name is one of the key's. A part, NAME.PART, goes with its endpoint."""
-        return any(
+        return self.has_all_names or any(
             fnmatchcase(name, each) or fnmatchcase(name, f"{each}.*") for each in self.patterns
         )
 
@@ -33,7 +35,11 @@ class Rights:
         """The refusal is the same whether or not the name exists."""
         if not self.may(right):
             raise Forbidden(f"The key {self.key} may not {right}. Add that to its `may`.")
-        if name is not None and not self.covers(name):
+        if name is not None:
+            self.require_name(name)
+
+    def require_name(self, name: str) -> None:
+        if not self.covers(name):
             raise Forbidden(
                 f"{name[:200]!r} is not among the `names` of the key {self.key}: "
                 f"{', '.join(self.patterns)}."

@@ -1,6 +1,6 @@
 """Metrics that go both to Ray's exporter and to the ingress's `GET /metrics`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -50,13 +50,25 @@ def families() -> list[Family]:
     ]
 
 
-def as_text(by_replica: Mapping[str, Iterable[Family]]) -> bytes:
+def as_text(
+    by_replica: Mapping[str, Iterable[Family]], is_shown: Callable[[str], bool] | None = None
+) -> bytes:
+    """`is_shown` picks series by their model's or endpoint's name."""
     merged: dict[str, prometheus_client.Metric] = {}
     for replica, found in by_replica.items():
         for name, text, kind, samples in found:
+            if is_shown:
+                samples = [each for each in samples if is_shown(_owner(each[1]))]
+                if not samples:  # A script chooses its metrics' names, so those are hidden too.
+                    continue
             family = merged.setdefault(name, prometheus_client.Metric(name, text, kind))
             if family.type == kind:  # Two scripts may use one name for different kinds.
                 for sample, labels, value in samples:
                     family.add_sample(sample, {**labels, "replica": replica}, value)
     collector: Any = SimpleNamespace(collect=merged.values)
     return prometheus_client.generate_latest(collector)
+
+
+def _owner(labels: Mapping[str, str]) -> str:
+    """A script may set the label `endpoint`, but not `model`. A canary's is NAME@canary."""
+    return (labels.get("model") or labels.get("endpoint", "")).partition("@")[0]

@@ -1,21 +1,25 @@
 """TorchServe's inference API, with the addresses that it has for KServe."""
 
+from functools import partial
+
 from ....handlers import Request, Response
 from ....handlers.errors import BadRequest
 from ..caller import Caller
 from ..models import Models, Router
 from ..routing import INVOKE_STATUSES, Protocol, Route
+from ..visible import VisibleModels
 from . import versions
 
 
 class TorchServeApi(Protocol):
     def __init__(self, router: Router, models: Models) -> None:
         self._router, self._models = router, models
+        route = partial(Route, right="invoke")
         self.routes = [
-            Route("POST", "/predictions/{name}", self._predict, INVOKE_STATUSES, open_ended=True),
-            Route("POST", "/explanations/{name}", self._explain, INVOKE_STATUSES, open_ended=True),
+            route("POST", "/predictions/{name}", self._predict, INVOKE_STATUSES, open_ended=True),
+            route("POST", "/explanations/{name}", self._explain, INVOKE_STATUSES, open_ended=True),
             *(
-                Route("POST", template, serve, INVOKE_STATUSES, any_method=True)
+                route("POST", template, serve, INVOKE_STATUSES, any_method=True)
                 for template, serve in [
                     ("/v1/models/{name}:predict", self._predict),
                     ("/v1/models/{name}:explain", self._explain),
@@ -46,7 +50,8 @@ class TorchServeApi(Protocol):
         if rest is not None:  # KServe's addresses have nothing after the name.
             version, _, request.headers["url_path"] = rest[1:].partition("/")
         if version or name not in self._router.endpoints:
-            name = (await versions.find(self._models, name, version or None)).name
+            models = VisibleModels(self._models, caller.rights)
+            name = (await versions.find(models, name, version or None)).name
         # Any other contract would ignore the header, and answer with a prediction.
         if request.headers["explain"] == "True" and not self._explains(name):
             raise BadRequest(f"{name} is not a TorchServe handler, and gives no explanations.")

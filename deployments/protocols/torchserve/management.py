@@ -21,6 +21,7 @@ from .. import json_bodies, web
 from ..caller import Caller
 from ..models import Loader, Models
 from ..routing import Protocol, Route
+from ..visible import VisibleModels
 from . import versions
 
 log = logging.getLogger("rehost")
@@ -55,7 +56,7 @@ class TorchServeManagement(Protocol):
         query = _Query(request, ("limit", "next_page_token"))
         start = query.count("next_page_token", 0)
         end = start + min(query.count("limit", 0) or _PAGE, _PAGE)
-        states = await self._models.fresh()
+        states = await VisibleModels(self._models, caller.rights).fresh()
         listed = [s for s in states.values() if versions.name_of(s) not in states.keys() - {s.name}]
         page = [{"modelName": s.name, "modelUrl": s.info.source} for s in listed[start:end]]
         more = {"nextPageToken": str(end)} if end < len(listed) else {}
@@ -66,8 +67,9 @@ class TorchServeManagement(Protocol):
     ) -> Response:
         """Describe a model, one of its versions or `all`, as TorchServe does."""
         is_customized = _Query(request, ("customized",)).flag("customized", False)
-        states = versions.versions(name, await self._models.fresh()) if version == "all" else []
-        states = states or [await versions.find(self._models, name, version)]
+        models = VisibleModels(self._models, caller.rights)
+        states = versions.versions(name, await models.fresh()) if version == "all" else []
+        states = states or [await versions.find(models, name, version)]
         reports = await self._models.describe(states, live=True)
         found = [_described(name, *pair) for pair in zip(states, reports, strict=True)]
         # Any other contract would ignore the header, and answer with a prediction.
@@ -94,7 +96,8 @@ class TorchServeManagement(Protocol):
         args, url = _settings(query), await self._loader.located(url)
         own_name, version = await self._loader.registration(url, args)
         name, version = query.get("model_name") or own_name, version or versions.DEFAULT_VERSION
-        states = await self._models.fresh(0)
+        caller.rights.require_name(name)
+        states = await VisibleModels(self._models, caller.rights).fresh(0)
         if any(
             version == versions.version_of(s)
             for s in states.values()
@@ -103,7 +106,7 @@ class TorchServeManagement(Protocol):
             raise Conflict(f"Model version {version} is already registered for model {name}")
         if not NAME.fullmatch(application := f"{name}.{version}" if name in states else name):
             raise BadRequest("Give a model_name of up to 128 letters, digits and any of ._-")
-        loading = self._loader.load(application, url, args)
+        loading = self._loader.load(caller.rights, application, url, args)
         if not query.flag("synchronous", True):
             spawn(_log_failure(loading))
             return _status(_UNDER_WAY, 202)
@@ -125,8 +128,8 @@ class TorchServeManagement(Protocol):
             raise BadRequest("max_worker cannot be less than min_worker.")
         if not 1 <= workers <= _MAX_WORKERS:
             raise BadRequest(f"min_worker must be 1 to {_MAX_WORKERS}. For none, unregister it.")
-        state = await versions.find(self._models, name, version)
-        await self._loader.scale(state.name, workers, wait)
+        state = await versions.find(VisibleModels(self._models, caller.rights), name, version)
+        await self._loader.scale(caller.rights, state.name, workers, wait)
         if not wait:
             return _status(_UNDER_WAY, 202)
         which = f", version: {version}" if version else ""
@@ -138,11 +141,12 @@ class TorchServeManagement(Protocol):
         """Unload a model or one of its versions, as TorchServe does."""
         self._loader.require_enabled()
         _Query(request, ())
-        state = await versions.find(self._models, name, version)
-        same_name = [s for s in self._models.states.values() if versions.name_of(s) == name]
+        models = VisibleModels(self._models, caller.rights)
+        state = await versions.find(models, name, version)
+        same_name = [s for s in models.states.values() if versions.name_of(s) == name]
         if state.name == name and len(same_name) > 1:
             raise Forbidden(f"Cannot remove default version for model {name}")
-        await self._loader.unload(state.name)
+        await self._loader.unload(caller.rights, state.name)
         return _status(f'Model "{name}" unregistered')
 
     async def _refuse(self, caller: Caller, request: Request, name: str, version: str) -> Response:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from ....handlers.errors import Conflict, ModelNotFound
 from ...cluster.state import State
-from ..models import Models
+from ..visible import VisibleModels
 
 DEFAULT_VERSION = "1.0"
 
@@ -34,7 +34,7 @@ def versions(name: str, states: Mapping[str, State]) -> list[State]:
     return named + [each for each in by_manifest if version_of(each) not in taken]
 
 
-async def find(models: Models, name: str, version: str | None) -> State:
+async def find(models: VisibleModels, name: str, version: str | None) -> State:
     if not version and (state := models.states.get(name)):
         return state
     found = _matching(name, version, models.states)

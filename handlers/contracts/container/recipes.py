@@ -1,12 +1,23 @@
 """The part of a recipe that all the SageMaker families have in common."""
 
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from ...planning.addresses import is_outside
 from ...planning.archive import MODEL, SCRIPT, Archive
 from ...planning.detection import outline
 from ...planning.detection.contract import Conventions
 from ...planning.plan import Packages, Recipe, Report
 from . import entry, variables
+
+
+def _addresses(env: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    directory = env.get("SAGEMAKER_SUBMIT_DIRECTORY", "").removeprefix("file://")
+    if variables.outside_script(env) or is_outside(directory):
+        yield "SAGEMAKER_SUBMIT_DIRECTORY", directory
+    if is_outside(program := env.get("SAGEMAKER_PROGRAM", "")):
+        yield "SAGEMAKER_PROGRAM", program
+
 
 CONVENTIONS = Conventions(
     markers=("code/", "inference.py"),
@@ -27,6 +38,7 @@ CONVENTIONS = Conventions(
     ),
     multi_model_variables=(("SAGEMAKER_MULTI_MODEL", "true"),),
     transform_variables=(("SAGEMAKER_BATCH", "true"),),
+    read_addresses=(_addresses,),
     fetch_settings=variables.fetch_settings,
     find_script=entry.peek,
 )

@@ -50,15 +50,19 @@ def settings(env: Mapping[str, str]) -> dict[str, Any]:
 
 def fetch_settings(env: Mapping[str, str]) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    address = removeprefix(env.get("SAGEMAKER_SUBMIT_DIRECTORY", ""), "file://")
-    # A path in the container is one in the archive.
-    if address and not address.startswith("/opt/ml/"):
+    if address := outside_script(env):
         found["script"] = address
     if Address(address).is_s3 and "AWS_ENDPOINT_URL_S3" not in env:
         refuse(env, {"S3_ENDPOINT_URL": "is not read. Set AWS_ENDPOINT_URL_S3 to that address."})
     if region := env.get("SAGEMAKER_REGION"):
         found["env"] = {"AWS_REGION": region}
     return found
+
+
+def outside_script(env: Mapping[str, str]) -> str:
+    """Empty for a path in the container, which is one in the archive."""
+    address = removeprefix(env.get("SAGEMAKER_SUBMIT_DIRECTORY", ""), "file://")
+    return "" if address.startswith("/opt/ml/") else address
 
 
 def refuse(env: Mapping[str, str], reasons: Mapping[str, str]) -> None:

@@ -1,11 +1,13 @@
 import re
 import sys
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from .... import sources
 from ....configs import LoadError
+from ...planning.addresses import is_outside
 from ...planning.archive import Archive
 from ...planning.detection import outline
 from ...planning.detection.contract import Contract, Conventions
@@ -30,6 +32,16 @@ _REFUSED = {
 }
 
 
+def _addresses(env: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    name = env.get("HF_MODEL_ID", "")
+    if is_outside(name):
+        yield "HF_MODEL_ID", name
+    elif name and not name.startswith(("/", ".")):
+        yield "HF_MODEL_ID", f"hf://{name}"
+    if is_outside(handler := env.get("HF_DEFAULT_PIPELINE_NAME", "")):
+        yield "HF_DEFAULT_PIPELINE_NAME", handler
+
+
 class HuggingFaceContract(Contract):
     name = "huggingface"
     order = 900
@@ -37,6 +49,7 @@ class HuggingFaceContract(Contract):
         markers=("config.json",),
         hub_scripts=("handler.py", "pipeline.py"),
         public_variables=("HF_MODEL_ID", "HF_MODEL_REVISION", "HF_TASK", "HF_TRUST_REMOTE_CODE"),
+        read_addresses=(_addresses,),
     )
 
     def detect(self, archive: Archive) -> str | None:

@@ -23,11 +23,17 @@ def _fetch_settings(env: Mapping[str, str]) -> dict[str, Any]:
     return {"script": f"s3://{bucket}/{prefix}"} if bucket and prefix else {}
 
 
+def _addresses(env: Mapping[str, str]) -> list[tuple[str, str]]:
+    return [(_UNIVERSAL[0], script) for script in _fetch_settings(env).values()]
+
+
 class TensorFlowContract(Contract):
     name = "tensorflow"
     order = 700
     conventions = Conventions(
-        public_variables=(bundles.DEFAULT_VARIABLE, *_UNIVERSAL), fetch_settings=_fetch_settings
+        public_variables=(bundles.DEFAULT_VARIABLE, *_UNIVERSAL),
+        read_addresses=(_addresses,),
+        fetch_settings=_fetch_settings,
     )
 
     def detect(self, archive: Archive) -> str | None:

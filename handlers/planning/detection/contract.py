@@ -1,7 +1,7 @@
 """What planning asks of a contract. None of it runs the model's code."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,8 @@ class Conventions:
     # What the old server set for the archives of a multi-model endpoint, and in a batch transform.
     multi_model_variables: tuple[tuple[str, str], ...] = ()
     transform_variables: tuple[tuple[str, str], ...] = ()
+    # Each gives the variables that name code or a model outside the archive, with that address.
+    read_addresses: tuple[Callable[[Mapping[str, str]], Iterable[tuple[str, str]]], ...] = ()
     # The settings that a model's variables imply for fetching it.
     fetch_settings: Callable[[Mapping[str, str]], dict[str, Any]] | None = None
     find_script: Callable[[Archive], Path | None] | None = None
