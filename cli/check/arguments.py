@@ -7,9 +7,8 @@ from typing import Any
 
 from ...configs import ModelArgs
 from ...handlers import secrets
-from ...handlers.planning import discovery
+from ...handlers.planning import discovery, variables
 from ..output import Unable, note
-from . import variables
 
 
 def settings(env: Sequence[str], **others: str | bool | None) -> dict[str, Any]:

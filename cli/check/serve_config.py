@@ -23,6 +23,7 @@ FAST_PATH = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "RAY_SERVE_HAPROXY_RETRY_ON": (
         "conn-failure\n no option splice-request\n option forwardfor header X-Rehost-Caller"
+        "\n log-format %ci,%b/%s,%HM,%ST,%B,%Ta,%ts"
     ),
 }
 

@@ -12,18 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...handlers import secrets
-from ...handlers.planning.detection import registry
 from .. import output
 from . import given_config
-
-
-def hidden(env: Mapping[str, Any]) -> dict[str, Any]:
-    """`env` with its values marked, so that they are neither shown nor written to a config."""
-    public = registry.conventions().public_variables
-    values = {k: v for k, v in env.items() if v and isinstance(v, str) and k not in public}
-    secrets.register(values.values())
-    return {**env, **{name: {"hidden": value} for name, value in values.items()}}
 
 
 def file_beside(config: Path) -> Path:

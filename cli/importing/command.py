@@ -8,8 +8,9 @@ from typing import Any
 
 from ...configs import IngressArgs, LoadError, ModelArgs
 from ...configs.imported import Estate, Imported
+from ...handlers.planning import variables
 from .. import output
-from ..check import findings, serve_config, trial, variables
+from ..check import findings, serve_config, trial
 from ..check.finding import Finding
 from . import sagemaker, torchserve
 

@@ -1,7 +1,8 @@
 """What becomes of each field of SageMaker's shapes. One that is not listed here is refused."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 _VARIANT = """VariantName ModelName InstanceType InstancePools ServerlessConfig InitialInstanceCount
     CurrentInstanceCount InitialVariantWeight CurrentWeight ModelDataDownloadTimeoutInSeconds
@@ -74,7 +75,6 @@ _NO_BEARING = {
         FrameworkVersion NearestModelName SupportedContentTypes SupportedResponseMIMETypes
         SupportedTransformInstanceTypes SupportedRealtimeInferenceInstanceTypes""",
 }
-_IGNORED = {name for names in _NO_BEARING.values() for name in names.split()}
 
 # These change no answer, but the operator must provide them in another way.
 NOT_CARRIED = {
@@ -82,18 +82,52 @@ NOT_CARRIED = {
     "VpcConfig": "The model has the network of its node.",
     "EnableNetworkIsolation": "The model has the network of its node.",
 }
-WHY_REFUSED = {
+_WHY_REFUSED = {
     "ProductId": "The Marketplace hides a model's files.",
     "ExplainerConfig": "Clarify puts each answer in a reply of its own form.",
     "AdditionalModelDataSources": "Put those files with the model's, and use `rehost check`.",
 }
 
 
-def untranslated(holder: str, value: Any) -> Iterator[str]:
-    """The fields that are set and may matter, and that the translation does not read."""
-    for shape in value if isinstance(value, list) else [value]:
-        for name, inner in shape.items() if isinstance(shape, Mapping) else ():
-            if not inner or name == "Environment" or {name, f"{holder}.{name}"} & _IGNORED:
-                continue
-            is_read = name in _READ.get(holder, "").split()
-            yield from untranslated(name, inner) if is_read else [name]
+_MAPS = ("Environment", "Tags")  # Their keys are the user's own.
+
+
+@dataclass(frozen=True)
+class Fields:
+    """The fate of each field of some shapes. Names are separated by white space."""
+
+    honoured: Mapping[str, str]  # by the operation, resource or field that holds them
+    echoed: str = ""  # Those with no bearing here, as NAME or as HOLDER.NAME.
+    refused: Mapping[str, str] = field(default_factory=dict)  # each with the reason
+
+    def __or__(self, other: "Fields") -> "Fields":
+        holders = {**self.honoured, **other.honoured}
+        return Fields(
+            {key: f"{self.honoured.get(key, '')} {other.honoured.get(key, '')}" for key in holders},
+            f"{self.echoed} {other.echoed}",
+            {**self.refused, **other.refused},
+        )
+
+    def fate(self, holder: str, name: str) -> Literal["honoured", "echoed", "refused"] | None:
+        """None for a field that nobody has judged, which is refused too."""
+        if name in self.refused:
+            return "refused"
+        if name in self.honoured.get(holder, "").split():
+            return "honoured"
+        return "echoed" if {name, f"{holder}.{name}"}.intersection(self.echoed.split()) else None
+
+    def unsupported(self, holder: str, value: Any) -> Iterator[str]:
+        """The fields that are set and may matter, and that are not honoured."""
+        for shape in value if isinstance(value, list) else [value]:
+            for name, inner in shape.items() if isinstance(shape, Mapping) else ():
+                fate = self.fate(holder, name) if inner else "echoed"
+                if fate == "honoured" and name not in _MAPS:
+                    yield from self.unsupported(name, inner)
+                elif fate not in ("honoured", "echoed"):
+                    yield name
+
+    def why(self, name: str) -> str:
+        return self.refused.get(name, "It may change the answers.")
+
+
+RESOURCES = Fields(_READ, " ".join(_NO_BEARING.values()), _WHY_REFUSED)

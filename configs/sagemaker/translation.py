@@ -5,7 +5,7 @@ A part of an endpoint is named after it, with a dot, which no name of SageMaker'
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 from urllib.parse import unquote
 
@@ -17,6 +17,7 @@ from . import fields, instances
 
 Described = dict[str, Any]
 Bounds = Mapping[str, tuple[int, int]]
+Policies = Mapping[str, Mapping[str, Any]]  # further keys of `replicas`, by resource too
 Route = dict[str, Any]  # an endpoint's `model`, `variants`, `pipeline` or `targets`
 
 _ASYNC_LIMITS = {"timeout_s": 3600, "max_body_mb": 1024}
@@ -50,52 +51,96 @@ def bounds(scalable_targets: Sequence[Described]) -> Bounds:
 
 
 def translate(resources: Resources, bounds: Bounds, endpoint: str) -> Imported:
-    made = _Translation(resources, bounds, endpoint).whole()
-    for said in (made.needs, made.unsupported, made.notes):
-        said[:] = dict.fromkeys(said)
-    return made
+    translation = Translation(resources, bounds, endpoint)
+    described = translation.describe("Endpoint", endpoint)
+    try:
+        config = translation.describe("EndpointConfig", described["EndpointConfigName"])
+    except Unreadable as error:
+        raise Unreadable(
+            f"{error} Only that names the endpoint's models, so write this one by hand."
+        ) from None
+    if (status := described["EndpointStatus"]) != "InService":
+        translation.made.notes.append(f"On SageMaker it is {status}.")
+    keys = "ProductionVariants", "ShadowProductionVariants"
+    live = {each["VariantName"]: each for key in keys for each in described.get(key) or []}
+    return translation.endpoint(config, live)
 
 
-class _Translation:
-    def __init__(self, resources: Resources, bounds: Bounds, name: str) -> None:
-        self._resources, self._bounds, self._made = resources, bounds, Imported(name)
-        self._endpoint = self._describe("Endpoint", name)
-        try:
-            self._config = self._describe("EndpointConfig", self._endpoint["EndpointConfigName"])
-        except Unreadable as error:
-            raise Unreadable(
-                f"{error} Only that names the endpoint's models, so write this one by hand."
-            ) from None
-        keys = "ProductionVariants", "ShadowProductionVariants"
-        self._live = {v["VariantName"]: v for key in keys for v in self._endpoint.get(key) or []}
+def holds_components(config: Described) -> bool:
+    """Whether the config's variants are only machines, for inference components to run on."""
+    return not all(
+        each.get("ModelName")
+        or any(pool.get("ModelNameOverride") for pool in each.get("InstancePools") or [])
+        for each in config["ProductionVariants"]
+    )
 
-    def whole(self) -> Imported:
-        made, variants = self._made, self._config["ProductionVariants"]
-        if (status := self._endpoint["EndpointStatus"]) != "InService":
-            made.notes.append(f"On SageMaker it is {status}.")
-        if not all(self._pooled(each).get("ModelName") for each in variants):
-            route = self._components(variants)
+
+class Translation:
+    """Of one endpoint, or of one part of it. `prefix` begins the names of its parts."""
+
+    def __init__(
+        self,
+        resources: Resources,
+        bounds: Bounds,
+        name: str,
+        prefix: str | None = None,
+        policies: Policies | None = None,
+    ) -> None:
+        self._resources, self._bounds, self._policies = resources, bounds, policies or {}
+        self._prefix = prefix or name
+        self.made = Imported(name)
+        self._config: Described = {}
+        self._live: Mapping[str, Described] = {}
+
+    def endpoint(
+        self,
+        config: Described,
+        live: Mapping[str, Described],
+        targets: Mapping[str, str] | None = None,
+    ) -> Imported:
+        """`live` has each variant's current weight and count. `targets` stands in for the
+        inference components, where those have been translated one by one.
+        """
+        self._config, self._live = config, live
+        made, variants = self.made, config["ProductionVariants"]
+        if holds_components(config):
+            route = {"targets": self._components() if targets is None else dict(targets)}
+            route = self._as_variant(variants[0], route) if len(variants) == 1 else route
         elif len(variants) == 1:
-            route = self._as_variant(variants[0], self._variant(variants[0], made.name))
+            route = self._as_variant(variants[0], self._variant(variants[0], self._prefix))
         else:
             route = {"variants": {each["VariantName"]: self._weighted(each) for each in variants}}
         route |= self._shadow(variants) | self._capture() | self._asynchronous()
         if route != {"model": made.name}:
             made.endpoints[made.name] = route
-        return made
+        return self._without_repeats()
 
-    def _describe(self, kind: str, name: str) -> Described:
+    def model(self, name: str, instance_type: str = "") -> Imported:
+        """A model by itself. The stages of a pipeline are in their order."""
+        route = self._model(name, self._prefix, {"gpus": instances.gpus(instance_type)}, {})
+        self._named(route, self._prefix)
+        return self._without_repeats()
+
+    def component(self, config: Described, component: Described) -> Imported:
+        self._config = config
+        self._component(component)
+        return self._without_repeats()
+
+    def _without_repeats(self) -> Imported:
+        for said in (self.made.needs, self.made.unsupported, self.made.notes):
+            said[:] = dict.fromkeys(said)
+        return self.made
+
+    def describe(self, kind: str, name: str) -> Described:
         return self._vetted(kind, self._resources.describe(kind, name))
 
     def _vetted(self, kind: str, shape: Described) -> Described:
-        for field in fields.untranslated(kind, shape):
+        for field in fields.RESOURCES.unsupported(kind, shape):
             if remedy := fields.NOT_CARRIED.get(field):
-                self._made.notes.append(f"Its {field} is not carried. {remedy}")
+                self.made.notes.append(f"Its {field} is not carried. {remedy}")
             else:
-                why = fields.WHY_REFUSED.get(field, "It may change the answers.")
-                self._made.unsupported.append(
-                    f"rehost does not support its {kind}'s {field}. {why}"
-                )
+                why = fields.RESOURCES.why(field)
+                self.made.unsupported.append(f"rehost does not support its {kind}'s {field}. {why}")
         return shape
 
     def _pooled(self, variant: Described) -> Described:
@@ -106,23 +151,23 @@ class _Translation:
         pools = [each for each in pools if each["InstanceType"] in running] or pools[:1] or [{}]
         models = [each.get("ModelNameOverride") or variant.get("ModelName") for each in pools]
         if len(set(models)) > 1:
-            self._made.needs.append(
+            self.made.needs.append(
                 f"Its InstancePools run different models: {', '.join(map(str, models))}. Only the "
                 "first is written. Add the others as variants if they answer differently."
             )
         kind = pools[0].get("InstanceType") or variant.get("InstanceType", "")
         if instances.has_other_chips(kind):
-            self._made.unsupported.append(f"It runs on {kind}, whose chips rehost cannot use.")
+            self.made.unsupported.append(f"It runs on {kind}, whose chips rehost cannot use.")
         return variant | {"ModelName": models[0], "InstanceType": kind}
 
     def _as_variant(self, variant: Described, route: Route) -> Route:
         """Callers may name even a lone variant, and captures are filed under it."""
         if (name := variant["VariantName"]) == DEFAULT_VARIANT:
             return route
-        return {"variants": {name: {"model": self._named(route, f"{self._made.name}.{name}")}}}
+        return {"variants": {name: {"model": self._named(route, f"{self._prefix}.{name}")}}}
 
     def _weighted(self, variant: Described) -> dict[str, Any]:
-        name = f"{self._made.name}.{variant['VariantName']}"
+        name = f"{self._prefix}.{variant['VariantName']}"
         weight = self._weight(variant)
         return {"model": self._named(self._variant(variant, name), name), "weight": weight}
 
@@ -133,62 +178,63 @@ class _Translation:
     def _named(self, route: Route, name: str) -> str:
         if "model" in route:
             return route["model"]
-        self._made.endpoints[name] = route
+        self.made.endpoints[name] = route
         return name
 
     def _variant(self, variant: Described, name: str) -> Route:
         variant, label = self._pooled(variant), variant["VariantName"]
         count = self._live.get(label, {}).get("CurrentInstanceCount")
-        replicas = _replicas(
+        scaled = variant_id(self.made.name, label)
+        wanted = replicas(
             count or variant.get("InitialInstanceCount") or 1,
-            self._bounds.get(f"endpoint/{self._made.name}/variant/{label}"),
+            self._bounds.get(scaled),
+            self._policies.get(scaled),
         )
         if serverless := variant.get("ServerlessConfig"):
             most = math.ceil(serverless["MaxConcurrency"] / _SERVERLESS_REQUESTS_A_REPLICA)
-            replicas = {"min": 1 if serverless.get("ProvisionedConcurrency") else 0, "max": most}
-        shared = {"replicas": replicas, "gpus": instances.gpus(variant["InstanceType"])}
+            wanted = {"min": 1 if serverless.get("ProvisionedConcurrency") else 0, "max": most}
+        shared = {"replicas": wanted, "gpus": instances.gpus(variant["InstanceType"])}
         return self._model(variant["ModelName"], name, shared | _load_limit(variant), {})
 
-    def _components(self, variants: Sequence[Described]) -> Route:
-        targets, kind = {}, self._pooled(variants[0])["InstanceType"]
-        for component in self._resources.components(self._made.name):
-            label, wanted = component["InferenceComponentName"], _specification(component, kind)
-            if wanted.get("BaseInferenceComponentName"):
-                self._made.needs.append(
-                    f"The component {label} is an adapter, and is left out. Merge it into its base."
-                )
-                continue
-            chosen = {"Specification": wanted, "Specifications": None}
-            self._vetted("InferenceComponent", component | chosen)
-            resources = wanted.get("ComputeResourceRequirements", {})
-            shared = {
-                "replicas": _replicas(
-                    component.get("RuntimeConfig", {}).get("DesiredCopyCount", 1),
-                    self._bounds.get(f"inference-component/{label}"),
-                ),
-                "gpus": resources.get("NumberOfAcceleratorDevicesRequired"),
-                "cpus": resources.get("NumberOfCpuCoresRequired"),
-                "memory_mb": resources.get("MinMemoryRequiredInMb"),
-                **_load_limit(wanted.get("StartupParameters", {})),
-            }
-            name = f"{self._made.name}.{label}"[:120]
-            given = wanted.get("Container", {})
-            own = {
-                "ModelDataUrl": given.get("ArtifactUrl"),
-                "Environment": given.get("Environment"),
-            }
-            if model := wanted.get("ModelName"):
-                targets[label] = self._named(self._model(model, name, shared, own), name)
-            else:
-                image = given.get("DeployedImage", {}).get("SpecifiedImage")
-                targets[label] = self._container(own | {"Image": image}, name, shared)
+    def _components(self) -> dict[str, str]:
+        targets = {}
+        for component in self._resources.components(self.made.name):
+            if name := self._component(component):
+                targets[component["InferenceComponentName"]] = name
         if not targets:
             raise Unreadable("It has no model, and no inference component that can be moved.")
-        route = {"targets": targets}
-        return self._as_variant(variants[0], route) if len(variants) == 1 else route
+        return targets
+
+    def _component(self, component: Described) -> str | None:
+        kind = self._pooled(self._config["ProductionVariants"][0])["InstanceType"]
+        label, wanted = component["InferenceComponentName"], _specification(component, kind)
+        if wanted.get("BaseInferenceComponentName"):
+            self.made.needs.append(
+                f"The component {label} is an adapter, and is left out. Merge it into its base."
+            )
+            return None
+        chosen = {"Specification": wanted, "Specifications": None}
+        self._vetted("InferenceComponent", component | chosen)
+        resources = wanted.get("ComputeResourceRequirements", {})
+        shared = {
+            "replicas": replicas(
+                component.get("RuntimeConfig", {}).get("DesiredCopyCount", 1),
+                self._bounds.get(f"inference-component/{label}"),
+            ),
+            "gpus": resources.get("NumberOfAcceleratorDevicesRequired"),
+            "cpus": resources.get("NumberOfCpuCoresRequired"),
+            "memory_mb": resources.get("MinMemoryRequiredInMb"),
+            **_load_limit(wanted.get("StartupParameters", {})),
+        }
+        name, given = component_name(self.made.name, label), wanted.get("Container", {})
+        own = {"ModelDataUrl": given.get("ArtifactUrl"), "Environment": given.get("Environment")}
+        if model := wanted.get("ModelName"):
+            return self._named(self._model(model, name, shared, own), name)
+        image = given.get("DeployedImage", {}).get("SpecifiedImage")
+        return self._container(own | {"Image": image}, name, shared)
 
     def _model(self, model_name: str, name: str, shared: dict[str, Any], over: Described) -> Route:
-        model = self._describe("Model", model_name)
+        model = self.describe("Model", model_name)
         given = model.get("Containers") or [model["PrimaryContainer"]]
         containers = [self._merged(found, over) for each in given for found in self._unpacked(each)]
         is_direct = model.get("InferenceExecutionConfig", {}).get("Mode") == "Direct"
@@ -228,7 +274,7 @@ class _Translation:
     def _merged(self, container: Described, over: Described) -> Described:
         """A container, with what the model or the component that uses it adds."""
         if len(sources := {_source(container), _source(over)} - {""}) > 1:
-            self._made.unsupported.append(f"It names two models: {' and '.join(sorted(sources))}.")
+            self.made.unsupported.append(f"It names two models: {' and '.join(sorted(sources))}.")
         env = (container.get("Environment") or {}) | (over.get("Environment") or {})
         return (
             container | {key: value for key, value in over.items() if value} | {"Environment": env}
@@ -237,18 +283,18 @@ class _Translation:
     def _files(self, container: Described) -> str:
         source, data = _source(container), _data(container)
         if data.get("CompressionType") == "None" and _PACKED.search(source):
-            self._made.unsupported.append(
+            self.made.unsupported.append(
                 f"Its CompressionType is None, and rehost would unpack {source}."
             )
         pinned = (data.get("ETag") or container.get("ModelDataETag") or "").strip('"')
         if pinned and (self._resources.etag(source) or pinned).strip('"') != pinned:
-            self._made.unsupported.append(
+            self.made.unsupported.append(
                 f"{source} has been replaced: it no longer has the model's ETag, {pinned}."
             )
         return source
 
     def _container(self, container: Described, name: str, shared: dict[str, Any]) -> str:
-        made = self._made
+        made = self.made
         name = f"{name}.model" if name == "ingress" else name  # which is an application's already
         env = dict(container.get("Environment") or {})
         source = self._files(container)
@@ -273,15 +319,15 @@ class _Translation:
                 f"A replica of {name} gets {args['gpus']:g} GPUs, as an instance had. Unless the "
                 "model spreads over them, give it `gpus: 1` and more replicas."
             )
-        args["replicas"] = args["replicas"] != 1 and args["replicas"]
+        args["replicas"] = args.get("replicas") != 1 and args.get("replicas")
         made.models[name] = {key: value for key, value in args.items() if value}
         return name
 
     def _shadow(self, variants: Sequence[Described]) -> Route:
         for shadow in self._config.get("ShadowProductionVariants") or []:
             found = self._weighted(shadow)
-            share = found["weight"] / (sum(map(self._weight, variants)) or 1)
-            return {"shadow": {"model": found["model"], "percent": min(round(100 * share, 2), 100)}}
+            percent = shadow_percent(found["weight"], map(self._weight, variants))
+            return {"shadow": {"model": found["model"], "percent": percent}}
         return {}
 
     def _capture(self) -> Route:
@@ -315,8 +361,21 @@ class _Translation:
         }
         if not found["output"]:
             found["output"] = "./async-results"
-            self._made.needs.append("It has no S3OutputPath. Set `async.output`.")
+            self.made.needs.append("It has no S3OutputPath. Set `async.output`.")
         return {"async": {key: value for key, value in found.items() if value}}
+
+
+def shadow_percent(weight: float, others: Iterable[float]) -> float:
+    return min(round(100 * weight / (sum(others) or 1), 2), 100)
+
+
+def variant_id(endpoint: str, variant: str) -> str:
+    """What Application Auto Scaling calls a variant."""
+    return f"endpoint/{endpoint}/variant/{variant}"
+
+
+def component_name(endpoint: str, component: str) -> str:
+    return f"{endpoint}.{component}"[:120]
 
 
 def _specification(component: Described, kind: str) -> Described:
@@ -345,12 +404,14 @@ def _source(container: Described) -> str:
     return f"{address.rstrip('/')}/" if data.get("S3DataType") == "S3Prefix" else address
 
 
-def _replicas(count: int, bounds: tuple[int, int] | None) -> int | dict[str, int]:
+def replicas(
+    count: int, bounds: tuple[int, int] | None, policy: Mapping[str, Any] | None = None
+) -> int | dict[str, Any]:
     if not bounds or bounds[1] < 1:
         return count or {"min": 0, "max": 1}
     least, most = bounds
     initial = {"initial": count} if max(least, 1) < count <= most else {}
-    return least if least == most else {"min": least, "max": most, **initial}
+    return least if least == most else {"min": least, "max": most, **initial, **(policy or {})}
 
 
 def _as_s3(address: str) -> str:

@@ -1,18 +1,20 @@
-"""Turns a record into the store's document and back, with what may be secret set apart."""
+"""Turns records and resources into documents and back, with what may be secret set apart."""
 
 import json
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import ValidationError
 
 from ...configs import ModelArgs
 from ...handlers.planning.detection import registry
 from .records import Key, Kind, Record
+from .resources import Resource, ResourceKey, ResourceKind
 
 _FOLDERS: dict[Kind, str] = {"model": "models", "endpoint": "endpoints"}
 # An empty document beside a record says that the Serve config does not decide that name. Its
 # existence is known even when the record cannot be read.
 _MARKED = "-changed"
+_RESOURCE_FOLDERS: dict[str, ResourceKind] = {f"sagemaker-{k}s": k for k in get_args(ResourceKind)}
 
 
 def key_of(key: Key) -> str:
@@ -53,8 +55,7 @@ def from_document(key: Key, document: dict[str, Any]) -> Record:
                 revision.entry, json.loads(document.get("secrets", {}).get(revision.id, "{}"))
             )
     except ValidationError as error:
-        first = error.errors()[0]
-        raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        raise _without_values(error) from None
     except (AttributeError, TypeError, ValueError):
         raise ValueError("its secrets do not fit its revisions") from None
     if (record.kind, record.name) != key:
@@ -62,6 +63,42 @@ def from_document(key: Key, document: dict[str, Any]) -> Record:
     if record.serving_number is not None and not record.serving:
         raise ValueError(f"it lacks its serving revision, {record.serving_number}")
     return record
+
+
+def key_of_resource(key: ResourceKey) -> str:
+    return f"sagemaker-{key[0]}s/{key[1]}"
+
+
+def parse_resource_key(document_key: str) -> ResourceKey | None:
+    folder, _, name = document_key.partition("/")
+    return (_RESOURCE_FOLDERS[folder], name) if folder in _RESOURCE_FOLDERS else None
+
+
+def of_resource(resource: Resource) -> dict[str, Any]:
+    document = resource.model_dump(mode="json")
+    if resource.is_secret:
+        document["secrets"] = {key: json.dumps(document.pop(key)) for key in ("request", "state")}
+    return document
+
+
+def to_resource(key: ResourceKey, document: dict[str, Any]) -> Resource:
+    """Raises `ValueError`, whose message holds none of the document's values."""
+    fields = dict(document)
+    try:
+        fields |= {name: json.loads(text) for name, text in fields.pop("secrets", {}).items()}
+        resource = Resource.model_validate(fields)
+    except ValidationError as error:
+        raise _without_values(error) from None
+    except (AttributeError, TypeError, ValueError):
+        raise ValueError("its secrets are damaged") from None
+    if (resource.kind, resource.name) != key:
+        raise ValueError(f"it describes the {resource.kind} {resource.name!r}")
+    return resource
+
+
+def _without_values(error: ValidationError) -> ValueError:
+    first = error.errors()[0]
+    return ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}")
 
 
 def take_private(entry: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import TypeVar
 from ...handlers.errors import Unavailable
 from . import documents
 from .records import Key, Record, Records
+from .resources import Resources
 from .store import Store, StoreError
 
 log = logging.getLogger("rehost")
@@ -24,6 +25,7 @@ class Ledger:
     def __init__(self, store: Store, may_lock: bool = True) -> None:
         self.store, self.may_lock = store, may_lock
         self.records: Records = {}
+        self.resources: Resources = {}  # always as they are stored
         self.is_owner = False  # whether it has the lock, and so may write
         self.is_loaded = False
         self._stored: Records = {}
@@ -36,6 +38,11 @@ class Ledger:
     def error(self) -> str | None:
         """Why changes are refused."""
         return self._lock_error or next(iter(self._unreadable.values()), None)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether all that is stored has been read, so that what is missing does not exist."""
+        return self.is_loaded and not self._unreadable
 
     def why_unknown(self, key: Key) -> str | None:
         """Why nobody can tell what should answer to a name. Such a name is left as it is."""
@@ -72,12 +79,23 @@ class Ledger:
 
     def change(self, work: Callable[[Records], Result]) -> Result:
         """Applies a user's change to a copy of the records, which counts once it is stored."""
+        return self.change_both(lambda records, _: work(records))
+
+    def change_both(
+        self, work: Callable[[Records, Resources], Result], is_conclusion: bool = False
+    ) -> Result:
+        """A resource says that a change of records is under way. So it is written before them, and
+        after them when the change is concluded: a crash between the two then loses track of none.
+        """
         if self.error:
             raise Unavailable(f"No change can be made. {self.error}")
         draft = {key: record.model_copy(deep=True) for key, record in self.records.items()}
-        result = work(draft)
+        result = work(draft, resources := dict(self.resources))
         try:
+            if not is_conclusion:
+                self._write_resources(resources)
             self._write(draft)
+            self._write_resources(resources)
         except StoreError as error:
             self._give_up(error)
             self.records |= {k: each for k, each in draft.items() if each == self._stored.get(k)}
@@ -116,6 +134,7 @@ class Ledger:
         self._read_at = time.monotonic()
         found, problems = self.store.read()
         stored: Records = {}
+        resources: Resources = {}
         unreadable: dict[Key | str, str] = {}
         marked: set[Key] = set()
         for name in [*found, *problems]:
@@ -124,14 +143,17 @@ class Ledger:
                 marked.add(key)
             if name in problems:
                 unreadable[key if key and not is_mark else name] = problems[name]
-            elif key and not is_mark:
-                try:
+                continue
+            try:
+                if key and not is_mark:
                     stored[key] = documents.from_document(key, found[name])
-                except ValueError as error:
-                    unreadable[key] = (
-                        f"The record {name!r} in {self.store.address} cannot be read ({error}). "
-                        "Restore it, or delete it to forget that name's history."
-                    )
+                elif resource := documents.parse_resource_key(name):
+                    resources[resource] = documents.to_resource(resource, found[name])
+            except ValueError as error:
+                unreadable[key or name] = (
+                    f"The record {name!r} in {self.store.address} cannot be read ({error}). "
+                    "Restore it, or delete it to forget that name's history."
+                )
         for problem in set(unreadable.values()) - set(self._unreadable.values()):
             log.error("%s", problem)
         # What the reconciler has concluded without the lock stands, unless that record has changed.
@@ -144,7 +166,7 @@ class Ledger:
         }
         self.records = {key: each.model_copy(deep=True) for key, each in stored.items()} | kept
         self._stored, self._unreadable, self._marked = stored, unreadable, marked
-        self.is_loaded = True
+        self.resources, self.is_loaded = resources, True
 
     def _write(self, records: Records) -> None:
         for key, record in records.items():
@@ -154,6 +176,15 @@ class Ledger:
             self.store.delete(documents.key_of(key))
             del self._stored[key]
             self._unmark(key)
+
+    def _write_resources(self, resources: Resources) -> None:
+        for key, resource in resources.items():
+            if resource is not self.resources.get(key):
+                self.store.write(documents.key_of_resource(key), documents.of_resource(resource))
+                self.resources[key] = resource
+        for key in self.resources.keys() - resources.keys():
+            self.store.delete(documents.key_of_resource(key))
+            del self.resources[key]
 
     def _write_one(self, key: Key, record: Record) -> None:
         # The mark comes first and goes last, so that a crash never leaves an override without it.

@@ -179,7 +179,7 @@ def test_each_field_is_honoured_or_named_or_has_no_bearing():
     for kind in KINDS:
         for path, values in leaves(API.operation_model(f"Describe{kind}").output_shape):
             names = [kind, *filter(None, path)]
-            if not {*names, *map(".".join, pairwise(names))} & fields._IGNORED:
+            if all(fields.RESOURCES.fate(*pair) != "echoed" for pair in pairwise(names)):
                 fates[path] = fate(kind, path, values)
     # The type only tells several specifications apart.
     assert [path for path in fates if not fates[path]] == [("Specification", "InstanceType")]

@@ -2,11 +2,12 @@ import pytest
 from rehost.cli.check import variables
 from rehost.cli.output import Unable
 from rehost.configs import ModelArgs
+from rehost.handlers.planning.variables import hidden
 from support.cluster import config, model
 
 
 def served(folder, **tokens):
-    models = [model(name, env=variables.hidden({"TOKEN": each})) for name, each in tokens.items()]
+    models = [model(name, env=hidden({"TOKEN": each})) for name, each in tokens.items()]
     made = variables.kept_aside(config(8000, models), folder)
     return {each["name"]: each["args"] for each in made["applications"]}
 

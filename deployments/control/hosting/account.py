@@ -1,0 +1,152 @@
+"""What one operation sees and changes: the resources and the records, as its caller may."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ....configs.endpoint import Endpoint
+from ....configs.model import STATE_KEY_VARIABLE
+from ....configs.sagemaker import Described, shapes
+from ....configs.sagemaker.fields import Fields
+from ....handlers.errors import Forbidden, Unavailable
+from ....handlers.planning import variables
+from ...requests.author import Author
+from ...requests.hosting_call import AwsError, Call
+from ...requests.rights import Rights
+from .. import endpoints
+from ..observation import Observation
+from ..proposals import Context
+from ..records import Records
+from ..resources import Resource, ResourceKind, Resources
+
+ACCOUNT_ID = "000000000000"
+
+_NOUNS: dict[ResourceKind, str] = {
+    "endpoint-config": "endpoint configuration",
+    "inference-component": "inference component",
+}
+
+
+@dataclass
+class Account:
+    call: Call
+    records: Records
+    resources: Resources
+    seen: Observation
+    default_args: Mapping[str, Any]
+    context: Callable[[], Context]
+    store_error: str | None = None  # why a resource may exist without being known
+
+    @property
+    def rights(self) -> Rights:
+        return self.call.rights
+
+    @property
+    def author(self) -> Author:
+        return Author(self.call.operation, self.rights)
+
+    @cached_property
+    def routes(self) -> dict[str, Endpoint]:
+        """The endpoints that are in force. No operation changes that; the reconciler does."""
+        return endpoints.serving(self.records)
+
+    def require(self, name: str) -> None:
+        """Refuses a caller who may not make this call on that name."""
+        self.rights.require("deploy" if self.call.is_change else "read", name)
+
+    def arn(self, kind: ResourceKind, name: str) -> str:
+        if found := self.resources.get((kind, name)):
+            return found.arn
+        return f"arn:aws:sagemaker:{self.call.region}:{ACCOUNT_ID}:{kind}/{name}"
+
+    def get(self, kind: ResourceKind, name: str) -> Resource:
+        self.require(name)
+        if not (found := self.resources.get((kind, name))):
+            raise self.missing(kind, name)
+        return found
+
+    def all(self, kind: ResourceKind) -> list[Resource]:
+        """Those of other keys too."""
+        return [each for (own, _), each in self.resources.items() if own == kind]
+
+    def create(self, kind: ResourceKind, name: str, request: Described, **fields: Any) -> Resource:
+        self.require(name)
+        if (kind, name) in self.resources:
+            raise self.taken(kind, name)
+        resource = Resource(
+            kind=kind,
+            name=name,
+            arn=self.arn(kind, name),
+            key=self.rights.key,
+            tags={each["Key"]: each["Value"] for each in request.get("Tags", [])},
+            request={key: value for key, value in request.items() if key != "Tags"},
+            **{"is_secret": _has_secrets(request)} | fields,
+        )
+        if resource.is_secret and not self.context().keeps_secrets:
+            raise Forbidden(
+                f"The Environment of {name} may be secret, and others may read a store on S3. Set "
+                f"{STATE_KEY_VARIABLE} before Ray starts, so that it is encrypted."
+            )
+        self.resources[kind, name] = resource
+        return resource
+
+    def update(self, resource: Resource, **fields: Any) -> Resource:
+        changed = resource.model_copy(update={"modified_at": time.time(), **fields})
+        self.resources[resource.kind, resource.name] = changed
+        return changed
+
+    def delete(self, resource: Resource) -> None:
+        del self.resources[resource.kind, resource.name]
+
+    def require_whole(self) -> None:
+        """Terraform takes what is not found for deleted, and forgets it."""
+        if self.store_error:
+            raise Unavailable(self.store_error)
+
+    def missing(self, kind: ResourceKind, name: str) -> AwsError:
+        self.require_whole()
+        return AwsError(f'Could not find {_NOUNS.get(kind, kind)} "{name}".')
+
+    def taken(self, kind: ResourceKind, name: str) -> AwsError:
+        noun, arn = _NOUNS.get(kind, kind), self.arn(kind, name)
+        return AwsError(f'Cannot create already existing {noun} "{arn}".')
+
+    def reply(self, described: Described) -> Described:
+        """Those of its fields that the operation's reply has, and that have a value."""
+        known = shapes.output_fields(self.call.service, self.call.operation)
+        return {key: described[key] for key in known if described.get(key) is not None}
+
+
+Run = Callable[[Account, Described], Described]
+# What a step of control must now do for a resource, or None while it waits.
+Due = Callable[[Account], None] | None
+
+
+@dataclass(frozen=True)
+class Operations:
+    """Some operations of one service, and the fate of each field of their requests."""
+
+    service: str
+    fields: Fields
+    by_name: Mapping[str, Run]
+
+
+def without_variables(value: Any) -> Any:
+    """A description for a caller who may read it, and may not deploy it."""
+    if isinstance(value, list):
+        return list(map(without_variables, value))
+    if not isinstance(value, dict):
+        return value
+    return {key: without_variables(each) for key, each in value.items() if key != "Environment"}
+
+
+def _has_secrets(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_has_secrets, value))
+    if not isinstance(value, dict):
+        return False
+    return bool(variables.private(value.get("Environment", {}))) or any(
+        _has_secrets(each) for key, each in value.items() if key != "Environment"
+    )

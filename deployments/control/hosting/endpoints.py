@@ -1,0 +1,282 @@
+"""The operations on endpoints."""
+
+from functools import partial
+from typing import Any
+
+from ....configs.sagemaker import Described, translation
+from ....configs.sagemaker.fields import Fields
+from ...cluster.model_info import salvaged
+from ...cluster.state import canary_of
+from ...requests.hosting_call import AwsError
+from .. import endpoints
+from ..resources import Resource
+from . import components, definitions, fleets, listing, releases, scaling, schedules, stand_ins
+from .account import Account, Due, Operations
+from .fleets import Fleet, Release, Variant
+
+_RETAINED = {"DesiredInstanceCount", "DesiredWeight", "DataCaptureConfig"}
+_LONGEST_REASON = 1024
+
+
+def create(account: Account, request: Described) -> Described:
+    name = request["EndpointName"]
+    account.require(name)
+    if (fleet := Fleet(account, name)).exists:
+        raise account.taken("endpoint", name)
+    config = definitions.config_named(account, request["EndpointConfigName"])
+    schedules.steps(request.get("DeploymentConfig"), config)  # A later update may retain it.
+    if fleet.resource:  # `rehost remove` has taken the name away.
+        account.delete(fleet.resource)
+    account.create("endpoint", name, request)
+    state = {"deployment": request.get("DeploymentConfig")}
+    if translation.holds_components(config):
+        fleet.save(state | releases.in_force(config))
+    else:
+        fleet.save(state | {"release": releases.create(account, name, config)}, status="Creating")
+    return {"EndpointArn": fleet.arn}
+
+
+def update(account: Account, request: Described) -> Described:
+    fleet = _in_service(account, request["EndpointName"])
+    config = definitions.config_named(account, request["EndpointConfigName"])
+    if config["EndpointConfigName"] == stand_ins.config_name(fleet):
+        raise AwsError(
+            f'Cannot update endpoint "{fleet.arn}" with the currently in use endpoint '
+            f'configuration "{account.arn("endpoint-config", config["EndpointConfigName"])}". To '
+            "update the endpoint, create a new endpoint configuration."
+        )
+    if translation.holds_components(config) != fleet.holds_components:
+        raise AwsError("An endpoint cannot change between models and inference components.")
+    deployment = request.get("DeploymentConfig")
+    if request.get("RetainDeploymentConfig"):
+        deployment = deployment or fleet.state.deployment
+    excluded = {
+        e["VariantPropertyType"] for e in request.get("ExcludeRetainedVariantProperties", [])
+    }
+    retained = _RETAINED - excluded if request.get("RetainAllVariantProperties") else set()
+    scaling.require_kept(account, fleet, config, _config(account, fleet))
+    if fleet.holds_components:
+        release = components.reconfigure(account, fleet, config)
+    else:
+        release = releases.update(account, fleet, config, _live(fleet, retained), deployment)
+    return _started(account, fleet, release, {"deployment": deployment})
+
+
+def reweigh(account: Account, request: Described) -> Described:
+    fleet = _in_service(account, request["EndpointName"])
+    if fleet.holds_components:
+        raise AwsError("Its inference components have their own counts, and no weights.")
+    known = {each.name: each for each in fleet.variants}
+    weights, keys = {name: each.weight for name, each in known.items()}, []
+    for wanted in request["DesiredWeightsAndCapacities"]:
+        if not (variant := known.get(name := wanted["VariantName"])):
+            raise AwsError(f'Could not find variant "{name}". The endpoint has {", ".join(known)}.')
+        weights[name] = wanted.get("DesiredWeight", weights[name])
+        if (count := wanted.get("DesiredInstanceCount")) is not None:
+            keys += scaling.resize(account, fleet, variant, count)
+    shares = {name: weights[name] for name, each in known.items() if not each.is_shadow}
+    if not any(shares.values()):
+        raise AwsError("Give one of the variants a weight above 0.")
+    if fleet.route and weights != {name: each.weight for name, each in known.items()}:
+        route = fleet.route.model_dump(exclude_unset=True, by_alias=True)
+        for name, variant in route.get("variants", {}).items():
+            variant["weight"] = weights[name]
+        for name in weights.keys() - shares.keys():
+            route["shadow"]["percent"] = translation.shadow_percent(weights[name], shares.values())
+        label = fleet.parts[0].serving and fleet.parts[0].serving.label
+        keys += releases.deploy(account, {}, {fleet.name: route}, label)
+    lone_weight = next(iter(shares.values())) if len(shares) == 1 else None
+    return _started(account, fleet, releases.begun(account, keys), {"lone_weight": lone_weight})
+
+
+def delete(account: Account, request: Described) -> Described:
+    fleet = Fleet.find(account, request["EndpointName"])
+    if fleet.status == "Deleting":
+        return {}
+    fleet.require_calm()
+    if components.of(account, fleet.name):
+        raise AwsError(
+            f'Cannot delete endpoint "{fleet.arn}", because it has inference components. Delete '
+            "those first."
+        )
+    own = {each.name for each in fleet.parts if each.kind == "endpoint"}
+    for routes in (endpoints.serving(account.records), endpoints.wanted(account.records)):
+        others = {name: each for name, each in routes.items() if name not in own}
+        for each in fleet.parts:
+            if users := endpoints.leading_to(each, others):
+                user = f"The endpoint {users[0]}" if account.rights.covers(users[0]) else "Another"
+                raise AwsError(f"{user} leads to {each.name}. Change or delete that one first.")
+    for each in scaling.targets_of(account, fleet.name):
+        account.delete(each)
+    fleet.save({"deleted": [(each.kind, each.name) for each in fleet.parts]}, status="Deleting")
+    _remove_parts(fleet.name, account)
+    return {}
+
+
+def describe(account: Account, request: Described) -> Described:
+    fleet = Fleet.find(account, request["EndpointName"])
+    release, config, route = fleet.state.release, _config(account, fleet), fleet.route
+    pending = release and release.config
+    sizes = {each["VariantName"]: each for each in config.get("ProductionVariants", [])}
+    found = _summary(fleet) | {
+        "EndpointConfigName": config.get("EndpointConfigName")
+        or (pending or {}).get("EndpointConfigName"),
+        "FailureReason": fleet.failure and fleet.failure[:_LONGEST_REASON],
+        "LastDeploymentConfig": fleet.state.deployment,
+        "AsyncInferenceConfig": config.get("AsyncInferenceConfig"),
+    }
+    if fleet.holds_components:
+        found["ProductionVariants"] = [_machines(each) for each in sizes.values()]
+    elif found["EndpointStatus"] != "Creating":
+        for each in fleet.variants:
+            key = "ShadowProductionVariants" if each.is_shadow else "ProductionVariants"
+            found.setdefault(key, []).append(_variant(fleet, each, sizes.get(each.name, {})))
+    if route and (capture := route.capture):  # Version 3 of the SDK fails on an empty one.
+        found["DataCaptureConfig"] = {
+            "EnableCapture": True,
+            "CaptureStatus": "Started",
+            "CurrentSamplingPercentage": round(capture.percent),
+            "DestinationS3Uri": capture.destination,
+            "KmsKeyId": capture.kms_key or "",
+        }
+    if release and pending and found["EndpointStatus"] == "Updating":
+        found["PendingDeploymentSummary"] = {
+            "EndpointConfigName": pending["EndpointConfigName"],
+            "StartTime": release.started_at,
+        }
+    return account.reply(found)
+
+
+def list_all(account: Account, request: Described) -> Described:
+    own = [Fleet(account, name) for name in fleets.names(account) if account.rights.covers(name)]
+    return listing.listed("Endpoint", [_summary(each) for each in own if each.exists], request)
+
+
+def due(account: Account, resource: Resource) -> Due:
+    name, records = resource.name, account.records
+    found = [records.get((kind, name)) for kind in ("model", "endpoint")]
+    if not resource.status and any(each and each.wanted for each in found):
+        return None
+    fleet = Fleet(account, name)
+    if release := fleet.state.release:
+        return releases.due(account, fleet, release)
+    if resource.status == "Deleting":
+        if any(key in records and records[key].removal != "done" for key in fleet.state.deleted):
+            return partial(_remove_parts, name)
+        running = account.seen.applications.keys() | account.seen.deleting
+        if any({own, canary_of(own)} & running for _, own in fleet.state.deleted):
+            return None
+    elif fleet.exists:
+        return None
+    return partial(_forget, resource)
+
+
+def _in_service(account: Account, name: str) -> Fleet:
+    fleet = Fleet.find(account, name)
+    fleet.require_calm()
+    if not (fleet.holds_components or (fleet.parts and fleet.parts[0].serving)):
+        raise AwsError(f'Cannot update failed endpoint "{fleet.arn}". Delete it first.')
+    return fleet
+
+
+def _started(account: Account, fleet: Fleet, release: Release, state: dict[str, Any]) -> Described:
+    key = account.rights.key
+    fleet.save(state | {"release": release}, status="Updating", failure=None, key=key)
+    return {"EndpointArn": fleet.arn}
+
+
+def _live(fleet: Fleet, retained: set[str]) -> dict[str, Described]:
+    return {
+        each.name: ({"CurrentWeight": each.weight} if "DesiredWeight" in retained else {})
+        | (
+            {"CurrentInstanceCount": fleet.count(each)}
+            if "DesiredInstanceCount" in retained
+            else {}
+        )
+        for each in fleet.variants
+    }
+
+
+def _config(account: Account, fleet: Fleet) -> Described:
+    """The config in force, even if it has been deleted or was never created."""
+    name, kept = stand_ins.config_name(fleet), fleet.state.config
+    return kept if kept and kept["EndpointConfigName"] == name else stand_ins.config(account, fleet)
+
+
+def _summary(fleet: Fleet) -> Described:
+    return {
+        "EndpointName": fleet.name,
+        "EndpointArn": fleet.arn,
+        "EndpointStatus": fleet.status,
+        "CreationTime": fleet.created_at,
+        "LastModifiedTime": fleet.modified_at,
+    }
+
+
+def _variant(fleet: Fleet, variant: Variant, given: Described) -> Described:
+    settings = [salvaged(each.entry.get("args", {})) for each in fleet.revisions(variant.models)]
+    count, wanted = fleet.count(variant), settings[0].replicas if settings else None
+    images = [{"SpecifiedImage": e.image, "ResolvedImage": e.image} for e in settings if e.image]
+    return {
+        "VariantName": variant.name,
+        "CurrentWeight": variant.weight,
+        "DesiredWeight": variant.weight,
+        "CurrentInstanceCount": count,
+        "DesiredInstanceCount": wanted if isinstance(wanted, int) else count,
+        **({"DeployedImages": images} if images else {}),
+        **(
+            {"CurrentServerlessConfig": given["ServerlessConfig"]}
+            if "ServerlessConfig" in given
+            else {}
+        ),
+    }
+
+
+def _machines(given: Described) -> Described:
+    count = given.get("InitialInstanceCount", 1)
+    return {
+        "VariantName": given["VariantName"],
+        "CurrentInstanceCount": count,
+        "DesiredInstanceCount": count,
+    }
+
+
+def _remove_parts(name: str, account: Account) -> None:
+    for key in Fleet(account, name).state.deleted:
+        if key in account.records:
+            account.records[key].remove()
+
+
+def _forget(resource: Resource, account: Account) -> None:
+    for each in [*scaling.targets_of(account, resource.name), resource]:
+        account.delete(each)
+
+
+OPERATIONS = Operations(
+    "sagemaker",
+    schedules.FIELDS
+    | Fields(
+        {
+            "CreateEndpoint": "EndpointName EndpointConfigName DeploymentConfig Tags",
+            "Tags": "Key Value",
+            "UpdateEndpoint": """EndpointName EndpointConfigName DeploymentConfig
+                RetainDeploymentConfig RetainAllVariantProperties
+                ExcludeRetainedVariantProperties""",
+            "ExcludeRetainedVariantProperties": "VariantPropertyType",
+            "UpdateEndpointWeightsAndCapacities": "EndpointName DesiredWeightsAndCapacities",
+            "DesiredWeightsAndCapacities": "VariantName DesiredWeight DesiredInstanceCount",
+            "DescribeEndpoint": "EndpointName",
+            "DeleteEndpoint": "EndpointName",
+            "ListEndpoints": listing.FIELDS,
+        },
+        refused={"ServerlessUpdateConfig": "Give UpdateEndpoint a config with the new limits."},
+    ),
+    {
+        "CreateEndpoint": create,
+        "UpdateEndpoint": update,
+        "UpdateEndpointWeightsAndCapacities": reweigh,
+        "DescribeEndpoint": describe,
+        "DeleteEndpoint": delete,
+        "ListEndpoints": list_all,
+    },
+)

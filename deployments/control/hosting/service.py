@@ -1,0 +1,95 @@
+"""Answers the calls of the hosting API, and carries on the changes that they have begun."""
+
+import json
+import logging
+from collections.abc import Callable
+
+from ....configs import IngressArgs
+from ....handlers.errors import summary
+from ...requests import hosting_body
+from ...requests.hosting_call import Call
+from .. import permissions
+from ..ledger import Ledger
+from ..observation import Observation
+from ..operations import Operations
+from ..records import Records
+from ..resources import Resource, ResourceKind, Resources
+from . import components, definitions, endpoints, scaling, tags
+from .account import Account, Due
+
+log = logging.getLogger("rehost")
+
+GROUPS = [each.OPERATIONS for each in (definitions, endpoints, components, scaling, tags)]
+
+_GROUP_OF = {(group.service, name): group for group in GROUPS for name in group.by_name}
+_DUE: dict[ResourceKind, Callable[[Account, Resource], Due]] = {
+    "endpoint": endpoints.due,
+    "inference-component": components.due,
+    "scalable-target": scaling.due,
+}
+_UNDER_WAY = ("Creating", "Updating", "Deleting", "Changing")
+_CONCLUSION = Call("sagemaker", "Conclude")  # with all rights, since the call itself was allowed
+
+
+class Hosting:
+    """Its methods block, and control's one thread calls them."""
+
+    def __init__(self, settings: IngressArgs, ledger: Ledger) -> None:
+        self._settings, self._ledger = settings, ledger
+        self.is_busy = False  # whether the last step changed something, which the next may follow
+
+    @property
+    def is_waiting(self) -> bool:
+        return any(each.status in _UNDER_WAY for each in self._ledger.resources.values())
+
+    def answer(self, call: Call, operations: Operations, seen: Observation) -> bytes:
+        """A call that raises has changed nothing."""
+        if not (group := _GROUP_OF.get((call.service, call.operation))):
+            served = [name for service, name in _GROUP_OF if service == call.service]
+            raise hosting_body.unknown(call, served)
+        call.rights.require("deploy" if call.is_change else "read")
+        if call.is_change:
+            permissions.require_enabled(self._settings.allow_sources)
+            operations.context()  # It refuses a change that would not last.
+        request, ledger = hosting_body.request_of(call, group.fields), self._ledger
+
+        def run(records: Records, resources: Resources) -> bytes:
+            account = self._account(call, operations, seen, records, resources)
+            return json.dumps(group.by_name[call.operation](account, request)).encode()
+
+        return ledger.change_both(run) if call.is_change else run(ledger.records, ledger.resources)
+
+    def step(self, operations: Operations, seen: Observation) -> None:
+        self.is_busy = False
+        if self._ledger.error or seen.is_stopping:
+            return
+        for key in list(self._ledger.resources):
+            try:
+                if key[0] in _DUE and (resource := self._ledger.resources.get(key)):
+                    self._carry_on(resource, operations, seen)
+            except Exception as error:  # One resource must not hold up the others.
+                log.error("The %s %s cannot be carried on: %s", *key, summary(error))
+
+    def close(self) -> None:
+        pass
+
+    def _carry_on(self, resource: Resource, operations: Operations, seen: Observation) -> None:
+        def account(records: Records, resources: Resources) -> Account:
+            return self._account(_CONCLUSION, operations, seen, records, resources)
+
+        ledger = self._ledger
+        if work := _DUE[resource.kind](account(ledger.records, ledger.resources), resource):
+            ledger.change_both(lambda *drafts: work(account(*drafts)), is_conclusion=True)
+            self.is_busy = True
+
+    def _account(
+        self,
+        call: Call,
+        operations: Operations,
+        seen: Observation,
+        records: Records,
+        resources: Resources,
+    ) -> Account:
+        error = None if self._ledger.is_whole else self._ledger.error
+        defaults = self._settings.default_args
+        return Account(call, records, resources, seen, defaults, operations.context, error)

@@ -1,0 +1,66 @@
+"""The route that AWS's clients post their calls to. Control answers all but those for logs."""
+
+import json
+import typing
+from collections.abc import Mapping
+from typing import Any
+
+from ....handlers import Request, RequestError, Response
+from ....handlers.errors import Forbidden
+from ...requests.hosting_call import AwsError, Call
+from ..caller import Caller
+from ..models import Models
+from ..routing import Protocol, Route
+
+_TARGET = "x-amz-target"
+_CONTENT_TYPE = "application/x-amz-json-1.1"
+_SERVICES = {"SageMaker": "sagemaker", "AnyScaleFrontendService": "application-autoscaling"}
+_MAX_BODY_MB = 2
+
+
+class Control(typing.Protocol):
+    async def hosting(self, call: Call) -> Any: ...
+
+
+def is_call(path: str, headers: Mapping[str, str]) -> bool:
+    """A page on another site cannot make a browser send this header."""
+    return not path and _TARGET in headers
+
+
+class HostingApi(Protocol):
+    def __init__(self, control: Control, models: Models) -> None:
+        self._control = control
+        statuses = {
+            200: "The operation's result",
+            400: "ValidationException, or another error of the operation",
+            403: "AccessDeniedException",
+            503: "ServiceUnavailable",
+        }
+        inputs = {"X-Amz-Target": "header"}
+        # Each operation checks the right that it needs.
+        self.routes = [Route("POST", "/", self._answer, statuses, inputs, right=None)]
+
+    def error_response(self, error: RequestError, request_id: str) -> Response:
+        if isinstance(error, AwsError):
+            status, name = error.status, error.kind
+        elif isinstance(error, Forbidden):
+            status, name = 403, Forbidden.kind
+        elif error.status >= 500:
+            status, name = error.status, "ServiceUnavailable" if error.status == 503 else error.kind
+        else:
+            status, name = AwsError.status, AwsError.kind
+        body = json.dumps({"__type": name, "message": error.message}).encode()
+        return Response(body, _CONTENT_TYPE, status)
+
+    async def _answer(self, caller: Caller, request: Request) -> Response:
+        """Call an operation of SageMaker's hosting API."""
+        prefix, _, operation = request.headers.get(_TARGET, "").partition(".")
+        if prefix not in _SERVICES:
+            raise AwsError(
+                "This route takes calls of SageMaker, Application Auto Scaling and CloudWatch "
+                "Logs, named in X-Amz-Target. Call a model with POST /models/NAME/invoke.",
+                "UnknownOperationException",
+            )
+        body, region = await caller.read_body(_MAX_BODY_MB), caller.aws_region or Call.region
+        call = Call(_SERVICES[prefix], operation, body, region, caller.rights)
+        return Response(await self._control.hosting(call), _CONTENT_TYPE)
