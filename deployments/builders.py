@@ -9,6 +9,7 @@ from typing import Any
 from ray import serve
 
 from ..configs import Autoscaling, IngressArgs, LoadError
+from ..configs.keys import read_values
 from .cluster import autoscaling, ray_private, resources, serve_config
 from .control import applications, as_typed
 from .telemetry import logs
@@ -23,6 +24,7 @@ def ingress(args: Mapping[str, Any]) -> serve.Application:
     settings: IngressArgs | LoadError
     try:
         settings = IngressArgs.parse(as_typed.restored(args)).anchored(ray_private.launch_folder())
+        read_values(settings.keys)
     except LoadError as error:  # The replica raises it, and so the running ingress stays.
         settings = LoadError(str(error))
     replicas: int | Autoscaling = 2 if len(resources.live_nodes()) > 1 else 1

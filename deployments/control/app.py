@@ -15,7 +15,7 @@ from ray import serve
 from ...configs import IngressArgs, LoadError
 from ...handlers import RequestError
 from ...handlers.errors import Unavailable, summary
-from ..cluster import ray_private, serve_config
+from ..cluster import keys, ray_private, serve_config
 from ..cluster.admission import Admission
 from ..cluster.model_info import Origin
 from ..cluster.state import is_canary, model_of
@@ -62,6 +62,8 @@ class Control:
         name, self._folder = serve.get_replica_context().app_name, ray_private.launch_folder()
         config = await asyncio.to_thread(ray_private.applied_config)
         first = serve_config.ingress(config)
+        if first in (name, None):
+            await asyncio.to_thread(keys.publish, settings.keys)
         self._name, self._rebuild, self._last_ingresses = name, rebuild, 0
         self._entry = {"route_prefix": "/"} | config[name] if name in config else None
         store = Store(settings.state or str(self._folder / DEFAULT_STATE))

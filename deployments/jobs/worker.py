@@ -11,7 +11,7 @@ from ...handlers import Request, RequestError, Response, secrets
 from ...handlers.jobs import COMPLETE, RUN
 from ...handlers.planning import planner
 from ...handlers.planning.plan import Plan
-from ..cluster import resources
+from ..cluster import keys, resources
 from ..replica.launcher import DiedLoading
 from ..replica.model import RunningModel
 from ..requests.pending import PendingRequest
@@ -29,6 +29,7 @@ async def started(
 ) -> RunningModel:
     """The model of any job's actor, in one worker with that actor's resources."""
     logs.start(name)
+    await asyncio.to_thread(keys.learn)
     model = await asyncio.to_thread(planner.fetch, plan)
     model = model.with_args(workers=1, timeout_s=timeout_s)
     return await RunningModel.start(model, replace(resources.placement(name), job=spec))

@@ -77,7 +77,7 @@ class Installer:
         return self._run(whole, variables)
 
     def create(self, folder: Path, python: str) -> None:
-        self._run(["venv", "--allow-existing", "--python", python, folder], os.environ)
+        self._run(["venv", "--allow-existing", "--python", python, folder], inherited_variables())
 
     def _run(self, arguments: Sequence[str | Path], variables: Mapping[str, str]) -> str:
         with cache.downloads() as downloads:
@@ -138,7 +138,7 @@ class Installer:
     def _pip_settings(self) -> dict[str, str]:
         listing = subprocess.run(
             [sys.executable, "-m", "pip", "config", "list"],
-            env={**os.environ, **self._env},
+            env={**inherited_variables(), **self._env},
             capture_output=True,
             text=True,
         ).stdout
