@@ -11,11 +11,14 @@ from rehost.configs import IngressArgs, ModelArgs
 from rehost.deployments.cluster.model_info import ModelInfo
 from rehost.deployments.cluster.serve_config import digest
 from rehost.deployments.cluster.state import State, is_canary, model_of
-from rehost.deployments.control import following
+from rehost.deployments.control import changes, following
+from rehost.deployments.control.canaries import trial_of
+from rehost.deployments.control.comparison import Answers, Tally
 from rehost.deployments.control.ledger import Ledger
 from rehost.deployments.control.observation import Application, Build, FileEntry, Observation
 from rehost.deployments.control.operations import Operations
 from rehost.deployments.control.reconciler import Planned, Reconciler
+from rehost.deployments.control.records import Step
 from rehost.deployments.control.store import Store
 from rehost.deployments.control.table import table
 from rehost.deployments.requests.author import Author
@@ -177,6 +180,41 @@ class World:
     def deploy(self, endpoints=None, canary=None, prune=False, **models):
         given = {"models": models, "endpoints": endpoints or {}, "canary": canary, "prune": prune}
         return self.operations.deploy(AUTHOR, given)["changes"]
+
+    def shift(self, name, new, steps, endpoints=None, pruned=(), **models):
+        """A release in steps, each a share and a wait, as SageMaker's API makes one.
+
+        `new` is a model's entry or an endpoint's. The others are made and pruned with it.
+        """
+        key = "model" if "args" in new else "endpoint", name
+        made = {("model", n): each for n, each in models.items()}
+        made |= {("endpoint", n): each for n, each in (endpoints or {}).items()}
+        steps = [Step(percent=percent, wait_s=wait_s) for percent, wait_s in steps]
+
+        def work(records):
+            for other, each in made.items():
+                changes.deploy(records, other, each, AUTHOR)
+            changes.deploy(
+                records, key, new, AUTHOR, steps[0].percent, steps=steps, rolls_back=True
+            )
+            after = [records[each].loading.id for each in [key, *made]]
+            for each in pruned:
+                changes.prune(changes.find(records, each), after)
+
+        if self.file != self.followed:
+            self.step()
+        self.ledger.change(work)
+
+    def count_failures(self, name, kind="model"):
+        """An ingress reports that the canary fails every request, and the other revision none."""
+        record = self.ledger.records.get((kind, name))
+        tally = Tally(record and trial_of(record), 50, Answers(good=30), Answers(failed=30))
+        return bool(record and record.canary) and self.reconciler.count([tally])
+
+    def run_for(self, seconds):
+        for _ in range(seconds):
+            self.step()
+            self.tick()
 
     def ask(self, operation, name, **more):
         return getattr(self.operations, operation)(AUTHOR, name, **more)["changes"]

@@ -23,6 +23,7 @@ SCRIPT = """
             time.sleep(1)
         assert "{0}" != "broken", "no weights for " + os.environ["TOKEN"]
     def transform_fn(model, body, content_type, accept):
+        assert "{0}" != "failing"
         return "{0} " + os.environ.get("TOKEN", "")[::-1]
 """
 
@@ -60,7 +61,9 @@ def test_a_model_from_its_first_deploy_to_its_removal(cluster, source, run):
     assert "no weights for ***" in failed and "Revision 1 serves on." in failed
     eventually(lambda: re.search(r"\(canary\) .*no weights for \*\*\*", run("logs", "life")))
 
-    assert "sends 50% of" in run("deploy", "life", source("two"), "--canary", "50")
+    assert "sends 50% of" in run(
+        "deploy", "life", source("two"), "--canary", "50", "--no-auto-rollback"
+    )
     eventually(lambda: answers().keys() == {one, two})
     run("promote", "life", "--percent", "25")
     rows = [
@@ -86,10 +89,28 @@ def test_a_model_from_its_first_deploy_to_its_removal(cluster, source, run):
     revisions = json.loads(run("history", "life", "--json"))["revisions"]
     outcomes = ["released", "failed", "rolled back", "released", "cancelled"]
     assert [each["outcome"] for each in revisions] == outcomes
+    assert [each["autoRollback"] for each in revisions[1:3]] == [True, False]
     assert "Revision 2: " in run("history", "life")
     assert json.loads(run("remove", "life", "--json"))["changes"][0]["ok"]
     assert cluster.invoke("life", {}).status == 404
     assert SECRET not in cluster.process.log
+
+
+def test_a_canary_that_fails_is_taken_back_by_itself(cluster, source, run):
+    def canary():
+        return cluster.get("/control/names/trial").json["revisions"][-1]
+
+    def statuses():
+        return {cluster.invoke("trial", {}).status for _ in range(20)}
+
+    run("deploy", "trial", source("one"))
+    run("deploy", "trial", source("failing"), "--canary", "50")
+    eventually(lambda: statuses() and canary()["outcome"] == "rolled back", 60, canary)
+    eventually(lambda: statuses() == {200})
+    reason = "It failed clearly more often than revision 1: 100% of about"
+    assert f"Revision 2: {reason}" in run("history", "trial")
+    assert f"Revision 2 was rolled back. {reason}" in cluster.rehost("status").stdout
+    run("remove", "trial")
 
 
 def test_a_file_and_a_cortex_api_leave_other_names_alone(cluster, source, run, tmp_path):

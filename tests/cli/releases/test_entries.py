@@ -101,6 +101,7 @@ def test_cortex_apis_are_deployed_as_check_writes_them(tmp_path):
         (["m"], "deploy f.yaml", "must be a list"),
         ([model("m", env={"S": {"from_file": "s", "key": "k"}})], "deploy f.yaml", "this machine"),
         ([model("m")], "deploy f.yaml --canary 5", "--canary is for one model"),
+        ([model("m")], "deploy f.yaml --no-auto-rollback", "Give --canary too"),
         ([model("m")], "deploy f.yaml --image x", "set `image` in each model's"),
         ([model("m")], "deploy m f.yaml", "Run `rehost deploy f.yaml`"),
         ([], "deploy model.tar.gz", "rehost deploy NAME SOURCE"),

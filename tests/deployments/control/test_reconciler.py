@@ -27,6 +27,7 @@ def world(tmp_path):
 
 SOURCES = st.sampled_from(["good-1", "good-2", "good-3", "broken", "missing", "hung"])
 NAMES = st.sampled_from("ab")
+STEPS = [(10, 4), (100, 4)]
 EVENTS = st.one_of(
     st.tuples(st.sampled_from(["step", "tick", "both", "both", "both", "settle"])),
     st.tuples(st.sampled_from(["both", "both", "start_control", "restart", "apply again"])),
@@ -34,6 +35,12 @@ EVENTS = st.one_of(
     st.tuples(st.sampled_from(["promote", "rollback", "reload", "remove", "lose_replica"]), NAMES),
     st.tuples(st.just("file"), st.dictionaries(NAMES, SOURCES)),
     st.tuples(st.just("edit"), SOURCES),
+    st.tuples(st.just("steps"), NAMES, SOURCES),
+    st.tuples(st.just("blue/green"), SOURCES),
+    st.tuples(st.sampled_from(["promote", "rollback"]), st.just("e")),
+    st.tuples(st.just("count_failures"), NAMES),
+    st.just(("count_failures", "e", "endpoint")),
+    st.just(("run_for", 6)),
 )
 
 
@@ -43,6 +50,12 @@ def happen(world, event, *details):
         world.deploy(canary=canary, **{name: entry(source)})
     elif event in ("promote", "rollback", "reload", "remove"):
         world.ask(event, *details)
+    elif event == "steps":
+        world.shift(details[0], entry(details[1]), STEPS)
+    elif event == "blue/green":
+        new = f"fleet-{len(world.outcomes('e', 'endpoint'))}"
+        old = world.record("e", "endpoint").serving.entry["model"]
+        world.shift("e", {"model": new}, STEPS, pruned=[old], **{new: entry(details[0])})
     elif event == "file":
         world.serve_deploy(**{name: entry(source) for name, source in details[0].items()})
     elif event == "apply again":
@@ -62,23 +75,34 @@ def test_whatever_happens_serve_ends_up_running_what_the_store_says(events):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         world = World(Path(folder))
         world.serve_deploy(a=entry("good-1"))
+        world.deploy({"e": {"model": "fleet-0"}}, **{"fleet-0": entry("good-1")})
         world.settle()
         for event in events:
             was_answering = {name for name in "ab" if world.answering(name)}
             with suppress(RequestError):
                 happen(world, *event)
-            for (_, name), record in world.ledger.records.items():
-                outcomes = world.outcomes(name)
+            for (kind, name), record in world.ledger.records.items():
+                outcomes = world.outcomes(name, kind)
                 assert outcomes.count("loading") + outcomes.count("promoting") <= 1
                 assert outcomes.count("canary") + outcomes.count("promoting") <= 1
                 # Only what has loaded gets requests, and control never takes a serving model down.
                 for proven in filter(None, (record.serving, record.canary)):
-                    assert source_of(proven.entry).startswith("good")
+                    is_model = kind == "model"
+                    model = proven if is_model else world.record(proven.entry["model"]).serving
+                    assert source_of(model.entry).startswith("good")
                 if event == ("step",) and record.serving and name in was_answering:
                     assert world.answering(name)
         world.settle()
+        world.settle()
 
-        for (_, name), record in world.ledger.records.items():
+        for (kind, name), record in world.ledger.records.items():
+            # Every schedule has ended, and so has every prune that waited for one.
+            assert not any(each.steps for each in record.revisions)
+            assert record.removal != "waiting"
+            if kind == "endpoint":
+                assert not (record.changing or record.canary)
+                assert world.answering(world.table.endpoints[name].model)
+                continue
             if record.serving:
                 assert not record.changing
                 assert world.answering(name) == source_of(record.serving.entry)
@@ -89,7 +113,7 @@ def test_whatever_happens_serve_ends_up_running_what_the_store_says(events):
                 assert record.changing or not world.answering(name)
             canary = record.canary and source_of(record.canary.entry)
             assert world.answering(f"{name}@canary") == canary
-            assert world.table.canary_percents.get(name) == (canary and 10)
+            assert world.table.canary_percents.get(name) == (canary and record.canary.percent)
             listed = world.file.get(("model", name))
             if record.follows_file and source_of(listed.entry).startswith("good"):
                 tried = [each for each in record.revisions if each.file_digest == listed.digest]

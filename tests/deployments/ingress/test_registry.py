@@ -11,7 +11,9 @@ from rehost.deployments.cluster import ray_private
 from rehost.deployments.cluster.model_info import ModelInfo
 from rehost.deployments.cluster.state import State
 from rehost.deployments.control import table as control
-from rehost.deployments.ingress import registry
+from rehost.deployments.control.comparison import Answers, Tally
+from rehost.deployments.control.split import Split
+from rehost.deployments.ingress import registry, tallies
 from rehost.deployments.ingress.endpoints.router import EndpointRouter
 from rehost.deployments.ingress.endpoints.table import Table
 from rehost.deployments.protocols.native import NativeApi
@@ -33,7 +35,7 @@ class Replica:
     is_open, is_silent, is_full, load, used_at = True, False, False, 0, 0
 
     def __init__(self, name):
-        self.name, self.is_holding, self.held = name, False, []
+        self.name, self.is_holding, self.held, self.status = name, False, [], 200
 
     def submit(self, pending):
         if self.is_holding:
@@ -41,7 +43,7 @@ class Replica:
             return
         body = f"{self.name}:".encode() + pending.request.body
         pending.put(Begun(0))
-        pending.put(Responded(0, 200, "text/csv", [], body, False, {}))
+        pending.put(Responded(0, self.status, "text/csv", [], body, False, {}))
 
 
 class Ingress:
@@ -56,6 +58,7 @@ class Ingress:
         monkeypatch.setattr(ray_private, "watch_replicas", lambda *_: lambda: None)
         monkeypatch.setattr(registry, "RequestCounts", lambda _: self.counts)
         monkeypatch.setattr(registry, "_wake", self._wake)
+        monkeypatch.setattr(tallies, "_EVERY_S", 0)
         self.models = self._models = registry.ModelRegistry(self)
         self._unknown_names = set()
         self.clients = self.models._clients
@@ -76,13 +79,16 @@ class Ingress:
         await self.may_end.wait()
         return b"1"
 
-    def update(self, models, percents=None, status="ready", **endpoints):
+    def update(self, models, percents=None, status="ready", trials=None, **endpoints):
         new = [name for name in models if name not in self.clients]
         states = {name: State(name, status, INFO) for name in models}
-        self.models._take(control.Table(states, percents or {}))
+        self.models._take(control.Table(states, percents or {}, trials=trials or {}))
         for name in new:
             self.clients[name]._links["only"] = Replica(name)
-        self.endpoints = {name: Endpoint.parse(each) for name, each in endpoints.items()}
+        self.endpoints = {
+            name: each if isinstance(each, Split) else Endpoint.parse(each)
+            for name, each in endpoints.items()
+        }
         self.table = Table(self.endpoints, self.models, self.counts, Budget(1), lambda: self.table)
 
     async def send(self, name, held_by=None):
@@ -228,3 +234,41 @@ async def test_an_endpoint_takes_a_models_name_during_an_upload(ingress):
     sent = await ingress.send("a")
     ingress.update("b", a={"model": "b"})
     assert await ingress.answer(sent) == b"b:1"
+
+
+def on_trial(percent):
+    return Split.of(Endpoint(model="a"), Endpoint(pipeline=["b", "c"]), percent, "tag")
+
+
+@pytest.mark.parametrize("is_uploading", [False, True])
+@pytest.mark.parametrize(("percent", "lost", "body"), [(100, "b", b"a:1"), (1e-30, "a", b"c:b:1")])
+@in_a_loop
+async def test_an_endpoints_other_route_answers_for_a_lost_one_and_is_not_counted(
+    ingress, is_uploading, percent, lost, body
+):
+    ingress.update("abc", e=on_trial(percent))
+    sent = await ingress.send("e", None if is_uploading else lost)
+    await ingress.lose(lost)
+    assert (await ingress.answer(sent), ingress.tallies) == (body, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "percent", "counted"),
+    [
+        ("m", 100, [Tally("tag", 100, new=Answers(failed=1))]),
+        ("m", 0, [Tally("tag", 0, old=Answers(good=1))]),
+        ("e", 100, [Tally("tag", 100, new=Answers(refused=1))]),
+        ("e", 0, [Tally("tag", 0, old=Answers(good=1))]),
+        ("a", 100, []),
+    ],
+)
+@in_a_loop
+async def test_only_a_name_that_is_on_trial_is_counted(ingress, name, percent, counted):
+    ingress.update(
+        ["m", "m@canary", *"abc"], {"m": percent}, trials={"m": "tag"}, e=on_trial(percent)
+    )
+    ingress.clients["m@canary"].links[0].status, ingress.clients["c"].links[0].status = 500, 400
+    left = await ingress.send(name)
+    left.cancel()
+    await ingress.answer(await ingress.send(name))
+    assert ingress.tallies == counted
