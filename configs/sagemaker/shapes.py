@@ -1,5 +1,6 @@
 """Checks a request against botocore's model of its AWS service."""
 
+import json
 import math
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -86,10 +87,18 @@ def _broken_limit(shape: Any, value: Any) -> str | None:
     return None
 
 
+@cache
+def compiled(pattern: str) -> "regex.Pattern[str]":
+    """The patterns are Java's. `re` lacks their classes of Unicode characters, and Java writes a
+    character above U+FFFF as a pair of escapes, as JSON does.
+    """
+    pair = r"\\uD[89AB]\w\w\\uD[C-F]\w\w"
+    return regex.compile(regex.sub(pair, lambda found: json.loads(f'"{found[0]}"'), pattern))
+
+
 def _matches(pattern: str, text: str) -> bool:
-    # The patterns are Java's, and `re` lacks their classes of Unicode characters.
     try:
-        return bool(regex.fullmatch(pattern, text, timeout=_MATCH_S))
+        return bool(compiled(pattern).fullmatch(text, timeout=_MATCH_S))
     except TimeoutError:
         return False
 

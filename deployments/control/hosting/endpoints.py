@@ -100,7 +100,7 @@ def delete(account: Account, request: Described) -> Described:
             "those first."
         )
     own = {each.name for each in fleet.parts if each.kind == "endpoint"}
-    for routes in (endpoints.serving(account.records), endpoints.wanted(account.records)):
+    for routes in (endpoints.in_force(account.records), endpoints.coming(account.records)):
         others = {name: each for name, each in routes.items() if name not in own}
         for each in fleet.parts:
             if users := endpoints.leading_to(each, others):

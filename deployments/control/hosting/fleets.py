@@ -35,6 +35,7 @@ class Release(BaseModel):
     config: Described | None = None  # An update of weights and capacities has none.
     awaited: list[tuple[Kind, str, str]] = []  # each with its revision's id
     made: list[Key] = []  # the names that go if it fails
+    replaced: list[Key] = []  # those that go if it succeeds
     route: dict[str, Any] | None = None  # The endpoint gets it once the awaited are released.
     route_id: str = ""
 
@@ -148,7 +149,9 @@ class Fleet:
     @property
     def failure(self) -> str | None:
         """Of the last change, whichever way that was made."""
-        latest = max(self._last_revisions(), key=lambda each: each.created_at, default=None)
+        revisions = [each for part in self.parts for each in part.revisions]
+        made = [each for each in revisions if each.via != SCALING or each.error]
+        latest = max([] if self.holds_components else made, key=_time, default=None)
         if self.resource and (not latest or latest.created_at <= self.resource.modified_at):
             found = self.resource.failure
         else:
@@ -168,7 +171,7 @@ class Fleet:
 
     @property
     def modified_at(self) -> float:
-        times = [each.created_at for each in self._last_revisions()]
+        times = [] if self.holds_components else [_time(each.revisions[-1]) for each in self.parts]
         return max(times + ([self.resource.modified_at] if self.resource else []))
 
     @cached_property
@@ -229,9 +232,6 @@ class Fleet:
         names = [n for each in revisions for n in Endpoint.parse(each.entry).references]
         return [(kind, name) for name in names for kind in ("endpoint", "model")]
 
-    def _last_revisions(self) -> list[Revision]:
-        return [] if self.holds_components else [each.revisions[-1] for each in self.parts]
-
     def _can_answer(self) -> bool:
         applications = self._account.seen.applications
         answering = [name for each in self.variants if not each.is_shadow for name in each.models]
@@ -239,6 +239,10 @@ class Fleet:
             name not in applications or applications[name].state.status != "failed"
             for name in answering
         )
+
+
+def _time(revision: Revision) -> float:
+    return revision.created_at
 
 
 def _is_present(record: Record) -> bool:

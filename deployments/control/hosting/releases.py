@@ -170,7 +170,8 @@ def _beside(
     routes = made.endpoints | {fleet.name: _route_of(fleet, made)}
     keys = deploy(account, made.models, routes, config["EndpointConfigName"])
     _schedule(records[own], steps)
-    release = begun(account, keys, config=config, made=[key for key in keys if key != own])
+    new, replaced = [key for key in keys if key != own], [(each.kind, each.name) for each in old]
+    release = begun(account, keys, config=config, made=new, replaced=replaced)
     for each in old:
         changes.prune(each, [revision_id for *_, revision_id in release.awaited])
     return release
@@ -220,8 +221,10 @@ def _route(name: str, account: Account) -> None:
 
 def _succeed(name: str, account: Account) -> None:
     fleet = Fleet(account, name)
-    config = fleet.state.release and fleet.state.release.config
-    fleet.save({"release": None} | (in_force(config) if config else {}), status=None)
+    if release := fleet.state.release:
+        _retire(account.records, release.replaced)  # A crash may have lost their prunes.
+        state = in_force(release.config) if release.config else {}
+        fleet.save(state | {"release": None}, status=None)
 
 
 def in_force(config: Described) -> dict[str, Any]:
@@ -237,8 +240,17 @@ def _fail(name: str, cause: str, account: Account) -> None:
     for kind, own, revision_id in release.awaited:
         revision = revision_of(records, kind, own, revision_id)
         if revision and revision.outcome in ("loading", "canary", "promoting"):
-            revision.outcome, revision.error = "failed", cause
-    for key in release.made:
-        if key[1] != name and key in records:  # The name's own record shows why it failed.
-            records[key].remove()
+            revision.end("failed")
+            revision.error = cause
+    # The name's own record stays, and shows why it failed.
+    _retire(records, [key for key in release.made if key[1] != name])
     fleet.save({"release": None}, status=None, failure=cause)
+
+
+def _retire(records: Records, keys: Iterable[Key]) -> None:
+    """A prune waits for the requests that are still on their way through a pipeline."""
+    for record in filter(None, map(records.get, keys)):
+        if not record.serving:
+            record.remove()
+        elif not record.removal:
+            changes.prune(record, [])
