@@ -45,7 +45,7 @@ def problems(shape: Any, value: Any, path: str = "") -> Iterator[str]:
     No message holds a value, since that of a variable may be secret.
     """
     kind = shape.type_name
-    if type(value) not in _TYPES[kind] or (type(value) is float and not math.isfinite(value)):
+    if not _is_of_type(value, kind):
         yield _failed(path, f"be of the type {kind}")
     elif limit := _broken_limit(shape, value):
         yield _failed(path, limit)
@@ -58,6 +58,10 @@ def problems(shape: Any, value: Any, path: str = "") -> Iterator[str]:
         for key, each in value.items():
             yield from problems(shape.key, key, f"{path}.key")
             yield from problems(shape.value, each, f"{path}.{key[:100]}")
+
+
+def _is_of_type(value: Any, kind: str) -> bool:
+    return type(value) in _TYPES[kind] and (type(value) is not float or math.isfinite(value))
 
 
 def _of_members(shape: Any, value: Mapping[str, Any], prefix: str) -> Iterator[str]:
@@ -82,7 +86,7 @@ def _broken_limit(shape: Any, value: Any) -> str | None:
         return f"have {word} less than or equal to {limits['max']}"
     if (allowed := limits.get("enum")) and value not in allowed:
         return f"satisfy enum value set: [{', '.join(allowed)}]"
-    if (pattern := limits.get("pattern")) and not _matches(pattern, value):
+    if (pattern := limits.get("pattern")) and not _matches(pattern, str(value)):
         return f"satisfy regular expression pattern: {pattern}"
     return None
 

@@ -75,6 +75,7 @@ class Account:
         self.require(name)
         if (kind, name) in self.resources:
             raise self.taken(kind, name)
+        fields.setdefault("is_secret", _has_secrets(request))
         resource = Resource(
             kind=kind,
             name=name,
@@ -82,7 +83,7 @@ class Account:
             key=self.rights.key,
             tags={each["Key"]: each["Value"] for each in request.get("Tags", [])},
             request={key: value for key, value in request.items() if key != "Tags"},
-            **{"is_secret": _has_secrets(request)} | fields,
+            **fields,
         )
         if resource.is_secret and not self.context().keeps_secrets:
             raise Forbidden(

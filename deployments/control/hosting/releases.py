@@ -155,7 +155,8 @@ def _in_place(
 def _beside(
     account: Account, fleet: Fleet, made: Imported, config: Described, steps: list[Step]
 ) -> Release:
-    records, own = account.records, ("endpoint", fleet.name)
+    own: Key = "endpoint", fleet.name
+    records = account.records
     old = [each for each in fleet.parts if (each.kind, each.name) != own]
     for each in old:
         if each.kind == "model" and each.serving and each.serving.entry.get("route_prefix"):
@@ -170,7 +171,8 @@ def _beside(
     routes = made.endpoints | {fleet.name: _route_of(fleet, made)}
     keys = deploy(account, made.models, routes, config["EndpointConfigName"])
     _schedule(records[own], steps)
-    new, replaced = [key for key in keys if key != own], [(each.kind, each.name) for each in old]
+    new = [key for key in keys if key != own]
+    replaced = [(each.kind, each.name) for each in old]
     release = begun(account, keys, config=config, made=new, replaced=replaced)
     for each in old:
         changes.prune(each, [revision_id for *_, revision_id in release.awaited])
@@ -184,7 +186,7 @@ def _schedule(record: Record, steps: list[Step]) -> None:
 
 
 def _route_of(fleet: Fleet, made: Imported) -> dict[str, Any]:
-    route = dict(made.endpoints.get(fleet.name) or {"model": fleet.name})
+    route: dict[str, Any] = dict(made.endpoints.get(fleet.name) or {"model": fleet.name})
     before = fleet.route.model_dump(exclude_unset=True, by_alias=True) if fleet.route else {}
     for key, kept in _OWN_KEYS.items():
         if key in route and before.get(key):

@@ -236,7 +236,7 @@ def _release(account: Account, record: Record, replicas: Any, author: Author) ->
     """The version stays, so that scaling never brings in new content of the source."""
     if serving := record.serving:
         entry = serving.entry | {"args": serving.entry["args"] | {"replicas": replicas}}
-        kept = {"version": serving.version, "label": serving.label}
+        kept: dict[str, Any] = {"version": serving.version, "label": serving.label}
         changes.deploy(account.records, ("model", record.name), entry, author, **kept)
 
 
