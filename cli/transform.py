@@ -1,7 +1,5 @@
 """`rehost transform`."""
 
-import hashlib
-import json
 import logging
 import re
 import time
@@ -10,18 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..configs import IngressArgs, LoadError, ModelArgs, transform
+from ..configs import IngressArgs, LoadError, transform
 from ..configs.endpoint import Endpoint, is_model
 from ..configs.errors import suggest
 from ..configs.transform import Transform
-from ..deployments.jobs.transform import files, running
+from ..deployments.jobs.transform import files, running, stages
 from ..deployments.jobs.transform.job import Summary, complete
 from ..deployments.jobs.transform.outputs import Outputs
 from ..deployments.jobs.transform.processing import Processing
 from ..deployments.jobs.transform.writing import Outcome
 from ..handlers import RequestError
 from ..handlers.codecs import text
-from ..handlers.planning.detection import registry
 from ..handlers.planning.plan import Plan
 from ..sources import places
 from . import output
@@ -46,8 +43,7 @@ def run(
     typed = {key: options.pop(key) for key in Transform.model_fields}
     settings = _settings(given | {key: value for key, value in typed.items() if value is not None})
     inputs, place = files.listed(settings), places.at(settings.output)
-    env = {**dict(registry.conventions().transform_variables), **job_env}
-    plans = _plans(sources, model, job_model, arguments.settings(**options), env)
+    plans = _plans(sources, model, job_model, arguments.settings(**options), job_env)
     logging.getLogger("rehost").addHandler(output.Warnings())
 
     def score(todo: Sequence[files.InputFile], outputs: Outputs) -> Outcome:
@@ -58,7 +54,7 @@ def run(
             return running.run(plans, settings, todo, outputs, workers, advance)
 
     started = time.monotonic()
-    summary = complete(inputs, place, _digest(plans, settings), score, force)
+    summary = complete(inputs, place, stages.digest(plans, settings), score, force)
     for name, failure in list(summary.failures.items())[:_SHOWN_FAILURES]:
         output.say(name + failure)
     output.say(" ".join(_sentences(summary, place.root, time.monotonic() - started)))
@@ -116,17 +112,15 @@ def _plans(
 ) -> list[Plan]:
     """One for each stage."""
     if config := given_config.read(sources, shared):
-        stages = _stages_in(config, name or job_model)
-        found = findings.examine_named([(key, _with(args, env)) for key, args in stages])
+        named = _stages_in(config, name or job_model)
+        found = findings.examine_named(
+            [(key, stages.with_variables(args, env)) for key, args in named]
+        )
     else:
-        found = findings.examine(arguments.models(sources, _with(shared, env)))
+        found = findings.examine(arguments.models(sources, stages.with_variables(shared, env)))
         by_name = {finding.name: finding for finding in found}
         found = [by_name[_picked(name or (job_model if len(found) > 1 else None), by_name)]]
     return list(map(_plan, found))
-
-
-def _with(args: Mapping[str, Any], env: Mapping[str, str]) -> dict[str, Any]:
-    return {**args, "env": {**(args.get("env") or {}), **env}}
 
 
 def _stages_in(config: Mapping[str, Any], name: str | None) -> list[tuple[str, Any]]:
@@ -134,7 +128,7 @@ def _stages_in(config: Mapping[str, Any], name: str | None) -> list[tuple[str, A
     for _, args in given_config.applications(config, given_config.INGRESS_PATH):
         endpoints |= IngressArgs.parse(args).endpoints
 
-    def stages(name: str, owner: str) -> list[tuple[str, Any]]:
+    def models_of(name: str, owner: str) -> list[tuple[str, Any]]:
         if is_model(name, owner, endpoints):
             return [(name, models[_picked(name, models)])]
         endpoint = endpoints[name]
@@ -142,9 +136,9 @@ def _stages_in(config: Mapping[str, Any], name: str | None) -> list[tuple[str, A
             raise output.Unable(
                 f"{name} chooses among models. Name one of them: {', '.join(endpoint.answering)}."
             )
-        return [stage for each in endpoint.answering for stage in stages(each, name)]
+        return [stage for each in endpoint.answering for stage in models_of(each, name)]
 
-    return stages(_picked(name, models | endpoints), "")
+    return models_of(_picked(name, models | endpoints), "")
 
 
 def _picked(name: str | None, known: Mapping[str, object]) -> str:
@@ -165,13 +159,3 @@ def _plan(finding: Finding) -> Plan:
         output.note(f"{finding.name}: {warning}")
     plan, gpus = finding.model.plan, finding.facts["gpus"]
     return replace(plan, settings={**plan.settings, "gpus": gpus})
-
-
-def _digest(plans: Sequence[Plan], settings: Transform) -> str:
-    """Of all that decides an output, the input aside."""
-    job = settings.model_dump(exclude={"timeout", "max_retries", "input", "data_type", "output"})
-    stages = [(plan.version, ModelArgs.parse(plan.given)) for plan in plans]
-    models = [(version, args.model_dump(), args.variables()) for version, args in stages]
-    # A variable may be a secret, and a slow hash keeps the record's readers from guessing it.
-    described = json.dumps([job, models], sort_keys=True).encode()
-    return hashlib.scrypt(described, salt=b"rehost transform", n=2**14, r=8, p=1, dklen=16).hex()

@@ -1,11 +1,14 @@
 """The settings of a batch transform, which are those of SageMaker's CreateTransformJob."""
 
+import re
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any, Literal, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
 from .errors import ConfigError
+from .sagemaker.fields import Fields
 from .settings import Settings
 
 USUAL_PAYLOAD_MB = 6
@@ -35,6 +38,21 @@ _IDLE = (
     "TransformJobArn", "TransformJobStatus", "FailureReason", "CreationTime", "TransformStartTime",
     "TransformEndTime", "ResponseMetadata",
 )  # fmt: skip
+_REFUSED = {
+    "KmsKeyId": "Remove it, and make that key the default of the output's bucket.",
+    "DataCaptureConfig": "Remove it. The input and the output hold all that it would name.",
+}
+
+
+def _fields() -> Fields:
+    honoured: dict[str, str] = {}
+    for path in _KEYS:
+        for holder, name in pairwise(["CreateTransformJob", *path.split(".")]):
+            honoured[holder] = f"{honoured.get(holder, '')} {name}"
+    return Fields(honoured, " ".join(f"CreateTransformJob.{each}" for each in _IDLE), _REFUSED)
+
+
+FIELDS = _fields()
 
 
 class Transform(Settings):
@@ -95,8 +113,19 @@ def from_request(request: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]
             for key, inner in value.items():
                 read(f"{path}.{key}", inner)
         elif value:
-            raise ConfigError(f"rehost does not support the job's {path}. Remove it.")
+            remedy = _REFUSED.get(path.rpartition(".")[2], "Remove it.")
+            raise ConfigError(f"rehost does not support the job's {path}. {remedy}")
 
     for key, value in request.items():
         read(key, value)
     return {key: value for key, value in options.items() if value not in (None, "")}, idle
+
+
+def in_request_terms(message: str) -> str:
+    """A message on the settings, with a request's fields in place of the command's options."""
+    fields = {option: path.rpartition(".")[2] for path, option in _KEYS.items()}
+    return re.sub(
+        r"(?<!\S)(?:--|args\.)([a-z_-]+)",
+        lambda found: fields.get(found[1].replace("-", "_"), found[0]),
+        message.removeprefix("args: "),
+    )

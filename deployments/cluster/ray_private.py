@@ -60,6 +60,7 @@ class ReplicaProcess:
     node_id: str
     log_file: str  # its standard error, in the node's folder of logs
     has_ended: bool
+    started_ms: int
 
 
 def replica_processes() -> list[ReplicaProcess]:
@@ -73,7 +74,12 @@ def replica_processes() -> list[ReplicaProcess]:
             application, has_ended = replica.deployment_id.app_name, actor.state == actor.DEAD
             found.append(
                 ReplicaProcess(
-                    replica.unique_id, application, address.node_id.hex(), file, has_ended
+                    replica.unique_id,
+                    application,
+                    address.node_id.hex(),
+                    file,
+                    has_ended,
+                    actor.start_time,
                 )
             )
     return found

@@ -1,8 +1,10 @@
 """Reads the logs of an application's replicas, each on the node where it runs or ran."""
 
 import asyncio
+from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 from ray.exceptions import RayError
@@ -12,8 +14,11 @@ from ..telemetry import log_files
 from ..telemetry.log_files import Excerpt
 from . import ray_private
 from .ray_private import ReplicaProcess
-from .state import canary_of
+from .state import model_of
 
+Result = TypeVar("Result")
+
+HEAD_NODE = "head"  # stands for that node's id
 _ENDED_REPLICAS = 10
 _TIMEOUT_S = 25
 _READER_IDLE_S = 30
@@ -21,17 +26,28 @@ _READER_IDLE_S = 30
 
 def replicas(name: str) -> list[ReplicaProcess]:
     """Its canary's too, and the last few that have ended, whose logs say why. It blocks."""
-    applications = name, canary_of(name)
-    found = [each for each in ray_private.replica_processes() if each.application in applications]
-    too_old = [each for each in found if each.has_ended][:-_ENDED_REPLICAS]
-    return [each for each in found if each not in too_old]
+    return replicas_of([name])[name]
+
+
+def replicas_of(names: Collection[str]) -> dict[str, list[ReplicaProcess]]:
+    found: dict[str, list[ReplicaProcess]] = {name: [] for name in names}
+    for each in ray_private.replica_processes():
+        found.get(model_of(each.application), []).append(each)
+    for own in found.values():
+        for each in [each for each in own if each.has_ended][:-_ENDED_REPLICAS]:
+            own.remove(each)
+    return found
+
+
+def path_of(file: str) -> Path:
+    """Of a file in this node's folder of logs, which is new whenever Ray starts."""
+    context = ray.get_runtime_context()
+    return Path(context.get_temp_dir(), context.get_session_name(), "logs", file)
 
 
 class _NodeReader:
-    def read(self, file: str, start: int | None, last: int, has_ended: bool) -> Excerpt:
-        context = ray.get_runtime_context()
-        path = Path(context.get_temp_dir(), context.get_session_name(), "logs", file)
-        return log_files.read(path, start, last, has_ended)
+    def apply(self, file: str, read: Callable[[Path], Result]) -> Result:
+        return read(path_of(file))
 
 
 _NODE_READER: Any = ray.remote(_NodeReader)
@@ -47,22 +63,28 @@ class Readers:
         self._by_node: dict[str, tuple[Any, asyncio.TimerHandle]] = {}
 
     async def read(self, replica: ReplicaProcess, start: int | None, last: int) -> Excerpt | None:
+        read = partial(log_files.read, start=start, last=last, has_ended=replica.has_ended)
+        return await self.apply(replica.node_id, replica.log_file, read)
+
+    async def apply(self, node_id: str, file: str, read: Callable[[Path], Result]) -> Result | None:
         """Returns None if the log is out of reach, as when its node has gone."""
-        reader = self._on(replica.node_id)
+        reader = self._on(node_id)
         try:
             async with asyncio.timeout(_TIMEOUT_S):
-                return await reader.read.remote(replica.log_file, start, last, replica.has_ended)
+                return await reader.apply.remote(file, read)
         except OSError:  # The file is gone, or the time is up.
             return None
         except RayError:
-            self._drop(replica.node_id)
+            self._drop(node_id)
             return None
 
     def _on(self, node_id: str) -> Any:
-        there = NodeAffinitySchedulingStrategy(node_id, soft=False)
-        reader = self._drop(node_id) or (
-            _NODE_READER.options(num_cpus=0, scheduling_strategy=there).remote()
+        there = (
+            {"resources": {ray_private.HEAD_NODE_RESOURCE: 0.001}}
+            if node_id == HEAD_NODE
+            else {"scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
         )
+        reader = self._drop(node_id) or _NODE_READER.options(num_cpus=0, **there).remote()
         # Ray ends an actor once nobody holds its handle.
         expiry = asyncio.get_running_loop().call_later(_READER_IDLE_S, self._drop, node_id)
         self._by_node[node_id] = reader, expiry

@@ -24,15 +24,12 @@ class WorkerDied(Exception):
     pass
 
 
-async def started(
-    name: str, plan: Plan, timeout_s: float, spec: dict[str, Any] | None = None
-) -> RunningModel:
-    """The model of any job's actor, in one worker with that actor's resources."""
-    logs.start(name)
+async def started(name: str, plan: Plan, timeout_s: float, **placed: Any) -> RunningModel:
+    """The model of any job's actor, in one worker. `placed` amends that actor's `Placement`."""
     await asyncio.to_thread(keys.learn)
     model = await asyncio.to_thread(planner.fetch, plan)
     model = model.with_args(workers=1, timeout_s=timeout_s)
-    return await RunningModel.start(model, replace(resources.placement(name), job=spec))
+    return await RunningModel.start(model, replace(resources.placement(name), **placed))
 
 
 class WorkerActor:
@@ -45,8 +42,9 @@ class WorkerActor:
             raise WorkerDied
 
     async def load(self, name: str, plan: Plan, spec: dict[str, Any]) -> str | None:
+        logs.start(name)
         try:
-            self._model = await started(name, plan, _NO_TIMEOUT_S, spec)
+            self._model = await started(name, plan, _NO_TIMEOUT_S, job=spec)
         except DiedLoading:
             raise WorkerDied from None
         except LoadError as error:

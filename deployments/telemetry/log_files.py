@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 BLOCK = 2**18
-_RAYS_MARKS = (b":job_id:", b":actor_name:")
+RAYS_MARKS = (b":job_id:", b":actor_name:")
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ def read(path: Path, start: int | None, last: int, has_ended: bool) -> Excerpt:
     with path.open("rb") as file:
         size = file.seek(0, os.SEEK_END)
         if start is None:
-            start = _start_of_last(file, size, last)
+            start = start_of_last(file, size, last)
         elif start > size:  # Ray has rotated the file.
             start = 0
         file.seek(start)
@@ -35,11 +35,11 @@ def read(path: Path, start: int | None, last: int, has_ended: bool) -> Excerpt:
     if not is_one_long_line and (has_more or not has_ended):
         data = data[:whole]
     lines = data.removesuffix(b"\n").split(b"\n") if data else []
-    texts = [line.decode(errors="replace") for line in lines if not line.startswith(_RAYS_MARKS)]
+    texts = [line.decode(errors="replace") for line in lines if not line.startswith(RAYS_MARKS)]
     return Excerpt(texts, start + len(data), has_more)
 
 
-def _start_of_last(file: BinaryIO, size: int, lines: int) -> int:
+def start_of_last(file: BinaryIO, size: int, lines: int) -> int:
     end = size - 1  # The file's final newline starts no line.
     while end > 0:
         start = file.seek(max(end - BLOCK, 0))

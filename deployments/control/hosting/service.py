@@ -6,44 +6,57 @@ from collections.abc import Callable
 
 from ....configs import IngressArgs
 from ....handlers.errors import summary
+from ...jobs.transform.drivers import Drivers
 from ...requests import hosting_body
 from ...requests.hosting_call import Call
+from ...requests.log_sources import LOGS, Source
 from .. import permissions
 from ..ledger import Ledger
 from ..observation import Observation
 from ..operations import Operations
 from ..records import Records
 from ..resources import Resource, ResourceKind, Resources
-from . import components, definitions, endpoints, scaling, tags
+from . import components, definitions, endpoints, log_groups, scaling, tags, transforms
 from .account import Account, Due
+from .transform_runs import TransformRuns
 
 log = logging.getLogger("rehost")
 
-GROUPS = [each.OPERATIONS for each in (definitions, endpoints, components, scaling, tags)]
+GROUPS = [
+    each.OPERATIONS for each in (definitions, endpoints, components, scaling, tags, transforms)
+]
 
 _GROUP_OF = {(group.service, name): group for group in GROUPS for name in group.by_name}
-_DUE: dict[ResourceKind, Callable[[Account, Resource], Due]] = {
-    "endpoint": endpoints.due,
-    "inference-component": components.due,
-    "scalable-target": scaling.due,
-}
-_UNDER_WAY = ("Creating", "Updating", "Deleting", "Changing")
+_UNDER_WAY = ("Creating", "Updating", "Deleting", "Changing", *transforms.UNFINISHED)
 _CONCLUSION = Call("sagemaker", "Conclude")  # with all rights, since the call itself was allowed
 
 
 class Hosting:
     """Its methods block, and control's one thread calls them."""
 
-    def __init__(self, settings: IngressArgs, ledger: Ledger) -> None:
+    def __init__(
+        self, settings: IngressArgs, ledger: Ledger, drivers: Drivers | None = None
+    ) -> None:
         self._settings, self._ledger = settings, ledger
+        self._runs = TransformRuns(drivers or Drivers(), settings.allow_sources)
+        self._due: dict[ResourceKind, Callable[[Account, Resource], Due]] = {
+            "endpoint": endpoints.due,
+            "inference-component": components.due,
+            "scalable-target": scaling.due,
+            "transform-job": self._runs.due,
+        }
         self.is_busy = False  # whether the last step changed something, which the next may follow
 
     @property
     def is_waiting(self) -> bool:
         return any(each.status in _UNDER_WAY for each in self._ledger.resources.values())
 
-    def answer(self, call: Call, operations: Operations, seen: Observation) -> bytes:
-        """A call that raises has changed nothing."""
+    def answer(self, call: Call, operations: Operations, seen: Observation) -> bytes | list[Source]:
+        """A call that raises has changed nothing. Of a log it says only where that lies."""
+        ledger = self._ledger
+        if call.service == LOGS:
+            account = self._account(call, operations, seen, ledger.records, ledger.resources)
+            return log_groups.sources(account, **json.loads(call.body))
         if not (group := _GROUP_OF.get((call.service, call.operation))):
             served = [name for service, name in _GROUP_OF if service == call.service]
             raise hosting_body.unknown(call, served)
@@ -51,7 +64,7 @@ class Hosting:
         if call.is_change:
             permissions.require_enabled(self._settings.allow_sources)
             operations.context()  # It refuses a change that would not last.
-        request, ledger = hosting_body.request_of(call, group.fields), self._ledger
+        request = hosting_body.request_of(call, group.fields)
 
         def run(records: Records, resources: Resources) -> bytes:
             account = self._account(call, operations, seen, records, resources)
@@ -61,24 +74,25 @@ class Hosting:
 
     def step(self, operations: Operations, seen: Observation) -> None:
         self.is_busy = False
+        self._runs.follow(self._ledger.resources)
         if self._ledger.error or seen.is_stopping:
             return
         for key in list(self._ledger.resources):
             try:
-                if key[0] in _DUE and (resource := self._ledger.resources.get(key)):
+                if key[0] in self._due and (resource := self._ledger.resources.get(key)):
                     self._carry_on(resource, operations, seen)
             except Exception as error:  # One resource must not hold up the others.
                 log.error("The %s %s cannot be carried on: %s", *key, summary(error))
 
     def close(self) -> None:
-        pass
+        self._runs.close()
 
     def _carry_on(self, resource: Resource, operations: Operations, seen: Observation) -> None:
         def account(records: Records, resources: Resources) -> Account:
             return self._account(_CONCLUSION, operations, seen, records, resources)
 
         ledger = self._ledger
-        if work := _DUE[resource.kind](account(ledger.records, ledger.resources), resource):
+        if work := self._due[resource.kind](account(ledger.records, ledger.resources), resource):
             ledger.change_both(lambda *drafts: work(account(*drafts)), is_conclusion=True)
             self.is_busy = True
 

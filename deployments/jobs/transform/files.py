@@ -23,6 +23,7 @@ _AT_ONCE = 16
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Guard = Callable[[str], object]  # It raises for an address that the job may not use.
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,10 @@ class InputFile:
         return f"{self.name}.out"
 
 
-def listed(job: Transform) -> list[InputFile]:
+def listed(job: Transform, require_allowed: Guard = lambda _: None) -> list[InputFile]:
+    """`require_allowed` gets each address that a manifest names, before that is looked up."""
     if job.data_type == "ManifestFile":
-        found = _named(*_in_manifest(job.input))
+        found = _named(*_in_manifest(job.input, require_allowed))
     else:
         found = _at_prefix(job.input) if Address(job.input).is_s3 else _at_path(job.input)
     output, start = places.at(job.output).address(""), places.at(job.input).root
@@ -136,7 +138,7 @@ def _at_prefix(address: str) -> list[InputFile]:
     return _named(place, kept, f"{start}/" if start else "")
 
 
-def _in_manifest(address: str) -> tuple[Place, list[Entry]]:
+def _in_manifest(address: str, require_allowed: Guard) -> tuple[Place, list[Entry]]:
     home, key = places.of_file(os.path.abspath(address) if Address(address).is_local else address)
     try:
         with closing(home.open(key)) as file:
@@ -149,6 +151,7 @@ def _in_manifest(address: str) -> tuple[Place, list[Entry]]:
         ) from None
     place, entries = places.at(parent), []
     for key in dict.fromkeys(keys):
+        require_allowed(place.address(key))
         if not (entry := place.find(key)):
             raise Missing(f"The manifest names {place.address(key)}, which does not exist.")
         entries.append(entry)

@@ -1,25 +1,25 @@
 """The route that AWS's clients post their calls to. Control answers all but those for logs."""
 
 import json
-import typing
 from collections.abc import Mapping
-from typing import Any
 
 from ....handlers import Request, RequestError, Response
 from ....handlers.errors import Forbidden
 from ...requests.hosting_call import AwsError, Call
+from ...requests.log_sources import LOGS
 from ..caller import Caller
 from ..models import Models
 from ..routing import Protocol, Route
+from .logs import Control, Logs
 
 _TARGET = "x-amz-target"
 _CONTENT_TYPE = "application/x-amz-json-1.1"
-_SERVICES = {"SageMaker": "sagemaker", "AnyScaleFrontendService": "application-autoscaling"}
+_SERVICES = {
+    "SageMaker": "sagemaker",
+    "AnyScaleFrontendService": "application-autoscaling",
+    "Logs_20140328": LOGS,
+}
 _MAX_BODY_MB = 2
-
-
-class Control(typing.Protocol):
-    async def hosting(self, call: Call) -> Any: ...
 
 
 def is_call(path: str, headers: Mapping[str, str]) -> bool:
@@ -29,7 +29,7 @@ def is_call(path: str, headers: Mapping[str, str]) -> bool:
 
 class HostingApi(Protocol):
     def __init__(self, control: Control, models: Models) -> None:
-        self._control = control
+        self._control, self._logs = control, Logs(control)
         statuses = {
             200: "The operation's result",
             400: "ValidationException, or another error of the operation",
@@ -63,4 +63,5 @@ class HostingApi(Protocol):
             )
         body, region = await caller.read_body(_MAX_BODY_MB), caller.aws_region or Call.region
         call = Call(_SERVICES[prefix], operation, body, region, caller.rights)
-        return Response(await self._control.hosting(call), _CONTENT_TYPE)
+        answer = self._logs.answer if call.service == LOGS else self._control.hosting
+        return Response(await answer(call), _CONTENT_TYPE)

@@ -1,0 +1,86 @@
+"""Says whose lines each of SageMaker's log groups holds. The ingress reads them."""
+
+import re
+
+from ....configs.endpoint import DEFAULT_VARIANT
+from ....configs.sagemaker import Described
+from ...requests.hosting_call import AwsError
+from ...requests.log_sources import JobSource, ModelSource, Source
+from ..records import Record
+from . import transforms
+from .account import Account
+from .fleets import Fleet
+
+_GROUP = re.compile(r"/aws/sagemaker/(?:TransformJobs|(Endpoints|InferenceComponents)/([^/]+))")
+_MAX_STREAMS = 50  # of a job. Version 2 of the SDK never ends a listing that has a second page.
+
+
+def sources(account: Account, group: str, prefix: str) -> list[Source]:
+    """Only those of the caller's key. They may have streams that do not begin with `prefix`."""
+    account.rights.require("read")
+    if not (found := _GROUP.fullmatch(group)):
+        raise AwsError(
+            "The specified log group does not exist. rehost has /aws/sagemaker/Endpoints/NAME, "
+            "/aws/sagemaker/InferenceComponents/NAME and /aws/sagemaker/TransformJobs.",
+            "ResourceNotFoundException",
+        )
+    if not (name := found[2]):
+        return _of_jobs(account, prefix)
+    account.require(name)
+    models = (_of_endpoint if found[1] == "Endpoints" else _of_component)(account, name)
+    return [each for each in models if account.rights.covers(each.model)]
+
+
+def _of_jobs(account: Account, prefix: str) -> list[Source]:
+    """The SDKs expect a stream for each instance. All lines are in the first."""
+    name, slash, _ = prefix.partition("/")
+    if slash:
+        account.require(name)
+    found: list[Source] = []
+    for job in account.all(transforms.KIND):
+        is_meant = job.name == name if slash else job.name.startswith(name)
+        if is_meant and account.rights.covers(job.name):
+            count = min(job.request["TransformResources"]["InstanceCount"], _MAX_STREAMS)
+            files = [transforms.log_file(job), *[None] * (count - 1)]
+            found += [
+                JobSource(f"{job.name}/instance-{number}", file, int(job.created_at * 1000))
+                for number, file in enumerate(files, 1)
+            ]
+    return found
+
+
+def _of_component(account: Account, name: str) -> list[ModelSource]:
+    if not (component := account.resources.get(("inference-component", name))):
+        return []
+    state = component.state
+    return [
+        ModelSource(state["variant"], own) for kind, own, _ in state["awaited"] if kind == "model"
+    ]
+
+
+def _of_endpoint(account: Account, name: str) -> list[ModelSource]:
+    """Only a model has a record, so neither the ingress nor another application is among them."""
+    fleet = Fleet(account, name)
+    in_force = {model: each.name for each in fleet.variants for model in each.models}
+    return [
+        ModelSource(in_force.get(own) or _variant(account, fleet, record), own)
+        for (kind, own), record in account.records.items()
+        if kind == "model" and (own in in_force or f"{own}.".startswith(f"{name}."))
+    ]
+
+
+def _variant(account: Account, fleet: Fleet, record: Record) -> str:
+    """Of a model that is not in force: it is loading, has failed or has been replaced."""
+    label, release = record.revisions[-1].label, fleet.state.release
+    stored = account.resources.get(("endpoint-config", label or ""))
+    configs = [release and release.config, fleet.state.config, stored and stored.request]
+    config: Described = next(
+        (each for each in configs if each and each["EndpointConfigName"] == label), {}
+    )
+    names = [each["VariantName"] for each in config.get("ProductionVariants", [])]
+    shadows = [each["VariantName"] for each in config.get("ShadowProductionVariants", [])]
+    # A part is NAME.VARIANT or NAME.v2.VARIANT, unless it belongs to the only variant.
+    part = re.sub(r"^\.v\d+(?=\.|$)", "", record.name.removeprefix(fleet.name)).split(".")[1:2]
+    if len(names) == 1 and not set(part) & set(shadows):
+        return names[0]
+    return part[0] if part else DEFAULT_VARIANT
