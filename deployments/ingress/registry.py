@@ -8,9 +8,8 @@ from typing import Any
 
 from ray import serve
 
-from ...configs.errors import suggest
 from ...handlers import RequestError, Response
-from ...handlers.errors import BadRequest, ModelNotFound
+from ...handlers.errors import ModelNotFound
 from ..channel.messages import Address, Counted
 from ..cluster import ray_private
 from ..cluster.model_info import MODEL_DEPLOYMENT
@@ -50,30 +49,9 @@ class ModelRegistry:
         if state is None or state.status == "failed":
             state = (await self.fresh()).get(name)
         if state is None:
-            raise ModelNotFound(
-                f"There is no model named {name[:200]!r}. {suggest(name[:200], self.states)}"
-            )
+            # `VisibleModels` adds a suggestion, since only it knows the caller's names.
+            raise ModelNotFound(f"There is no model named {name[:200]!r}.")
         return state
-
-    async def targeted(self, target: str | None) -> State:
-        """The model with this name or end of a source, or without one the only model."""
-        matches = self._matching(target)
-        if len(matches) != 1 or matches[0].status == "failed":
-            await self.fresh()
-            matches = self._matching(target)
-        if len(matches) == 1:
-            return matches[0]
-        if target and not matches:
-            return await self.named(target)
-        if not matches:
-            raise BadRequest("No model is loaded.")
-        names = ", ".join(state.name for state in matches[:40])
-        if target:
-            raise BadRequest(f"{target[:200]!r} fits several models: {names}. Use a model's name.")
-        raise BadRequest(
-            f"Name one of the models ({names}) in the header X-Amzn-SageMaker-Target-Model, or "
-            "call /models/NAME/invoke."
-        )
 
     async def invoke(self, state: State, pending: PendingRequest) -> Response:
         while True:
@@ -122,13 +100,13 @@ class ModelRegistry:
             ]
         )
 
-    async def metrics(self) -> bytes:
+    async def metrics(self, is_shown: Callable[[str], bool] | None = None) -> bytes:
         self._counts.flush()
         links = [link for client in self._clients.values() for link in client.links]
         reports = await asyncio.gather(*[link.ask("metrics") for link in links])
         own = {serve.get_replica_context().replica_tag: series.families()}
         by_replica = own | {each["replica"]: each["families"] for each in reports if each}
-        return await asyncio.to_thread(series.as_text, by_replica)
+        return await asyncio.to_thread(series.as_text, by_replica, is_shown)
 
     async def _ask(self, client: ModelClient, pending: PendingRequest) -> Response:
         try:
@@ -175,14 +153,6 @@ class ModelRegistry:
         if links:
             links[0].send(Counted(status, count))
         return bool(links)
-
-    def _matching(self, target: str | None) -> list[State]:
-        if not target:
-            return list(self.states.values())
-        if target in self.states:
-            return [self.states[target]]
-        ending = f"/{target.strip('/')}"
-        return [s for s in self.states.values() if f"/{s.info.source.rstrip('/')}".endswith(ending)]
 
     def _take(self, table: Table) -> None:
         states = table.states

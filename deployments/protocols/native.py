@@ -59,7 +59,5 @@ class NativeApi(Protocol):
     async def _metrics(self, caller: Caller, request: Request) -> Response:
         """Give the metrics of the models and endpoints."""
         rights = caller.rights
-        text = await (
-            self._models.metrics() if rights.has_all_names else self._models.metrics(rights.covers)
-        )
+        text = await self._models.metrics(None if rights.has_all_names else rights.covers)
         return Response(text, "text/plain; version=0.0.4; charset=utf-8")

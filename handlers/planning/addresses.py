@@ -14,7 +14,6 @@ _LISTS_OF_PLACES = re.compile(
     r"|(PIP|UV|AWS)_CONFIG_FILE"
 )
 _SEARCH_PATHS = ("PYTHONPATH", "PYTHONHOME", "LD_PRELOAD")
-_CONTAINER = "/opt/ml"  # A path below this is one in the archive.
 _URL = re.compile(r"(?<![\w+])[\w+]+://\S+")
 
 
@@ -39,7 +38,8 @@ def is_outside(path: str) -> bool:
     parsed = PurePosixPath(path)
     if not Address(path).is_local or ".." in parsed.parts or "$" in path:
         return True
-    return parsed.is_absolute() and not parsed.is_relative_to(_CONTAINER)
+    inside = registry.conventions().archive_folders
+    return parsed.is_absolute() and not any(map(parsed.is_relative_to, inside))
 
 
 def _in_text(text: str) -> Iterator[str]:

@@ -390,9 +390,10 @@ class Table:
         return state.info if state else _UNKNOWN_MODEL
 
     def missing_model(self, owner: str, model: str) -> str:
+        """It suggests no other model, which might not be among the reader's names."""
         return (
             f"The endpoint {owner} names the model {model!r}, which does not exist. "
-            f"{suggest(model, self._models.states)}"
+            "GET /models lists those that do."
         )
 
 

@@ -38,6 +38,7 @@ CONVENTIONS = Conventions(
     ),
     multi_model_variables=(("SAGEMAKER_MULTI_MODEL", "true"),),
     transform_variables=(("SAGEMAKER_BATCH", "true"),),
+    archive_folders=("/opt/ml",),
     read_addresses=(_addresses,),
     fetch_settings=variables.fetch_settings,
     find_script=entry.peek,

@@ -28,6 +28,7 @@ class Conventions:
     # What the old server set for the archives of a multi-model endpoint, and in a batch transform.
     multi_model_variables: tuple[tuple[str, str], ...] = ()
     transform_variables: tuple[tuple[str, str], ...] = ()
+    archive_folders: tuple[str, ...] = ()  # absolute paths below which a script finds its archive
     # Each gives the variables that name code or a model outside the archive, with that address.
     read_addresses: tuple[Callable[[Mapping[str, str]], Iterable[tuple[str, str]]], ...] = ()
     # The settings that a model's variables imply for fetching it.

@@ -26,7 +26,7 @@ FAKED = {
 
 def check(peer, headers=None, **network):
     request = Request(headers=dict(headers or {}))
-    Access(Network(lambda: {NODE}, **network)).check(request, peer and (peer, 5000))
+    Access(Network(lambda: {NODE}, **network), {}).check(request, peer and (peer, 5000))
     return request.headers
 
 
@@ -60,13 +60,30 @@ def test_any_other_caller_is_told_what_to_set(monkeypatch, peer, named, network)
 def test_an_open_server_keeps_its_logs_from_other_machines(monkeypatch):
     monkeypatch.setenv("REHOST_ALLOW_ANONYMOUS", "1")
     access, request = (
-        Access(Network(lambda: {NODE})),
+        Access(Network(lambda: {NODE}), {}),
         Request(method="GET", path="/control/names/m/logs"),
     )
-    assert not access.check(request, (LOCAL, 5000))
-    caller = SimpleNamespace(is_anonymous=access.check(request, (STRANGER, 5000)))
+    assert not access.check(request, (LOCAL, 5000)).is_anonymous
+    caller = SimpleNamespace(rights=access.check(request, (STRANGER, 5000)))
     with pytest.raises(Forbidden, match="REHOST_API_KEY"):
-        asyncio.run(routing.dispatch(LogsApi(None).routes, caller, request))
+        asyncio.run(routing.dispatch(LogsApi(None, None).routes, caller, request))
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "headers"),
+    [
+        ("POST", "/control/deploy", {}),
+        ("POST", "/models", {}),
+        ("DELETE", "/models/m", {}),
+        ("PUT", "/torchserve/models/m", {}),
+        ("POST", "", {"x-amz-target": "SageMaker.CreateModel"}),
+    ],
+)
+def test_an_open_server_knows_who_changes_it(monkeypatch, method, path, headers):
+    monkeypatch.setenv("REHOST_ALLOW_ANONYMOUS", "1")
+    access, request = Access(Network(set), {}), Request(method=method, path=path, headers=headers)
+    found = [access.check(request, (peer, 5000)).is_anonymous for peer in (LOCAL, STRANGER)]
+    assert found == [False, True]
 
 
 def test_a_key_is_needed_from_anywhere_even_where_anonymous_callers_are_allowed(monkeypatch):

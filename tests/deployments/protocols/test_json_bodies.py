@@ -80,7 +80,7 @@ def test_24_mb_for_an_unknown_model_stall_nobody_and_take_no_memory():
     async def named(name):
         raise ModelNotFound(name)
 
-    async def fresh():
+    async def fresh(_=1):
         return {}
 
     table = SimpleNamespace(endpoints={}, invoke=None, max_body_mb=lambda: 100)
@@ -94,7 +94,7 @@ def test_24_mb_for_an_unknown_model_stall_nobody_and_take_no_memory():
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert (task.exception().status, task.exception().message) == (404, "unknown")
+    assert (task.exception().status, "'unknown'" in task.exception().message) == (404, True)
     assert stall_s < 0.2
     assert peak < 4 << 20
 

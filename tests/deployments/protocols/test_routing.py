@@ -1,6 +1,9 @@
+from types import SimpleNamespace
+
 import pytest
 from openapi_spec_validator import validate
 from rehost.deployments.protocols.routing import Route, dispatch, openapi
+from rehost.deployments.requests.rights import Rights
 from rehost.handlers import Request, RequestError
 
 
@@ -12,6 +15,7 @@ def route(method, template, **more):
     return Route(method, template, serve, {200: "Done"}, **more)
 
 
+CALLER = SimpleNamespace(rights=Rights())
 ROUTES = [
     route("POST", "/models/{name}/invoke", open_ended=True),
     route("GET", "/models/{name}", inputs={"live": "query"}),
@@ -34,7 +38,7 @@ ROUTES = [
     ],
 )
 def test_a_route_gets_its_path_parameters_in_order(method, path, expected):
-    assert dispatch(ROUTES, None, Request(method=method, path=path)) == expected
+    assert dispatch(ROUTES, CALLER, Request(method=method, path=path)) == expected
 
 
 @pytest.mark.parametrize(
@@ -49,7 +53,7 @@ def test_a_route_gets_its_path_parameters_in_order(method, path, expected):
 )
 def test_an_unknown_path_or_method_is_named(path, status, message):
     with pytest.raises(RequestError, match=message) as raised:
-        dispatch(ROUTES, None, Request(method="POST", path=path))
+        dispatch(ROUTES, CALLER, Request(method="POST", path=path))
     assert raised.value.status == status
 
 

@@ -133,7 +133,7 @@ def test_targets(call):
 
 
 def test_an_unknown_model_is_named_and_stops_no_other_endpoint(estate):
-    message = "names the model 'pupet', which does not exist. Did you mean 'puppet'?"
+    message = "names the model 'pupet', which does not exist."
     assert message in estate.invoke("dangling", {}).text
     found = {each["endpointName"]: each for each in estate.get("/endpoints").json["endpoints"]}
     assert (found["dangling"]["status"], message in found["dangling"]["lastError"]) == (
