@@ -131,8 +131,8 @@ class Chaos:
             found = [self._describe(each) for each in WORKERS]
             live = {worker["pid"] for each in found for worker in each.get("workerProcesses", [])}
             return not live & self.killed and all(
-                (each["status"], each.get("workers"), each.get("update"))
-                == ("ready", WORKERS[each["modelName"]], None)
+                (each["status"], each.get("workers")) == ("ready", WORKERS[each["modelName"]])
+                and each.get("update") != "in progress"  # "failed" stays until the next release.
                 for each in found
             )
 

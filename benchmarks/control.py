@@ -21,6 +21,10 @@ class Control:
         body = {"models": {name: {"args": {"env": env}}}, "merge": True, "canary": canary}
         self._expect(outcome, self._ask("deploy", body))
 
+    def deploy_endpoints(self, endpoints: dict[str, Any]) -> None:
+        self._ask("deploy", {"endpoints": endpoints})
+        until(self.is_settled)
+
     def change(self, name: str, action: str, outcome: str, **body: Any) -> None:
         """Promote or roll back, and wait for the revision to have that outcome."""
         self._expect(outcome, self._ask(f"names/{name}/{action}", body))

@@ -5,12 +5,14 @@ import json
 import pytest
 import urllib3
 from rehost.configs.sagemaker import shapes
-from rehost.deployments.control.hosting.service import GROUPS
+from rehost.deployments.control.hosting.service import GROUPS as OF_CONTROL
+from rehost.deployments.protocols.hosting import logs
 from rehost.deployments.requests.rights import Rights
 from support.hosting import IMAGE, ROLE, refused
 from support.sagemaker import variant
 from support.simulated_serve import entry
 
+GROUPS = [*OF_CONTROL, logs.OPERATIONS]
 DENIED = "AccessDeniedException"
 TEAM = Rights("team", frozenset({"deploy"}), ("churn*",))
 
