@@ -61,16 +61,15 @@ def _of_component(account: Account, name: str) -> list[ModelSource]:
 def _of_endpoint(account: Account, name: str) -> list[ModelSource]:
     """Only a model has a record, so neither the ingress nor another application is among them."""
     fleet = Fleet(account, name)
-    in_force = {model: each.name for each in fleet.variants for model in each.models}
-    return [
-        ModelSource(in_force.get(own) or _variant(account, fleet, record), own)
-        for (kind, own), record in account.records.items()
-        if kind == "model" and (own in in_force or f"{own}.".startswith(f"{name}."))
-    ]
+    variants = {model: each.name for each in fleet.variants for model in each.models}
+    for (kind, own), record in account.records.items():
+        if kind == "model" and f"{own}.".startswith(f"{name}."):
+            variants[own] = _variant(account, fleet, record, variants.get(own))
+    return [ModelSource(variant, model) for model, variant in variants.items()]
 
 
-def _variant(account: Account, fleet: Fleet, record: Record) -> str:
-    """Of a model that is not in force: it is loading, has failed or has been replaced."""
+def _variant(account: Account, fleet: Fleet, record: Record, in_force: str | None) -> str:
+    """Its config decides, since the route names no model that is loading or has failed."""
     label, release = record.revisions[-1].label, fleet.state.release
     stored = account.resources.get(("endpoint-config", label or ""))
     configs = [release and release.config, fleet.state.config, stored and stored.request]
@@ -83,4 +82,4 @@ def _variant(account: Account, fleet: Fleet, record: Record) -> str:
     part = re.sub(r"^\.v\d+(?=\.|$)", "", record.name.removeprefix(fleet.name)).split(".")[1:2]
     if len(names) == 1 and not set(part) & set(shadows):
         return names[0]
-    return part[0] if part else DEFAULT_VARIANT
+    return in_force or (part[0] if part else DEFAULT_VARIANT)
