@@ -6,6 +6,7 @@ A part of an endpoint is named after it, with a dot, which no name of SageMaker'
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from hashlib import sha256
 from typing import Any, Protocol
 from urllib.parse import unquote
 
@@ -66,13 +67,15 @@ def translate(resources: Resources, bounds: Bounds, endpoint: str) -> Imported:
     return translation.endpoint(config, live)
 
 
+def model_of(variant: Described) -> str | None:
+    """That of its first instance pool, if it has pools."""
+    first = min(variant.get("InstancePools") or [{}], key=lambda each: each.get("Priority", 0))
+    return first.get("ModelNameOverride") or variant.get("ModelName")
+
+
 def holds_components(config: Described) -> bool:
     """Whether the config's variants are only machines, for inference components to run on."""
-    return not all(
-        each.get("ModelName")
-        or any(pool.get("ModelNameOverride") for pool in each.get("InstancePools") or [])
-        for each in config["ProductionVariants"]
-    )
+    return not all(map(model_of, config["ProductionVariants"]))
 
 
 class Translation:
@@ -178,7 +181,13 @@ class Translation:
     def _named(self, route: Route, name: str) -> str:
         if "model" in route:
             return route["model"]
-        self.made.endpoints[name] = route
+        self.made.endpoints[name := self._unused(name)] = route
+        return name
+
+    def _unused(self, name: str) -> str:
+        """A container may be called what a variant is, and the two parts must stay apart."""
+        while name in self.made.models or name in self.made.endpoints:
+            name += "_"
         return name
 
     def _variant(self, variant: Described, name: str) -> Route:
@@ -242,15 +251,16 @@ class Translation:
         on_gpu = [each for each in containers if "-cpu" not in (each.get("Image") or "")]
         share = (shared["gpus"] or 0) / max(len(on_gpu), 1)
         share = math.floor(share) if share >= 1 else math.floor(share * 100) / 100
-        names = {}
-        for number, container in enumerate(containers, 1):
-            label = container.get("ContainerHostname") or str(number)
+        labels = [each.get("ContainerHostname") or str(n) for n, each in enumerate(containers, 1)]
+        stages = []
+        for label, container in zip(labels, containers, strict=True):
             own = name if len(containers) == 1 and not is_direct else f"{name}.{label}"
             gpus = share if container in on_gpu else 0
-            names[label] = self._container(container, own, shared | {"gpus": gpus})
+            stages.append(self._container(container, own, shared | {"gpus": gpus}))
+        if is_direct and len(set(labels)) < len(labels):
+            self.made.unsupported.append("Give each container its own ContainerHostname.")
         if is_direct:
-            return {"targets": names}
-        stages = list(names.values())
+            return {"targets": dict(zip(labels, stages, strict=True))}
         return {"pipeline": stages} if len(stages) > 1 else {"model": stages[0]}
 
     def _unpacked(self, container: Described) -> list[Described]:
@@ -295,7 +305,8 @@ class Translation:
 
     def _container(self, container: Described, name: str, shared: dict[str, Any]) -> str:
         made = self.made
-        name = f"{name}.model" if name == "ingress" else name  # which is an application's already
+        # One application is called "ingress" already.
+        name = self._unused(f"{name}.model" if name == "ingress" else name)
         env = dict(container.get("Environment") or {})
         source = self._files(container)
         if not source and (repository := env.pop("HF_MODEL_ID", "")):
@@ -375,7 +386,9 @@ def variant_id(endpoint: str, variant: str) -> str:
 
 
 def component_name(endpoint: str, component: str) -> str:
-    return f"{endpoint}.{component}"[:120]
+    """A long one is cut, to leave room in a model's name for that of a container."""
+    name = f"{endpoint}.{component}"
+    return name if len(name) <= 120 else f"{name[:111]}_{sha256(name.encode()).hexdigest()[:8]}"
 
 
 def _specification(component: Described, kind: str) -> Described:

@@ -99,7 +99,7 @@ def settle(records: Records, obstacle: Callable[[str], Obstacle | None]) -> dict
     target = old | {name: each for name, each in new.items() if name not in clashes}
     waiting = {}
     for name, (record, revision) in pending.items():
-        found = clashes.get(name) or _first(models_of(name, target), obstacle)
+        found = clashes.get(name) or _first(_needed(name, old, target, revision), obstacle)
         # The Serve config's entry never fails, since it would not be applied again once the cause
         # is mended. It waits for its models only if the old revision answers meanwhile.
         if found and revision.file_digest:
@@ -137,6 +137,17 @@ def finish_prunes(records: Records, in_use: Collection[str]) -> None:
             record.keep()
         elif record.kind == "endpoint" or record.name not in in_use:
             record.remove()
+
+
+def _needed(
+    name: str, old: dict[str, Endpoint], new: dict[str, Endpoint], revision: Revision
+) -> list[str]:
+    """A deploy fails whole, so a shadow that it brings in must load too."""
+    answering = models_of(name, new)
+    if revision.file_digest:
+        return answering
+    before = models_of(name, old, shadows=True) if name in old and not _problem(old) else []
+    return answering + [each for each in models_of(name, new, shadows=True) if each not in before]
 
 
 def _staying(records: Records) -> dict[str, Endpoint]:

@@ -9,7 +9,6 @@ from ....configs.sagemaker.fields import RESOURCES, Fields
 from ...requests.author import Author
 from ...requests.hosting_call import AwsError
 from ...requests.rights import Rights
-from .. import changes
 from ..records import Key, Record
 from ..resources import Resource
 from . import listing, releases, translating
@@ -39,9 +38,12 @@ def create(account: Account, request: Described) -> Described:
         raise AwsError("An inference component cannot have the name of its variant.")
     if ("Specification" in request) == ("Specifications" in request):
         raise AwsError("Give either a Specification or Specifications.")
+    for each in request.get("Specifications") or [request["Specification"]]:
+        if each.get("ModelName") and each.get("Container", {}).get("Image"):
+            raise AwsError("Give either a ModelName or a Container's Image.")
     described = _described(resource.request)
     made = translated(account, fleet.name, lambda each: each.component(config, described))
-    awaited = releases.begun(account, releases.deploy(account, made.models, made.endpoints)).awaited
+    awaited = releases.begun(account, releases.deploy(account, made)).awaited
     account.update(resource, state={"awaited": awaited, "variant": variant})
     return {"InferenceComponentArn": resource.arn}
 
@@ -75,21 +77,23 @@ def reconfigure(account: Account, fleet: Fleet, config: Described) -> Release:
     """Only the route changes, since the machines of a config mean nothing here."""
     if any(each.status in ("Creating", "Deleting") for each in of(account, fleet.name)):
         raise AwsError(f'Cannot update in-progress endpoint "{fleet.arn}".')
-    names = [
-        each["ProductionVariants"][0]["VariantName"]
-        for each in (config, fleet.state.config or config)
-    ]
-    if names[0] != names[1]:
-        raise AwsError(f"Keep the variant {names[1]}, which inference components name.")
+    before = fleet.state.config or config
+    variant = before["ProductionVariants"][0]["VariantName"]
+    if config["ProductionVariants"][0]["VariantName"] != variant:
+        raise AwsError(f"Keep the variant {variant}, which inference components name.")
     routes = _routes(account, fleet, config)
-    return releases.begun(
-        account, releases.deploy(account, {}, routes) if routes else [], config=config
-    )
+    if routes and ("AsyncInferenceConfig" in config) != ("AsyncInferenceConfig" in before):
+        raise AwsError("Delete the components before you add or remove AsyncInferenceConfig.")
+    return releases.begun(account, releases.deploy_routes(account, routes), config=config)
 
 
 def due(account: Account, resource: Resource) -> Due:
-    if resource.status not in ("Creating", "Deleting"):
+    if resource.status == "Failed":
         return None
+    if resource.status == "InService":
+        keys: list[Key] = [*_keys(resource), ("endpoint", resource.request["EndpointName"])]
+        is_whole = all(key in account.records and account.records[key].serving for key in keys)
+        return None if is_whole else partial(_fail, resource, "Another change has removed it.")
     fleet, records = Fleet(account, resource.request["EndpointName"]), account.records
     if resource.status == "Creating":
         revisions = [releases.revision_of(records, *each) for each in resource.state["awaited"]]
@@ -152,7 +156,8 @@ def _reroute(resource: Resource, routes: dict[str, dict[str, Any]], account: Acc
     author = Author(f"{verb}InferenceComponent", Rights(resource.key))
     for name, route in routes.items():
         if Endpoint.parse(route) != account.routes.get(name):
-            changes.deploy(account.records, ("endpoint", name), route, author)
+            # It does not wait for the other components, of which one may be unable to start.
+            releases.switch(account, name, route, author)
     for each in _route_records(account, Fleet(account, resource.request["EndpointName"])):
         if each.name not in routes:
             each.remove()

@@ -3,7 +3,7 @@
 from functools import partial
 
 from ....configs.endpoint import Endpoint
-from ....configs.sagemaker import Described, fields
+from ....configs.sagemaker import Described, fields, translation
 from ...requests.hosting_call import AwsError
 from .. import permissions
 from ..resources import ResourceKind
@@ -17,31 +17,28 @@ _NOUNS: dict[ResourceKind, str] = {"model": "Model", "endpoint-config": "Endpoin
 def create_model(account: Account, request: Described) -> Described:
     name = request["ModelName"]
     resource = account.create("model", name, request)
-    if stand_ins.find(account, name):
-        raise account.taken("model", name)
+    stand_ins.require_free(account, "model", name)
     if bool(request.get("PrimaryContainer")) == bool(request.get("Containers")):
         raise AwsError("Give either a PrimaryContainer or Containers.")
     _require_distinct(request.get("Containers", []), "ContainerHostname")
-    translated(account, name, lambda translation: translation.model(name))
+    translated(account, name, lambda each: each.model(name))
     return {"ModelArn": resource.arn}
 
 
 def create_config(account: Account, request: Described) -> Described:
     name = request["EndpointConfigName"]
     resource = account.create("endpoint-config", name, request)
-    if stand_ins.find_config(account, name):
-        raise account.taken("endpoint-config", name)
+    stand_ins.require_free(account, "endpoint-config", name)
     variants, shadows = request["ProductionVariants"], request.get("ShadowProductionVariants", [])
-    _require_distinct([*variants, *shadows], "VariantName")
+    _require_distinct(every := [*variants, *shadows], "VariantName")
     if len(shadows) > 1:
         raise AwsError("An endpoint can have one of ShadowProductionVariants.")
-    has_models = [bool(each.get("ModelName") or each.get("InstancePools")) for each in variants]
-    if not all(has_models) and (len(variants) > 1 or shadows):
-        raise AwsError("Give each variant a ModelName, or have one for inference components.")
-    if any(not (each.get("ModelName") or each.get("InstancePools")) for each in shadows):
-        raise AwsError("Give the shadow variant a ModelName.")
-    # The endpoint's own name is not known yet, and this one clashes with none of its parts.
-    made = translated(account, name, lambda each: each.endpoint(resource.request, {}, {"a": "a"}))
+    if len(every) > 1 and not all(map(translation.model_of, every)):
+        raise AwsError("Give each variant a ModelName, or have only one, for inference components.")
+    # The translation is only tried. A route needs a target, so a made-up one stands in for the
+    # inference components that an endpoint may get.
+    targets = {"component": "component"}
+    made = translated(account, name, lambda each: each.endpoint(resource.request, {}, targets))
     for route in made.endpoints.values():
         prefixes = account.context().allow_sources
         permissions.require_allowed_endpoint(Endpoint.parse(route), None, prefixes)
@@ -70,7 +67,7 @@ def describe_config(account: Account, request: Described) -> Described:
 def describe_model(account: Account, request: Described) -> Described:
     name, rights = request["ModelName"], account.rights
     if ("model", name) not in account.resources and (stood_for := stand_ins.find(account, name)):
-        found = stand_ins.model(account, stood_for, stand_ins.container)
+        found = stand_ins.model(account, stood_for, partial(stand_ins.container, account))
         created_at = stood_for[1].created_at
         shows_variables = rights.may("deploy") and not rights.is_anonymous
     else:

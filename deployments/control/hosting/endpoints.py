@@ -9,12 +9,13 @@ from ...cluster.model_info import salvaged
 from ...cluster.state import canary_of
 from ...requests.hosting_call import AwsError
 from .. import endpoints
+from ..records import Record
 from ..resources import Resource
 from . import components, definitions, fleets, listing, releases, scaling, schedules, stand_ins
 from .account import Account, Due, Operations
 from .fleets import Fleet, Release, Variant
 
-_RETAINED = {"DesiredInstanceCount", "DesiredWeight", "DataCaptureConfig"}
+_RETAINED = {"DesiredInstanceCount", "DesiredWeight"}
 _LONGEST_REASON = 1024
 
 
@@ -54,12 +55,16 @@ def update(account: Account, request: Described) -> Described:
         e["VariantPropertyType"] for e in request.get("ExcludeRetainedVariantProperties", [])
     }
     retained = _RETAINED - excluded if request.get("RetainAllVariantProperties") else set()
-    scaling.require_kept(account, fleet, config, _config(account, fleet))
+    scaling.require_kept(account, fleet, config)
+    kept = {
+        "settings": releases.kept_settings(fleet),
+        "autoscaling": scaling.of_operator(account, fleet),
+    }
     if fleet.holds_components:
         release = components.reconfigure(account, fleet, config)
     else:
         release = releases.update(account, fleet, config, _live(fleet, retained), deployment)
-    return _started(account, fleet, release, {"deployment": deployment})
+    return _started(account, fleet, release, kept | {"deployment": deployment})
 
 
 def reweigh(account: Account, request: Described) -> Described:
@@ -75,16 +80,15 @@ def reweigh(account: Account, request: Described) -> Described:
         if (count := wanted.get("DesiredInstanceCount")) is not None:
             keys += scaling.resize(account, fleet, variant, count)
     shares = {name: weights[name] for name, each in known.items() if not each.is_shadow}
-    if not any(shares.values()):
+    if len(shares) > 1 and not any(shares.values()):
         raise AwsError("Give one of the variants a weight above 0.")
     if fleet.route and weights != {name: each.weight for name, each in known.items()}:
         route = fleet.route.model_dump(exclude_unset=True, by_alias=True)
         for name, variant in route.get("variants", {}).items():
-            variant["weight"] = weights[name]
+            variant["weight"] = weights[name] if len(shares) > 1 else 1
         for name in weights.keys() - shares.keys():
             route["shadow"]["percent"] = translation.shadow_percent(weights[name], shares.values())
-        label = fleet.parts[0].serving and fleet.parts[0].serving.label
-        keys += releases.deploy(account, {}, {fleet.name: route}, label)
+        keys += releases.deploy_routes(account, {fleet.name: route}, fleet.label)
     lone_weight = next(iter(shares.values())) if len(shares) == 1 else None
     return _started(account, fleet, releases.begun(account, keys), {"lone_weight": lone_weight})
 
@@ -99,28 +103,27 @@ def delete(account: Account, request: Described) -> Described:
             f'Cannot delete endpoint "{fleet.arn}", because it has inference components. Delete '
             "those first."
         )
-    own = {each.name for each in fleet.parts if each.kind == "endpoint"}
-    for routes in (endpoints.in_force(account.records), endpoints.coming(account.records)):
-        others = {name: each for name, each in routes.items() if name not in own}
-        for each in fleet.parts:
-            if users := endpoints.leading_to(each, others):
-                user = f"The endpoint {users[0]}" if account.rights.covers(users[0]) else "Another"
-                raise AwsError(f"{user} leads to {each.name}. Change or delete that one first.")
+    for each in fleet.parts:
+        if users := _outside_users(account, fleet.name, each):
+            user = f"The endpoint {users[0]}" if account.rights.covers(users[0]) else "Another"
+            raise AwsError(f"{user} leads to {each.name}. Change or delete that one first.")
     for each in scaling.targets_of(account, fleet.name):
         account.delete(each)
-    fleet.save({"deleted": [(each.kind, each.name) for each in fleet.parts]}, status="Deleting")
+    doomed = [*fleet.parts, *_leftovers(account, fleet.name)]
+    fleet.save({"deleted": [(each.kind, each.name) for each in doomed]}, status="Deleting")
     _remove_parts(fleet.name, account)
     return {}
 
 
 def describe(account: Account, request: Described) -> Described:
     fleet = Fleet.find(account, request["EndpointName"])
-    release, config, route = fleet.state.release, _config(account, fleet), fleet.route
+    release, route = fleet.state.release, fleet.route
+    config = fleet.config or stand_ins.config(account, fleet)
     pending = release and release.config
     sizes = {each["VariantName"]: each for each in config.get("ProductionVariants", [])}
     found = _summary(fleet) | {
         "EndpointConfigName": config.get("EndpointConfigName")
-        or (pending or {}).get("EndpointConfigName"),
+        or (pending or fleet.state.config or {}).get("EndpointConfigName"),
         "FailureReason": fleet.failure and fleet.failure[:_LONGEST_REASON],
         "LastDeploymentConfig": fleet.state.deployment,
         "AsyncInferenceConfig": config.get("AsyncInferenceConfig"),
@@ -130,7 +133,9 @@ def describe(account: Account, request: Described) -> Described:
     elif found["EndpointStatus"] != "Creating":
         for each in fleet.variants:
             key = "ShadowProductionVariants" if each.is_shadow else "ProductionVariants"
-            found.setdefault(key, []).append(_variant(fleet, each, sizes.get(each.name, {})))
+            found.setdefault(key, []).append(
+                _variant(account, fleet, each, sizes.get(each.name, {}))
+            )
     if route and (capture := route.capture):  # Version 3 of the SDK fails on an empty one.
         found["DataCaptureConfig"] = {
             "EnableCapture": True,
@@ -164,7 +169,8 @@ def due(account: Account, resource: Resource) -> Due:
         if any(key in records and records[key].removal != "done" for key in fleet.state.deleted):
             return partial(_remove_parts, name)
         running = account.seen.applications.keys() | account.seen.deleting
-        if any({own, canary_of(own)} & running for _, own in fleet.state.deleted):
+        models = [own for kind, own in fleet.state.deleted if kind == "model"]
+        if any({own, canary_of(own)} & running for own in models):
             return None
     elif fleet.exists:
         return None
@@ -197,12 +203,6 @@ def _live(fleet: Fleet, retained: set[str]) -> dict[str, Described]:
     }
 
 
-def _config(account: Account, fleet: Fleet) -> Described:
-    """The config in force, even if it has been deleted or was never created."""
-    name, kept = stand_ins.config_name(fleet), fleet.state.config
-    return kept if kept and kept["EndpointConfigName"] == name else stand_ins.config(account, fleet)
-
-
 def _summary(fleet: Fleet) -> Described:
     return {
         "EndpointName": fleet.name,
@@ -213,8 +213,9 @@ def _summary(fleet: Fleet) -> Described:
     }
 
 
-def _variant(fleet: Fleet, variant: Variant, given: Described) -> Described:
-    settings = [salvaged(each.entry.get("args", {})) for each in fleet.revisions(variant.models)]
+def _variant(account: Account, fleet: Fleet, variant: Variant, given: Described) -> Described:
+    seen = fleet.revisions(filter(account.rights.covers, variant.models))
+    settings = [salvaged(each.entry.get("args", {})) for each in seen]
     count, wanted = fleet.count(variant), settings[0].replicas if settings else None
     images = [{"SpecifiedImage": e.image, "ResolvedImage": e.image} for e in settings if e.image]
     return {
@@ -247,7 +248,32 @@ def _remove_parts(name: str, account: Account) -> None:
             account.records[key].remove()
 
 
+def _outside_users(account: Account, name: str, record: Record) -> list[str]:
+    """The endpoints that lead to the record, and are no part of this one."""
+    return [
+        user
+        for routes in (endpoints.in_force(account.records), endpoints.coming(account.records))
+        for user in endpoints.leading_to(record, routes)
+        if not fleets.is_part(user, name)
+    ]
+
+
+def _leftovers(account: Account, name: str) -> list[Record]:
+    """What bears the name, or was made for it, also if its route no longer leads there."""
+    return [
+        each
+        for each in account.records.values()
+        if fleets.is_part(each.name, name)
+        and (each.name == name or each.removal or any(one.label for one in each.revisions))
+        and not _outside_users(account, name, each)
+    ]
+
+
 def _forget(resource: Resource, account: Account) -> None:
+    if resource.status != "Deleting":  # `rehost remove` took only the name itself away.
+        for record in _leftovers(account, resource.name):
+            if record.wanted:
+                record.remove()
     for each in [*scaling.targets_of(account, resource.name), resource]:
         account.delete(each)
 

@@ -36,8 +36,6 @@ class Release(BaseModel):
     awaited: list[tuple[Kind, str, str]] = []  # each with its revision's id
     made: list[Key] = []  # the names that go if it fails
     replaced: list[Key] = []  # those that go if it succeeds
-    route: dict[str, Any] | None = None  # The endpoint gets it once the awaited are released.
-    route_id: str = ""
 
 
 class State(BaseModel):
@@ -48,6 +46,10 @@ class State(BaseModel):
     config: Described | None = None  # a copy, since callers may delete the config
     deployment: Described | None = None  # the last DeploymentConfig
     lone_weight: float | None = None  # A route has no weight for its only variant.
+    # What the Serve config or a command had set, and each update carries on: the settings of a
+    # lone model, and the `replicas` of each variant that scaled by itself.
+    settings: dict[str, Any] = {}
+    autoscaling: dict[str, dict[str, Any]] = {}
     release: Release | None = None
     deleted: list[Key] = []
 
@@ -112,7 +114,7 @@ class Fleet:
         found = [each for each in first if each and _is_present(each)][:1]
         for record in found:  # The list grows.
             for key in self._members(record):
-                is_own = key[1] == self.name or key[1].startswith(f"{self.name}.")
+                is_own = is_part(key[1], self.name)
                 each = records.get(key)
                 if is_own and each and _is_present(each) and all(each is not f for f in found):
                     found.append(each)
@@ -131,6 +133,27 @@ class Fleet:
     def subject(self) -> Record | None:
         """The record whose revisions stand for the endpoint's configs."""
         return self.lone_model or (self.parts[0] if self.parts else None)
+
+    @property
+    def label(self) -> str | None:
+        """The name of the config that made what serves, unless a part has been changed since."""
+        if not (subject := self.subject):
+            return None
+        own = subject.serving or subject.revisions[-1]
+        for part in self.parts:
+            # An update of a lone model leaves its route as it was.
+            other = part.serving or own
+            is_older_route = part.kind == "endpoint" and _time(other) < _time(own)
+            if other.label != own.label and not is_older_route:
+                return None
+        return own.label
+
+    @property
+    def config(self) -> Described | None:
+        """The last config, if that is still in force."""
+        last = self.state.config
+        is_in_force = last and (self.holds_components or last["EndpointConfigName"] == self.label)
+        return last if is_in_force else None
 
     @property
     def status(self) -> str:
@@ -190,7 +213,11 @@ class Fleet:
             found = [replace(found[0], weight=self.state.lone_weight)]
         if shadow := route.shadow:
             weight = sum(each.weight for each in found) * shadow.percent / 100
-            found.append(self._variant(shadow.model.rpartition(".")[2], shadow.model, weight, True))
+            found.append(
+                self._variant(
+                    shadow.model.rpartition(".")[2].rstrip("_"), shadow.model, weight, True
+                )
+            )
         return found
 
     def count(self, variant: Variant) -> int:
@@ -233,12 +260,17 @@ class Fleet:
         return [(kind, name) for name in names for kind in ("endpoint", "model")]
 
     def _can_answer(self) -> bool:
-        applications = self._account.seen.applications
+        def can_answer(name: str) -> bool:
+            if application := self._account.seen.applications.get(name):
+                return application.state.status != "failed"
+            return bool(self.revisions([name]))  # It is about to be started again.
+
         answering = [name for each in self.variants if not each.is_shadow for name in each.models]
-        return any(
-            name not in applications or applications[name].state.status != "failed"
-            for name in answering
-        )
+        return any(map(can_answer, answering))
+
+
+def is_part(name: str, endpoint: str) -> bool:
+    return name == endpoint or name.startswith(f"{endpoint}.")
 
 
 def _time(revision: Revision) -> float:

@@ -1,39 +1,43 @@
 """Turns a create or an update into revisions, and concludes it once the reconciler has run them.
 
-An endpoint of one model gets a new revision of that model. Any other gets a new fleet under new
-names, and its route moves to that as a whole, so that no request meets a part of each.
+An update of one model, under the same route, is a new revision of that model. Any other gets a new
+fleet under new names, and the route moves to that as a whole, so no request meets a part of each.
 """
 
-import copy
-import os
 import time
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import Any
 
 from ....configs import ConfigError
 from ....configs.endpoint import Endpoint
-from ....configs.imported import Imported
 from ....configs.sagemaker import Described
+from ...cluster.model_info import salvaged
 from ...requests.author import Author
 from ...requests.hosting_call import AwsError
-from ...requests.rights import Rights
 from .. import changes, proposals
 from ..records import Key, Kind, Record, Records, Revision, Step
 from . import scaling, schedules
 from .account import Account, Due
 from .fleets import Fleet, Release
-from .translating import translated
+from .translating import Translated, translated
 
 # The keys of a route that no endpoint config has. An update leaves them as they are.
 _OWN_KEYS = {"capture": ["max_disk_mb"], "async": ["inputs", "max_backlog"]}
+# A lone model hands these settings on to the next. None of them can change an answer.
+_KEPT = (
+    "cpus", "memory_mb", "workers", "accelerate", "allow_inputs", "timeout_s", "load_timeout_s",
+    "max_queue", "max_body_mb", "max_buffer_mb", "max_unpacked_gb",
+)  # fmt: skip
+_KEPT_OF_BATCH = ("max_size", "max_wait_ms")
 _INTERRUPTED = "The server stopped while the change was being stored. Try again."
 
 
 def create(account: Account, name: str, config: Described) -> Release:
     made = translated(account, name, lambda each: each.endpoint(config, {}))
-    keys = deploy(account, made.models, made.endpoints, config["EndpointConfigName"])
+    keys = deploy(account, made, config["EndpointConfigName"])
     return begun(account, keys, config=config, made=keys)
 
 
@@ -46,36 +50,38 @@ def update(
 ) -> Release:
     """`live` has what the variants retain."""
     steps, lone = schedules.steps(deployment, config), fleet.lone_model
+    scaled = scaling.of_variants(account, fleet, config)
     translate = partial(
-        translated,
-        account,
-        fleet.name,
-        lambda each: each.endpoint(config, live),
-        scaling=scaling.of_variants(account, fleet),
+        translated, account, fleet.name, lambda each: each.endpoint(config, live), scaling=scaled
     )
-    made = lone and lone.serving and translate(lone.name, earlier=lone.serving)
-    if lone and made and _fits_in_place(made, lone):
-        release = _in_place(account, fleet, made, config, steps)
+    if lone and len(translate().models) == 1:
+        translate = partial(translate, earlier=lone.serving, settings=kept_settings(fleet))
+    if lone and _fits_in_place(fleet, lone, in_place := translate(lone.name)):
+        keys = deploy(account, replace(in_place, endpoints={}), config["EndpointConfigName"])
+        _schedule(lone, steps)
+        release = begun(account, keys, config=config)
     else:
         release = _beside(account, fleet, translate(_free_prefix(account, fleet)), config, steps)
     limit_s = schedules.limit_s(deployment)
     return release.model_copy(update={"ends_by": limit_s and release.started_at + limit_s})
 
 
-def deploy(
-    account: Account,
-    models: Mapping[str, dict[str, Any]],
-    routes: Mapping[str, dict[str, Any]],
-    label: str | None = None,
-    records: Records | None = None,
-) -> list[Key]:
+def kept_settings(fleet: Fleet) -> dict[str, Any]:
+    """Those that the operator gave the lone model, and that SageMaker has no field for."""
+    serving = fleet.lone_model and fleet.lone_model.serving
+    if not serving or serving.label:
+        return fleet.state.settings if serving else {}
+    args = salvaged(serving.entry.get("args", {})).model_dump(exclude_unset=True)
+    batch = {key: value for key, value in args.get("batch", {}).items() if key in _KEPT_OF_BATCH}
+    return {key: args[key] for key in _KEPT if key in args} | ({"batch": batch} if batch else {})
+
+
+def deploy(account: Account, made: Translated, label: str | None = None) -> list[Key]:
     """Each name gets a revision, changed or not, since its source may have new content."""
-    records = account.records if records is None else records
-    entries = {
-        name: _serve_options(records, name) | {"args": each} for name, each in models.items()
-    }
+    records = account.records
+    entries = {name: _entry(records, name, made) for name in made.models}
     try:
-        proposal = proposals.Proposal.parse({"models": entries, "endpoints": routes})
+        proposal = proposals.Proposal.parse({"models": entries, "endpoints": made.endpoints})
     except ConfigError as error:
         raise AwsError(str(error).replace("args.", "", 1)) from None
     keys: list[Key] = []
@@ -83,8 +89,24 @@ def deploy(
         keys.append(key := (change.kind, change.name))
         if change.action == "unchanged" and (serving := records[key].serving):
             changes.deploy(records, key, serving.entry, account.author)
-        records[key].revisions[-1].label = label
+        revision = records[key].revisions[-1]
+        revision.label = label
+        if change.kind == "model" and (stood_for := made.stood_for.get(change.name)):
+            revision.version = stood_for.version
     return keys
+
+
+def deploy_routes(
+    account: Account, routes: dict[str, dict[str, Any]], label: str | None = None
+) -> list[Key]:
+    return deploy(account, Translated({}, routes, {}), label) if routes else []
+
+
+def switch(account: Account, name: str, route: dict[str, Any], author: Author, **more: Any) -> None:
+    """Puts a route in force at once. It must send no request to a model that is new."""
+    changes.deploy(account.records, ("endpoint", name), route, author, **more)
+    record = account.records["endpoint", name]
+    record.succeed(record.revisions[-1])
 
 
 def begun(account: Account, keys: Iterable[Key], **more: Any) -> Release:
@@ -97,17 +119,13 @@ def begun(account: Account, keys: Iterable[Key], **more: Any) -> Release:
 def due(account: Account, fleet: Fleet, release: Release) -> Due:
     name, records = fleet.name, account.records
     revisions = [revision_of(records, *each) for each in release.awaited]
-    routed = revision_of(records, "endpoint", name, release.route_id)
-    if cause := why_failed([*revisions, *filter(None, [routed])]):
+    if cause := why_failed(revisions):
         return partial(_fail, name, cause)
-    if any(each and each.outcome != "released" for each in [*revisions, routed]):
-        is_late = release.ends_by and time.time() > release.ends_by
-        cause = "The update did not end within its MaximumExecutionTimeoutInSeconds."
-        return partial(_fail, name, cause) if is_late else None
-    if release.route and not routed:
-        record = records.get(("endpoint", name))
-        return None if record and (record.changing or record.canary) else partial(_route, name)
-    return partial(_succeed, name)
+    if all(each and each.outcome == "released" for each in revisions):
+        return partial(_succeed, name)
+    is_late = release.ends_by and time.time() > release.ends_by
+    cause = "The update did not end within its MaximumExecutionTimeoutInSeconds."
+    return partial(_fail, name, cause) if is_late else None
 
 
 def revision_of(records: Records, kind: Kind, name: str, revision_id: str) -> Revision | None:
@@ -128,32 +146,23 @@ def why_failed(revisions: list[Revision | None]) -> str | None:
     return None
 
 
-def _fits_in_place(made: Imported, lone: Record) -> bool:
-    if list(made.models) != [lone.name] or made.endpoints.keys() - {made.name}:
+def _fits_in_place(fleet: Fleet, lone: Record, made: Translated) -> bool:
+    if not lone.serving or list(made.models) != [lone.name]:
         return False
     # Callers of a multi-model endpoint name a model, and so cannot be shared with another kind.
-    before = lone.serving.entry.get("args", {}) if lone.serving else {}
-    was_multi, is_multi = (
-        each.get("multi_model") not in (None, False) for each in (before, made.models[lone.name])
-    )
-    return was_multi == is_multi
+    before, after = salvaged(lone.serving.entry["args"]), salvaged(made.models[lone.name])
+    old = fleet.route or Endpoint(model=fleet.name)
+    is_same_route = _unweighted(Endpoint.parse(_route_of(fleet, made))) == _unweighted(old)
+    return is_same_route and bool(before.multi_model) == bool(after.multi_model)
 
 
-def _in_place(
-    account: Account, fleet: Fleet, made: Imported, config: Described, steps: list[Step]
-) -> Release:
-    route = _route_of(fleet, made)
-    is_same = Endpoint.parse(route) == (fleet.route or Endpoint(model=fleet.name))
-    if not is_same:  # The route waits for the model, and must be known to be acceptable now.
-        deploy(account, made.models, {fleet.name: route}, records=copy.deepcopy(account.records))
-    keys = deploy(account, made.models, {}, config["EndpointConfigName"])
-    _schedule(account.records[keys[0]], steps)
-    later = {} if is_same else {"route": route, "route_id": os.urandom(8).hex()}
-    return begun(account, keys, config=config, **later)
+def _unweighted(route: Endpoint) -> dict[str, Any]:
+    """The weight of a lone variant decides nothing."""
+    return route.model_dump(exclude={"variants": {"__all__": {"weight"}}})
 
 
 def _beside(
-    account: Account, fleet: Fleet, made: Imported, config: Described, steps: list[Step]
+    account: Account, fleet: Fleet, made: Translated, config: Described, steps: list[Step]
 ) -> Release:
     own: Key = "endpoint", fleet.name
     records = account.records
@@ -161,15 +170,13 @@ def _beside(
     for each in old:
         if each.kind == "model" and each.serving and each.serving.entry.get("route_prefix"):
             raise AwsError(
-                f"{each.name} has a route of its own, which only an update to one model can keep. "
-                "Move its route_prefix to an endpoint first."
+                f"{each.name} has a route of its own, which an update can keep only if it changes "
+                "nothing but that model. Move its route_prefix to an endpoint first."
             )
     if not fleet.route:  # The requests can move only from one route to another.
-        label = fleet.subject and fleet.subject.serving and fleet.subject.serving.label
-        changes.deploy(records, own, {"model": fleet.name}, account.author, label=label)
-        records[own].succeed(records[own].revisions[-1])
+        switch(account, fleet.name, {"model": fleet.name}, account.author, label=fleet.label)
     routes = made.endpoints | {fleet.name: _route_of(fleet, made)}
-    keys = deploy(account, made.models, routes, config["EndpointConfigName"])
+    keys = deploy(account, replace(made, endpoints=routes), config["EndpointConfigName"])
     _schedule(records[own], steps)
     new = [key for key in keys if key != own]
     replaced = [(each.kind, each.name) for each in old]
@@ -185,7 +192,7 @@ def _schedule(record: Record, steps: list[Step]) -> None:
         revision.steps, revision.percent, revision.rolls_back = steps, steps[0].percent, True
 
 
-def _route_of(fleet: Fleet, made: Imported) -> dict[str, Any]:
+def _route_of(fleet: Fleet, made: Translated) -> dict[str, Any]:
     route: dict[str, Any] = dict(made.endpoints.get(fleet.name) or {"model": fleet.name})
     before = fleet.route.model_dump(exclude_unset=True, by_alias=True) if fleet.route else {}
     for key, kept in _OWN_KEYS.items():
@@ -205,26 +212,22 @@ def _free_prefix(account: Account, fleet: Fleet) -> str:
     return next(each for each in prefixes if not any(name.startswith(f"{each}.") for name in taken))
 
 
-def _serve_options(records: Records, name: str) -> dict[str, Any]:
-    record = records.get(("model", name))
-    return dict(record.serving.entry) if record and record.serving else {}
-
-
-def _route(name: str, account: Account) -> None:
-    fleet = Fleet(account, name)
-    if (release := fleet.state.release) and release.route and fleet.resource:
-        author = Author(release.operation, Rights(fleet.resource.key))
-        label = (release.config or {}).get("EndpointConfigName")
-        key: Key = "endpoint", name
-        changes.deploy(
-            account.records, key, release.route, author, id=release.route_id, label=label
-        )
+def _entry(records: Records, name: str, made: Translated) -> dict[str, Any]:
+    """A name keeps its route and its deployment's options. `runtime_env` goes with the model."""
+    record, stood_for = records.get(("model", name)), made.stood_for.get(name)
+    before = record.serving.entry if record and record.serving else {}
+    scaling.require_no_count(name, before)
+    kept = {key: value for key, value in before.items() if key != "runtime_env"}
+    runtime_env = stood_for and stood_for.entry.get("runtime_env")
+    return (
+        kept | {"args": made.models[name]} | ({"runtime_env": runtime_env} if runtime_env else {})
+    )
 
 
 def _succeed(name: str, account: Account) -> None:
     fleet = Fleet(account, name)
     if release := fleet.state.release:
-        _retire(account.records, release.replaced)  # A crash may have lost their prunes.
+        _retire(account.records, release.replaced)
         state = in_force(release.config) if release.config else {}
         fleet.save(state | {"release": None}, status=None)
 
@@ -250,9 +253,11 @@ def _fail(name: str, cause: str, account: Account) -> None:
 
 
 def _retire(records: Records, keys: Iterable[Key]) -> None:
-    """A prune waits for the requests that are still on their way through a pipeline."""
+    """From here on their prune depends on no revision, which a later change could take away. It
+    still waits for the requests that are on their way through a pipeline.
+    """
     for record in filter(None, map(records.get, keys)):
         if not record.serving:
             record.remove()
-        elif not record.removal:
+        else:
             changes.prune(record, [])

@@ -26,6 +26,7 @@ from .account import ACCOUNT_ID, Account, Due, Operations
 from .fleets import SCALING, Fleet, Variant
 
 _KIND = "scalable-target"
+_RESIZING = "UpdateEndpointWeightsAndCapacities"
 _TARGET = "ServiceNamespace ResourceId ScalableDimension"
 _SERVED = {
     "ServiceNamespace": "sagemaker",
@@ -143,36 +144,50 @@ def targets_of(account: Account, endpoint: str) -> list[Resource]:
     return [each for each in account.all(_KIND) if _parsed(each.name)[0] == endpoint]
 
 
-def of_variants(account: Account, fleet: Fleet) -> tuple[Bounds, Policies]:
-    """How the variants scale now, as a target or else as the Serve config says."""
-    bounds, policies = {}, {}
-    config = fleet.state.config or {"ProductionVariants": []}
-    serverless = {e["VariantName"] for e in config["ProductionVariants"] if "ServerlessConfig" in e}
+def of_operator(account: Account, fleet: Fleet) -> dict[str, dict[str, Any]]:
+    """By variant, the autoscaling that the Serve config or a command gave it, and no target."""
+    found = {}
     for variant in fleet.variants:
-        name = translation.variant_id(fleet.name, variant.name)
-        now = next((_replicas(each) for each in fleet.revisions(variant.models)), 1)
+        if (_KIND, translation.variant_id(fleet.name, variant.name)) in account.resources:
+            continue
+        for serving in fleet.revisions(variant.models[:1]):
+            if isinstance(replicas := _replicas(serving), Autoscaling):
+                now = replicas.model_dump(exclude_unset=True, exclude={"initial"})
+                now["min"] = replicas.min
+                is_own = not serving.label and serving.via not in (SCALING, _RESIZING)
+                if is_own or now == fleet.state.autoscaling.get(variant.name):
+                    found[variant.name] = now
+    return found
+
+
+def of_variants(account: Account, fleet: Fleet, config: Described) -> tuple[Bounds, Policies]:
+    """How the variants of a new config are to scale."""
+    bounds, policies, inherited = {}, {}, of_operator(account, fleet)
+    for variant in [*config["ProductionVariants"], *config.get("ShadowProductionVariants", [])]:
+        name = translation.variant_id(fleet.name, label := variant["VariantName"])
         if target := _registered(account, name):
             bounds[name], policies[name] = _bounds(target), _policy(target)
-        elif (_KIND, name) in account.resources or variant.name in serverless:
-            continue
-        elif isinstance(now, Autoscaling):
-            bounds[name] = now.min, now.max
-            policies[name] = now.model_dump(exclude_unset=True, exclude={"min", "max", "initial"})
+        elif own := inherited.get(label):
+            bounds[name], policies[name] = (own["min"], own["max"]), own
+            if variant.get("InitialInstanceCount", 1) > own["max"]:
+                raise AwsError(
+                    f"{label} scales by itself up to {own['max']}, which is below its "
+                    "InitialInstanceCount. Raise that limit with RegisterScalableTarget."
+                )
     return bounds, policies
 
 
-def require_kept(account: Account, fleet: Fleet, config: Described, before: Described) -> None:
+def require_kept(account: Account, fleet: Fleet, config: Described) -> None:
     """As on SageMaker, an update neither drops a registered variant nor changes its machines."""
     old, new = (
         {
             each["VariantName"]: each.get("InstanceType")
             for each in given.get("ProductionVariants", [])
         }
-        for given in (before, config)
+        for given in (fleet.config or {}, config)
     )
-    is_own = before is fleet.state.config  # A stand-in's instance type is made up.
-    for name in old:
-        is_changed = name not in new or (is_own and new[name] != old[name])
+    for name in (each.name for each in fleet.variants if not each.is_shadow):
+        is_changed = name not in new or new[name] != old.get(name, new[name])
         if is_changed and _registered(account, translation.variant_id(fleet.name, name)):
             raise AwsError(
                 f'The variant(s) "[{name}]" must be deregistered as scalable targets with '
@@ -183,7 +198,8 @@ def require_kept(account: Account, fleet: Fleet, config: Described, before: Desc
 
 def resize(account: Account, fleet: Fleet, variant: Variant, count: int) -> list[Key]:
     """For UpdateEndpointWeightsAndCapacities. Returns the models that get a revision."""
-    if translation.variant_id(fleet.name, variant.name) in of_variants(account, fleet)[0]:
+    target = _registered(account, translation.variant_id(fleet.name, variant.name))
+    if target or variant.name in of_operator(account, fleet):
         if count == fleet.count(variant):
             return []
         raise AwsError(
@@ -199,17 +215,15 @@ def resize(account: Account, fleet: Fleet, variant: Variant, count: int) -> list
 
 
 def due(account: Account, resource: Resource) -> Due:
+    """A target also holds after a `rehost deploy` or `rollback` that has other `replicas`."""
     name, label = _parsed(resource.name)
-    found = [account.records.get((kind, name)) for kind in ("model", "endpoint")]
-    if not resource.status and any(each and each.wanted for each in found):
-        return None
     fleet = Fleet(account, name)
     if fleet.exists and fleet.status in ("Creating", "Updating"):
         return None
     if not (fleet.exists and (variant := _variant(fleet, label))):
         return lambda account: account.delete(resource)
     records = _models(account, variant)
-    if not resource.status or any(each.changing or each.canary for each in records):
+    if any(each.changing or each.canary for each in records):
         return None
     if resource.status == "Deleting":
         wanted = max(fleet.count(variant), 1)
@@ -219,7 +233,7 @@ def due(account: Account, resource: Resource) -> Due:
         behind = [each for each in records if not _has(each, wanted)]
     # A revision that failed shows in the history and as FailureReason, and is not tried again.
     untried = [each.name for each in behind if not _has_failed_since(each, resource.modified_at)]
-    return partial(_follow, resource, untried, wanted)
+    return partial(_follow, resource, untried, wanted) if untried or resource.status else None
 
 
 def _follow(resource: Resource, models: list[str], wanted: Any, account: Account) -> None:
@@ -244,10 +258,16 @@ def _require_scalable(account: Account, record: Record) -> None:
     account.require(record.name)
     entry = record.serving.entry if record.serving else {}
     permissions.require_storable(record.name, entry, account.context().keeps_secrets)
+    require_no_count(record.name, entry)
+    if record.serving and record.serving.lacks_secrets:
+        raise AwsError(f"The store did not keep {record.name}'s variables. Deploy it from a file.")
+
+
+def require_no_count(name: str, entry: dict[str, Any]) -> None:
+    """Ray's own options would win over `replicas`."""
     counted = {"num_replicas", "autoscaling_config"}
-    is_counted = any(counted & each.keys() for each in entry.get("deployments") or [])
-    if is_counted or (record.serving and record.serving.lacks_secrets):
-        raise AwsError(f"Only the Serve config can change the replicas of {record.name}.")
+    if any(counted & each.keys() for each in entry.get("deployments") or []):
+        raise AwsError(f"{name} has its count under `deployments`. Give it as `replicas` first.")
 
 
 def _has(record: Record, wanted: int | dict[str, Any]) -> bool:

@@ -62,7 +62,7 @@ def _percent(routing: Described, key: str, instances: int, least: int) -> float:
     if not (size := routing.get(key)):
         raise AwsError(f"That type of update needs a {key}.")
     if size["Type"] == "INSTANCE_COUNT":
-        return min(100 * size["Value"] / max(instances, 1), 100)
+        return min(max(100 * size["Value"] / max(instances, 1), least), 100)
     if not least <= size["Value"] <= 50:
         raise AwsError(f"{key} must be from {least} to 50 percent.")
     return size["Value"]

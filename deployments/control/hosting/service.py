@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Callable
+from functools import partial
 
 from ....configs import IngressArgs
 from ....handlers.errors import summary
@@ -77,24 +78,22 @@ class Hosting:
         self._runs.follow(self._ledger.resources)
         if self._ledger.error or seen.is_stopping:
             return
-        for key in list(self._ledger.resources):
+        ledger = self._ledger
+        account_of = partial(self._account, _CONCLUSION, operations, seen)
+        account = account_of(ledger.records, ledger.resources)  # It keeps what it has parsed.
+        for key in list(ledger.resources):
+            if key[0] not in self._due or not (resource := ledger.resources.get(key)):
+                continue
             try:
-                if key[0] in self._due and (resource := self._ledger.resources.get(key)):
-                    self._carry_on(resource, operations, seen)
+                if work := self._due[key[0]](account, resource):
+                    ledger.change_both(partial(_conclude, work, account_of), is_conclusion=True)
+                    account, self.is_busy = account_of(ledger.records, ledger.resources), True
             except Exception as error:  # One resource must not hold up the others.
                 log.error("The %s %s cannot be carried on: %s", *key, summary(error))
+                account = account_of(ledger.records, ledger.resources)
 
     def close(self) -> None:
         self._runs.close()
-
-    def _carry_on(self, resource: Resource, operations: Operations, seen: Observation) -> None:
-        def account(records: Records, resources: Resources) -> Account:
-            return self._account(_CONCLUSION, operations, seen, records, resources)
-
-        ledger = self._ledger
-        if work := self._due[resource.kind](account(ledger.records, ledger.resources), resource):
-            ledger.change_both(lambda *drafts: work(account(*drafts)), is_conclusion=True)
-            self.is_busy = True
 
     def _account(
         self,
@@ -107,3 +106,12 @@ class Hosting:
         error = None if self._ledger.is_whole else self._ledger.error
         defaults = self._settings.default_args
         return Account(call, records, resources, seen, defaults, operations.context, error)
+
+
+def _conclude(
+    work: Callable[[Account], None],
+    account_of: Callable[[Records, Resources], Account],
+    records: Records,
+    resources: Resources,
+) -> None:
+    work(account_of(records, resources))

@@ -14,6 +14,7 @@ from ....configs.sagemaker import Described
 from ...cluster.model_info import salvaged
 from ...requests.hosting_call import AwsError
 from ..records import Record, Revision
+from ..resources import ResourceKind
 from .account import Account
 from .fleets import Fleet, Variant
 
@@ -40,13 +41,20 @@ def find(account: Account, name: str) -> Found | None:
     return None
 
 
+def require_free(account: Account, kind: ResourceKind, name: str) -> None:
+    """A resource hides the stand-in of its name, which another key's caller may come to use."""
+    if find(account, name):
+        raise account.taken(kind, name)
+    if parts := _NAME.fullmatch(name):
+        account.require(parts[1])
+
+
 def config_name(fleet: Fleet) -> str | None:
     if fleet.holds_components:
         return (fleet.state.config or {})["EndpointConfigName"]
     if not (subject := fleet.subject):
         return None
-    revision = subject.serving or subject.revisions[-1]
-    return revision.label or name_of(subject, revision)
+    return fleet.label or name_of(subject, subject.serving or subject.revisions[-1])
 
 
 def find_config(account: Account, name: str) -> Described | None:
@@ -61,7 +69,7 @@ def find_config(account: Account, name: str) -> Described | None:
 
 def config(account: Account, fleet: Fleet) -> Described:
     def variant(each: Variant) -> Described:
-        member = account.records.get(each.member)
+        member = account.rights.covers(each.member[1]) and account.records.get(each.member)
         has_gpu = any(_args(one).gpus_per_replica for one in fleet.revisions(each.models))
         return {
             "VariantName": each.name,
@@ -104,17 +112,11 @@ def model(account: Account, found: Found, container_of: Callable[[Found], Descri
     return {"Containers": containers, "InferenceExecutionConfig": {"Mode": mode}}
 
 
-def container(found: Found) -> Described:
-    """A variable that is read from the node is shown without its value."""
-    args = _args(found[1])
-    env = {
-        name: value.hidden
-        if isinstance(value, Hidden)
-        else value
-        if isinstance(value, str)
-        else "***"
-        for name, value in args.env.items()
-    }
+def container(account: Account, found: Found) -> Described:
+    """A variable that is read from the node, or is the operator's default, shows no value."""
+    args, defaults = _args(found[1]), account.default_args.get("env", {})
+    values = {k: v.hidden if isinstance(v, Hidden) else v for k, v in args.env.items()}
+    env = {k: v if isinstance(v, str) and k not in defaults else "***" for k, v in values.items()}
     return {
         "ModelDataUrl": args.source,
         "Mode": "MultiModel" if args.multi_model else "SingleModel",

@@ -7,7 +7,6 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from ....configs import Address, ConfigError, ModelArgs, transform
-from ....configs.endpoint import Endpoint
 from ....configs.sagemaker import Described, instances
 from ....configs.sagemaker.fields import Fields
 from ....configs.transform import Transform
@@ -17,9 +16,8 @@ from ...jobs.transform import stages
 from ...jobs.transform.processing import Processing
 from ...requests.hosting_call import AwsError
 from .. import documents, permissions
-from ..records import Revision
 from ..resources import Resource
-from . import listing, stand_ins
+from . import listing
 from .account import Account, Operations, without_variables
 from .translating import translated
 
@@ -145,10 +143,12 @@ def _stages(account: Account, request: Described) -> list[Stage]:
     made = translated(account, name, lambda each: each.model(name, kind))
     if any("targets" in route for route in made.endpoints.values()):
         raise AwsError(f"{name} has the Mode Direct, and a job cannot choose among containers.")
-    versions = [each.version for each in _stood_for(account, name)] or [None] * len(made.models)
+    if any(_has_runtime_env(each.entry) for each in made.stood_for.values()):
+        raise AwsError(f"{name} has a runtime_env, which a job lacks. Create a new model.")
     context, env = account.context(), variables.hidden(request.get("Environment", {}))
     found = []
-    for given, version in zip(made.models.values(), versions, strict=True):
+    for own, given in made.models.items():
+        version = made.stood_for[own].version if own in made.stood_for else None
         try:
             model = ModelArgs.parse(given).anchored(context.folder)
             args = ModelArgs.parse(stages.with_variables(given, env)).anchored(context.folder)
@@ -159,20 +159,6 @@ def _stages(account: Account, request: Described) -> list[Stage]:
         permissions.require_allowed_model(args, [model], context.allow_sources)
         found.append((model.model_dump(mode="json", exclude_unset=True), version))
     return found
-
-
-def _stood_for(account: Account, name: str) -> list[Revision]:
-    """The revision of each stage, if the model is a stand-in."""
-    if ("model", name) in account.resources or not (found := stand_ins.find(account, name)):
-        return []
-    record, revision = found
-    revisions = [revision]
-    if record.kind == "endpoint":
-        members = Endpoint.parse(revision.entry).answering
-        revisions = list(filter(None, [account.records["model", each].serving for each in members]))
-    if any(_has_runtime_env(each.entry) for each in revisions):
-        raise AwsError(f"{record.name} has a runtime_env, which a job lacks. Create a new model.")
-    return revisions
 
 
 def _has_runtime_env(entry: Mapping[str, Any]) -> bool:

@@ -1,6 +1,7 @@
 """Has `rehost import`'s translation read this server's own resources, and judges what it makes."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from ....configs import ConfigError, ModelArgs
@@ -34,37 +35,28 @@ FIELDS = fields.RESOURCES | fields.Fields(
     },
 )
 
-# These settings say what a model is, and so a new model inherits none. It keeps the others.
-_OF_THE_MODEL = [
-    "source",
-    "contract",
-    "script",
-    "image",
-    "app",
-    "command",
-    "multi_model",
-    "api",
-    "cortex",
-    "env",
-    "requirements",
-    "python",
-    "raw_body",
-    "envelope",
-    "gpus",
-    "replicas",
-]
 _REVISION = "revision:"  # begins the address of a stand-in, which no caller may send
+
+
+@dataclass(frozen=True)
+class Translated:
+    models: dict[str, dict[str, Any]]  # the `args` of each
+    endpoints: dict[str, dict[str, Any]]
+    stood_for: dict[str, Revision]  # for each model that a stand-in named
 
 
 class _Resources:
     def __init__(self, account: Account) -> None:
         self._account = account
         self.revisions: dict[str, Revision] = {}  # those that stand-ins stand for, by address
+        self.stages: set[str] = set()  # the addresses of those that are parts of one model
 
     def describe(self, kind: str, name: str) -> Described:
         account = self._account
         if ("model", name) not in account.resources and (found := stand_ins.find(account, name)):
-            return stand_ins.model(account, found, self._reference)
+            model = stand_ins.model(account, found, self._reference)
+            self.stages.update(each["ModelDataUrl"] for each in model.get("Containers", []))
+            return model
         return account.get("model", name).request
 
     def components(self, endpoint: str) -> list[Described]:
@@ -88,8 +80,12 @@ def translated(
     prefix: str | None = None,
     scaling: tuple[Bounds, Policies] = ({}, {}),
     earlier: Revision | None = None,
-) -> Imported:
-    """Raises unless all of it is supported and allowed. `earlier` is what a lone model replaces."""
+    settings: Mapping[str, Any] | None = None,
+) -> Translated:
+    """Raises unless all of it is supported and allowed.
+
+    `earlier` is the revision that a lone model replaces, and `settings` what it keeps of that.
+    """
     resources = _Resources(account)
     try:
         made = translate(Translation(resources, scaling[0], name, prefix, scaling[1]))
@@ -97,39 +93,36 @@ def translated(
         raise AwsError(str(error)) from None
     if refusals := [*made.unsupported, *made.needs]:
         raise AwsError(f"rehost cannot run {name}. {' '.join(refusals)}")
-    context = account.context()
+    context, models, stood_for = account.context(), {}, {}
     try:
         for own, args in made.models.items():
-            stood_for = resources.revisions.get(args["source"])
-            made.models[own] = args = _completed(args, stood_for, earlier, account.default_args)
-            known = [salvaged(each.entry.get("args", {})) for each in (earlier, stood_for) if each]
+            if revision := resources.revisions.get(source := args["source"]):
+                stood_for[own] = revision
+                models[own] = _of_stand_in(args, revision, source in resources.stages)
+            else:
+                models[own] = _completed({**(settings or {}), **args}, account.default_args)
+            known = [salvaged(each.entry.get("args", {})) for each in (earlier, revision) if each]
             permissions.require_allowed_model(
-                ModelArgs.parse(args).anchored(context.folder),
+                ModelArgs.parse(models[own]).anchored(context.folder),
                 [context.default_args, *(each.anchored(context.folder) for each in known)],
                 context.allow_sources,
             )
         for route in made.endpoints.values():
-            if route.get("targets") != {}:  # No inference component has been created yet.
-                Endpoint.parse(route)
+            Endpoint.parse(route)
     except ConfigError as error:
         raise AwsError(f"rehost cannot run {name}: {error}") from None
-    return made
+    return Translated(models, made.endpoints, stood_for)
 
 
-def _completed(
-    args: dict[str, Any],
-    stood_for: Revision | None,
-    earlier: Revision | None,
-    defaults: Mapping[str, Any],
-) -> dict[str, Any]:
-    if stood_for:
-        whole = {k: v for k, v in stood_for.entry.get("args", {}).items() if k != "replicas"}
-        # A stand-in's instance type says only whether it has a GPU.
-        has_gpu = bool(salvaged(whole).gpus_per_replica)
-        gpus = whole.get("gpus") if has_gpu == bool(args.get("gpus")) else args.get("gpus", 0)
-        changed = args | {"source": whole["source"], "gpus": gpus}
-        return whole | {key: value for key, value in changed.items() if value is not None}
-    before = earlier.entry.get("args", {}) if earlier else {}
-    kept = {key: value for key, value in before.items() if key not in _OF_THE_MODEL}
+def _of_stand_in(args: dict[str, Any], revision: Revision, is_stage: bool) -> dict[str, Any]:
+    """The revision's own settings, with what the config says of its machines."""
+    own = {key: value for key, value in revision.entry["args"].items() if key != "replicas"}
+    given = {key: value for key, value in args.items() if key not in ("source", "gpus")}
+    # A stand-in's instance type says only whether it has a GPU, and not which stage has it.
+    keeps_gpus = is_stage or bool(salvaged(own).gpus_per_replica) == bool(args.get("gpus"))
+    return own | given | ({} if keeps_gpus else {"gpus": args.get("gpus", 0)})
+
+
+def _completed(args: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     env = {"env": variables.hidden(args["env"])} if "env" in args else {}
-    return ModelArgs.parse(kept | args | env).with_defaults(defaults).model_dump(exclude_unset=True)
+    return ModelArgs.parse(args | env).with_defaults(defaults).model_dump(exclude_unset=True)

@@ -47,12 +47,13 @@ def test_components_come_and_go_while_the_others_serve(aws, variant):
     assert "broken cannot load" in failed["FailureReason"] and "FailureReason" not in found
     with refused("has inference components"):
         aws.client.delete_endpoint(EndpointName="e")
-    later = {"OutputConfig": {"S3OutputPath": "s3://models/out"}}
-    aws.update("e", machines(aws, "d", variant, AsyncInferenceConfig=later))
+    capture = {"InitialSamplingPercentage": 5, "CaptureOptions": [{"CaptureMode": "Input"}]}
+    capture["DestinationS3Uri"] = "s3://models/out"
+    aws.update("e", machines(aws, "d", variant, DataCaptureConfig=capture))
     aws.client.delete_model(ModelName="first")
     aws.world.restart()
     assert routed() == ["first", "second"] and aws.state("e") == ("InService", "d")
-    assert aws.world.table.endpoints["e"].asynchronous.output == "s3://models/out"
+    assert aws.world.table.endpoints["e"].capture.destination == "s3://models/out"
     for names, left in [("ax", ["second"]), ("b", [])]:
         for name in names:
             aws.client.delete_inference_component(InferenceComponentName=name)
@@ -76,3 +77,26 @@ def test_a_component_needs_an_endpoint_without_models(aws):
     with refused("allow_sources", "AccessDeniedException"):
         create(aws, "a", Container={"Image": IMAGE, "ArtifactUrl": "s3://others/a"})
     assert statuses(aws) == {}
+
+
+def test_a_component_that_cannot_start_holds_up_no_other(aws):
+    aws.create(name := "e" * 63, machines(aws, "c", "AllTraffic"))
+    first, second, third = (f"{'c' * 60}{each}" for each in "123")
+    create(aws, first, name, ModelName=aws.model("first"))
+    create(aws, second, name, ModelName=aws.model("second"))
+    aws.world.settle()
+    targets = aws.world.table.endpoints[name].targets
+    assert [aws.world.answering(targets[each]) for each in (first, second)] == ["first", "second"]
+    aws.world.record(targets[first]).serving.entry["args"]["source"] = "s3://models/missing"
+    aws.world.ledger.save()
+    aws.world.restart()
+    aws.world.settle()
+    aws.client.delete_inference_component(InferenceComponentName=second)
+    create(aws, third, name, ModelName="second")
+    aws.world.settle()
+    assert list(aws.world.table.endpoints[name].targets) == [first, third]
+    aws.world.ask("remove", name)
+    aws.world.settle()
+    listed = aws.client.list_inference_components()["InferenceComponents"]
+    assert [each["InferenceComponentStatus"] for each in listed] == ["Failed"] * 2
+    assert not aws.world.apps

@@ -7,7 +7,7 @@ from botocore.exceptions import ClientError
 from rehost.configs.endpoint import models_of
 from rehost.deployments.control.hosting import schedules
 from rehost.deployments.control.store import StoreError
-from support.hosting import refused
+from support.hosting import IMAGE, refused
 from support.sagemaker import variant
 from support.simulated_serve import entry
 
@@ -169,7 +169,7 @@ def test_a_new_route_waits_for_its_model(aws):
         "e", aws.config("bad", variant(aws.model("broken"), "blue"), DataCaptureConfig=capture)
     )
     aws.world.settle()
-    assert weights(aws, "e") == {"AllTraffic": 1} and "e" not in aws.world.table.endpoints
+    assert weights(aws, "e") == {"AllTraffic": 1} and not aws.world.table.endpoints["e"].capture
     aws.update(
         "e",
         aws.config("new", variant(aws.model("new"), "blue", weight=2), DataCaptureConfig=capture),
@@ -314,6 +314,98 @@ def test_an_endpoint_of_the_serve_config_keeps_the_models_that_it_shares(aws):
     aws.world.restart()
     aws.world.settle()
     assert (set(aws.world.apps), set(aws.world.table.endpoints)) == ({"a", "b"}, {"p"})
+
+
+def test_a_shadow_that_cannot_load_fails_the_whole_update(aws):
+    serving(aws, aws.config("old"))
+    shadow = [variant(aws.model("broken"), "S")]
+    aws.update("e", aws.config("new", variant(aws.model("new")), ShadowProductionVariants=shadow))
+    aws.world.settle()
+    assert (aws.state("e"), sources(aws, "e")) == (("InService", "old"), ["old"])
+    assert set(aws.world.apps) == {"e"} and "broken" in aws.describe("e")["FailureReason"]
+
+
+def test_a_container_and_a_variant_of_one_name_stay_apart(aws):
+    stages = [
+        {"ModelDataUrl": "s3://models/a", "ContainerHostname": "2"},
+        {"ModelDataUrl": "s3://models/b"},
+    ]
+    aws.client.create_model(ModelName="chain", Containers=stages)
+    shadow = [variant(aws.model("shadow"), "2")]
+    serving(aws, aws.config("c", variant("chain"), ShadowProductionVariants=shadow))
+    assert sources(aws, "e") == ["a", "b"]
+    assert aws.world.answering(aws.world.table.endpoints["e"].shadow.model) == "shadow"
+
+
+@pytest.mark.parametrize("then", ["update", "delete", "remove"])
+def test_an_old_pipeline_goes_whatever_follows_its_update_at_once(aws, then):
+    serving(aws, aws.config("old", variant(aws.model("old", "a1", "b1"))))
+    aws.update("e", aws.config("new", variant(aws.model("new", "a2", "b2"))))
+    aws.world.run_for(8)
+    assert aws.state("e") == ("InService", "new") and "e.1" in aws.world.apps
+    {
+        "update": lambda: aws.update("e", aws.config("last")),
+        "delete": lambda: aws.client.delete_endpoint(EndpointName="e"),
+        "remove": lambda: aws.world.ask("remove", "e"),
+    }[then]()
+    aws.world.settle()
+    assert list(map(aws.world.answering, aws.world.apps)) == (["last"] if then == "update" else [])
+
+
+def test_a_delete_takes_a_model_of_its_name_that_the_route_has_left(aws):
+    aws.world.serve_deploy(e=entry("first"))
+    aws.world.settle()
+    aws.update("e", pair(aws, "two", "a", "b"))
+    aws.world.settle()
+    aws.world.serve_deploy(e=entry("second"))
+    aws.world.settle()
+    aws.client.delete_endpoint(EndpointName="e")
+    aws.world.settle()
+    assert not (aws.world.apps or aws.client.list_endpoints()["Endpoints"])
+
+
+def test_a_new_model_inherits_nothing_that_can_change_an_answer(aws):
+    given = {"precision": "float16", "libraries": "server", "batch": {"merge": True, "max_size": 4}}
+    variables = {"runtime_env": {"env_vars": {"SAGEMAKER_PROGRAM": "old.py"}}}
+    aws.world.serve_deploy(e=entry("old", workers=2, **given) | variables)
+    aws.world.settle()
+    later = {"AsyncInferenceConfig": {"OutputConfig": {"S3OutputPath": "s3://models/out"}}}
+    aws.update("e", aws.config("later", variant(aws.model("new"), count=3), **later))
+    aws.world.settle()
+    aws.update("e", aws.config("last"))
+    aws.world.settle()
+    (name,) = aws.world.apps
+    kept = {"workers": 2, "load_timeout_s": 60, "batch": {"max_size": 4}}
+    own = {"source": "s3://models/last", "image": IMAGE}
+    assert aws.world.record(name).serving.entry == {"args": own | kept}
+
+
+def test_a_stand_in_is_its_revision_under_any_name(aws):
+    own = entry("old", precision="float16") | {"runtime_env": {"env_vars": {"A": "b"}}}
+    aws.world.serve_deploy(e=own)
+    aws.world.settle()
+    aws.world.contents["old"] = 2
+    aws.update("e", aws.config("two", variant("e-revision-1", "A"), variant(aws.model("new"), "B")))
+    aws.world.settle()
+    revision = aws.world.record("e.v2.A").serving
+    assert (revision.entry, revision.version, aws.state("e")[1]) == (own, "1", "two")
+    aws.world.deploy(**{"e.v2.B": entry("other")})
+    aws.world.settle()
+    assert aws.state("e") == ("InService", "e-route-2")
+
+
+def test_a_count_of_zero_is_not_taken_for_the_operators_autoscaling(aws):
+    serving(aws, aws.config("one"))
+    for count, replicas in [(0, {"min": 0, "max": 1}), (2, 2), (0, {"min": 0, "max": 1})]:
+        wanted = [{"VariantName": "AllTraffic", "DesiredInstanceCount": count}]
+        aws.client.update_endpoint_weights_and_capacities(
+            EndpointName="e", DesiredWeightsAndCapacities=wanted
+        )
+        aws.world.settle()
+        assert args_of(aws, "e")["replicas"] == replicas
+    aws.update("e", aws.config("four", variant("one", count=4)))
+    aws.world.settle()
+    assert args_of(aws, "e")["replicas"] == 4
 
 
 def test_the_commands_change_what_is_described(aws):

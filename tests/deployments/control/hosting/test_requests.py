@@ -133,6 +133,9 @@ def test_what_is_not_supported_is_refused_by_name(aws):
         aws.client.create_model(ModelName="m", PrimaryContainer={"Image": IMAGE})
     with refused("ml.inf2.xlarge"):
         aws.config("c", variant("good", kind="ml.inf2.xlarge"))
+    with refused("Give each variant a ModelName"):
+        pools = [{"InstanceType": "ml.m5.large", "Priority": 1}]
+        aws.config("c", variant("good"), {"VariantName": "B", "InstancePools": pools})
     with refused("NotificationConfig"):
         topic = {"SuccessTopic": "arn:aws:sns:eu-west-1:123456789012:done"}
         output = {"S3OutputPath": "s3://models/out", "NotificationConfig": topic}
@@ -248,6 +251,11 @@ def test_a_key_sees_and_touches_only_its_names(aws):
     ]:
         with refused("not among the `names`", DENIED):
             call()
+
+    aws.rights = Rights("neighbour", frozenset({"deploy"}), ("fraud-*",))
+    with refused("not among the `names`", DENIED):
+        aws.model("fraud-revision-2")
+    aws.rights = TEAM
 
     def variables(name):
         return aws.client.describe_model(ModelName=name)["PrimaryContainer"].get("Environment")

@@ -62,6 +62,8 @@ def test_a_target_and_its_policy_set_the_replicas_through_an_update(aws, scaling
         )
     aws.update("e", aws.config("two"))
     assert replicas(aws) == SCALED and aws.world.answering("e") == "two"
+    aws.world.ask("rollback", "e", to=1)
+    assert replicas(aws) == SCALED and aws.world.answering("e") == "one"
     scaling.delete_scaling_policy(**TARGET, PolicyName="rate")
     assert replicas(aws) == {"min": 1, "max": 4}
     scaling.deregister_scalable_target(**TARGET)
