@@ -57,6 +57,7 @@ def replica_metadata() -> dict[str, dict[str, dict[str, Any]]]:
 class ReplicaProcess:
     id: str
     application: str
+    deployment: str
     node_id: str
     log_file: str  # its standard error, in the node's folder of logs
     has_ended: bool
@@ -76,6 +77,7 @@ def replica_processes() -> list[ReplicaProcess]:
                 ReplicaProcess(
                     replica.unique_id,
                     application,
+                    replica.deployment_id.name,
                     address.node_id.hex(),
                     file,
                     has_ended,

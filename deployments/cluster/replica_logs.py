@@ -1,7 +1,7 @@
 """Reads the logs of an application's replicas, each on the node where it runs or ran."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,6 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ..telemetry import log_files
 from ..telemetry.log_files import Excerpt
 from . import ray_private
+from .model_info import MODEL_DEPLOYMENT
 from .ray_private import ReplicaProcess
 from .state import model_of
 
@@ -26,13 +27,18 @@ _READER_IDLE_S = 30
 
 def replicas(name: str) -> list[ReplicaProcess]:
     """Its canary's too, and the last few that have ended, whose logs say why. It blocks."""
-    return replicas_of([name])[name]
+    return _by_name(ray_private.replica_processes()).get(name, [])
 
 
-def replicas_of(names: Collection[str]) -> dict[str, list[ReplicaProcess]]:
-    found: dict[str, list[ReplicaProcess]] = {name: [] for name in names}
-    for each in ray_private.replica_processes():
-        found.get(model_of(each.application), []).append(each)
+def of_models() -> dict[str, list[ReplicaProcess]]:
+    """The same for every model, also one that has been removed."""
+    return _by_name(e for e in ray_private.replica_processes() if e.deployment == MODEL_DEPLOYMENT)
+
+
+def _by_name(processes: Iterable[ReplicaProcess]) -> dict[str, list[ReplicaProcess]]:
+    found: dict[str, list[ReplicaProcess]] = {}
+    for each in processes:
+        found.setdefault(model_of(each.application), []).append(each)
     for own in found.values():
         for each in [each for each in own if each.has_ended][:-_ENDED_REPLICAS]:
             own.remove(each)

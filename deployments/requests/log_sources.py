@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 LOGS = "logs"  # the service, as botocore names it
+JOBS_GROUP = "/aws/sagemaker/TransformJobs"
 
 
 @dataclass(frozen=True)

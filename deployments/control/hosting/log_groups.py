@@ -5,29 +5,32 @@ import re
 from ....configs.endpoint import DEFAULT_VARIANT
 from ....configs.sagemaker import Described
 from ...requests.hosting_call import AwsError
-from ...requests.log_sources import JobSource, ModelSource, Source
-from ..records import Record
+from ...requests.log_sources import JOBS_GROUP, JobSource, ModelSource, Source
 from . import transforms
 from .account import Account
 from .fleets import Fleet
 
-_GROUP = re.compile(r"/aws/sagemaker/(?:TransformJobs|(Endpoints|InferenceComponents)/([^/]+))")
+_GROUP = re.compile(r"/aws/sagemaker/(Endpoints|InferenceComponents)/([^/]+)")
 _MAX_STREAMS = 50  # of a job. Version 2 of the SDK never ends a listing that has a second page.
 
 
-def sources(account: Account, group: str, prefix: str) -> list[Source]:
-    """Only those of the caller's key. They may have streams that do not begin with `prefix`."""
+def sources(account: Account, group: str, prefix: str, started: list[str]) -> list[Source]:
+    """Only those of the caller's key. They may have streams that do not begin with `prefix`.
+
+    `started` are the models of which Ray remembers a replica.
+    """
     account.rights.require("read")
+    if group == JOBS_GROUP:
+        return _of_jobs(account, prefix)
     if not (found := _GROUP.fullmatch(group)):
         raise AwsError(
             "The specified log group does not exist. rehost has /aws/sagemaker/Endpoints/NAME, "
-            "/aws/sagemaker/InferenceComponents/NAME and /aws/sagemaker/TransformJobs.",
+            f"/aws/sagemaker/InferenceComponents/NAME and {JOBS_GROUP}.",
             "ResourceNotFoundException",
         )
-    if not (name := found[2]):
-        return _of_jobs(account, prefix)
-    account.require(name)
-    models = (_of_endpoint if found[1] == "Endpoints" else _of_component)(account, name)
+    account.require(name := found[2])
+    is_endpoint = found[1] == "Endpoints"
+    models = _of_endpoint(account, name, started) if is_endpoint else _of_component(account, name)
     return [each for each in models if account.rights.covers(each.model)]
 
 
@@ -58,28 +61,36 @@ def _of_component(account: Account, name: str) -> list[ModelSource]:
     ]
 
 
-def _of_endpoint(account: Account, name: str) -> list[ModelSource]:
-    """Only a model has a record, so neither the ingress nor another application is among them."""
+def _of_endpoint(account: Account, name: str, started: list[str]) -> list[ModelSource]:
+    """A part that has failed or been replaced soon has no record, and its log still says why."""
     fleet = Fleet(account, name)
     variants = {model: each.name for each in fleet.variants for model in each.models}
-    for (kind, own), record in account.records.items():
-        if kind == "model" and f"{own}.".startswith(f"{name}."):
-            variants[own] = _variant(account, fleet, record, variants.get(own))
+    for own in set(started) - account.seen.others:
+        if f"{own}.".startswith(f"{name}."):
+            variants[own] = _variant(account, fleet, own, variants.get(own))
     return [ModelSource(variant, model) for model, variant in variants.items()]
 
 
-def _variant(account: Account, fleet: Fleet, record: Record, in_force: str | None) -> str:
+def _variant(account: Account, fleet: Fleet, model: str, in_force: str | None) -> str:
     """Its config decides, since the route names no model that is loading or has failed."""
-    label, release = record.revisions[-1].label, fleet.state.release
-    stored = account.resources.get(("endpoint-config", label or ""))
-    configs = [release and release.config, fleet.state.config, stored and stored.request]
-    config: Described = next(
-        (each for each in configs if each and each["EndpointConfigName"] == label), {}
-    )
+    config = _config(account, fleet, model)
     names = [each["VariantName"] for each in config.get("ProductionVariants", [])]
     shadows = [each["VariantName"] for each in config.get("ShadowProductionVariants", [])]
-    # A part is NAME.VARIANT or NAME.v2.VARIANT, unless it belongs to the only variant.
-    part = re.sub(r"^\.v\d+(?=\.|$)", "", record.name.removeprefix(fleet.name)).split(".")[1:2]
+    # A part is NAME.VARIANT or NAME.v2.VARIANT, unless it belongs to the only variant. A container
+    # without a name is numbered.
+    part = re.sub(r"^\.v\d+(?=\.|$)", "", model.removeprefix(fleet.name)).split(".")[1:2]
     if len(names) == 1 and not set(part) & set(shadows):
         return names[0]
-    return in_force or (part[0] if part else DEFAULT_VARIANT)
+    return in_force or (part[0] if part and not part[0].isdigit() else DEFAULT_VARIANT)
+
+
+def _config(account: Account, fleet: Fleet, model: str) -> Described:
+    """The one that made the model, if that is still known."""
+    state, label = fleet.state, None
+    if record := account.records.get(("model", model)):
+        label = record.revisions[-1].label
+    elif fleet.resource and not state.config:  # Its creation has failed.
+        label = fleet.resource.request.get("EndpointConfigName")
+    stored = account.resources.get(("endpoint-config", label or ""))
+    configs = [state.release and state.release.config, state.config, stored and stored.request]
+    return next((each for each in configs if each and each["EndpointConfigName"] == label), {})

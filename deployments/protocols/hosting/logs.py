@@ -19,7 +19,7 @@ from ....handlers.errors import Forbidden
 from ...cluster import replica_logs
 from ...requests import hosting_body
 from ...requests.hosting_call import AwsError, Call
-from ...requests.log_sources import LOGS, JobSource, ModelSource
+from ...requests.log_sources import JOBS_GROUP, LOGS, JobSource
 from ...telemetry import log_events
 from ...telemetry.log_events import Event, Page, Query
 
@@ -136,21 +136,18 @@ class Logs:
             raise _invalid("Give either a logGroupName or a logGroupIdentifier.")
         group = request.get("logGroupName") or request["logGroupIdentifier"]
         group = group.rpartition(":log-group:")[2]  # An identifier may be an ARN.
-        asked = replace(call, body=json.dumps({"group": group, "prefix": prefix}).encode())
-        sources = await self._control.hosting(asked)
-        found = [
-            _Stream(each.stream, replica_logs.HEAD_NODE, each.file, each.started_ms)
-            for each in sources
-            if isinstance(each, JobSource)
-        ]
-        if variants := {e.model: e.variant for e in sources if isinstance(e, ModelSource)}:
-            replicas = await asyncio.to_thread(replica_logs.replicas_of, variants)
-            found += [
-                _Stream(
-                    f"{variants[model]}/{e.id}", e.node_id, e.log_file, e.started_ms, e.has_ended
+        replicas = {} if group == JOBS_GROUP else await asyncio.to_thread(replica_logs.of_models)
+        asked = json.dumps({"group": group, "prefix": prefix, "started": list(replicas)})
+        found = []
+        for each in await self._control.hosting(replace(call, body=asked.encode())):
+            if isinstance(each, JobSource):
+                found.append(
+                    _Stream(each.stream, replica_logs.HEAD_NODE, each.file, each.started_ms)
                 )
-                for model, own in replicas.items()
-                for e in own
+                continue
+            found += [
+                _Stream(f"{each.variant}/{e.id}", e.node_id, e.log_file, e.started_ms, e.has_ended)
+                for e in replicas.get(each.model, [])
             ]
         return [each for each in found if each.name.startswith(prefix)]
 

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from rehost.deployments.cluster import ray_private, replica_logs
+from rehost.deployments.cluster.model_info import MODEL_DEPLOYMENT
 from rehost.deployments.control.hosting.transforms import log_file
 from rehost.deployments.jobs.transform import journal
 from rehost.deployments.requests.rights import Rights
@@ -35,9 +36,11 @@ def words(found):
 def aws(tmp_path, monkeypatch):
     replicas = {}
 
-    def write(application, *lines, replica="r1"):
+    def write(application, *lines, replica="r1", deployment=MODEL_DEPLOYMENT):
         file = f"{application}-{replica}"
-        replicas[file] = ray_private.ReplicaProcess(replica, application, "", file, False, BORN_MS)
+        replicas[file] = ray_private.ReplicaProcess(
+            replica, application, deployment, "", file, False, BORN_MS
+        )
         with (tmp_path / file).open("a") as log:
             log.writelines(lines)
 
@@ -121,8 +124,8 @@ def test_streams_are_named_after_variants_also_while_they_load_and_after_they_fa
     aws.write("churn", replica="old")
     pair = variant(aws.model("good"), "A"), variant(aws.model("broken"), "B")
     aws.update("churn", aws.config("pair", *pair))
-    aws.create("named", aws.config("named", variant("broken", "Main")))
-    for name in ("churn.v2.A", "churn.v2.B", "named", "churn-other"):
+    aws.create("named", aws.config("named", variant(aws.model("two", "good", "broken"), "Main")))
+    for name in ("churn.v2.A", "churn.v2.B", "named.2", "churn-other"):
         aws.write(name)
     for _ in range(2):
         assert streams(aws) == ["A/r1", "AllTraffic/old", "B/r1"]
@@ -138,8 +141,9 @@ def test_a_key_reads_only_its_own_models_components_and_jobs(aws, tmp_path):
         EndpointName="shared",
         Specification={"ModelName": "first"},
     )
-    for name in ("shared.churn-part", "ingress", "churn.own-app"):
-        aws.write(name, line(1, name))
+    aws.write("shared.churn-part", line(1, "shared.churn-part"))
+    for name in ("ingress", "churn.own-app"):
+        aws.write(name, line(1, name), deployment="other")
     assert words(events(aws.logs, "InferenceComponents/churn-part", "V/")) == ["shared.churn-part"]
     assert events(aws.logs, "Endpoints/ingress") == events(aws.logs, "Endpoints/churn") == []
     for name in ("churn-1", "other"):
