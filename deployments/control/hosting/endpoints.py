@@ -120,10 +120,10 @@ def describe(account: Account, request: Described) -> Described:
     release, route = fleet.state.release, fleet.route
     config = fleet.config or stand_ins.config(account, fleet)
     pending = release and release.config
+    last = pending or fleet.state.config or (fleet.resource.request if fleet.resource else {})
     sizes = {each["VariantName"]: each for each in config.get("ProductionVariants", [])}
     found = _summary(fleet) | {
-        "EndpointConfigName": config.get("EndpointConfigName")
-        or (pending or fleet.state.config or {}).get("EndpointConfigName"),
+        "EndpointConfigName": config.get("EndpointConfigName") or last.get("EndpointConfigName"),
         "FailureReason": fleet.failure and fleet.failure[:_LONGEST_REASON],
         "LastDeploymentConfig": fleet.state.deployment,
         "AsyncInferenceConfig": config.get("AsyncInferenceConfig"),
