@@ -22,7 +22,7 @@ class Demand:
         self._is_rate = isinstance(replicas, Autoscaling) and replicas.metric == "per_minute"
         self._clock, self._sampled_at, self._admitted = clock, clock(), 0
 
-    def sample(self, admitted: int, unanswered: int) -> float:
+    def sample(self, admitted: int, unanswered: float) -> float:
         """`admitted` is the count since the replica started."""
         now, new = self._clock(), admitted - self._admitted
         seconds, self._sampled_at, self._admitted = now - self._sampled_at, now, admitted
