@@ -7,7 +7,7 @@ import tarfile
 import pytest
 from botocore.exceptions import WaiterError
 from support import eventually
-from support.cluster import PUPPET
+from support.cluster import PUPPET, shared
 from support.hosting import Account
 from support.sagemaker import variant
 from support.traffic import sustained
@@ -57,10 +57,14 @@ class Real(Account):
 
 
 @pytest.fixture
-def real(s3, cluster):
-    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
-        archive.add(PUPPET, ".")
+def archive(s3):
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as tar:
+        tar.add(PUPPET, ".")
     s3.put_object(Bucket="models", Key="team/puppet.tar.gz", Body=packed.getvalue())
+
+
+@pytest.fixture
+def real(archive, cluster):
     return Real(cluster)
 
 
@@ -154,3 +158,20 @@ def test_a_failed_create_fails_the_waiter_and_components_answer_by_name(real):
         real.client.delete_inference_component(InferenceComponentName=name)
     eventually(lambda: not statuses(), 120, statuses)
     real.delete("shared")
+
+
+@pytest.mark.long
+def test_an_endpoint_comes_back_after_a_restart_without_its_config_and_model(archive, tmp_path):
+    with shared(tmp_path) as cluster:
+        real = Real(cluster)
+        real.create("kept", real.config("kept", variant(real.puppet("kept"), "blue")))
+        real.wait("kept")
+        real.client.delete_endpoint_config(EndpointConfigName="kept")
+        real.client.delete_model(ModelName="kept")
+    with shared(tmp_path) as cluster:
+        real = Real(cluster)
+        assert (real.state("kept"), real.answer("kept")) == (
+            ("InService", "kept"),
+            ("blue", "kept"),
+        )
+        assert "kept" in cluster.rehost("status").stdout
