@@ -46,7 +46,7 @@ def carry_out(order: Order, guest: Guest) -> str | None:
     try:
         return _report(_completed(order, guest))
     except Interrupted:
-        log.info("The job has stopped. The files that it had finished keep their outputs.")
+        log.info("This run was ended by a stop or a restart. Finished files keep their outputs.")
         raise
     except ConfigError as error:
         failure = in_request_terms(str(error))
