@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 INPUTS := pyproject.toml constraints.txt
 
-.PHONY: serve setup test test-fast test-gpu test-long test-ray lint benchmark multi_model overload precision profiling releases scaling soak transform
+.PHONY: serve setup test test-fast test-gpu test-long test-ray test-terraform lint benchmark multi_model overload precision profiling releases scaling soak transform
 
 # `serve run serve_config.yaml` serves the same, but Ctrl-C then cuts off the requests in flight.
 serve: .venv/.serve
@@ -29,6 +29,9 @@ test-fast: .venv/.setup
 test-gpu: .venv/.setup
 	$(BIN)/pytest tests/gpu tests/handlers/acceleration/gpu
 
+test-terraform: .venv/.setup .venv/.terraform
+	MAKEFLAGS= .ci/offline $(BIN)/pytest tests/clients/terraform
+
 lint: .venv/.setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -51,4 +54,9 @@ multi_model overload precision profiling releases scaling soak transform: .venv/
 	$(PIP) --editable ".[test,lint,benchmark]"
 	$(PIP) --no-deps mxnet==1.9.1
 	$(BIN)/python tests/setup.py
+	touch $@
+
+.venv/.terraform: | .venv/.setup
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/test-assets/terraform \
+		--override-channels --channel conda-forge terraform=1.15.5 terraform-provider-aws=6.46.0
 	touch $@

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 import psutil
 import yaml
 
-from . import JSON, REPOSITORY, eventually, free_port, is_alive
+from . import JSON, REPOSITORY, SENTIMENT, eventually, free_port, is_alive
 from .local import Answer
 
 PUPPET = str(REPOSITORY / "tests/support/puppet")
@@ -187,7 +187,7 @@ class Cluster(Client):
         self.process = Process(["rehost", "serve", self._written()], folder, folder / "log")
 
     def ingress(self, endpoints):
-        allowed = [str(self.folder / "allowed"), "s3://models/team"]
+        allowed = [str(self.folder / "allowed"), "s3://models/team", SENTIMENT]
         return ingress(
             allow_sources=allowed, default_args={"env": {"USUAL": "given"}}, endpoints=endpoints
         )
