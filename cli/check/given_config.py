@@ -1,12 +1,14 @@
 """A Serve config that is given in place of models."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from ...configs import yamls
+from ...configs.model import withhold
 from .. import output
 
 MODEL_PATH, INGRESS_PATH = "rehost.deployments:model", "rehost.deployments:ingress"
@@ -32,8 +34,16 @@ def read(sources: Sequence[str], shared: Mapping[str, Any]) -> dict[str, Any] | 
             if shared:
                 keys = " and ".join(f"`{key}`" for key in shared)
                 raise output.Unable(f"With a Serve config, set {keys} in each model's `args`.")
+            _withhold_keys(content)
             return content
     return None
+
+
+def _withhold_keys(config: Mapping[str, Any]) -> None:
+    """A command may run on a node, and the models that it loads must not see the teams' keys."""
+    for _, args in applications(config, INGRESS_PATH):
+        with suppress(AttributeError, LookupError, TypeError):  # The ingress's check says why.
+            withhold([str(each["from_env"]) for each in args["keys"].values()])
 
 
 def models(config: Mapping[str, Any]) -> list[tuple[str, Any]]:

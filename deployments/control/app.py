@@ -64,6 +64,8 @@ class Control:
         first = serve_config.ingress(config)
         if first in (name, None):
             await asyncio.to_thread(keys.publish, settings.keys)
+        elif first and config[first].get("args", {}).get("keys") and not settings.keys:
+            raise LoadError(f"The ingress {first} has `keys`, so give {name} its own too.")
         self._name, self._rebuild, self._last_ingresses = name, rebuild, 0
         self._entry = {"route_prefix": "/"} | config[name] if name in config else None
         store = Store(settings.state or str(self._folder / DEFAULT_STATE))

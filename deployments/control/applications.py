@@ -12,7 +12,7 @@ from ...handlers import secrets
 from ...handlers.errors import reason
 from ...handlers.planning import collection, planner
 from ...handlers.planning.plan import Plan
-from ..cluster import admission, autoscaling, ray_private, resources, serve_config
+from ..cluster import admission, autoscaling, keys, ray_private, resources, serve_config
 from ..cluster.model_info import MODEL_DEPLOYMENT, ModelInfo, Origin, salvaged
 from ..jobs import RayJobs
 from ..replica import pins
@@ -54,6 +54,8 @@ def from_file(args: Mapping[str, Any]) -> serve.Application:
 
 def planned(args: Mapping[str, Any], version: str | None = None) -> Plan | ModelArgs:
     """Resources must be known before a replica starts, and the archive has a say in them."""
+    if ray.is_initialized():
+        keys.learn()
     given = ModelArgs.parse(args).anchored(ray_private.launch_folder())
     planner.hide_secrets(given)
     if given.multi_model:  # Each archive is planned when it is first called.

@@ -93,7 +93,7 @@ class Ingress:
             self._gate.admit()
             if (request.method, path) not in _PINGS:
                 caller.rights = self._access.check(request, incoming.scope.get("client"), in_path)
-            routes = self._routes(of_models=in_path is not None and path != "/ping")
+            routes = self._routes(path if in_path is not None and path != "/ping" else "")
             response = await routing.dispatch(routes, caller, request)
         except RequestError as error:
             response = self._formatter(path, request).error_response(error, request.id)
@@ -120,10 +120,10 @@ class Ingress:
             return self._hosting
         return next((each for each in self._protocols if each.formats_errors(path)), Protocol())
 
-    def _routes(self, of_models: bool = False) -> Iterator[Route]:
+    def _routes(self, below_key: str = "") -> Iterator[Route]:
         """Read anew for each request, since endpoints' own routes follow the routing table."""
-        if of_models:  # They come first, as they do in Serve's proxy.
-            yield from self._models_routes.routes
+        if below_key:  # Models' own routes come first, as they do in Serve's proxy.
+            yield from self._models_routes.along(below_key)
         for protocol in self._protocols:
             yield from protocol.routes
         yield self._own_route

@@ -20,7 +20,8 @@ def take_from_path(request: Request, scope: Scope) -> bytes | None:
     key, _, rest = scope["raw_path"].partition(_START.encode())[2].partition(b"/")
     request.path = f"/{unquote(rest)}".rstrip("/")
     # A browser or a proxy may repeat the URL, as in Referer or X-Forwarded-Uri.
-    request.headers = {name: text for name, text in request.headers.items() if _START not in text}
+    repeated = _START + unquote(key)
+    request.headers = {k: v for k, v in request.headers.items() if repeated not in unquote(v)}
     return unquote_to_bytes(key)
 
 

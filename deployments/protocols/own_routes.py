@@ -1,6 +1,7 @@
 """Models' own routes below /key/KEY, where Serve's proxy sends them to the ingress."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
 
 from ...handlers import Request, Response
 from ...handlers.errors import Unavailable
@@ -8,28 +9,25 @@ from ..cluster.state import State
 from . import container
 from .caller import Caller
 from .models import Models
-from .routing import INVOKE_STATUSES, Protocol, Route, bind
+from .routing import INVOKE_STATUSES, Route, bind
 
 
-class OwnRoutes(Protocol):
+class OwnRoutes:
     def __init__(self, models: Models) -> None:
         self._models = models
         self._states: Mapping[str, State] | None = None
-        self._routes: list[Route] = []
+        self._names: dict[str, str] = {}  # by route
+        self._routes = lru_cache(1024)(self._routes_of)  # A route is slow to compile.
 
-    @property
-    def routes(self) -> list[Route]:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def along(self, path: str) -> Iterator[Route]:
         """The longest prefix comes first, as in the proxy. Only the ingress can have "/"."""
         if self._states is not self._models.states:
             self._states = self._models.states
-            prefixes = [(each.route_prefix or "/", name) for name, each in self._states.items()]
-            self._routes = [
-                route
-                for prefix, name in sorted(prefixes, reverse=True)
-                if prefix != "/"
-                for route in self._routes_of(name, prefix)
-            ]
-        return self._routes
+            self._names = {each.route_prefix or "/": name for name, each in self._states.items()}
+        while len(path) > 1:
+            if name := self._names.get(path):
+                yield from self._routes(name, path)
+            path = path.rpartition("/")[0]
 
     def _routes_of(self, name: str, prefix: str) -> list[Route]:
         ping, parameters, invoke = (

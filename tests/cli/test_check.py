@@ -22,6 +22,16 @@ def checked(*arguments, cwd=None):
     return models
 
 
+def test_a_model_that_is_checked_sees_no_teams_key(tmp_path, monkeypatch):
+    monkeypatch.setenv("TEAM_KEY", "value-of-the-key")
+    script = f"import os\nassert 'TEAM_KEY' not in os.environ\n{ECHO}"
+    keys = {"team": {"from_env": "TEAM_KEY", "may": ["invoke"], "names": ["*"]}}
+    model = cluster.model("m", write(tmp_path / "m", {"code/inference.py": script}))
+    config = cluster.config(8000, [cluster.ingress(keys=keys), model])
+    (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
+    assert checked(tmp_path / "serve.yaml", "--load")["m"]["ok"]
+
+
 def test_help_imports_nothing_heavy():
     code = "import sys, rehost.cli.main; print(*sys.modules)"
     loaded = subprocess.run(

@@ -115,9 +115,11 @@ class Account:
         return AwsError(f'Cannot create already existing {noun} "{arn}".')
 
     def reply(self, described: Described) -> Described:
-        """Those of its fields that the operation's reply has, and that have a value."""
+        """Those of its fields that the operation's reply has, and that this caller may see."""
         known = shapes.output_fields(self.call.service, self.call.operation)
-        return {key: described[key] for key in known if described.get(key) is not None}
+        found = {key: described[key] for key in known if described.get(key) is not None}
+        shows_variables = self.rights.may("deploy") and not self.rights.is_anonymous
+        return found if shows_variables else _without_variables(found)
 
 
 Run = Callable[[Account, Described], Described]
@@ -134,13 +136,12 @@ class Operations:
     by_name: Mapping[str, Run]
 
 
-def without_variables(value: Any) -> Any:
-    """A description for a caller who may read it, and may not deploy it."""
+def _without_variables(value: Any) -> Any:
     if isinstance(value, list):
-        return list(map(without_variables, value))
+        return list(map(_without_variables, value))
     if not isinstance(value, dict):
         return value
-    return {key: without_variables(each) for key, each in value.items() if key != "Environment"}
+    return {key: _without_variables(each) for key, each in value.items() if key != "Environment"}
 
 
 def _has_secrets(value: Any) -> bool:

@@ -12,7 +12,7 @@ from ...requests.rights import Rights
 from ..records import Key, Record
 from ..resources import Resource
 from . import listing, releases, translating
-from .account import Account, Due, Operations, without_variables
+from .account import Account, Due, Operations
 from .fleets import Fleet, Release
 from .translating import translated
 
@@ -56,7 +56,7 @@ def describe(account: Account, request: Described) -> Described:
     count = min(len(each.state.replicas) if each else 0 for each in running)
     found["RuntimeConfig"] |= {"CurrentCopyCount": count}
     found["FailureReason"] = resource.failure
-    return account.reply(found if account.rights.may("deploy") else without_variables(found))
+    return account.reply(found)
 
 
 def delete(account: Account, request: Described) -> Described:

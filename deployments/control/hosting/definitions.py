@@ -8,7 +8,7 @@ from ...requests.hosting_call import AwsError
 from .. import permissions
 from ..resources import ResourceKind
 from . import listing, stand_ins, translating
-from .account import Account, Operations, without_variables
+from .account import Account, Operations
 from .translating import translated
 
 _NOUNS: dict[ResourceKind, str] = {"model": "Model", "endpoint-config": "EndpointConfig"}
@@ -65,15 +65,13 @@ def describe_config(account: Account, request: Described) -> Described:
 
 
 def describe_model(account: Account, request: Described) -> Described:
-    name, rights = request["ModelName"], account.rights
+    name = request["ModelName"]
     if ("model", name) not in account.resources and (stood_for := stand_ins.find(account, name)):
         found = stand_ins.model(account, stood_for, partial(stand_ins.container, account))
         created_at = stood_for[1].created_at
-        shows_variables = rights.may("deploy") and not rights.is_anonymous
     else:
         resource = account.get("model", name)
         found, created_at = dict(resource.request), resource.created_at
-        shows_variables = rights.may("deploy", name)
     # Terraform replaces a model whose description lacks this default.
     mode = {"Mode": "SingleModel"}
     if "PrimaryContainer" in found:
@@ -82,7 +80,7 @@ def describe_model(account: Account, request: Described) -> Described:
         found["Containers"] = [mode | each for each in found["Containers"]]
     found |= {"ModelName": name, "ModelArn": account.arn("model", name), "CreationTime": created_at}
     found.setdefault("EnableNetworkIsolation", False)
-    return account.reply(found if shows_variables else without_variables(found))
+    return account.reply(found)
 
 
 def _delete(kind: ResourceKind, account: Account, request: Described) -> Described:

@@ -53,6 +53,7 @@ class TransformRuns:
         if ending:
             self._drivers.forget(key)
         order = Order(
+            key,
             settings_of(job.request),
             state.stages,
             job.request.get("Environment", {}),

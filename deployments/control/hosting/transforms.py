@@ -11,14 +11,13 @@ from ....configs.sagemaker import Described, instances
 from ....configs.sagemaker.fields import Fields
 from ....configs.transform import Transform
 from ....handlers.errors import Forbidden
-from ....handlers.planning import variables
 from ...jobs.transform import stages
 from ...jobs.transform.processing import Processing
 from ...requests.hosting_call import AwsError
 from .. import documents, permissions
 from ..resources import Resource
 from . import listing
-from .account import Account, Operations, without_variables
+from .account import Account, Operations
 from .translating import translated
 
 KIND = "transform-job"
@@ -81,7 +80,7 @@ def create(account: Account, request: Described) -> Described:
 def describe(account: Account, request: Described) -> Described:
     job = _get(account, request["TransformJobName"])
     found = job.request | _summary(job) | {"TransformStartTime": job.state.get("started_at")}
-    return account.reply(found if account.rights.may("deploy") else without_variables(found))
+    return account.reply(found)
 
 
 def stop(account: Account, request: Described) -> Described:
@@ -145,7 +144,9 @@ def _stages(account: Account, request: Described) -> list[Stage]:
         raise AwsError(f"{name} has the Mode Direct, and a job cannot choose among containers.")
     if any(_has_runtime_env(each.entry) for each in made.stood_for.values()):
         raise AwsError(f"{name} has a runtime_env, which a job lacks. Create a new model.")
-    context, env = account.context(), variables.hidden(request.get("Environment", {}))
+    context, env = account.context(), request.get("Environment", {})
+    for variable in sorted(env.keys() & {"HF_MODEL_ID", "HF_MODEL_REVISION"}):
+        raise AwsError(f"{variable} says which model runs. Set it in a model's Environment.")
     found = []
     for own, given in made.models.items():
         version = made.stood_for[own].version if own in made.stood_for else None

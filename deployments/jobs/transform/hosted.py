@@ -29,6 +29,7 @@ _LOGGED_FAILURES = 1000
 
 @dataclass(frozen=True)
 class Order:
+    job_id: str
     settings: Transform
     stages: Sequence[tuple[Mapping[str, Any], str | None]] = field(repr=False)  # args and version
     env: Mapping[str, str] = field(repr=False)
@@ -79,7 +80,9 @@ def _completed(order: Order, guest: Guest) -> Summary:
     def score(todo: Sequence[InputFile], outputs: Outputs) -> Outcome:
         return running.run(plans, settings, todo, outputs, workers, lambda _: None, guest)
 
-    place, digest, has_warned = places.at(settings.output), stages.digest(plans, settings), False
+    # As on SageMaker, a new job scores every file. Only its own restart skips those that are done.
+    digest = stages.digest(plans, settings, order.job_id)
+    place, has_warned = places.at(settings.output), False
     while True:
         guest.check()
         try:

@@ -123,6 +123,9 @@ async def test_a_key_calls_its_model_in_every_protocol(server):
         answer = await ingress.send(None, "POST", IN_PATH + path, {"model": "churn"}, headers)
         assert (answer.json["by"], answer.json["path"]) == ("churn", below)
         assert not headers.keys() & answer.json["headers"].keys()
+    other = {"x-amzn-sagemaker-custom-attributes": "s3://bucket/key/features"}
+    answer = await ingress.send(None, "POST", f"{IN_PATH}/models/churn/invoke", {}, other)
+    assert other.items() <= answer.json["headers"].items()
     assert "authorization" not in (await ingress.send(CALLER, "POST", "/invocations")).text
     assert (await ingress.send(None, "GET", f"/key/{CALLER}/churn/ping")).status == 200
     assert (

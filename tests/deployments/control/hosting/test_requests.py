@@ -266,7 +266,7 @@ def test_a_key_sees_and_touches_only_its_names(aws):
     with refused("may not deploy", DENIED):
         aws.client.delete_model(ModelName="churn")
     aws.rights = Rights(is_anonymous=True)
-    assert variables(stand_in) is None
+    assert (variables("churn"), variables(stand_in)) == (None, None)
     aws.rights = Rights("caller", frozenset({"invoke"}))
     with refused("may not read", DENIED):
         aws.client.list_endpoints()

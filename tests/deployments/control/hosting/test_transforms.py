@@ -173,6 +173,15 @@ def test_a_job_outlives_its_model_and_its_description_echoes_the_request(aws, en
         aws.client.stop_transform_job(TransformJobName="job")
 
 
+def test_a_new_job_scores_again_what_an_earlier_one_did(aws, engine):
+    """A script may read the date, or a feature store."""
+    engine.put(a="one\n")
+    for count, name in enumerate(["monday", "tuesday"], 1):
+        start(aws, name, "m", engine.folder)
+        wait(aws, name)
+        assert len(engine.scored) == count
+
+
 def test_a_failure_names_the_file_and_the_cause_and_no_secret(aws, engine):
     engine.put(a="fine\n", b="bad\n")
     start(aws, "job", "m", engine.folder, Environment={"BOTH": "hush-hush"})
@@ -257,6 +266,7 @@ def test_a_manifest_may_name_only_allowed_files(aws, engine, tmp_path):
             "the same Accept as ContentType",
             None,
         ),
+        ({"Environment": {"HF_MODEL_REVISION": "v2"}}, "HF_MODEL_REVISION", None),
         ({"ModelName": "other"}, 'Could not find model "other"', None),
     ],
 )
