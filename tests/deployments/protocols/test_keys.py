@@ -58,6 +58,10 @@ def server(tmp_path, monkeypatch):
         world.ledger.close()
 
 
+def all_routes(ingress):
+    return [*ingress._models_routes.along("/fraud"), *ingress._routes("/churn")]
+
+
 def filled(route, name):
     return re.sub(r"\{\w+\}", name, route.template)
 
@@ -70,7 +74,7 @@ def without_times(answer):
 async def test_no_reply_depends_on_what_other_keys_have(server):
     shared, alone = server(), server(MODELS, ENDPOINTS)
     names = [*OTHER_MODELS, *OTHER_ENDPOINTS, "frau", "good-2", "bank/good-3", "churn-none"]
-    routes = list(shared._routes(of_models=True))
+    routes = all_routes(shared)
     assert len(routes) > 40
     for route in routes:
         for name in names:
@@ -87,7 +91,7 @@ async def test_no_reply_depends_on_what_other_keys_have(server):
 @in_a_loop
 async def test_every_route_needs_a_key_with_its_right(server):
     ingress = server()
-    routes = list(ingress._routes(of_models=True))
+    routes = all_routes(ingress)
     assert {route.template for route in routes if not route.right} <= NEEDING_NO_RIGHT
     lacking = {"invoke": [READER, DEPLOYER], "read": [CALLER], "deploy": [CALLER, READER], None: []}
     for route in routes:

@@ -176,10 +176,10 @@ def test_a_job_outlives_its_model_and_its_description_echoes_the_request(aws, en
 def test_a_new_job_scores_again_what_an_earlier_one_did(aws, engine):
     """A script may read the date, or a feature store."""
     engine.put(a="one\n")
-    for count, name in enumerate(["monday", "tuesday"], 1):
+    for times, name in enumerate(["monday", "tuesday"], 1):
         start(aws, name, "m", engine.folder)
         wait(aws, name)
-        assert len(engine.scored) == count
+        assert len(engine.scored) == times
 
 
 def test_a_failure_names_the_file_and_the_cause_and_no_secret(aws, engine):
