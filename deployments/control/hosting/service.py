@@ -17,14 +17,14 @@ from ..observation import Observation
 from ..operations import Operations
 from ..records import Records
 from ..resources import Resource, ResourceKind, Resources
-from . import components, definitions, endpoints, log_groups, scaling, tags, transforms
+from . import autoscaling, components, definitions, endpoints, log_groups, scaling, tags, transforms
 from .account import Account, Due
 from .transform_runs import TransformRuns
 
 log = logging.getLogger("rehost")
 
 GROUPS = [
-    each.OPERATIONS for each in (definitions, endpoints, components, scaling, tags, transforms)
+    each.OPERATIONS for each in (definitions, endpoints, components, autoscaling, tags, transforms)
 ]
 
 _GROUP_OF = {(group.service, name): group for group in GROUPS for name in group.by_name}

@@ -85,6 +85,16 @@ def test_an_update_or_a_delete_does_not_wait_for_scaling(aws, scaling):
         scaling.deregister_scalable_target(**TARGET)
 
 
+def test_a_model_that_two_endpoints_share_takes_one_target(aws, scaling):
+    aws.world.deploy({"alias": {"model": "e"}})
+    aws.world.settle()
+    bounds = {"MinCapacity": 1, "MaxCapacity": 2}
+    scaling.register_scalable_target(**TARGET, **bounds)
+    with refused("already scales e"):
+        other = {"ResourceId": "endpoint/alias/variant/AllTraffic"}
+        scaling.register_scalable_target(**TARGET | other, **bounds)
+
+
 def test_other_ways_to_scale_are_refused_by_name(scaling):
     with refused('variant "B"'):
         scaling.register_scalable_target(**TARGET | {"ResourceId": "endpoint/e/variant/B"})
