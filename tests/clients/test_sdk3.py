@@ -26,6 +26,11 @@ def predict(rows):
     kind = "application/json"
     return json.load(endpoint.invoke(json.dumps(rows), content_type=kind, accept=kind).body)
 """
+DEPLOY = """
+builder = builder_of(archive)
+model = builder.build()
+endpoint = builder.deploy(endpoint_name=name)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -36,17 +41,20 @@ def run(notebook_of):
         yield opened
 
 
-def test_a_model_builder_builds_and_deploys_and_the_endpoint_is_updated(run, estimators, aws):
-    forest, boosted = estimators["forest"], estimators["boosted"]
-    run(
-        """
-        builder = builder_of(archive)
-        builder.build()
-        endpoint = builder.deploy(endpoint_name="sdk3-built")
-        """,
-        archive=forest.archive,
-    )
+def test_a_model_builder_builds_and_deploys(run, estimators, aws):
+    forest = estimators["forest"]
+    run(DEPLOY, archive=forest.archive, name="sdk3-built")
     assert "Reading the estimator" in run.printed
+    assert run("predict(rows)", rows=forest.rows) == forest.expected
+    run("endpoint.delete(); endpoint.wait_for_delete(); model.delete()")
+    with hosting.refused("Could not find endpoint"):
+        aws.describe("sdk3-built")
+
+
+@pytest.mark.long
+def test_an_endpoint_is_updated(run, estimators, aws):
+    forest, boosted = estimators["forest"], estimators["boosted"]
+    run(DEPLOY, archive=forest.archive, name="sdk3-updated")
     assert run("predict(rows)", rows=forest.rows) == forest.expected
     # This release of the SDK raises a TypeError at deploy(update_endpoint=True), before any call.
     run(
@@ -61,11 +69,8 @@ def test_a_model_builder_builds_and_deploys_and_the_endpoint_is_updated(run, est
         """,
         archive=boosted.archive,
     )
-    assert aws.state("sdk3-built") == ("InService", "sdk3-second")
+    assert aws.state("sdk3-updated") == ("InService", "sdk3-second")
     assert run("predict(rows)") == boosted.expected
-    run("endpoint.delete(); endpoint.wait_for_delete(); model.delete()")
-    with hosting.refused("Could not find endpoint"):
-        aws.describe("sdk3-built")
 
 
 @pytest.mark.long
