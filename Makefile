@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 INPUTS := pyproject.toml constraints.txt
 
-.PHONY: serve setup test test-fast test-gpu test-long test-ray test-terraform lint benchmark multi_model overload precision profiling releases scaling soak transform
+.PHONY: serve setup test test-fast test-gpu test-long test-ray test-terraform lint benchmark hosting multi_model overload precision profiling releases scaling soak transform
 
 # `serve run serve_config.yaml` serves the same, but Ctrl-C then cuts off the requests in flight.
 serve: .venv/.serve
@@ -41,7 +41,7 @@ lint: .venv/.setup
 benchmark: .venv/.setup
 	$(BIN)/python -m benchmarks $(ARGS)
 
-multi_model overload precision profiling releases scaling soak transform: .venv/.setup
+hosting multi_model overload precision profiling releases scaling soak transform: .venv/.setup
 	.ci/offline $(BIN)/python -m benchmarks.$@ $(ARGS)
 
 # Each stamp records a finished install, after which its targets need no network.

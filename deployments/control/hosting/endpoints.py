@@ -5,6 +5,7 @@ from typing import Any
 
 from ....configs.sagemaker import Described, translation
 from ....configs.sagemaker.fields import Fields
+from ....handlers.errors import Unavailable
 from ...cluster.model_info import salvaged
 from ...cluster.state import canary_of
 from ...requests.hosting_call import AwsError
@@ -22,7 +23,10 @@ _LONGEST_REASON = 1024
 def create(account: Account, request: Described) -> Described:
     name = request["EndpointName"]
     account.require(name)
-    if (fleet := Fleet(account, name)).exists:
+    if (fleet := Fleet(account, name)).exists and fleet.status == "Deleting":
+        # Terraform does not wait for a delete, and every client tries a 503 again.
+        raise Unavailable(f"The endpoint {name} is still being deleted. Try again in a moment.")
+    if fleet.exists:
         raise account.taken("endpoint", name)
     config = definitions.config_named(account, request["EndpointConfigName"])
     schedules.steps(request.get("DeploymentConfig"), config)  # A later update may retain it.

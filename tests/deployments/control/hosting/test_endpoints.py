@@ -86,6 +86,8 @@ def test_an_endpoint_from_its_creation_to_its_deletion(aws):
     assert (aws.state("e"), sources(aws, "e")) == (("InService", "one"), ["one"])
     aws.client.delete_endpoint(EndpointName="e")
     assert aws.describe("e")["EndpointStatus"] == "Deleting"
+    with refused("still being deleted", "ServiceUnavailable"):
+        aws.create("e", "one")
     aws.world.settle()
     assert not (
         aws.world.apps or aws.world.ledger.records or aws.client.list_endpoints()["Endpoints"]
