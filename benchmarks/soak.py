@@ -123,6 +123,7 @@ def main() -> int:
     )
     parser.add_argument("--events", nargs="+", choices=FAULTS + CHANGES, default=FAULTS + CHANGES)
     options = parser.parse_args()
+    tempfile.tempdir = "/var/tmp"  # What a worker writes under /tmp, nobody else sees.
     # The stock model's answers take a while, and the events must not begin without traffic.
     print(f"Computed {len(DISTILBERT.answers)} answers with the stock model.", flush=True)
     with (
