@@ -8,10 +8,12 @@ import statistics
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import boto3
+import urllib3
 
 from . import load
 from .commands import application
@@ -28,7 +30,13 @@ def timed_ms(call: Callable[[], object]) -> float:
     return 1000 * (time.perf_counter() - began)
 
 
-def inference_ms(server: Server, beside: list[Callable[[], object]]) -> list[float]:
+def post(url: str, operation: str, request: dict[str, object]) -> None:
+    headers = {"X-Amz-Target": f"SageMaker.{operation}"}
+    if (reply := urllib3.request("POST", url, json=request, headers=headers)).status != 200:
+        raise RuntimeError(f"{operation} gave {reply.status}: {reply.data!r}")
+
+
+def inference_ms(server: Server, beside: Sequence[Callable[[], object]]) -> list[float]:
     """One caller's latencies, while these calls are made in turn."""
     stop = threading.Event()
     calls = itertools.takewhile(lambda _: not stop.is_set(), itertools.cycle(server.calls(1)))
@@ -74,10 +82,15 @@ def main() -> int:
         }
         for label, call in calls.items():
             print(f"{label}: {summary([timed_ms(call) for _ in range(200)])}", flush=True)
+        # boto3's own work would hold up the caller, which shares this process.
+        plain = [
+            partial(post, url, "DescribeEndpoint", {"EndpointName": names[0]}),
+            partial(post, url, "ListEndpoints", {"MaxResults": 100}),
+        ]
         alone, beside = [], []
         for _ in range(ROUNDS):
             alone += inference_ms(server, [])
-            beside += inference_ms(server, list(calls.values()))
+            beside += inference_ms(server, plain)
     print(f"An echo alone: {summary(alone)}")
     print(f"Beside {CALLS_A_SECOND} such calls a second: {summary(beside)}")
     return 0

@@ -1,6 +1,8 @@
 """Decides which revision of each endpoint is in force."""
 
+import json
 from collections.abc import Callable, Collection
+from functools import lru_cache
 
 from ...configs import ModelArgs
 from ...configs.endpoint import Endpoint, models_of, require_sound
@@ -10,6 +12,16 @@ from .split import Split, routes_of
 
 # Each model that cannot answer yet has a reason, and whether waiting may help.
 Obstacle = tuple[str, bool]
+
+
+def route_of(revision: Revision) -> Endpoint:
+    """Each step and each call reads every route, and parsing one is slow."""
+    return _parse(json.dumps(revision.entry))
+
+
+@lru_cache(4096)
+def _parse(entry: str) -> Endpoint:
+    return Endpoint.parse(json.loads(entry))
 
 
 def serving(records: Records) -> dict[str, Endpoint]:
@@ -204,7 +216,7 @@ def _problem(endpoints: dict[str, Endpoint]) -> str | None:
 
 def _parsed(records: Records, pick: Callable[[Record], Revision | None]) -> dict[str, Endpoint]:
     return {
-        name: Endpoint.parse(revision.entry)
+        name: route_of(revision)
         for (kind, name), record in sorted(records.items())
         if kind == "endpoint" and (revision := pick(record))
     }

@@ -15,7 +15,7 @@ from ....configs.endpoint import DEFAULT_VARIANT, Endpoint, is_model, models_of
 from ....configs.sagemaker import Described, translation
 from ...cluster.model_info import salvaged
 from ...requests.hosting_call import AwsError
-from .. import permissions
+from .. import endpoints, permissions
 from ..records import Key, Kind, Record, Revision
 from ..resources import Resource
 from .account import Account
@@ -256,7 +256,7 @@ class Fleet:
         if record.kind == "model":
             return []
         revisions = [each for each in (record.serving, record.loading, record.canary) if each]
-        names = [n for each in revisions for n in Endpoint.parse(each.entry).references]
+        names = [n for each in revisions for n in endpoints.route_of(each).references]
         return [(kind, name) for name in names for kind in ("endpoint", "model")]
 
     def _can_answer(self) -> bool:
