@@ -47,6 +47,7 @@ def test_a_proxy_that_cannot_start_is_explained(tmp_path):
 
 
 @pytest.mark.ray
+@pytest.mark.long
 def test_a_broken_ingress_ends_the_server_since_its_models_would_wait_for_ever(tmp_path):
     applications = [ingress(max_buffer=1), model("a", route="/a")]
     (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config(free_port(), applications)))
@@ -109,6 +110,7 @@ def test_a_config_served_from_a_git_install_scales_its_ingress_and_drains_on_sig
 
 
 @pytest.mark.ray
+@pytest.mark.long
 def test_ctrl_c_is_graceful_with_rays_default_proxy_too(tmp_path):
     client = Client(port := free_port())
     plain = config(port, [ingress(), model("behind"), model("direct", route="/direct")])

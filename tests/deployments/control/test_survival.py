@@ -12,7 +12,7 @@ from support.cluster import PUPPET, Client, Process, config, ingress, model
 from support.control import Control
 from support.traffic import sustained
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.long]
 
 SOURCE, SECRET = "s3://models/survival/puppet.tar.gz", "token-value-31c7"
 
