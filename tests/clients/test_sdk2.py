@@ -12,9 +12,11 @@ from support.notebook import CellError
 pytestmark = pytest.mark.ray
 
 START = """
+import logging
 import sagemaker
 from sagemaker.sklearn import SKLearnModel
 
+logging.basicConfig(level=logging.INFO)  # The SDK shows an endpoint's log at this level.
 session = sagemaker.Session()
 
 def sklearn_model(archive):
