@@ -62,7 +62,7 @@ def canary_obstacle(
     records: Records, name: str, canary: Revision, obstacle: Callable[[str], Obstacle | None]
 ) -> Obstacle | None:
     """What keeps a canary's route from answering."""
-    known = serving(records) | {name: Endpoint.parse(canary.entry)}
+    known = serving(records) | {name: route_of(canary)}
     try:
         return _first(models_of(name, known), obstacle)
     except RecursionError:
@@ -102,7 +102,7 @@ def settle(records: Records, obstacle: Callable[[str], Obstacle | None]) -> dict
         return {}
     current = _staying(records)
     old = {name: routes_of(each)[0] for name, each in current.items()}
-    new = {name: Endpoint.parse(revision.entry) for name, (_, revision) in pending.items()}
+    new = {name: route_of(revision) for name, (_, revision) in pending.items()}
     canaries = {
         name: new[name] for name, (r, revision) in pending.items() if revision is not r.wanted
     }

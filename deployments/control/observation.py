@@ -1,6 +1,6 @@
 """What the reconciler knows of the Serve config and of Serve at one moment."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,3 +58,13 @@ class Observation:
     is_only_control: bool = False  # An old and a new one overlap when the ingress is deployed.
     # Ctrl-C on `serve run` deletes every application while control still runs.
     is_stopping: bool = False
+
+    @property
+    def remaining(self) -> set[str]:
+        """The models' applications, with those that Serve has not finished deleting."""
+        return self.applications.keys() | self.deleting
+
+    def replica_count(self, models: Iterable[str]) -> int:
+        """Of the one that has the fewest."""
+        running = map(self.applications.get, models)
+        return min((len(each.state.replicas) if each else 0 for each in running), default=0)

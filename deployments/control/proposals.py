@@ -148,7 +148,7 @@ def _endpoint(
 ) -> Change:
     endpoint = proposal.endpoints[name].anchored(context.folder)
     record = records.get(("endpoint", name))
-    before = Endpoint.parse(record.serving.entry) if record and record.serving else None
+    before = endpoints.route_of(record.serving) if record and record.serving else None
     if proposal.merge and before:  # It keeps its members, its capture and its shadow.
         given = {key: getattr(endpoint, key) for key in ("route_prefix", "asynchronous")}
         endpoint = before.model_copy(

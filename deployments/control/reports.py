@@ -10,7 +10,7 @@ from .records import Record, Revision
 
 def report(record: Record, reconciler: Reconciler, seen: Observation) -> dict[str, Any]:
     names = {record.name, canary_of(record.name)} if record.kind == "model" else set()
-    is_left = bool(names & (seen.applications.keys() | seen.deleting))
+    is_left = bool(names & seen.remaining)
     return {
         "name": record.name,
         "kind": record.kind,

@@ -65,7 +65,7 @@ class Ingress:
         router = self._router = EndpointRouter(control.table.endpoints, models, self._budget)
         control.listen(lambda table: router.update(table.endpoints))
         loader = ModelLoader(models, control, settings)
-        self._hosting = hosting.HostingApi(control, models)
+        self._hosting = hosting.HostingApi(control)
         self._protocols = [
             NativeApi(router, models),
             ControlApi(control),

@@ -106,7 +106,7 @@ class Server(Account):
 
     async def __call__(self, scope, receive, send):
         incoming = web.HttpRequest(scope, receive)
-        request, api = web.read_head(incoming), HostingApi(self.world, None)
+        request, api = web.read_head(incoming), HostingApi(self.world)
         credentials.take_from_path(request, scope)
         caller = Caller(incoming, request, Budget(100))
         caller.rights, caller.aws_region = self.rights, credentials.aws_region(request)

@@ -1,7 +1,7 @@
 """What one operation sees and changes: the resources and the records, as its caller may."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -18,7 +18,7 @@ from ...requests.rights import Rights
 from .. import endpoints
 from ..observation import Observation
 from ..proposals import Context
-from ..records import Records
+from ..records import Key, Records
 from ..resources import Resource, ResourceKind, Resources
 
 ACCOUNT_ID = "000000000000"
@@ -100,6 +100,10 @@ class Account:
 
     def delete(self, resource: Resource) -> None:
         del self.resources[resource.kind, resource.name]
+
+    def remove_records(self, keys: Iterable[Key]) -> None:
+        for record in filter(None, map(self.records.get, keys)):
+            record.remove()
 
     def require_whole(self) -> None:
         """Terraform takes what is not found for deleted, and forgets it."""

@@ -52,9 +52,7 @@ def describe(account: Account, request: Described) -> Described:
     resource = _get(account, request)
     found = _described(resource.request) | _summary(account, resource)
     models = [name for kind, name in _keys(resource) if kind == "model"]
-    running = [account.seen.applications.get(name) for name in models]
-    count = min(len(each.state.replicas) if each else 0 for each in running)
-    found["RuntimeConfig"] |= {"CurrentCopyCount": count}
+    found["RuntimeConfig"] |= {"CurrentCopyCount": account.seen.replica_count(models)}
     found["FailureReason"] = resource.failure
     return account.reply(found)
 
@@ -114,8 +112,8 @@ def due(account: Account, resource: Resource) -> Due:
     if resource.status == "Creating":
         return partial(_set_in_service, resource)
     if any(key in records and records[key].removal != "done" for key in _keys(resource)):
-        return partial(_remove_parts, resource)
-    running = account.seen.applications.keys() | account.seen.deleting
+        return lambda account: account.remove_records(_keys(resource))
+    running = account.seen.remaining
     is_running = any(name in running for _, name in _keys(resource))
     return None if is_running else lambda account: account.delete(resource)
 
@@ -172,12 +170,6 @@ def _fail(resource: Resource, cause: str, account: Account) -> None:
         if (record := account.records.get(key)) and record.wanted:
             record.remove()
     account.update(resource, status="Failed", failure=cause)
-
-
-def _remove_parts(resource: Resource, account: Account) -> None:
-    for key in _keys(resource):
-        if key in account.records:
-            account.records[key].remove()
 
 
 def _summary(account: Account, resource: Resource) -> Described:

@@ -10,7 +10,7 @@ from ...cluster.model_info import salvaged
 from ...cluster.state import canary_of
 from ...requests.hosting_call import AwsError
 from .. import endpoints
-from ..records import Record
+from ..records import Key, Record
 from ..resources import Resource
 from . import components, definitions, fleets, listing, releases, scaling, schedules, stand_ins
 from .account import Account, Due, Operations
@@ -113,9 +113,9 @@ def delete(account: Account, request: Described) -> Described:
             raise AwsError(f"{user} leads to {each.name}. Change or delete that one first.")
     for each in scaling.targets_of(account, fleet.name):
         account.delete(each)
-    doomed = [*fleet.parts, *_leftovers(account, fleet.name)]
-    fleet.save({"deleted": [(each.kind, each.name) for each in doomed]}, status="Deleting")
-    _remove_parts(fleet.name, account)
+    doomed: list[Key] = [(e.kind, e.name) for e in [*fleet.parts, *_leftovers(account, fleet.name)]]
+    fleet.save({"deleted": doomed}, status="Deleting")
+    account.remove_records(doomed)
     return {}
 
 
@@ -171,8 +171,8 @@ def due(account: Account, resource: Resource) -> Due:
         return releases.due(account, fleet, release)
     if resource.status == "Deleting":
         if any(key in records and records[key].removal != "done" for key in fleet.state.deleted):
-            return partial(_remove_parts, name)
-        running = account.seen.applications.keys() | account.seen.deleting
+            return lambda account: account.remove_records(fleet.state.deleted)
+        running = account.seen.remaining
         models = [own for kind, own in fleet.state.deleted if kind == "model"]
         if any({own, canary_of(own)} & running for own in models):
             return None
@@ -244,12 +244,6 @@ def _machines(given: Described) -> Described:
         "CurrentInstanceCount": count,
         "DesiredInstanceCount": count,
     }
-
-
-def _remove_parts(name: str, account: Account) -> None:
-    for key in Fleet(account, name).state.deleted:
-        if key in account.records:
-            account.records[key].remove()
 
 
 def _outside_users(account: Account, name: str, record: Record) -> list[str]:

@@ -222,8 +222,7 @@ class Fleet:
 
     def count(self, variant: Variant) -> int:
         """How many replicas run."""
-        running = [self._account.seen.applications.get(each) for each in variant.models]
-        return min((len(each.state.replicas) if each else 0 for each in running), default=0)
+        return self._account.seen.replica_count(variant.models)
 
     def revisions(self, models: Iterable[str]) -> list[Revision]:
         records = [self._account.records.get(("model", name)) for name in models]

@@ -8,7 +8,7 @@ from ...requests.hosting_call import AwsError
 from ...requests.log_sources import JOBS_GROUP, JobSource, ModelSource, Source
 from . import transforms
 from .account import Account
-from .fleets import Fleet
+from .fleets import Fleet, is_part
 
 _GROUP = re.compile(r"/aws/sagemaker/(Endpoints|InferenceComponents)/([^/]+)")
 _MAX_STREAMS = 50  # of a job. Version 2 of the SDK never ends a listing that has a second page.
@@ -66,7 +66,7 @@ def _of_endpoint(account: Account, name: str, started: list[str]) -> list[ModelS
     fleet = Fleet(account, name)
     variants = {model: each.name for each in fleet.variants for model in each.models}
     for own in set(started) - account.seen.others:
-        if f"{own}.".startswith(f"{name}."):
+        if is_part(own, name):
             variants[own] = _variant(account, fleet, own, variants.get(own))
     return [ModelSource(variant, model) for model, variant in variants.items()]
 

@@ -21,7 +21,7 @@ from .. import changes, proposals
 from ..records import Key, Kind, Record, Records, Revision, Step
 from . import scaling, schedules
 from .account import Account, Due
-from .fleets import Fleet, Release
+from .fleets import Fleet, Release, is_part
 from .translating import Translated, translated
 
 # The keys of a route that no endpoint config has. An update leaves them as they are.
@@ -207,9 +207,9 @@ def _route_of(fleet: Fleet, made: Translated) -> dict[str, Any]:
 def _free_prefix(account: Account, fleet: Fleet) -> str:
     """No later fleet takes an earlier one's names, which the route's history still holds."""
     route = account.records.get(("endpoint", fleet.name))
-    taken = [f"{name}." for _, name in account.records]
+    taken = [name for _, name in account.records]
     prefixes = (f"{fleet.name}.v{n}" for n in count(route.revisions[-1].number + 1 if route else 2))
-    return next(each for each in prefixes if not any(name.startswith(f"{each}.") for name in taken))
+    return next(each for each in prefixes if not any(is_part(name, each) for name in taken))
 
 
 def _entry(records: Records, name: str, made: Translated) -> dict[str, Any]:

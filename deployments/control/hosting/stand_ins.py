@@ -8,11 +8,12 @@ import re
 from collections.abc import Callable
 
 from ....configs import ModelArgs
-from ....configs.endpoint import Async, Capture, Endpoint, is_model
+from ....configs.endpoint import Async, Capture, is_model
 from ....configs.model import Hidden
 from ....configs.sagemaker import Described
 from ...cluster.model_info import salvaged
 from ...requests.hosting_call import AwsError
+from .. import endpoints
 from ..records import Record, Revision
 from ..resources import ResourceKind
 from .account import Account
@@ -95,7 +96,7 @@ def model(account: Account, found: Found, container_of: Callable[[Found], Descri
     record, revision = found
     if record.kind == "model":
         return {"PrimaryContainer": container_of(found)}
-    route = Endpoint.parse(revision.entry)
+    route = endpoints.route_of(revision)
     members = route.targets or {str(n): each for n, each in enumerate(route.answering, 1)}
     containers = []
     for label, name in members.items():

@@ -8,7 +8,6 @@ from ....handlers.errors import Forbidden
 from ...requests.hosting_call import AwsError, Call
 from ...requests.log_sources import LOGS
 from ..caller import Caller
-from ..models import Models
 from ..routing import Protocol, Route
 from .logs import Control, Logs
 
@@ -28,7 +27,7 @@ def is_call(path: str, headers: Mapping[str, str]) -> bool:
 
 
 class HostingApi(Protocol):
-    def __init__(self, control: Control, models: Models) -> None:
+    def __init__(self, control: Control) -> None:
         self._control, self._logs = control, Logs(control)
         statuses = {
             200: "The operation's result",
