@@ -1,21 +1,17 @@
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from .... import sources
-from ....configs import LoadError
 from ...planning.addresses import is_outside
 from ...planning.archive import Archive
 from ...planning.detection import outline
 from ...planning.detection.contract import Contract, Conventions
 from ...planning.plan import Recipe
 from ...worker.repairs.for_transformers import unread_settings
-from ..container import entry, signatures
+from ..container import entry, hub, signatures
 from ..container.recipes import container_recipe, script_recipe
-from ..container.variables import is_multi_model, refuse
+from ..container.variables import refuse
 from . import settings
 
 _LIBRARIES = {
@@ -33,11 +29,6 @@ _REFUSED = {
 
 
 def _addresses(env: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    name = env.get("HF_MODEL_ID", "")
-    if is_outside(name):
-        yield "HF_MODEL_ID", name
-    elif name and not name.startswith(("/", ".")):
-        yield "HF_MODEL_ID", f"hf://{name}"
     if is_outside(handler := env.get("HF_DEFAULT_PIPELINE_NAME", "")):
         yield "HF_DEFAULT_PIPELINE_NAME", handler
 
@@ -49,7 +40,7 @@ class HuggingFaceContract(Contract):
         markers=("config.json",),
         hub_scripts=("handler.py", "pipeline.py"),
         public_variables=("HF_MODEL_ID", "HF_MODEL_REVISION", "HF_TASK", "HF_TRUST_REMOTE_CODE"),
-        read_addresses=(_addresses,),
+        read_addresses=(hub.addresses, _addresses),
     )
 
     def detect(self, archive: Archive) -> str | None:
@@ -62,7 +53,7 @@ class HuggingFaceContract(Contract):
         script = entry.peek(archive)
         if script and _leaves_tensors_to_defaults(script):
             return None
-        if {"model_type", "architectures"} & settings.config(archive.root).keys():
+        if {"model_type", "architectures"} & hub.config(archive.root).keys():
             return "config.json describes a transformers model"
         if (archive.root / "model_index.json").is_file():
             return "model_index.json describes a diffusers pipeline"
@@ -91,10 +82,10 @@ class HuggingFaceContract(Contract):
         if recipe.script is None and not archive.env.get("HF_MODEL_ID"):
             recipe.report.task = settings.task(archive.root, archive.env)
             if _runs_on_the_servers_transformers(archive, recipe):
-                recipe.report.problems += unread_settings(settings.config(archive.root))
+                recipe.report.problems += unread_settings(hub.config(archive.root))
         # transformers 4 would import a TensorFlow that is installed for other models, and fail.
         recipe.variables = {} if "USE_TF" in archive.env else {"USE_TORCH": "1"}
-        recipe.settings |= _pinned_download(archive)
+        recipe.settings |= hub.pinned(archive, archive.env.get("HF_MODEL_ID"))
         recipe.files.read_only = not (recipe.script or trusted)
         recipe.packages.needed, recipe.packages.preload = packages, ["transformers:pipeline"]
         return recipe
@@ -104,23 +95,6 @@ def _runs_on_the_servers_transformers(archive: Archive, recipe: Recipe) -> bool:
     options = archive.options
     has_pins = recipe.packages.requirements_file or not isinstance(options.requirements, str)
     return not (archive.image_version or options.python or has_pins)
-
-
-def _pinned_download(archive: Archive) -> dict[str, Any]:
-    """So that every replica loads the commit that HF_MODEL_ID has now."""
-    name = archive.env.get("HF_MODEL_ID", "")
-    if (
-        not name
-        or sources.HUB_COMMIT_VARIABLE in archive.env  # A rollback has set it.
-        or name.startswith("/")
-        or (archive.root / name).is_dir()
-        or is_multi_model(archive.env)
-    ):
-        return {}
-    with suppress(LoadError):  # The load meets the same failure, and reports it.
-        folder = sources.fetch(f"hf://{name}", archive.env, archive.max_bytes, settings.HUB_SCRIPTS)
-        return {"env": {sources.HUB_COMMIT_VARIABLE: sources.version(folder)}}
-    return {}
 
 
 def _leaves_tensors_to_defaults(script: Path) -> bool:
@@ -144,7 +118,7 @@ def _leaves_tensors_to_defaults(script: Path) -> bool:
 
 def _endpoint_handler(archive: Archive) -> Path | None:
     """SageMaker's container ignores these files, so what it would have run wins."""
-    if archive.image_version and not archive.script and settings.config(archive.root):
+    if archive.image_version and not archive.script and hub.config(archive.root):
         return None
     base = archive.script or archive.root
     names = archive.env.get("HF_DEFAULT_PIPELINE_NAME") or "handler.py", "pipeline.py"

@@ -37,7 +37,7 @@ def load(given: LoadInputs) -> Handler:
     archive = given.archive
     enter_container(given)
     defaults = HuggingFaceDefaults(archive, given.placement)
-    defaults.model_dir = download.model_dir(archive, given.workspace, runs_code=bool(given.script))
+    defaults.model_dir = download.model_dir(given)
     remote = defaults.model_dir / _SCRIPT
     if given.script is None and defaults.model_dir != archive.root and remote.is_file():
         if not settings.trusts_remote_code(archive.env):

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Mapping
 from functools import lru_cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 from ....configs import ConfigError, LoadError
 from ...errors import BadRequest
-
-HUB_SCRIPTS = ("code/inference.py", "handler.py", "pipeline.py")
+from ..container.hub import config
 
 _TASK_BY_ENDING = {
     "TapasForQuestionAnswering": "table-question-answering",
@@ -39,14 +36,6 @@ _TASK_BY_ENDING = {
 _REFUSED = ("conversational", "multiple-choice")
 _TRUE = ("y", "yes", "t", "true", "on", "1")
 _FALSE = ("n", "no", "f", "false", "off", "0", "")
-
-
-def config(model_dir: Path) -> dict[str, Any]:
-    try:
-        found = json.loads((model_dir / "config.json").read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return found if isinstance(found, dict) else {}
 
 
 def task(model_dir: Path, env: Mapping[str, str]) -> str:

@@ -1,0 +1,129 @@
+"""The model that a variable such as HF_MODEL_ID names: a folder, or a repository on the Hub.
+
+A worker's download runs on the server's Python, since an image's own Hub client may be years older.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from .... import sources
+from ....configs import LoadError
+from ....sources import cache, layout
+from ....sources.compat import is_relative_to
+from ....sources.workspace.views import link
+from ...planning.archive import Archive
+from ...planning.launch import SERVER_PYTHON_VARIABLE, SHARED_FOLDER_VARIABLE
+from ...worker.placement import LoadInputs
+from .entry import MODEL_DIR
+from .variables import is_multi_model
+
+SCRIPTS = ("code/inference.py", "handler.py", "pipeline.py")
+
+
+def config(folder: Path) -> dict[str, Any]:
+    """The folder's config.json, which is empty if it is missing or unreadable."""
+    try:
+        found = json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+def addresses(env: Mapping[str, str], variable: str = "HF_MODEL_ID") -> Iterator[tuple[str, str]]:
+    """For `Conventions.read_addresses`."""
+    from ...planning.addresses import is_outside  # Only the server's Python can import it.
+
+    name = env.get(variable, "")
+    if is_outside(name):
+        yield variable, name
+    elif name and not name.startswith(("/", ".")):
+        yield variable, f"hf://{name}"
+
+
+def is_repository(archive: Archive, name: str | None) -> bool:
+    """On a multi-model endpoint each archive holds its own model, whatever the variable says."""
+    if not name or is_multi_model(archive.env):
+        return False
+    return not name.startswith(("/", ".")) and not (archive.root / name).is_dir()
+
+
+def local(archive: Archive, name: str | None) -> Path:
+    """The model's folder, for the server to read. Raises `LoadError` if it cannot be fetched."""
+    if is_repository(archive, name):
+        return sources.fetch(_address(archive, name), archive.env, archive.max_bytes, SCRIPTS)
+    if not name or is_multi_model(archive.env):
+        return archive.root
+    path = Path(name)
+    return archive.root / (
+        path.relative_to(MODEL_DIR) if is_relative_to(path, Path(MODEL_DIR)) else path
+    )
+
+
+def pinned(archive: Archive, name: str | None) -> dict[str, Any]:
+    """The settings with which every replica loads the commit that the repository has now."""
+    # A rollback has set the variable already.
+    if is_repository(archive, name) and sources.HUB_COMMIT_VARIABLE not in archive.env:
+        with suppress(LoadError):  # The load meets the same failure, and reports it.
+            return {"env": {sources.HUB_COMMIT_VARIABLE: sources.version(local(archive, name))}}
+    return {}
+
+
+def model_dir(
+    given: LoadInputs, name: str | None, runs_code: bool = False, pickles: bool = False
+) -> Path:
+    """The model's folder in a worker. With no name it is the archive's."""
+    archive, workspace = given.archive, given.workspace
+    if not name or is_multi_model(archive.env):
+        return archive.root
+    if Path(name).is_dir():  # As in HF_MODEL_ID=/opt/ml/model.
+        return Path(name).absolute()
+    shared = replicas_copy(_address(archive, name), runs_code, pickles)
+    return workspace.mirror(shared, workspace.path / "hub")
+
+
+def replicas_copy(address: str, runs_code: bool, pickles: bool) -> Path:
+    """The first worker makes it for all, since a script must not write to the Hub's cache."""
+    copy: Callable[[Path, Path], object] = layout.copy_file if runs_code else link
+    shared = Path(os.environ[SHARED_FOLDER_VARIABLE], "hub")
+    shared.mkdir(exist_ok=True)
+    with cache.locked(shared):
+        if not (shared / "whole").exists():
+            command = [os.environ[SERVER_PYTHON_VARIABLE], "-Pm", __name__, address]
+            run = subprocess.run(command + ["pickles"] * pickles, stdout=subprocess.PIPE)
+            said = run.stdout.decode().strip()
+            if run.returncode:
+                raise LoadError(said or f"{address} cannot be fetched. The log has the cause.")
+            partial = tempfile.mkdtemp(dir=shared)
+            shutil.copytree(
+                said,
+                partial,
+                copy_function=lambda *paths: copy(*map(Path, paths)),
+                dirs_exist_ok=True,
+            )
+            os.rename(partial, shared / "whole")
+    return shared / "whole"
+
+
+def _address(archive: Archive, name: str | None) -> str:
+    return f"hf://{name}@{archive.env.get(sources.HUB_COMMIT_VARIABLE, '')}".rstrip("@")
+
+
+if __name__ == "__main__":
+    from ....sources.fetching.hub import PICKLES_VARIABLE
+
+    variables = {**os.environ, PICKLES_VARIABLE: "".join(sys.argv[2:])}
+    try:
+        print(sources.fetch(sys.argv[1], variables, 0, SCRIPTS))
+    except LoadError as error:
+        print(error)
+        sys.exit(1)
