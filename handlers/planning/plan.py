@@ -25,6 +25,8 @@ class Packages:
     project: str | None = None  # a folder to install with the requirements, as `pip install .` does
     replaced: list[str] = field(default_factory=list)  # requirements whose job rehost does itself
     preload: list[str] = field(default_factory=list)  # what the default hooks import
+    # Why the model runs on the server's libraries whatever its image and its files say, if it does.
+    why_servers: str | None = None
 
 
 @dataclass

@@ -29,6 +29,10 @@ def choose(
     args: ModelArgs, image: Image | None, archive: Archive, recipe: Recipe
 ) -> tuple[Libraries, list[str]]:
     """Returns the libraries and any warnings. Raises `LoadError` if no choice is safe."""
+    if reason := recipe.packages.why_servers:
+        if args.libraries == "image":
+            raise ConfigError(f"args.libraries cannot be `image`, since {reason}. Remove it.")
+        return Libraries(reason), []
     files = [] if archive.from_hub else _candidates(archive.root)
     saved = {path: found for path in files if (found := provenance.read(path)).is_model}
     pickled = sorted({name for each in saved.values() for name in each.submodules})
@@ -39,7 +43,7 @@ def choose(
     written_for = {**(image.libraries if image else {}), **pins}
     if args.libraries == "server":
         return Libraries("`libraries` is server", pickled, written_for=written_for), []
-    if args.libraries == "image" and not (image and image.version):
+    if args.libraries == "image" and not (image and image.python):
         raise ConfigError(
             "args.libraries: `image` needs the key `image`, with a tag that rehost knows, such as "
             "pytorch-inference:1.13.1-cpu-py39."
@@ -52,7 +56,7 @@ def choose(
         for path, each in saved.items()
         if re.search(rf"(?<![\w.-]){re.escape(path.name)}", code)
     }
-    if image and image.version:
+    if image and image.python:
         if _SKLEARN not in pins:
             _require_wheels(image.libraries.get(_SKLEARN), f"The image {image.name} has")
         if "numpy" not in requirements.named(lines):

@@ -1,4 +1,4 @@
-"""Looks up an image's contract and packages by name. They are in images.toml: nothing is pulled."""
+"""Looks up an image's contract and packages by name. They are in tables: nothing is pulled."""
 
 import re
 import tomllib
@@ -18,8 +18,8 @@ _DEVICE = re.compile(r"-(graviton|arm64|eia|cpu)$")
 class Image:
     name: str
     contract: str | None = None
-    version: Sequence[int] = ()  # empty if rehost does not know what the image holds
-    python: str | None = None
+    version: Sequence[int] = ()  # empty if rehost does not know it
+    python: str | None = None  # None if rehost does not know what the image holds
     libraries: Mapping[str, str] = field(default_factory=dict)  # a version may end in `.*`
     has: Sequence[str] = ()  # its other packages, whose versions are open
     for_training: Sequence[str] = ()  # see images.toml
@@ -36,14 +36,15 @@ def read(uri: str, contract_is_named: bool) -> Image:
     if family is None:
         return _unknown(name, repository, contract_is_named)
     rows: dict[str, list[str]] = {}
-    for keys, row in family["rows"].items():
+    for keys, row in family.get("rows", {}).items():
         for key in keys.split():
             rows.setdefault(key, []).extend(row.split())
     parsed = re.match(family["tag"], tag)
     version = numbers(parsed["version"]) if parsed else ()
     keys = [key for key in rows if version[: len(numbers(key))] == numbers(key)]
+    told = version if family.get("any_version") else ()
     if not (parsed and keys):
-        return Image(name, family["contract"], known_tags=list(rows))
+        return Image(name, family["contract"], told, known_tags=list(rows))
     key = max(keys, key=len)
     libraries = dict(pin.split("==") for pin in rows[key])
     libraries |= {k: v for k, v in parsed.groupdict().items() if v and k != "version"}
@@ -54,10 +55,10 @@ def read(uri: str, contract_is_named: bool) -> Image:
     return Image(
         name,
         family["contract"],
-        numbers(key),
+        told or numbers(key),
         python,
         libraries,
-        [*_table()["everywhere"], *family["has"]],
+        [*_table()["everywhere"], *family.get("has", ())],
         family.get("for_training", ()),
         family.get("lean", False),
         named_cuda[1] if named_cuda else _row_for(_table()["cuda"], libraries.get("torch", "99")),
@@ -66,8 +67,8 @@ def read(uri: str, contract_is_named: bool) -> Image:
 
 def packages_of_any() -> set[str]:
     families = _table()["family"]
-    rows = [row for family in families for row in family["rows"].values()]
-    lines = [*" ".join(rows).split(), *(name for family in families for name in family["has"])]
+    rows = [row for family in families for row in family.get("rows", {}).values()]
+    lines = [*" ".join(rows).split(), *(name for each in families for name in each.get("has", ()))]
     return {re.split("[<=]", line)[0] for line in [*lines, *_table()["everywhere"]]}
 
 
@@ -102,4 +103,10 @@ def _unknown(name: str, repository: str, contract_is_named: bool) -> Image:
 
 @cache
 def _table() -> dict[str, Any]:
-    return tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+    common = Path(__file__).with_suffix(".toml")
+    table = tomllib.loads(common.read_text()) | {"family": []}
+    for path in sorted(common.parents[2].glob("contracts/*/images.toml")):
+        own = tomllib.loads(path.read_text())
+        table["family"] += own.get("family", [])
+        table["refused"] |= own.get("refused", {})
+    return table
