@@ -12,9 +12,10 @@ import contextvars
 import logging
 import math
 import os
+import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
@@ -63,6 +64,9 @@ class BatchedCall(Generic[Item, Result]):
     `run` returns one result an item. With `retry`, a batch that fails is tried again in halves,
     so `run` must leave the items unchanged. That suits a model's arithmetic. A call of the user's
     own code may have side effects, and takes `retry` from the user's `batch.retry`.
+
+    A call that `is_step` is made again and again, as for each token of a text. New requests are
+    let in between two such calls, and streams catch up first so that they share the next.
     """
 
     def __init__(
@@ -72,7 +76,9 @@ class BatchedCall(Generic[Item, Result]):
         max_tokens: int | None = None,
         lanes: Lanes | None = None,
         retry: bool = True,
+        is_step: bool = False,
     ) -> None:
+        self.is_step = is_step
         self.run = run
         self.retry = retry
         self.max_rows = max_rows
@@ -163,6 +169,8 @@ class Scheduler:
     ) -> None:
         """A stream may last long, so other requests are let in while it does."""
         if any(task.gave_way_until and task.gave_way_until() for task in paused):
+            if any(ticket.call.is_step for ticket in tickets):
+                return
             self.wake()  # So that `_advance` does not wait.
         self._advance(tickets, has_room)
 
@@ -172,7 +180,12 @@ class Scheduler:
         waiting = [ticket for ticket in tickets if not (ticket.taken or ticket.done)]
         group = _first_group(waiting) if waiting else []
         lanes = group[0].call.lanes if group else None
-        if group and not (lanes and self._in_lanes):
+        if group and group[0].call.is_step:
+            if has_room and self._on_room:
+                self._on_room()
+            for call in dict.fromkeys(each.call for each in waiting if each.call.is_step):
+                _execute(_first_group([each for each in waiting if each.call is call]))
+        elif group and not (lanes and self._in_lanes):
             self._lane_mode.close()
             if lanes and (halves := lanes.halves([ticket.tokens for ticket in group])):
                 for half in halves:
@@ -216,6 +229,31 @@ def give_way(until: Callable[[], bool]) -> bool:
         return _pause([])
     finally:
         current.gave_way_until = None
+
+
+def take_turn() -> None:
+    """In long work that is not batched, lets each other request take a step."""
+    _TURN(None)
+
+
+def as_iterator(make: Callable[[Callable[[Item], None]], None]) -> Generator[Item, None, None]:
+    """Yields each item that `make` passes to the function it is given. Its calls are batched."""
+    # A greenlet, not a thread, so that the model is still called from its one thread.
+    writer = _Writer(make)
+    writer.gr_context = contextvars.copy_context()
+    sent: Any = lambda item: writer.parent.switch(([], item))  # noqa: E731  # pyright: ignore
+    try:
+        while True:
+            writer.parent = getcurrent()
+            news = writer.switch(sent)
+            if writer.dead:
+                return
+            tickets, item = news
+            sent = _pause(tickets) if tickets else (yield item)
+    finally:
+        if writer:
+            writer.parent = getcurrent()
+            writer.throw()
 
 
 def map_batched(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
@@ -284,6 +322,13 @@ class _Task(greenlet):
             self.switch()
 
 
+class _Writer(greenlet):
+    """Makes the items of `as_iterator`, whose reader pauses in its place."""
+
+
+_TURN: BatchedCall[None, None] = BatchedCall(lambda turns: turns, sys.maxsize, is_step=True)
+
+
 def _run_jobs() -> None:
     """Not a method: a paused greenlet whose frame refers to it is never collected."""
     current: Any = getcurrent
@@ -296,6 +341,8 @@ def _run_jobs() -> None:
 def _pause(tickets: list[_Ticket]) -> bool:
     """Inside a job, waits until one of the tickets is done. Outside, returns False."""
     current = getcurrent()
+    if isinstance(current, _Writer) and current.parent is not None:
+        return current.parent.switch((tickets, None))
     if not isinstance(current, _Task) or current.parent is None or not current.may_pause:
         return False
     current.tickets = tickets

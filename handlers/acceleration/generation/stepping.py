@@ -1,0 +1,40 @@
+"""Lets a request pause inside `generate`, between two tokens. It runs on any release of torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+
+from ...batching import scheduler
+
+Item = TypeVar("Item")
+
+
+def as_it_is_made(make: Callable[[Callable[[Item], None]], None]) -> Generator[Item, None, None]:
+    """Yields each item that `make` passes to the function it is given."""
+    has_gradients = torch.is_grad_enabled()
+
+    def run(send: Callable[[Item], None]) -> None:
+        def send_in_usual_modes(item: Item) -> None:
+            with _usual_modes(has_gradients):
+                send(item)
+
+        make(send_in_usual_modes)
+
+    return scheduler.as_iterator(run)
+
+
+def take_turn() -> None:
+    """Lets the other requests take a step."""
+    with _usual_modes(True):
+        scheduler.take_turn()
+
+
+@contextmanager
+def _usual_modes(has_gradients: bool) -> Iterator[None]:
+    """torch's modes belong to the thread, on which other requests run meanwhile."""
+    with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
+        yield

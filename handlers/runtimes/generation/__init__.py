@@ -1,0 +1,15 @@
+"""One engine that generates text, for every contract that does. The server may import this."""
+
+from .engine import Engine, GenerationRequest, Token, text_of
+from .handler import GenerationHandler, streamed
+from .settings import EngineSettings
+
+__all__ = [
+    "Engine",
+    "EngineSettings",
+    "GenerationHandler",
+    "GenerationRequest",
+    "Token",
+    "streamed",
+    "text_of",
+]
