@@ -69,12 +69,7 @@ def from_npz(body: bytes | bytearray) -> Any:
 
     text.require_content(body)
     try:
-        with zipfile.ZipFile(io.BytesIO(body)) as zipped:
-            inflated = sum(member.file_size for member in zipped.infolist())
-            limits.require(inflated, limits.MAX_BYTES, "bytes")
-            for member in zipped.infolist():
-                with zipped.open(member) as stream:
-                    _check_npy_header(stream, member.file_size)
+        check_npz(body)
         matrix: Any = scipy.sparse.load_npz(io.BytesIO(body))
         limits.require(math.prod(matrix.shape[:-1]), limits.MAX_ROWS, "rows")
         limits.require(matrix.shape[-1], limits.MAX_COLUMNS, "columns")
@@ -87,6 +82,15 @@ def from_npz(body: bytes | bytearray) -> Any:
         raise BadRequest(
             f"The body is not a sparse matrix as scipy.sparse.save_npz writes it: {error}"
         ) from None
+
+
+def check_npz(body: bytes | bytearray) -> None:
+    with zipfile.ZipFile(io.BytesIO(body)) as zipped:
+        inflated = sum(member.file_size for member in zipped.infolist())
+        limits.require(inflated, limits.MAX_BYTES, "bytes")
+        for member in zipped.infolist():
+            with zipped.open(member) as stream:
+                _check_npy_header(stream, member.file_size)
 
 
 def dense(value: Any) -> np.ndarray:

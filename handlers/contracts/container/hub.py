@@ -1,4 +1,4 @@
-"""The model that a variable such as HF_MODEL_ID names: a folder, or a repository on the Hub.
+"""The model that a variable such as HF_MODEL_ID names: a folder, a Hub repository or an S3 prefix.
 
 A worker's download runs on the server's Python, since an image's own Hub client may be years older.
 """
@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from .... import sources
-from ....configs import LoadError
+from ....configs import Address, LoadError
 from ....sources import cache, layout
 from ....sources.compat import is_relative_to
 from ....sources.workspace.views import link
@@ -60,7 +60,7 @@ def is_repository(archive: Archive, name: str | None) -> bool:
 def local(archive: Archive, name: str | None) -> Path:
     """The model's folder, for the server to read. Raises `LoadError` if it cannot be fetched."""
     if is_repository(archive, name):
-        return sources.fetch(_address(archive, name), archive.env, archive.max_bytes, SCRIPTS)
+        return _fetch(_address(archive, name), archive.env, archive.max_bytes)
     if not name or is_multi_model(archive.env):
         return archive.root
     path = Path(name)
@@ -114,7 +114,22 @@ def replicas_copy(address: str, runs_code: bool, pickles: bool) -> Path:
     return shared / "whole"
 
 
+def _fetch(address: str, env: Mapping[str, str], max_bytes: int) -> Path:
+    """A Hub address holds its commit. An S3 prefix must still have the version that was planned."""
+    wanted = env.get(sources.HUB_COMMIT_VARIABLE) if Address(address).is_s3 else None
+    kept = sources.fetch_version(address, wanted, env, SCRIPTS) if wanted else None
+    found = kept or sources.fetch(address, env, max_bytes, SCRIPTS)
+    if wanted and sources.version(found) != wanted:
+        raise LoadError(
+            f"{address} has changed since the deploy, and this node has no copy of version "
+            f"{wanted}. Put that content back, or deploy again."
+        )
+    return found if found.is_dir() else found.parent
+
+
 def _address(archive: Archive, name: str | None) -> str:
+    if name and Address(name).is_s3:
+        return name
     return f"hf://{name}@{archive.env.get(sources.HUB_COMMIT_VARIABLE, '')}".rstrip("@")
 
 
@@ -123,7 +138,7 @@ if __name__ == "__main__":
 
     variables = {**os.environ, PICKLES_VARIABLE: "".join(sys.argv[2:])}
     try:
-        print(sources.fetch(sys.argv[1], variables, 0, SCRIPTS))
+        print(_fetch(sys.argv[1], variables, sys.maxsize))  # Planning has checked the size.
     except LoadError as error:
         print(error)
         sys.exit(1)

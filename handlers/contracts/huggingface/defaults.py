@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -11,26 +10,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ....configs import LoadError
-from ....configs.errors import suggest
 from ....sources import HUB_COMMIT_VARIABLE
-from ....sources.compat import removeprefix
 from ...codecs import media, text
-from ...errors import BadRequest, RequestError, summary
+from ...errors import BadRequest, RequestError
 from ...interface import OPENAI_PATHS, Handler, Request, Response
 from ...planning.archive import Archive
+from ...runtimes import pipelines
 from ...worker import usercode
 from ...worker.placement import LoadInputs, Placement
-from ...worker.repairs.for_transformers import WAY_OUT
 from ..container import guess
 from ..container.defaults import Defaults
 from ..container.handler import ScriptHandler
 from ..container.process import enter_container
-from . import bounds, download, payloads, settings
+from . import download, payloads, settings
 
 _SCRIPT = "code/inference.py"
 _NO_CSV = ("zero-shot-classification", "table-question-answering")
-_WRONG_INPUT = (ValueError, TypeError, LookupError, AttributeError, AssertionError)
 
 
 def load(given: LoadInputs) -> Handler:
@@ -91,8 +86,8 @@ class HuggingFaceDefaults(Defaults):
         if parameters.pop("stream", False) or data.get("stream") is True:
             from .streaming import events
 
-            return events(model, inputs, parameters, partial(_call, model, inputs))
-        return _call(model, inputs, parameters)
+            return events(model, inputs, parameters, partial(pipelines.call, model, inputs))
+        return pipelines.call(model, inputs, parameters)
 
     def output_fn(self, prediction: Any, accept: str) -> Any:
         if isinstance(prediction, Iterator):
@@ -116,35 +111,7 @@ def build_pipeline(task: str, model_dir: str, device: str, trusted: bool, **opti
         from .diffusion import TextToImage
 
         return TextToImage(model_dir, device)
-    import transformers
-
-    # An image's own transformers may lack this and `trust_remote_code`, and take only a number.
-    if hasattr(transformers.utils.logging, "disable_progress_bar"):
-        transformers.utils.logging.disable_progress_bar()
-    build: Any = transformers.pipeline  # Its signature lists only the tasks that it still has.
-    options["device"] = int(device.partition(":")[2] or -1)
-    if "trust_remote_code" in inspect.signature(build).parameters:
-        options["trust_remote_code"] = trusted
-    try:
-        return build(task, model=model_dir, **options)
-    except KeyError as error:
-        if task not in str(error):
-            raise
-        known = {removeprefix(name, "rehost/") for name in transformers.pipelines.SUPPORTED_TASKS}
-        raise LoadError(
-            f"transformers {transformers.__version__} has no task {task!r}. {suggest(task, known)} "
-            f"For a task that version 5 removed: {WAY_OUT}"
-        ) from None
-
-
-def _call(model: Any, inputs: Any, parameters: dict[str, Any]) -> Any:
-    try:
-        with bounds.applied(model, inputs):
-            return model(inputs, **parameters)
-    except Exception as error:
-        if refusal := _as_refusal(error, inputs, model):
-            raise refusal from None
-        raise
+    return pipelines.build(task, model_dir, device, trusted, **options)
 
 
 def _arguments(data: Any) -> tuple[Any, dict[str, Any]]:
@@ -159,34 +126,3 @@ def _arguments(data: Any) -> tuple[Any, dict[str, Any]]:
         raise BadRequest('The request has no inputs. Send {"inputs": "some text"} or a list.')
     # A caller must not make the server fork; the answer does not depend on it.
     return inputs, {key: value for key, value in parameters.items() if key != "num_workers"}
-
-
-def _as_refusal(error: Exception, inputs: Any, model: Any) -> BadRequest | None:
-    """Pipelines check little, so a wrong input surfaces as whatever it breaks first."""
-    if isinstance(error, RequestError) or "CUDA" in str(error):
-        return None
-    tokenizer = getattr(model, "tokenizer", None)
-    if tokenizer and isinstance(error, (RuntimeError, IndexError)):
-        positions = getattr(model.model.config, "max_position_embeddings", None) or float("inf")
-        limit = min(tokenizer.model_max_length, positions)
-        longest = max((len(tokenizer(each)["input_ids"]) for each in _texts(inputs)), default=0)
-        if longest > limit:
-            return BadRequest(
-                f"An input has {longest} tokens, and the model takes {limit}. Shorten it, or send "
-                '"parameters": {"truncation": true}.'
-            )
-    if isinstance(error, _WRONG_INPUT) or type(error).__name__ == "PipelineException":
-        return BadRequest(
-            f'The pipeline cannot take these "inputs" and "parameters": {summary(error)}'
-        )
-    return None
-
-
-def _texts(inputs: Any) -> Iterator[str]:
-    if isinstance(inputs, str):
-        yield inputs
-    elif isinstance(inputs, dict):
-        yield " ".join(value for value in inputs.values() if isinstance(value, str))
-    elif isinstance(inputs, list):
-        for each in inputs:
-            yield from _texts(each)

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from ...codecs import limits
-from ...errors import BadRequest, TooLarge
+from ..codecs import limits
+from ..errors import BadRequest, TooLarge
 
 # The pipelines that are answering now. At other times the hooks below change nothing.
 _answering: list[Any] = []
