@@ -54,7 +54,7 @@ class _Handler(ScriptHandler):
             return super().handle(request)
         from . import openai
 
-        return openai.answer(request, self._model, self._defaults.model_dir)
+        return openai.answer(request, self._model, self._defaults.model_dir, self._speedup)
 
 
 class HuggingFaceDefaults(Defaults):

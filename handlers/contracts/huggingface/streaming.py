@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 import transformers
-from greenlet import getcurrent, greenlet
 
+from ...acceleration.generation.stepping import as_it_is_made
 from ...errors import BadRequest
 from . import payloads, settings
 
@@ -27,27 +26,6 @@ def events(
         raise BadRequest('"stream" takes one text or one chat, and returns one sequence.')
     # Beam search, which many of these models default to, has no text until its end.
     return _run(pipeline.tokenizer, lambda hook: call({"num_beams": 1, **parameters, **hook}))
-
-
-def as_it_is_made(make: Callable[[Callable[[str], None]], None]) -> Iterator[str]:
-    """Yields each text that `make` passes to the function it is given."""
-    reader, has_gradients = getcurrent(), torch.is_grad_enabled()
-
-    def send(text: str) -> None:
-        # torch's modes belong to the thread, on which other requests may run meanwhile.
-        with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
-            reader.switch(text)
-
-    # A greenlet, not a thread, so that the model is still called from its one thread.
-    writer = greenlet(make)
-    try:
-        made = writer.switch(send)
-        while not writer.dead:
-            yield made
-            made = writer.switch()
-    finally:
-        if not writer.dead:
-            writer.throw()
 
 
 def _run(tokenizer: Any, generate: Callable[[dict[str, Any]], Any]) -> Iterator[str]:

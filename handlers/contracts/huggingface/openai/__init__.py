@@ -9,17 +9,23 @@ from .... import timing
 from ....codecs import text
 from ....errors import BadRequest
 from ....interface import CHAT, EMBEDDINGS, Request, Response
-from . import completions, embeddings
-from .options import Options
+from ....runtimes.generation.local import TransformersEngine
+from ....runtimes.openai.completions import Completions
+from ....runtimes.openai.options import Options
+from .. import settings
+from . import embeddings
 
 
-def answer(request: Request, pipeline: Any, model_dir: Path) -> Response:
+def answer(request: Request, pipeline: Any, model_dir: Path, speedup: Any) -> Response:
     timing.stage("decode")
-    options = Options(text.read_json(request.body, request.content_type))
+    body = text.read_json(request.body, request.content_type)
     task = getattr(pipeline, "task", None)
     if request.path == EMBEDDINGS and task == "feature-extraction":
-        return embeddings.answer(options, pipeline, model_dir)
+        return embeddings.answer(Options(body), pipeline, model_dir)
     if request.path != EMBEDDINGS and task in ("text-generation", "text2text-generation"):
-        return completions.answer(options, pipeline, is_chat=request.path == CHAT)
+        # An earlier `generate` takes the sampler and the stops without a word, and ignores them.
+        settings.require_transformers((4, 17), "This route")
+        engine = TransformersEngine(pipeline.model, pipeline.tokenizer, speedup)
+        return Completions(engine).answer(body, is_chat=request.path == CHAT)
     needed = "feature-extraction" if request.path == EMBEDDINGS else "text-generation"
     raise BadRequest(f"{request.path} needs a model with the task {needed}. This has {task}.")

@@ -126,8 +126,8 @@ def test_completions(load):
     for more, message in [
         ({"prompt": [32, 8415]}, "prompt holds token ids"),
         ({"prompt": [[32, 8415]]}, "prompt holds token ids"),
-        ({"logprobs": 0}, "'logprobs'"),
-        ({"frequency_penalty": 1}, "'frequency_penalty'"),
+        ({"logprobs": 21}, "logprobs must be"),
+        ({"logit_bias": {"1": 1}}, "'logit_bias'"),
         ({"top_k": 3}, "'top_k'"),
         ({"max_tokens": 1024}, "context is 1024"),
         ({"temperature": "hot"}, "temperature must be"),

@@ -1,0 +1,1 @@
+"""OpenAI's requests and replies, for every contract that answers them."""
