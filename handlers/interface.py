@@ -16,6 +16,15 @@ OPENAI_PATHS = EMBEDDINGS, COMPLETIONS, CHAT = (
     "/v1/chat/completions",
 )
 
+# What `GET /v2` tells the clients of the Open Inference protocol.
+INFERENCE_SERVER = {
+    "name": "rehost",
+    "version": "2",
+    "extensions": ["binary_tensor_data", "classification", "model_configuration", "parameters"],
+}
+# The ingress sets this header if a /v2 path has the name of a model or an endpoint of its own.
+CALLED_AS = "x-rehost-called-as"
+
 
 @dataclass
 class Request:

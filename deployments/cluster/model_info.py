@@ -40,6 +40,7 @@ class ModelInfo:
     batch_wait_ms: float
     version: str | None = None
     registered_as: Sequence[str] = ()  # see `Recipe.registered_as`
+    inference_names: Sequence[str] = ()  # see `Recipe.inference_names`
 
     @classmethod
     def of(cls, args: ModelArgs, plan: Plan | None = None) -> "ModelInfo":
@@ -58,6 +59,7 @@ class ModelInfo:
             args.batch.max_wait_ms,
             plan and plan.version,
             list(plan.recipe.registered_as) if plan else [],
+            list(plan.recipe.inference_names) if plan else [],
         )
 
     @classmethod

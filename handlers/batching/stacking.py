@@ -1,4 +1,7 @@
-"""Batches calls to a model that takes an array of rows and returns a result for each row."""
+"""Batches calls to a model that takes an array of rows and returns a result for each row.
+
+In place of either array there may be `Named` ones, which all have the same number of rows.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import logging
 import sys
 from collections.abc import Callable, Hashable
 from itertools import accumulate
-from typing import Any
+from typing import Any, Dict
 
 import numpy as np
 
@@ -15,6 +18,10 @@ from .scheduler import BatchedCall
 log = logging.getLogger("rehost")
 
 _CHECKED_STACKS = 4
+
+
+class Named(Dict[str, Any]):
+    """numpy arrays by name."""
 
 
 class Stacking:
@@ -33,19 +40,16 @@ class Stacking:
         key = _key(values[0]) if self._exact and len(values) == 1 and not named else None
         if key is None:
             return self._predict(*values, **named)
-        return self.batched(values[0], key=key, rows=len(values[0]))
+        return self.batched(values[0], key=key, rows=_rows(values[0]))
 
     def _run(self, inputs: list[Any]) -> list[Any]:
         if len(inputs) == 1 or not (self._exact and self._may_stack()):
             return list(map(self._predict, inputs))
-        library = _library(inputs[0])
-        stack = library.concatenate(inputs) if library else sys.modules["pandas"].concat(inputs)
-        result = self._predict(stack)
-        if not _library(result) or result.shape[:1] != stack.shape[:1]:
+        result, ends = self._predict(_joined(inputs)), list(accumulate(map(_rows, inputs)))
+        arrays = result.values() if isinstance(result, Named) else [result]
+        if not all(_library(each) and each.shape[:1] == (ends[-1],) for each in arrays):
             raise self._give_up("its result is not an array with a row for each input row")
-        ends = list(accumulate(map(len, inputs)))
-        copy = np.copy if isinstance(result, np.ndarray) else type(result).clone
-        pieces = [copy(result[start:end]) for start, end in zip([0, *ends], ends)]
+        pieces = [_piece(result, start, end) for start, end in zip([0, *ends], ends)]
         if self._checks_left:
             if not all(map(_same, pieces, map(self._predict, inputs))):
                 raise self._give_up("stacked rows got other answers than they get alone")
@@ -59,8 +63,28 @@ class Stacking:
         return ValueError(reason)
 
 
+def _rows(value: Any) -> int:
+    return min(map(len, value.values()), default=0) if isinstance(value, Named) else len(value)
+
+
+def _joined(inputs: list[Any]) -> Any:
+    if isinstance(inputs[0], Named):
+        return Named({name: _joined([each[name] for each in inputs]) for name in inputs[0]})
+    library = _library(inputs[0])
+    return library.concatenate(inputs) if library else sys.modules["pandas"].concat(inputs)
+
+
+def _piece(result: Any, start: int, end: int) -> Any:
+    if isinstance(result, Named):
+        return Named({name: _piece(each, start, end) for name, each in result.items()})
+    return result[start:end].copy() if isinstance(result, np.ndarray) else result[start:end].clone()
+
+
 def _key(rows: Any) -> Hashable:
     """Equal for inputs that can be stacked, and None for one that cannot."""
+    if isinstance(rows, Named):
+        kinds = frozenset((name, each.dtype, each.shape[1:]) for name, each in rows.items())
+        return kinds if _rows(rows) else None
     if _library(rows):
         return (type(rows), rows.dtype, rows.shape[1:]) if rows.ndim > 1 and len(rows) else None
     if type(rows) is getattr(sys.modules.get("pandas"), "DataFrame", None) and len(rows):
@@ -76,9 +100,12 @@ def _library(value: Any) -> Any:
 
 
 def _same(one: Any, other: Any) -> bool:
+    if isinstance(one, Named):
+        return one.keys() == other.keys() and all(_same(one[name], other[name]) for name in one)
     if not _library(one):
         return one.equals(other)
-    one, other = np.asarray(one.tolist()), np.asarray(other.tolist())
+    if not isinstance(one, np.ndarray):
+        one, other = np.asarray(one.tolist()), np.asarray(other.tolist())
     if one.shape == other.shape and one.dtype.kind == "f":
         return np.allclose(one, other, rtol=0, atol=1e-4, equal_nan=True)
     return np.array_equal(one, other)

@@ -22,6 +22,7 @@ class Packages:
 
     needed: list[str] = field(default_factory=list)  # by the contract, so installed if missing
     requirements_file: str | None = None
+    recorded: list[str] = field(default_factory=list)  # requirements that it holds in another form
     project: str | None = None  # a folder to install with the requirements, as `pip install .` does
     replaced: list[str] = field(default_factory=list)  # requirements whose job rehost does itself
     preload: list[str] = field(default_factory=list)  # what the default hooks import
@@ -56,6 +57,9 @@ class Recipe:
     settings: dict[str, Any] = field(default_factory=dict)  # defaults for the keys of `args`
     variables: dict[str, str] = field(default_factory=dict)  # defaults for the environment
     registered_as: Sequence[str] = ()  # the name and version that the original server gave it
+    # The models that it serves by these names on Open Inference's routes, which start with /v2.
+    inference_names: Sequence[str] = ()
+    parsed: dict[str, Any] = field(default_factory=dict)  # what the server read for the loader
     has_execution_parameters: bool = False  # its code may choose a batch transform's settings
     runs_jobs: bool = False  # its resources are then for each job's workers
     files: Files = field(default_factory=Files)

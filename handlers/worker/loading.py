@@ -64,7 +64,8 @@ def load(
     try:
         archive, workspace = _move_in(launch, folder, not_mounted)
         in_flight.options = archive.options
-        given = LoadInputs(archive, archive.located(recipe.script), placement, workspace)
+        script = archive.located(recipe.script)
+        given = LoadInputs(archive, script, placement, workspace, recipe.parsed)
         loader = import_module(f"..contracts.{recipe.loader}", __package__)
         with repairs.loading(plan, archive), imports.rarely_collecting():
             handler = loader.load(given)

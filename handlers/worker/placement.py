@@ -40,3 +40,4 @@ class LoadInputs:
     script: Path | None
     placement: Placement
     workspace: Workspace
+    parsed: dict[str, Any]  # see `Recipe.parsed`

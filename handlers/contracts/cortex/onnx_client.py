@@ -4,19 +4,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
-from onnxruntime import datasets
 
-from ....configs import LoadError
 from ....sources import layout
-from ....sources.compat import removeprefix, removesuffix
 from ...errors import BadRequest
-from ...worker.placement import Placement
+from ...runtimes.onnx_sessions import dtype_of, open_session
 from .clients import RuntimeClient, VersionName
 from .versions import Version
-
-_CUDA = "CUDAExecutionProvider"
-_NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 
 
 class OnnxClient(RuntimeClient):
@@ -60,9 +53,9 @@ class OnnxClient(RuntimeClient):
 
     def _load(self, folder: Path, version: Version) -> dict[str, Any]:
         (file,) = (path for path in layout.files(folder) if path.suffix == ".onnx")
-        session = _session(str(file), self._placement)
+        session = open_session(str(file), self._placement)
         inputs = session.get_inputs()
-        described = {each.name: {"shape": each.shape, "type": _dtype(each)} for each in inputs}
+        described = {each.name: {"shape": each.shape, "type": dtype_of(each)} for each in inputs}
         return {
             "name": version.name,
             "session": session,
@@ -71,46 +64,10 @@ class OnnxClient(RuntimeClient):
         }
 
 
-def use_device(placement: Placement) -> None:
-    """Fails unless an assigned GPU runs a kernel."""
-    if not placement.gpu:
-        return
-    if _CUDA not in onnxruntime.get_available_providers():
-        raise LoadError(
-            "A GPU is assigned, but this ONNX Runtime is for CPUs. List onnxruntime-gpu under "
-            "`requirements`, or set `gpus: 0`."
-        )
-    if hasattr(onnxruntime, "preload_dlls"):  # It came with 1.21.
-        onnxruntime.preload_dlls()  # Finds the CUDA libraries that pip installed.
-    probe = _session(datasets.get_example("sigmoid.onnx"), placement)
-    probe.run([], {"x": np.zeros((3, 4, 5), np.float32)})
-
-
-def _session(file: str, placement: Placement) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = placement.threads
-    # Each session has its own threads, and idle ones must not hold the cores.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    provider = _CUDA if placement.gpu else "CPUExecutionProvider"
-    session = onnxruntime.InferenceSession(file, options, providers=[provider])
-    if provider not in session.get_providers():  # It falls back to the CPU without an error.
-        raise LoadError(
-            "A GPU is assigned, but ONNX Runtime cannot load its CUDA libraries, which the log "
-            "names. List onnxruntime-gpu[cuda,cudnn] under `requirements`, or set `gpus: 0`."
-        )
-    session.disable_fallback()  # Otherwise one failed call would move it to the CPU for good.
-    return session
-
-
-def _dtype(declared: Any) -> str:
-    name: str = removesuffix(removeprefix(declared.type, "tensor("), ")")
-    return _NUMPY_NAMES.get(name, name)
-
-
 def _converted(value: Any, declared: Any) -> Any:
     if not declared.type.startswith("tensor("):
         return value
-    dtype = np.dtype(_dtype(declared))
+    dtype = np.dtype(dtype_of(declared))
     try:
         if isinstance(value, np.ndarray) and (value.dtype.kind in "biuf") != (dtype.kind in "biuf"):
             raise TypeError(f"it is {value.dtype}")

@@ -81,8 +81,8 @@ def _client(
     if api.runtime == "python":
         return clients.PythonClient(api, storage, archive, placement, folder)
     if api.runtime == "onnx":
+        from ...runtimes.onnx_sessions import use_device
         from .onnx_client import OnnxClient as Runtime
-        from .onnx_client import use_device
     else:
         from ...runtimes.saved_model import use_device
         from .tensorflow_client import TensorFlowClient as Runtime
