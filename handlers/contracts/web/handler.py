@@ -19,10 +19,10 @@ from ...interface import Handler
 from ...worker import usercode
 from ...worker.placement import LoadInputs
 from ..container.process import enter_container
+from ..container.wsgi import Wsgi
 from . import APP
 from .asgi import Asgi
 from .module import locate
-from .wsgi import Wsgi
 
 # 503 says that it is still loading. Any other failure is given this long to pass.
 _PATIENCE_S = 5

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...errors import RequestError
 from ...interface import Request, Response
-from ..container import own
+from . import own
 
 
 class Wsgi(own.OwnServer):
