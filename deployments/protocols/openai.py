@@ -111,7 +111,7 @@ def _as_openai_error(response: Response) -> Response:
         given = json.loads(response.body[: json_bodies.SMALL])
         if isinstance(given.get("error"), dict):
             return response
-        message = str(given.get("message") or message)
+        message = str(given.get("message") or given.get("error") or message)
     response.body = _error(RequestError("", response.status), message)
     response.content_type = media.JSON
     return response

@@ -30,10 +30,10 @@ from .variables import is_multi_model
 SCRIPTS = ("code/inference.py", "handler.py", "pipeline.py")
 
 
-def config(folder: Path) -> dict[str, Any]:
-    """The folder's config.json, which is empty if it is missing or unreadable."""
+def config(folder: Path, name: str = "config.json") -> dict[str, Any]:
+    """One of a model's JSON files, which is empty if it is missing or unreadable."""
     try:
-        found = json.loads((folder / "config.json").read_bytes())
+        found = json.loads((folder / name).read_bytes())
     except (OSError, ValueError):
         return {}
     return found if isinstance(found, dict) else {}
@@ -64,9 +64,10 @@ def local(archive: Archive, name: str | None) -> Path:
     if not name or is_multi_model(archive.env):
         return archive.root
     path = Path(name)
-    return archive.root / (
-        path.relative_to(MODEL_DIR) if is_relative_to(path, Path(MODEL_DIR)) else path
-    )
+    for top in (Path(MODEL_DIR), archive.root):  # A worker without mounts is told the latter.
+        path = path.relative_to(top) if is_relative_to(path, top) else path
+    # The variable names an archive's lone folder, which `root` has stepped into.
+    return archive.root if path.parts == archive.stepped_into else archive.root / path
 
 
 def pinned(archive: Archive, name: str | None) -> dict[str, Any]:
@@ -87,6 +88,8 @@ def model_dir(
         return archive.root
     if Path(name).is_dir():  # As in HF_MODEL_ID=/opt/ml/model.
         return Path(name).absolute()
+    if not is_repository(archive, name) and (folder := local(archive, name)).is_dir():
+        return folder
     shared = replicas_copy(_address(archive, name), runs_code, pickles)
     return workspace.mirror(shared, workspace.path / "hub")
 

@@ -80,6 +80,8 @@ class Engine(ABC):
         self.is_encoder_decoder = bool(config.is_encoder_decoder)
         own = config.get_text_config() if hasattr(config, "get_text_config") else config
         positions = next(filter(None, (getattr(own, key, None) for key in _CONTEXT_KEYS)), None)
+        if max_total_tokens and hasattr(own, "relative_attention_num_buckets"):
+            positions = None  # T5 has no table of positions, so it reads a text of any length.
         limits = [each for each in (positions, max_total_tokens) if each]
         self.max_total_tokens: int = min(limits, default=_UNKNOWN_CONTEXT)
         self.vocab_size: int = getattr(own, "vocab_size", None) or len(tokenizer)
@@ -110,17 +112,19 @@ class Engine(ABC):
         return [self._lone(Token(each, logprob=score)) for each, score in zip(prompt, scores)]
 
     def chat_prompt(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
+        return self.encode(self.chat_text(messages, **variables), add_special_tokens=False)
+
+    def chat_text(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
         """The messages through the tokenizer's template, which also gets `variables`."""
         if not getattr(self.tokenizer, "chat_template", None):
             raise BadRequest("This model has no chat template. Use /v1/completions.")
         options = {"add_generation_prompt": True, **variables, "tokenize": False}
         try:
-            prompt = self.tokenizer.apply_chat_template(messages, **options)
+            return self.tokenizer.apply_chat_template(messages, **options)
         except Exception as error:  # A template raises for what it does not take, such as a role.
             raise BadRequest(
                 f"The chat template refuses these messages: {summary(error)}"
             ) from None
-        return self.encode(prompt, add_special_tokens=False)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:

@@ -1,0 +1,1 @@
+"""Text Generation Inference (TGI), as a dialect of the generation engine."""

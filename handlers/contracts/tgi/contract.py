@@ -1,0 +1,77 @@
+from ....configs import ConfigError, LoadError
+from ...planning.archive import MODEL, Archive
+from ...planning.detection.contract import Contract, Conventions
+from ...planning.plan import Recipe
+from ...runtimes.generation.settings import ENGINE_VARIABLE, VLLM_VARIABLE, uses_vllm
+from ..container import entry, hub
+from ..container.variables import outside_script, whole_number
+from . import files, launcher
+from .releases import EXAMPLE, Release
+
+# No server but TGI reads these.
+_SIGNS = ("MAX_INPUT_LENGTH", "MAX_INPUT_TOKENS", "MAX_TOTAL_TOKENS", "MESSAGES_API_ENABLED")
+_USUAL_PAYLOAD = 2**21
+
+
+class TgiContract(Contract):
+    name = "tgi"
+    order = 880
+    conventions = Conventions(
+        public_variables=(*launcher.READ, ENGINE_VARIABLE, VLLM_VARIABLE),
+        read_addresses=(hub.addresses,),
+    )
+
+    def detect(self, archive: Archive) -> str | None:
+        sign = next(filter(archive.env.get, _SIGNS), None)
+        has_model = archive.env.get("HF_MODEL_ID") or hub.config(archive.root)
+        # A script may read a variable of that name for its own ends.
+        has_script = (
+            archive.script or any(archive.root.glob("code/*.py")) or archive.with_suffix(".py")
+        )
+        return f"{sign} is set" if sign and has_model and not has_script else None
+
+    def recipe(self, archive: Archive) -> Recipe:
+        env, release = archive.env, Release(archive.image_version)
+        name, gpus = env.get("HF_MODEL_ID"), archive.options.every_key["gpus"] or 0
+        if archive.script and not outside_script(env):
+            raise ConfigError("args.script: TGI runs no script. Remove it, or change `image`.")
+        is_on_hub = archive.from_hub or hub.is_repository(archive, name)
+        if is_on_hub and env.get("REVISION") and not env.get("HF_MODEL_REVISION"):
+            raise ConfigError("args.env.REVISION is not read. Rename it HF_MODEL_REVISION.")
+        folder = hub.local(archive, name)
+        files.refuse_unservable(folder)
+        files.listed_end_ids(folder, release)
+        config = hub.config(folder)
+        limits = launcher.limits(env, config, release)
+        launcher.flag(env, "MESSAGES_API_ENABLED")
+        if "quantization_config" in config and not uses_vllm(env):
+            raise LoadError(
+                "config.json has a quantization_config, which needs vLLM. Serve the unquantized "
+                f"model, or on a GPU set {ENGINE_VARIABLE}=vllm in `env`."
+            )
+
+        recipe = Recipe(
+            "tgi.handler", {entry.MODEL_DIR: f"{MODEL}/."}, settings=hub.pinned(archive, name)
+        )
+        recipe.settings["max_body_mb"] = whole_number(env, "PAYLOAD_LIMIT", _USUAL_PAYLOAD) / 2**20
+        launcher.engine_settings(env, gpus, limits.max_total_tokens).add_to(recipe, env)
+        recipe.packages.why_servers = "TGI is not a Python program"
+        recipe.files.read_only = not launcher.trusts_remote_code(env)
+        recipe.report.task = "text-generation"
+        if not release.is_known:
+            recipe.report.warnings.append(
+                "No `image` names a release of TGI that rehost knows. Replies are laid out as by "
+                "the latest, and a request on whose tokens the releases differ is refused, such as "
+                f"one with no max_new_tokens. Set `image` to the endpoint's, such as {EXAMPLE}."
+            )
+        if not gpus and (archive.options.image or env.get("SM_NUM_GPUS")):
+            recipe.report.warnings.append("TGI ran on a GPU. Without `gpus`, this runs on the CPU.")
+        if gpus > 1 and not uses_vllm(env):
+            recipe.report.warnings.append(
+                f"The model uses one of its {gpus:g} GPUs. Set `gpus: 1`, or if it needs them all, "
+                f"{ENGINE_VARIABLE}=vllm in `env`."
+            )
+        return recipe
+
+
+CONTRACT = TgiContract()

@@ -1,0 +1,66 @@
+"""What TGI takes from a model's files, besides its weights."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from ....configs import LoadError
+from ..container import hub
+from .releases import Release, Undecided, Version
+
+# Their classes leave spaces alone in every release of transformers.
+_PLAIN_TOKENIZERS = ("CodeLlama", "Gemma", "Llama", "Qwen2")
+
+
+def refuse_unservable(folder: Path) -> None:
+    config = hub.config(folder)
+    if not config and (folder / "adapter_config.json").is_file():
+        raise LoadError(
+            "adapter_config.json shows that this is an adapter. Merge it into its base model "
+            "with peft's merge_and_unload, and serve what that saves."
+        )
+    if "model_type" not in config:
+        raise LoadError(
+            "The model has no config.json with a model_type. Point `source` or HF_MODEL_ID at "
+            "what save_pretrained wrote. For a Medusa speculator, name its base model."
+        )
+    if "vision_config" in config:
+        raise LoadError(
+            f"{config['model_type']} reads images, which rehost's TGI does not. To run TGI itself, "
+            "install it on the nodes and set `command`."
+        )
+    if not any(path.suffix in (".safetensors", ".bin") for path in folder.iterdir()):
+        raise LoadError("The model has no .safetensors or .bin weights. Add them to its folder.")
+
+
+def listed_end_ids(folder: Path, release: Release) -> list[int]:
+    """The list of end tokens that replaces the tokenizer's one, if this release reads it."""
+    listed = hub.config(folder, "generation_config.json").get("eos_token_id")
+    is_llama = hub.config(folder).get("model_type") == "llama"
+
+    def rule(version: Version) -> list[int]:
+        is_read = isinstance(listed, list) and version >= ((2, 0, 2) if is_llama else (2, 2))
+        return list(listed or ()) if is_read else []
+
+    try:
+        return release.decide(rule, "whether the end tokens of generation_config.json count")
+    except Undecided as error:
+        raise LoadError(str(error)) from None
+
+
+def cleans_up_spaces(folder: Path, release: Release) -> bool:
+    """Whether the image's transformers drops spaces before punctuation when it decodes."""
+    saved = hub.config(folder, "tokenizer_config.json")
+    is_plain = str(saved.get("tokenizer_class")).startswith(_PLAIN_TOKENIZERS)
+    return bool(saved.get("clean_up_tokenization_spaces", not (is_plain or release.since(2, 3, 1))))
+
+
+def hub_task(folder: Path) -> str:
+    """The Hub takes a repository's task from its card, or else from its architecture."""
+    card = folder / "README.md"
+    text = card.read_text("utf-8", errors="replace") if card.is_file() else ""
+    if named := re.search(r"^pipeline_tag: *['\"]?([\w-]+)", text, re.M):
+        return named[1]
+    architectures = "".join(hub.config(folder).get("architectures") or ())
+    return "text2text-generation" if "Conditional" in architectures else "text-generation"
