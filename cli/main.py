@@ -78,7 +78,7 @@ def _model_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _takes_sources(command: Callable[..., None]) -> Callable[..., None]:
-    sources = click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+    sources = click.argument("sources", metavar="[SOURCE]...", nargs=-1)
     return sources(_model_options(command))
 
 
@@ -127,7 +127,8 @@ def check(**options: Any) -> None:
     """Report what each model needs, without running its code.
 
     A SOURCE is an archive, a project folder, an s3:// or hf:// address, or a folder or S3 prefix
-    that holds many, or else one Serve config. The exit status is 1 if any model fails.
+    that holds many, or else one Serve config. An endpoint that had no archive needs only
+    --env HF_MODEL_ID=NAME. The exit status is 1 if any model fails.
     """
     from .check.command import run
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...configs import ModelArgs
+from ...configs.sagemaker import model_id
 from ...handlers import secrets
 from ...handlers.planning import discovery, variables
 from ..output import Unable, note
@@ -18,6 +19,11 @@ def settings(env: Sequence[str], **others: str | bool | None) -> dict[str, Any]:
 
 
 def models(sources: Sequence[str], shared: Mapping[str, Any]) -> list[ModelArgs]:
+    if not sources:
+        source, env = model_id.as_source(shared.get("env", {}))
+        if not source:
+            raise Unable("Give a SOURCE, or name a model on the Hub with --env HF_MODEL_ID=NAME.")
+        sources, shared = [source], {**shared, "env": env}
     found: dict[str, ModelArgs] = {}
     for source in sources:
         args = ModelArgs.parse({"source": source, **shared}).anchored(Path.cwd())

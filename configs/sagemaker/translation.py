@@ -10,11 +10,10 @@ from hashlib import sha256
 from typing import Any, Protocol
 from urllib.parse import unquote
 
-from ..addresses import Address
 from ..endpoint import DEFAULT_VARIANT
 from ..imported import Imported
 from ..model import ModelArgs
-from . import fields, instances
+from . import fields, instances, model_id
 
 Described = dict[str, Any]
 Bounds = Mapping[str, tuple[int, int]]
@@ -309,10 +308,8 @@ class Translation:
         name = self._unused(f"{name}.model" if name == "ingress" else name)
         env = dict(container.get("Environment") or {})
         source = self._files(container)
-        if not source and (repository := env.pop("HF_MODEL_ID", "")):
-            revision = env.pop("HF_MODEL_REVISION", "")
-            source = f"hf://{repository}@{revision}".rstrip("@")
-            source = repository if Address(repository).is_s3 else source
+        if not source:
+            source, env = model_id.as_source(env)
         if not source:
             source = f"./{name}"
             made.needs.append(f"Its image holds the model. Copy those files to {source}.")

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from ....configs import Address, ConfigError, ModelArgs, transform
-from ....configs.sagemaker import Described, instances
+from ....configs.sagemaker import Described, instances, model_id
 from ....configs.sagemaker.fields import Fields
 from ....configs.transform import Transform
 from ....handlers.errors import Forbidden
@@ -145,7 +145,7 @@ def _stages(account: Account, request: Described) -> list[Stage]:
     if any(_has_runtime_env(each.entry) for each in made.stood_for.values()):
         raise AwsError(f"{name} has a runtime_env, which a job lacks. Create a new model.")
     context, env = account.context(), request.get("Environment", {})
-    for variable in sorted(env.keys() & {"HF_MODEL_ID", "HF_MODEL_REVISION"}):
+    for variable in sorted(env.keys() & set(model_id.VARIABLES)):
         raise AwsError(f"{variable} says which model runs. Set it in a model's Environment.")
     found = []
     for own, given in made.models.items():
