@@ -23,6 +23,8 @@ class Packages:
     needed: list[str] = field(default_factory=list)  # by the contract, so installed if missing
     requirements_file: str | None = None
     recorded: list[str] = field(default_factory=list)  # requirements that it holds in another form
+    # Pins that the original server installed over the archive's. They hold without `auto` too.
+    overrides: list[str] = field(default_factory=list)
     project: str | None = None  # a folder to install with the requirements, as `pip install .` does
     replaced: list[str] = field(default_factory=list)  # requirements whose job rehost does itself
     preload: list[str] = field(default_factory=list)  # what the default hooks import

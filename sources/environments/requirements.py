@@ -21,23 +21,34 @@ _LOCAL_FILE = re.compile(r"(?:[./]|\S+\.(?:whl|tar\.gz|zip)\b)")
 def read(
     path: Path, fixed_paths: Mapping[str, Path] | None = None, _including: tuple[Path, ...] = ()
 ) -> Iterator[str]:
-    """The file's lines, with includes expanded and paths made absolute.
-
-    `fixed_paths` maps the container's folders that the file may name to their real locations.
-    """
-    locate = partial(_located, folder=path.parent, fixed_paths=fixed_paths or {})
+    """The file's lines, as `expand` gives them."""
     if not path.is_file() or path.resolve() in _including:
         raise SourceError(f"The requirements file {path.name} is missing, or includes itself.")
     text = path.read_text("utf-8-sig", errors="replace")
     if "\0" in text:  # `pip freeze > requirements.txt` in PowerShell writes this.
         raise SourceError(f"{path.name} is saved as UTF-16. Save it as UTF-8.")
-    for line in re.sub(r"\\\r?\n", " ", text).splitlines():
+    lines = re.sub(r"\\\r?\n", " ", text).splitlines()
+    yield from expand(lines, path.parent, fixed_paths, (*_including, path.resolve()))
+
+
+def expand(
+    lines: Iterable[str],
+    folder: Path,
+    fixed_paths: Mapping[str, Path] | None = None,
+    _including: tuple[Path, ...] = (),
+) -> Iterator[str]:
+    """The lines of a file in `folder`, with includes expanded and paths made absolute.
+
+    `fixed_paths` maps the container's folders that the lines may name to their real locations.
+    """
+    locate = partial(_located, folder=folder, fixed_paths=fixed_paths or {})
+    for line in lines:
         # An editable install would run the files of the source, and not those of its snapshot.
         line = re.sub(r"(^|\s)#.*|^\s*(-e|--editable)[\s=]+", "", line).strip()
         if option := _FILE_OPTION.fullmatch(line):
             place = locate(option[2].strip("'\""))
             if option[1] in ("-r", "--requirement") and Address(place).is_local:
-                yield from read(path.parent / place, fixed_paths, (*_including, path.resolve()))
+                yield from read(folder / place, fixed_paths, _including)
             else:
                 yield f"{option[1]} {place}"
         elif "file:///" in line:

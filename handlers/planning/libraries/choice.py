@@ -74,13 +74,19 @@ def requirement_lines(args: ModelArgs, archive: Archive, recipe: Recipe) -> list
     fixed_paths = {fixed: place for fixed, place in places.items() if place}
     given = [args.requirements] if isinstance(args.requirements, str) else args.requirements
     lines = [line for line in given if line not in ("auto", "skip")]
-    own = list(recipe.packages.recorded) if "auto" in given else []
+    lines += recipe.packages.overrides
+    recorded = recipe.packages.recorded if "auto" in given else []
+    own = list(requirements.expand(recorded, archive.root, fixed_paths))
     if "auto" in given and (path := archive.located(recipe.packages.requirements_file)):
         if archive.origin and path.is_relative_to(archive.root) and b"../" in path.read_bytes():
             path = archive.origin / path.relative_to(archive.root)  # It names files outside.
         own += requirements.read(path, fixed_paths)
     replaced = requirements.named(lines)
-    lines += [line for line in own if not requirements.named([line]) & replaced]
+    lines += [
+        line
+        for line in own
+        if replaced.isdisjoint([*requirements.named([line]), *requirements.pins([line])])
+    ]
     if "auto" in given and recipe.packages.project:
         lines.append(str(archive.located(recipe.packages.project)))
     return requirements.with_variables(lines, archive.env, archive.root, fixed_paths)
