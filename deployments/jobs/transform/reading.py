@@ -50,12 +50,15 @@ def _pieces(files: Sequence[InputFile], job: Transform, size: int) -> Iterator[P
                     file: Any = gzip.GzipFile(fileobj=stored) if is_packed else stored
                     at, head = 0, records.filled(file, b"", columns.HEAD_BYTES)
                     layout = columns.Layout.of(head, job)
+                    header, is_csv = b"", records.are_csv_lines(job)
                     for data in records.pieces(file, job.split_type, size, job.max_payload, head):
                         if held:
                             yield held
                         read = stored.tell() - at if is_packed else len(data)
                         held = Piece(number, data, not held, input_size=read, layout=layout)
-                        at += read
+                        held.header, at = header, at + read
+                        if is_csv and not header and data.strip():
+                            header = records.first_line(data)
             except BadRecord as error:
                 failure = str(error), 1, 1
             except Exception as error:  # Of this file alone.

@@ -1,11 +1,15 @@
 """Cuts a file where its records end, and takes a piece apart into them."""
 
 import codecs
+import io
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO
+
+from ....configs.transform import Transform
+from ....handlers.codecs import media
 
 _RECORDIO_MAGIC = 0xCED7230A
 _BLOCK = 1 << 20
@@ -70,6 +74,15 @@ def split(piece: bytes, split_type: str) -> tuple[list[Record], int]:
         found.append(Record(len(found) + 1, piece[begins:ends], piece[start:after]))
         start = after
     return found, len(found)
+
+
+def are_csv_lines(job: Transform) -> bool:
+    return job.split_type == "Line" and media.essence(job.content_type) == media.CSV
+
+
+def first_line(piece: bytes) -> bytes:
+    """The payload of the first record that `split` finds in a piece that is not blank."""
+    return next(line for line in io.BytesIO(piece) if line.strip()).rstrip(b"\r\n")
 
 
 def filled(file: IO[bytes], data: bytes, size: int) -> bytes:

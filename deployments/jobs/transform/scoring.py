@@ -9,7 +9,6 @@ from functools import partial
 
 from ....configs.transform import Transform
 from ....handlers import Request, RequestError, Response
-from ....handlers.codecs import media
 from ...replica.model import RunningModel
 from ...requests.pending import PendingRequest
 from ...requests.streams import read_whole
@@ -39,6 +38,7 @@ class Piece:
     records: int = 0
     input_size: int = 0
     layout: Layout = Layout()
+    header: bytes = b""  # the first line of a CSV file, once that is no longer in `data`
     failure: tuple[str, int, int] | None = None  # and its first and last line in the piece
     stops_job: bool = False
 
@@ -51,6 +51,7 @@ class Scorer:
     def __init__(self, models: Sequence[RunningModel], job: Transform) -> None:
         self._models, self._job, self._processing = models, job, Processing(job)
         is_batched = any(w.batched for model in models for w in model.pool.ready.values())
+        self._repeats_header = bool(models[0].description.get("readsCsvHeader"))
         self._in_flight = _IN_FLIGHT_BATCHED if is_batched else _IN_FLIGHT
         self._failed_in: dict[int, int] = {}  # by file, the number of the parcel where it failed
         self._one_at_a_time = asyncio.Lock()
@@ -101,7 +102,7 @@ class Scorer:
         job = self._job
         found, piece.lines = records.split(piece.data, job.split_type)
         piece.records = len(found)
-        is_csv = job.split_type == "Line" and media.essence(job.content_type) == media.CSV
+        is_csv = records.are_csv_lines(job)
         quoted = (each for each in found if b'"' in each.payload) if is_csv else ()
         if cut := next(
             (each for each in quoted if piece.layout.ends_in_quotes(each.payload)), None
@@ -112,6 +113,8 @@ class Scorer:
                 "A quoted field has a line break, where the file would be cut. Use JSON Lines."
             )
             _fail(piece, BadRecord(message, cut.number))
+        if is_csv and self._repeats_header and found and not piece.header:
+            piece.header, piece.records = found.pop(0).payload, piece.records - 1
         return [found] if job.groups_records and found else [[each] for each in found]
 
     @property
@@ -145,7 +148,11 @@ class Scorer:
             if self._is_hopeless or (piece.failure and piece.failure[1] < line):
                 raise _Unwanted
 
-        reply = Response(self._processing.body(group, piece.layout), self._job.content_type)
+        body = self._processing.body(group, piece.layout)
+        if self._repeats_header and piece.header:
+            header = Record(1, piece.header, piece.header)
+            body = self._processing.body([header], piece.layout).rstrip(b"\n") + b"\n" + body
+        reply = Response(body, self._job.content_type)
         for model in self._models:
             accept = self._processing.accept if model is self._models[-1] else None
             named = {"content-type": reply.content_type, "accept": accept}
