@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .encoders import layouts, packed_forward
-from .generation import greedy
+from .generation import continuous, encoder_decoder
 from .gpu import index_checks, shared_forward
 from .guard import checks
 from .suitability import OnDisabled, Unsuited
@@ -47,8 +47,10 @@ def _choose(model: Any, precision: str) -> Callable[..., tuple[str, str]]:
         return shared_forward.install
     if kind in layouts.LAYOUTS:
         return packed_forward.install
-    if kind in greedy.ARCHITECTURES:
-        installer = greedy.install
+    if kind in continuous.ARCHITECTURES:
+        return continuous.install
+    if kind in encoder_decoder.ARCHITECTURES and model.config.is_encoder_decoder:
+        installer = encoder_decoder.install
     elif is_image_model and kind in ("resnet", "vit"):
         installer = resnet.install if kind == "resnet" else vit.install
     else:

@@ -12,7 +12,6 @@ import contextvars
 import logging
 import math
 import os
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
@@ -40,6 +39,7 @@ if TYPE_CHECKING:
 DEFAULT_MAX_ROWS = 64
 # Bounds the memory of one request that holds very many rows.
 ROWS_AT_ONCE = 32
+_MAX_TURNS = 16  # Likewise of the requests that take turns. Later ones wait at their first.
 
 
 class Miscounted(RequestError):
@@ -183,7 +183,7 @@ class Scheduler:
         if group and group[0].call.is_step:
             if has_room and self._on_room:
                 self._on_room()
-            for call in dict.fromkeys(each.call for each in waiting if each.call.is_step):
+            for call in dict.fromkeys(each.call for each in waiting if not each.call.lanes):
                 _execute(_first_group([each for each in waiting if each.call is call]))
         elif group and not (lanes and self._in_lanes):
             self._lane_mode.close()
@@ -217,6 +217,13 @@ def never_pause_again() -> None:
     """Lets no other request's code run until this one ends. Its calls of the model go alone."""
     if isinstance(current := getcurrent(), _Task):
         current.may_pause = False
+
+
+def can_pause() -> bool:
+    current: Any = getcurrent()
+    while isinstance(current, _Writer):
+        current = current.parent
+    return isinstance(current, _Task) and current.may_pause
 
 
 def give_way(until: Callable[[], bool]) -> bool:
@@ -326,7 +333,7 @@ class _Writer(greenlet):
     """Makes the items of `as_iterator`, whose reader pauses in its place."""
 
 
-_TURN: BatchedCall[None, None] = BatchedCall(lambda turns: turns, sys.maxsize, is_step=True)
+_TURN: BatchedCall[None, None] = BatchedCall(lambda turns: turns, _MAX_TURNS, is_step=True)
 
 
 def _run_jobs() -> None:

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 import torch
 
 from ...batching import scheduler
 
 Item = TypeVar("Item")
+
+# True where no user code can have seeded torch, so that requests may draw in any order.
+draws_unseeded = ContextVar("draws_unseeded", default=False)
 
 
 def as_it_is_made(make: Callable[[Callable[[Item], None]], None]) -> Generator[Item, None, None]:
@@ -31,6 +35,12 @@ def take_turn() -> None:
     """Lets the other requests take a step."""
     with _usual_modes(True):
         scheduler.take_turn()
+
+
+def between_tokens(made: Any, *_: Any, **__: Any) -> Any:
+    """A stopping criterion for `generate` that stops nothing, and takes a turn."""
+    take_turn()
+    return made.new_zeros(len(made), dtype=torch.bool)
 
 
 @contextmanager

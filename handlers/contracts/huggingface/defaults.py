@@ -83,6 +83,10 @@ class HuggingFaceDefaults(Defaults):
         inputs, parameters = _arguments(data)
         if isinstance(inputs, bytes) and not shutil.which("ffmpeg"):
             raise RequestError("Decoding audio needs the ffmpeg program. Install it on every node.")
+        if not self.own and hasattr(getattr(model, "model", None), "generate"):
+            from ...acceleration.generation.stepping import draws_unseeded
+
+            draws_unseeded.set(True)
         if parameters.pop("stream", False) or data.get("stream") is True:
             from .streaming import events
 

@@ -15,8 +15,9 @@ import transformers
 
 from ....configs import LoadError
 from ... import acceleration
-from ...acceleration.generation.stepping import as_it_is_made, take_turn
+from ...acceleration.generation.stepping import as_it_is_made, between_tokens, take_turn
 from ...acceleration.speedup import Speedup
+from ...batching.scheduler import never_pause_again
 from ...errors import RequestError
 from ...worker.placement import LoadInputs
 from .engine import Engine, GenerationRequest, Token
@@ -80,7 +81,6 @@ class TransformersEngine(Engine):
         def make(send: Callable[[Token], None]) -> None:
             def watch(made: Any, *_: Any, **__: Any) -> Any:
                 send(sampler.token(int(made[0, -1])))
-                take_turn()
                 return torch.tensor([False], device=made.device)
 
             ids = torch.tensor([request.prompt], device=self.model.device)
@@ -93,7 +93,7 @@ class TransformersEngine(Engine):
                 num_return_sequences=1,
                 return_dict_in_generate=False,
                 logits_processor=transformers.LogitsProcessorList([sampler]),
-                stopping_criteria=transformers.StoppingCriteriaList([watch]),
+                stopping_criteria=transformers.StoppingCriteriaList([watch, between_tokens]),
                 **options,
             )
             # The reader has closed this at the last token, unless an old release hid that one.
@@ -101,6 +101,9 @@ class TransformersEngine(Engine):
                 send(sampler.token(int(made[0, -1])))
             raise RequestError("The model's generation_config ended the text early.")
 
+        take_turn()
+        if _holds_a_texts_state(self.model):
+            never_pause_again()
         return as_it_is_made(make)
 
     def _score(self, prompt: Sequence[int]) -> Sequence[float | None]:
@@ -111,3 +114,14 @@ class TransformersEngine(Engine):
         for rows, chosen in zip(logits.split(_ROWS_AT_ONCE), ids[0, 1:].split(_ROWS_AT_ONCE)):
             scores += rows.float().log_softmax(1).gather(1, chosen[:, None])[:, 0].tolist()
         return scores
+
+
+def _holds_a_texts_state(model: Any) -> bool:
+    """Whether the model itself may remember a text between steps, which another would spoil."""
+    cache = getattr(getattr(model, "generation_config", None), "cache_implementation", None)
+    return (
+        cache not in (None, "dynamic")
+        or getattr(model, "_is_stateful", False)
+        or hasattr(model.base_model, "rope_deltas")
+        or not type(model).__module__.startswith("transformers.")
+    )

@@ -18,8 +18,6 @@ class Sampler:
     It has its own random numbers, so a seed holds beside other callers.
     """
 
-    keeps_no_state = True  # A second call for a step gives the same, which the fast path needs.
-
     def __init__(self, request: GenerationRequest, first_new: int, ends: Sequence[int]) -> None:
         self._request, self._first_new, self._ends = request, first_new, list(ends)
         self._chance = torch.Generator()
@@ -27,6 +25,12 @@ class Sampler:
             self._chance.seed()
         else:
             self._chance.manual_seed(request.seed % 2**64)
+        # How much it magnifies the rounding of a batch, where that could change a repeatable text.
+        # To the fast path, having this also says that a second call for a step gives the same.
+        self.rounding_gain = 1.0
+        if request.temperature:
+            self._temperature = min(max(request.temperature, 1e-30), 1e30)
+            self.rounding_gain = 0 if request.seed is None else 1 / self._temperature
         self._noise: dict[int, Any] = {}  # of the latest step, by its length
         self._reported: Any = None
         self._filters = _filters(request)
@@ -38,7 +42,7 @@ class Sampler:
             scores = processor(input_ids, scores)
         if request.temperature:
             # The best score becomes 0 first, so that no temperature can make one overflow.
-            scores = (scores - scores.max()) / min(max(request.temperature, 1e-30), 1e30)
+            scores = (scores - scores.max()) / self._temperature
             for each in self._filters:
                 scores = each(input_ids, scores)
         self._reported = scores if request.processed_logprobs else raw

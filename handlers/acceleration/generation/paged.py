@@ -1,0 +1,70 @@
+"""Drives transformers' continuous batching one step at a time, on the caller's thread.
+
+Its own loop would run in a thread and choose the tokens itself, with no seeds or penalties. Here it
+schedules the texts and pages their caches, and each text's own `generate` call takes the scores.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import ContinuousBatchingConfig, GenerationConfig
+
+_PAGE_TOKENS = 32
+# A longer prompt is read over several steps, so that the other texts go on meanwhile.
+_STEP_TOKENS = 512
+
+
+def pages(tokens: int) -> int:
+    """How many pages a text of this length needs, with room for its next token."""
+    return math.ceil((tokens + 1) / _PAGE_TOKENS)
+
+
+class PagedBatch:
+    def __init__(self, model: Any, max_texts: int, page_count: int) -> None:
+        settings = ContinuousBatchingConfig(
+            page_size=_PAGE_TOKENS,
+            num_blocks=page_count,
+            max_batch_tokens=_STEP_TOKENS + max_texts,
+            max_requests_per_batch=max_texts,
+            safety_margin=0,  # The caller admits only what fits.
+            allow_block_sharing=False,  # It would go by the tokens that the engine chose.
+            auto_switch_to_flash=False,  # So the model is not changed, and `generate` still works.
+            use_async_batching=False,
+            use_cuda_graph=False,
+        )
+        self._model, self._names = model, set[str]()
+        greedy = GenerationConfig(do_sample=False, eos_token_id=-1)
+        with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
+            self._manager = model.init_continuous_batching(greedy, settings)
+            self._manager.warmup()
+
+    def step(self, texts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The scores for the token after each text, except for those that it is still reading.
+
+        A text must have grown by one token since it last got scores. One that is left out loses
+        its place, and may come back only under another name.
+        """
+        manager, processor = self._manager, self._manager.batch_processor
+        for name in self._names - texts.keys():
+            manager.cancel_request(name)
+        for name, ids in texts.items():
+            state = processor.scheduler.active_requests.get(name)
+            if name not in self._names:
+                manager.add_request(ids.tolist(), name, max_new_tokens=2**30)
+            elif state and state.generated_tokens:
+                state.tokens_to_process = [int(ids[-1])]
+        self._names = set(texts)
+        if not processor.prepare_next_batch():
+            raise RuntimeError("The engine scheduled none of its texts.")
+        buffers = processor.inputs_and_outputs
+        names = [each.state.request_id for each in buffers.requests_in_batch if each.has_new_token]
+        inputs = dict(buffers.get_model_kwargs())
+        logits = self._model(**inputs, logits_to_keep=inputs["logits_indices"]).logits[0].float()
+        processor.update_batch()
+        # It reports only a text that has failed. And a NaN in one text would spread to all.
+        if not (manager.output_router.output_queue.empty() and logits.max().isfinite()):
+            raise RuntimeError("The engine failed a text.")
+        return dict(zip(names, logits.split(1), strict=False))
