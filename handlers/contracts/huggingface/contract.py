@@ -8,6 +8,7 @@ from ...planning.archive import Archive
 from ...planning.detection import outline
 from ...planning.detection.contract import Contract, Conventions
 from ...planning.plan import Recipe
+from ...runtimes.generation.settings import ENGINE_VARIABLE, uses_vllm
 from ...worker.repairs.for_transformers import unread_settings
 from ..container import entry, hub, signatures
 from ..container.recipes import container_recipe, script_recipe
@@ -31,6 +32,9 @@ _REFUSED = {
 def _addresses(env: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     if is_outside(handler := env.get("HF_DEFAULT_PIPELINE_NAME", "")):
         yield "HF_DEFAULT_PIPELINE_NAME", handler
+
+
+_NO_VLLM = "asks for vLLM, which runs no pipeline. Remove it, or set `contract` to tgi or lmi."
 
 
 class HuggingFaceContract(Contract):
@@ -63,6 +67,8 @@ class HuggingFaceContract(Contract):
 
     def recipe(self, archive: Archive) -> Recipe:
         refuse(archive.env, _REFUSED)
+        if uses_vllm(archive.env):
+            refuse(archive.env, {ENGINE_VARIABLE: _NO_VLLM})
         trusted = settings.trusts_remote_code(archive.env)
         # 4.26 and 4.28 can read safetensors with that package, where the Hub has nothing else.
         packages = ["torch", "transformers", "ujson>=4.2"]

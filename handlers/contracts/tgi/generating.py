@@ -87,7 +87,6 @@ class Model:
             stop_ids=sorted(self._ends),
             logprobs=streams or get("details", False) or get("best_of", 1) > 1,
             top_n=get("top_n_tokens", 0),
-            processed_logprobs=True,
             **filters,
         )
         return Generation(request, get("stop", ()))

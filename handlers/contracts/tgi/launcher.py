@@ -85,6 +85,7 @@ def engine_settings(env: Mapping[str, str], gpus: float, max_total_tokens: int) 
         dtype=env.get("DTYPE") or None,
         trust_remote_code=trusts_remote_code(env),
         uses_generation_config=False,
+        processed_logprobs=True,
         max_sequences=whole_number(env, "MAX_BATCH_SIZE") or None,
         max_total_tokens=max_total_tokens,
         max_prefill_tokens=whole_number(env, "MAX_BATCH_PREFILL_TOKENS") or None,

@@ -32,21 +32,14 @@ class GenerationRequest:
     frequency_penalty: float = 0  # as OpenAI's: these two count only the new tokens
     presence_penalty: float = 0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    # Functions of (ids so far, scores), each of one row, applied after the penalties. One may be
-    # called twice for a step, so it keeps no state. vLLM refuses them.
-    processors: Sequence[Callable[[Any, Any], Any]] = ()
     min_new_tokens: int = 0
     ignore_eos: bool = False
     stop_ids: Sequence[int] = ()  # end the text as the model's own end tokens do
     stops: Sequence[str] = ()
-    # Where a stop counts: anywhere, or only at a token's end. And whether it stays in the text.
-    stops_at_token_end: bool = False
-    keeps_stop: bool = False
+    keeps_stop: bool = False  # whether the stop that was found stays in the text
     keeps_special_tokens: bool = False  # in `Token.added`
     logprobs: bool = False
     top_n: int = 0  # how many of the likeliest tokens each step reports
-    # Whether log probabilities are taken after the penalties and the sampling keys, or before.
-    processed_logprobs: bool = False
 
 
 @dataclass
@@ -177,7 +170,7 @@ class Engine(ABC):
         hidden = () if request.keeps_special_tokens else self._special_ids
         before = () if self.is_encoder_decoder else request.prompt
         decoder = Decoder(self.decode, [each for each in before if each not in hidden])
-        stops = Stops(request.stops, request.stops_at_token_end, request.keeps_stop)
+        stops = Stops(request.stops, request.keeps_stop)
         ends = self._ends(request)
         with closing(self._tokens(request)) as tokens:
             for count, token in enumerate(tokens, 1):

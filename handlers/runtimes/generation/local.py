@@ -24,6 +24,7 @@ from .engine import Engine, GenerationRequest, Token
 from .sampling import Sampler
 from .settings import EngineSettings
 
+_USUAL = EngineSettings()
 _NO_TOKEN = 2**30
 _SPECIAL_TOKENS = "bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"
 _ROWS_AT_ONCE = 64  # of a prompt's scores, each as long as the vocabulary
@@ -31,11 +32,11 @@ _ROWS_AT_ONCE = 64  # of a prompt's scores, each as long as the vocabulary
 
 class TransformersEngine(Engine):
     def __init__(
-        self, model: Any, tokenizer: Any, speedup: Speedup, max_total_tokens: int | None = None
+        self, model: Any, tokenizer: Any, speedup: Speedup, settings: EngineSettings = _USUAL
     ) -> None:
         generation_config = getattr(model, "generation_config", None) or model.config
-        super().__init__(tokenizer, model.config, generation_config, max_total_tokens)
-        self.model, self._speedup = model, speedup
+        super().__init__(tokenizer, model.config, generation_config, settings.max_total_tokens)
+        self.model, self._speedup, self._settings = model, speedup, settings
         self.batching = speedup.batching or "not batched: texts take turns, a token at a time"
 
     @classmethod
@@ -63,14 +64,17 @@ class TransformersEngine(Engine):
         batch = replace(options.batch, max_size=options.batch.max_size or settings.max_sequences)
         speedup = acceleration.accelerate(model, replace(options, batch=batch))
         tokenizer = transformers.AutoTokenizer.from_pretrained(model_dir, **trust)
-        return cls(model, tokenizer, speedup, settings.max_total_tokens)
+        return cls(model, tokenizer, speedup, settings)
 
     def describe(self) -> dict[str, Any]:
         return {"engine": "transformers", **self._speedup.describe()}
 
     def _tokens(self, request: GenerationRequest) -> Generator[Token, None, None]:
         first_new = 1 if self.is_encoder_decoder else len(request.prompt)
-        sampler, options = Sampler(request, first_new, self._ends(request)), {}
+        sampler = Sampler(
+            request, first_new, self._ends(request), self._settings.processed_logprobs
+        )
+        options: dict[str, Any] = {}
         if request.repetition_penalty is not None:
             options["repetition_penalty"] = 1.0
         if request.ignore_eos:

@@ -18,7 +18,13 @@ class Sampler:
     It has its own random numbers, so a seed holds beside other callers.
     """
 
-    def __init__(self, request: GenerationRequest, first_new: int, ends: Sequence[int]) -> None:
+    def __init__(
+        self,
+        request: GenerationRequest,
+        first_new: int,
+        ends: Sequence[int],
+        reports_processed: bool,
+    ) -> None:
         self._request, self._first_new, self._ends = request, first_new, list(ends)
         self._chance = torch.Generator()
         if request.seed is None:
@@ -33,19 +39,18 @@ class Sampler:
             self.rounding_gain = 0 if request.seed is None else 1 / self._temperature
         self._noise: dict[int, Any] = {}  # of the latest step, by its length
         self._reported: Any = None
+        self._reports_processed = reports_processed
         self._filters = _filters(request)
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         raw, request = scores, self._request
         scores = self._penalised(input_ids, scores.to(torch.float32, copy=True))
-        for processor in request.processors:
-            scores = processor(input_ids, scores)
         if request.temperature:
             # The best score becomes 0 first, so that no temperature can make one overflow.
             scores = (scores - scores.max()) / self._temperature
             for each in self._filters:
                 scores = each(input_ids, scores)
-        self._reported = scores if request.processed_logprobs else raw
+        self._reported = scores if self._reports_processed else raw
         return scores + self._gumbel(input_ids.shape[1], scores) if request.temperature else scores
 
     def token(self, chosen: int) -> Token:

@@ -10,6 +10,7 @@ from ...planning.plan import Recipe
 
 ENGINE_VARIABLE, VLLM_VARIABLE = "REHOST_ENGINE", "REHOST_VLLM"
 _DTYPES = ("float32", "float16", "bfloat16")
+_OWN_ARGUMENTS = ("api_key", "config", "host", "model", "port", "served_model_name", "uds")
 
 
 @dataclass(frozen=True)
@@ -17,10 +18,12 @@ class EngineSettings:
     dtype: str | None = None  # by default float32 on a CPU, and the checkpoint's on a GPU
     trust_remote_code: bool = False
     uses_generation_config: bool = True  # if false, only the special tokens that it names count
+    processed_logprobs: bool = False  # taken after a request's penalties and sampling keys
     max_sequences: int | None = None  # that are generated at once; `batch.max_size` comes first
     max_total_tokens: int | None = None  # of one prompt and its new tokens
-    max_prefill_tokens: int | None = None  # of the prompts that one step reads
-    gpu_memory_share: float | None = None  # has no bearing on the transformers engine
+    # These two change no answer, and only vLLM reads them.
+    max_prefill_tokens: int | None = None
+    gpu_memory_share: float | None = None
     # Only vLLM honours these three.
     gpus: int = 1
     quantize: str | None = None
@@ -33,6 +36,9 @@ class EngineSettings:
         if self.dtype not in (None, *_DTYPES):
             name = self.names.get("dtype", "dtype")
             raise LoadError(f"{name} is {self.dtype!r}. Use one of {', '.join(_DTYPES)}.")
+        for name in self.vllm_arguments:
+            if name.replace("-", "_") in _OWN_ARGUMENTS:
+                raise LoadError(f"rehost sets {self.names.get(name, name)} for vLLM. Remove it.")
         asked = [*["gpus"] * (self.gpus > 1), *["quantize"] * bool(self.quantize)]
         asked += self.vllm_arguments
         if not uses_vllm(env) and asked:
