@@ -12,13 +12,15 @@ from .text import require_content
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP", "PPM")
 
 
-def decode(body: bytes | bytearray, mode: str = "RGB") -> Image.Image:
+def decode(body: bytes | bytearray, mode: str | None = "RGB") -> Image.Image:
+    """With no mode, the image keeps its own, and its format."""
     require_content(body)
     try:
         image = Image.open(io.BytesIO(body), formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        return image.convert(mode)
+        image.load()
+        return image.convert(mode) if mode else image
     except Image.DecompressionBombError:
         raise TooLarge(
             f"The image is past the limit of {MAX_PIXELS:,} pixels. Shrink it."

@@ -9,13 +9,13 @@ from ...errors import BadRequest
 from ...interface import Request
 
 
-def parts(request: Request) -> dict[str, tuple[bytes, str | None]]:
-    """The body or the fields of a form, each with its content type."""
+def parts(request: Request, whole: str = "body") -> dict[str, tuple[bytes, str | None]]:
+    """The fields of a form, or else the body under the name `whole`, each with its content type."""
     kind = media.essence(request.content_type)
     # curl labels any body as a URL-encoded form, so that counts only when it looks like one.
     if forms.is_form(kind) and (kind != media.FORM or forms.looks_url_encoded(request.body)):
         return forms.raw_fields(request)
-    return {"body": (request.body, request.content_type)}
+    return {whole: (request.body, request.content_type)}
 
 
 def decoded(body: bytes, content_type: str | None, raw: bool) -> Any:

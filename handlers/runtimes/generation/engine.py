@@ -34,7 +34,7 @@ class GenerationRequest:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     min_new_tokens: int = 0
     ignore_eos: bool = False
-    stop_ids: Sequence[int] = ()  # end the text as the model's own end tokens do
+    stop_ids: Sequence[int] = ()  # end the text, and stay in it only with `keeps_stop`
     stops: Sequence[str] = ()
     keeps_stop: bool = False  # whether the stop that was found stays in the text
     keeps_special_tokens: bool = False  # in `Token.added`
@@ -183,7 +183,8 @@ class Engine(ABC):
                 # A special token that is left out of the text may itself be a stop.
                 if token.id in hidden and token.text in request.stops:
                     is_last, token.stop = True, token.text
-                text = ("" if token.id in hidden else token.text) + decoder.rest(is_last)
+                is_cut = token.id in request.stop_ids and not request.keeps_stop
+                text = ("" if is_cut or token.id in hidden else token.text) + decoder.rest(is_last)
                 token.added = stops.add(text, is_last, may_stop=count >= request.min_new_tokens)
                 token.stop = stops.found or token.stop
                 if is_last or token.stop:
