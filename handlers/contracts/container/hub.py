@@ -39,6 +39,19 @@ def config(folder: Path, name: str = "config.json") -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
+def require_weights(folder: Path, advice: str) -> None:
+    """Refuses a folder that transformers cannot load. `advice` is for one without a config."""
+    if not config(folder) and (folder / "adapter_config.json").is_file():
+        raise LoadError(
+            "adapter_config.json shows that this is an adapter. Merge it into its base model "
+            "with peft's merge_and_unload, and serve what that saves."
+        )
+    if "model_type" not in config(folder):
+        raise LoadError(f"The model has no config.json with a model_type. {advice}")
+    if not any(path.suffix in (".safetensors", ".bin") for path in folder.iterdir()):
+        raise LoadError("The model has no .safetensors or .bin weights. Add them to its folder.")
+
+
 def addresses(env: Mapping[str, str], variable: str = "HF_MODEL_ID") -> Iterator[tuple[str, str]]:
     """For `Conventions.read_addresses`."""
     from ...planning.addresses import is_outside  # Only the server's Python can import it.

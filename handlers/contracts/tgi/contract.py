@@ -1,8 +1,13 @@
-from ....configs import ConfigError, LoadError
+from ....configs import ConfigError
 from ...planning.archive import MODEL, Archive
 from ...planning.detection.contract import Contract, Conventions
 from ...planning.plan import Recipe
-from ...runtimes.generation.settings import ENGINE_VARIABLE, VLLM_VARIABLE, uses_vllm
+from ...runtimes.generation.settings import (
+    ENGINE_VARIABLE,
+    VLLM_VARIABLE,
+    refuse_quantized,
+    uses_vllm,
+)
 from ..container import entry, hub
 from ..container.variables import outside_script, whole_number
 from . import files, launcher
@@ -44,11 +49,7 @@ class TgiContract(Contract):
         config = hub.config(folder)
         limits = launcher.limits(env, config, release)
         launcher.flag(env, "MESSAGES_API_ENABLED")
-        if "quantization_config" in config and not uses_vllm(env):
-            raise LoadError(
-                "config.json has a quantization_config, which needs vLLM. Serve the unquantized "
-                f"model, or on a GPU set {ENGINE_VARIABLE}=vllm in `env`."
-            )
+        refuse_quantized(config, env)
 
         recipe = Recipe(
             "tgi.handler", {entry.MODEL_DIR: f"{MODEL}/."}, settings=hub.pinned(archive, name)

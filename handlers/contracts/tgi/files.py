@@ -14,24 +14,17 @@ _PLAIN_TOKENIZERS = ("CodeLlama", "Gemma", "Llama", "Qwen2")
 
 
 def refuse_unservable(folder: Path) -> None:
+    hub.require_weights(
+        folder,
+        "Point `source` or HF_MODEL_ID at what save_pretrained wrote. For a Medusa speculator, "
+        "name its base model.",
+    )
     config = hub.config(folder)
-    if not config and (folder / "adapter_config.json").is_file():
-        raise LoadError(
-            "adapter_config.json shows that this is an adapter. Merge it into its base model "
-            "with peft's merge_and_unload, and serve what that saves."
-        )
-    if "model_type" not in config:
-        raise LoadError(
-            "The model has no config.json with a model_type. Point `source` or HF_MODEL_ID at "
-            "what save_pretrained wrote. For a Medusa speculator, name its base model."
-        )
     if "vision_config" in config:
         raise LoadError(
             f"{config['model_type']} reads images, which rehost's TGI does not. To run TGI itself, "
             "install it on the nodes and set `command`."
         )
-    if not any(path.suffix in (".safetensors", ".bin") for path in folder.iterdir()):
-        raise LoadError("The model has no .safetensors or .bin weights. Add them to its folder.")
 
 
 def listed_end_ids(folder: Path, release: Release) -> list[int]:

@@ -60,6 +60,14 @@ class EngineSettings:
         recipe.report.worker_per_core = False
 
 
+def refuse_quantized(config: Mapping[str, object], env: Mapping[str, str]) -> None:
+    if "quantization_config" in config and not uses_vllm(env):
+        raise LoadError(
+            "config.json has a quantization_config, which needs vLLM. Serve the unquantized "
+            f"model, or on a GPU set {ENGINE_VARIABLE}=vllm in `env`."
+        )
+
+
 def uses_vllm(env: Mapping[str, str]) -> bool:
     if (chosen := env.get(ENGINE_VARIABLE) or "transformers") not in ("transformers", "vllm"):
         raise LoadError(f"{ENGINE_VARIABLE} is {chosen!r}. Use transformers or vllm.")
