@@ -55,6 +55,11 @@ class Response:
         headers = [("retry-after", "1")] if error.status == 503 else []
         return cls(server_error(error, request_id), "application/json", error.status, headers)
 
+    @classmethod
+    def of_plain_error(cls, error: RequestError) -> Response:
+        body = error.message.encode(errors="replace")
+        return cls(body, "text/plain; charset=utf-8", error.status)
+
 
 class Handler(ABC):
     """One loaded model. A worker builds it and calls it on its main thread.

@@ -13,7 +13,9 @@ import mimeparse
 from ..errors import NotAcceptable, UnsupportedContentType
 
 JSON = "application/json"
+JSON_LINES = "application/jsonlines"
 CSV = "text/csv"
+RECORDIO = "application/x-recordio-protobuf"
 NPY = "application/x-npy"
 NPZ = "application/x-npz"
 OCTET_STREAM = "application/octet-stream"

@@ -115,7 +115,7 @@ def imported(s3, tmp_path_factory):
         variant(model("chips", PLAIN | {"Image": f"{REGISTRY}/pytorch-inference-neuronx:2"})),
     )
     endpoint(
-        "builtin", variant(model("builtin", PLAIN | {"Image": f"{REGISTRY}/linear-learner:1"}))
+        "builtin", variant(model("builtin", PLAIN | {"Image": f"{REGISTRY}/randomcutforest:1"}))
     )
     endpoint("orphan", variant(plain))
     account.client.delete_endpoint_config(EndpointConfigName="orphan")

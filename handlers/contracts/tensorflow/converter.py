@@ -9,8 +9,7 @@ from typing import Any
 from ...codecs import limits, media, tables, text
 from ...errors import BadRequest, UnsupportedContentType
 
-JSON_LINES = "application/jsonlines"
-_JSON_TYPES = (media.JSON, JSON_LINES, "application/jsons")
+_JSON_TYPES = (media.JSON, media.JSON_LINES, "application/jsons")
 _REQUEST_KEYS = {"instances", "inputs", "examples"}
 _NUMBER = re.compile(r"\s*-?(0|[1-9][0-9]{0,400})(\.[0-9]+)?([eE][+-]?[0-9]+)?\s*")
 _SPACE = re.compile(r"\s*")

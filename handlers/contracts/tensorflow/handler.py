@@ -108,7 +108,7 @@ class Converter(_Base):
         timing.stage("model")
         body, label = self._serving.call(*self._target(request), converted), media.JSON
         accepted = request.headers.get("accept", "").replace(" ", "").split(",")
-        if {media.JSON, converter.JSON_LINES} & set(accepted):
+        if {media.JSON, media.JSON_LINES} & set(accepted):
             body = body.replace(b"\n", b"")  # Batch transform expects a line a request.
             if self._archive.image_version <= _LAST_TO_ECHO_ACCEPT:
                 label = media.label(accepted[0], media.JSON)

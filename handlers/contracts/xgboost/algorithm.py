@@ -13,7 +13,7 @@ from ...interface import Handler, Request, Response
 from ...planning.archive import Archive
 from ...worker.placement import LoadInputs
 from ..container.variables import is_multi_model
-from . import boosters, files, formats, recordio, release, rows
+from . import boosters, files, formats, release, rows
 from .replies import Replies
 
 _VOTING = ("binary:hinge", "multi:softmax")
@@ -75,16 +75,14 @@ class Algorithm(Handler):
 
     def error_response(self, error: RequestError, request: Request) -> Response:
         # The container called this HTML, which would let a body's text become a page's.
-        return Response(
-            error.message.encode(errors="replace"), "text/plain; charset=utf-8", error.status
-        )
+        return Response.of_plain_error(error)
 
     def _decode(self, request: Request, form: str) -> Any:
         if form == "csv":
             return rows.from_csv(request.body, request.content_type)
         if form == "libsvm":
             return rows.from_libsvm(request.body, request.content_type)
-        return recordio.read(request.body)
+        return rows.from_recordio(request.body)
 
     def _shifted(self, given: Any) -> Any:
         if self._shifts is None and given.indices.min() > 0:

@@ -8,7 +8,7 @@ from typing import Any
 from ...codecs import media, text
 from ...errors import BadRequest
 from ..sagemaker.toolkit import UnsupportedFormatError
-from . import boosters, formats, recordio, release, rows
+from . import boosters, formats, release, rows
 
 
 class Decoder:
@@ -41,7 +41,7 @@ class Decoder:
         if kind == media.CSV:
             return rows.from_csv(body, content_type), None
         if kind == formats.RECORDIO:
-            return recordio.read(body), None
+            return rows.from_recordio(body), None
         if self.shifts:
             return rows.zero_filled(rows.counted_from_one(rows.from_libsvm(body))), None
         found, labels = rows.from_libsvm_file(body)

@@ -8,7 +8,7 @@ from functools import lru_cache
 from ...codecs import media
 from ...errors import UnsupportedContentType
 
-LIBSVM, X_LIBSVM, RECORDIO = "text/libsvm", "text/x-libsvm", "application/x-recordio-protobuf"
+LIBSVM, X_LIBSVM, RECORDIO = "text/libsvm", "text/x-libsvm", media.RECORDIO
 NAMES = {media.CSV: "csv", LIBSVM: "libsvm", X_LIBSVM: "libsvm", RECORDIO: "recordio-protobuf"}
 
 

@@ -11,16 +11,14 @@ from typing import Any
 import numpy as np
 
 from ....configs import LoadError
-from ...codecs import media, tables
+from ...codecs import media, recordio, tables
 from ...interface import Response
 from ..container.variables import is_multi_model
-from . import recordio, release
+from . import release
 from .boosters import Model
-from .formats import RECORDIO
 
 log = logging.getLogger("rehost")
 
-JSON_LINES = "application/jsonlines"
 _CSV_REPLY = "text/csv; charset=utf-8"
 _REGRESSIONS = (
     "reg:absoluteerror", "reg:gamma", "reg:linear", "reg:logistic", "reg:squarederror",
@@ -45,7 +43,7 @@ class Replies:
             self._keys = env[release.OUTPUT_VARIABLE].replace(" ", "").lower().split(",")
             self._check_keys()
         self._reads_accept = image >= release.READS_ACCEPT or bool(self._keys)
-        self._offered = [media.CSV, media.JSON, JSON_LINES, RECORDIO]
+        self._offered = [media.CSV, media.JSON, media.JSON_LINES, media.RECORDIO]
         if self._is_multi_model:
             self._reads_accept, self._offered = True, [media.JSON, media.CSV]
         self._default = env.get("SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT")
@@ -117,8 +115,8 @@ def _lines(values: list[Any]) -> str:
 
 
 def _of_records(records: list[dict[str, Any]], kind: str) -> str | bytes:
-    if kind == RECORDIO:
-        return recordio.write(records)
-    if kind == JSON_LINES:
+    if kind == media.RECORDIO:
+        return recordio.write({key: [each[key] for each in records] for key in records[0]})
+    if kind == media.JSON_LINES:
         return "".join(f"{json.dumps(record)}\n" for record in records)
     return json.dumps({"predictions": records})

@@ -1,4 +1,4 @@
-"""A request's rows, from CSV and libsvm, as a dense or a sparse matrix."""
+"""A request's rows, from CSV, libsvm and RecordIO, as a dense or a sparse matrix."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from ....sources.compat import removesuffix
-from ...codecs import libsvm, limits, tables, text
+from ...codecs import libsvm, limits, recordio, tables, text
 from ...errors import BadRequest
 
 Rows = Union[np.ndarray, sparse.csr_matrix]  # NaN, or an absent entry, is a missing value
@@ -49,6 +49,17 @@ def from_libsvm(body: text.Body, content_type: str | None = None) -> Any:
     return of_entries(len(lines), rows, columns, values)
 
 
+def from_recordio(body: bytes) -> Rows:
+    found = recordio.read(body)
+    counts = found.value_counts
+    if not found.is_sparse.any():
+        if (counts != counts[0]).any():
+            raise BadRequest("The records differ in length. Every row needs the same.")
+        return finite(found.values).reshape(len(counts), counts[0])
+    rows = np.repeat(np.arange(len(counts)), counts)
+    return of_entries(len(counts), rows, found.columns(), found.values, int(found.widths.max()))
+
+
 def counted_from_one(rows: Any) -> Any:
     """As image 3.2-0 read libsvm, unless the request has an index 0."""
     return rows[:, 1:] if rows.indices.min() > 0 else rows
@@ -66,7 +77,7 @@ def from_libsvm_file(body: text.Body) -> tuple[Any, list[float]]:
 
 
 def of_entries(count: int, rows: Any, columns: Any, values: Any, width: int = 0) -> Any:
-    width = max(width, max(columns, default=-1) + 1)
+    width = max(width, int(np.max(columns)) + 1 if len(columns) else 0)
     if width > _MOST_COLUMNS:
         raise BadRequest(f"It has {width} columns, which no model takes.")
     return sparse.csr_matrix((finite(values), (rows, columns)), shape=(count, width))

@@ -16,8 +16,8 @@ _FAMILIES = {
     ("model-settings.json",): ("a model for MLServer", _COMMAND),
     ("bento.yaml", "bentoml.yml"): ("a BentoML service", _COMMAND),
     ("bundle.json",): ("a Spark ML bundle", _COMMAND),
-    ("model_algo[-_]1*", "image-classification-symbol.json"): (
-        "a model of one of SageMaker's built-in algorithms",
+    ("model_algo[-_]1-*.params", "image-classification-symbol.json"): (
+        "a built-in algorithm's network, such as Image Classification's or DeepAR's",
         "If a script of yours reads its files, give that as `script`.",
     ),
 }

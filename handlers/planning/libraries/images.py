@@ -90,8 +90,6 @@ def _unknown(name: str, repository: str, contract_is_named: bool) -> Image:
         raise Unsupported(f"args.image: {name} is for Inferentia, which rehost cannot run.")
     if contract_is_named:
         return Image(name)
-    if repository in _table()["algorithms"]:
-        raise Unsupported(f"args.image: {name} is a built-in algorithm, whose code is closed.")
     if reason := _table()["refused"].get(repository):
         raise ConfigError(f"args.image: {name} {reason}.")
     known = ", ".join(family["repositories"][0] for family in _table()["family"])

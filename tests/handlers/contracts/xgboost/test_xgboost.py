@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rehost.configs import LoadError
 from rehost.handlers import RequestError
-from rehost.handlers.contracts.xgboost import boosters, recordio, release, rows
+from rehost.handlers.contracts.xgboost import boosters, release, rows
 from support import ASSETS, CSV, JSON, REPOSITORY, close_to, releases, write
 from support.local import planned, request
 
@@ -344,7 +344,7 @@ print([{k: list(v.float32_tensor.values) for k, v in r.label.items()} for r in c
 def test_any_bytes_are_records_or_a_clear_error(content, is_framed):
     body = struct.pack("<II", 0xCED7230A, len(content)) + content if is_framed else content
     try:
-        assert recordio.read(body).ndim == 2
+        assert rows.from_recordio(body).ndim == 2
     except RequestError as error:
         assert error.status == 400
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import xgboost
 from rehost.configs import LoadError
-from rehost.handlers.contracts.xgboost import recordio
+from rehost.handlers.codecs import recordio
 from support import CSV, JSON, NPY, REPOSITORY, close_to, parsed, write
 from support.local import planned
 
@@ -170,7 +170,7 @@ def test_every_content_type_of_the_algorithm(load):
     assert model(ROW, CSV, JSON).json == close_to({"predictions": [{"score": SCORE}]})
     assert json.loads(model(ROW, CSV, JSON_LINES).text) == close_to({"score": SCORE})
     assert model(ROW, CSV, RECORDIO).body == recordio.write(
-        [{"score": float(model(ROW, CSV).text)}]
+        {"score": [float(model(ROW, CSV).text)]}
     )
     assert model(ROW, CSV, NPY).status == 406
 
