@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -12,22 +12,14 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from .... import timing
-from ....codecs import media
-from ....errors import BadRequest
-from ....interface import Response
-from .. import payloads
+from ... import timing
+from ...errors import BadRequest
+from .. import sentence_models
+from ..sentence_models import POOLINGS, read
 from .options import Options, token_lists
 
+ENCODINGS = ("float", "base64")
 _MAX_INPUTS, _AT_ONCE = 2048, 16
-_POOLINGS = {
-    "cls": lambda rows: rows[0],
-    "max": lambda rows: rows.max(0).values,
-    "mean": lambda rows: rows.mean(0),
-    "mean_sqrt_len_tokens": lambda rows: rows.sum(0) / len(rows) ** 0.5,
-    "lasttoken": lambda rows: rows[-1],
-}
-_OLDER_NAMES = {"cls_token": "cls", "max_tokens": "max", "mean_tokens": "mean"}
 
 
 @dataclass(frozen=True)
@@ -38,14 +30,14 @@ class _Recipe:
     lowers_case: bool
 
 
-def answer(options: Options, pipeline: Any, model_dir: Path) -> Response:
+def answer(options: Options, pipeline: Any, model_dir: Path) -> dict[str, Any]:
     model, tokenizer, recipe = pipeline.model, pipeline.tokenizer, _recipe(model_dir)
 
     def tokenize(item: str) -> list[int]:
         return tokenizer(item.lower() if recipe.lowers_case else item)["input_ids"]
 
     inputs = token_lists(options.take("input"), "input", tokenize, _MAX_INPUTS)
-    if (encoding := options.take("encoding_format", "float")) not in ("float", "base64"):
+    if (encoding := options.take("encoding_format", "float")) not in ENCODINGS:
         raise BadRequest("encoding_format must be float or base64.")
     size = model.config.hidden_size * len(recipe.poolings)
     if options.take("dimensions", size) != size:
@@ -65,18 +57,21 @@ def answer(options: Options, pipeline: Any, model_dir: Path) -> Response:
         for vector in _embedded(model, inputs[start : start + _AT_ONCE], recipe)
     ]
     timing.stage("encode")
+    return reply(vectors, encoding, options.model, sum(map(len, inputs)))
+
+
+def reply(vectors: Iterable[Any], encoding: str, model: Any, tokens: int) -> dict[str, Any]:
+    """`vectors` are numpy's, and stay so unless they become base64."""
     if encoding == "base64":
         vectors = [base64.b64encode(each.astype("<f4").tobytes()).decode() for each in vectors]
-    tokens = sum(map(len, inputs))
-    found = {
+    return {
         "object": "list",
-        "model": options.model,
         "data": [
-            {"object": "embedding", "index": n, "embedding": v} for n, v in enumerate(vectors)
+            {"object": "embedding", "embedding": v, "index": n} for n, v in enumerate(vectors)
         ],
+        "model": model,
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     }
-    return Response(payloads.write_json(found).encode(), media.JSON)
 
 
 def _embedded(model: Any, inputs: list[list[int]], recipe: _Recipe) -> list[Any]:
@@ -90,7 +85,7 @@ def _embedded(model: Any, inputs: list[list[int]], recipe: _Recipe) -> list[Any]
         )[0]
     vectors = torch.stack(
         [
-            torch.cat([_POOLINGS[name](state[: len(ids)].float()) for name in recipe.poolings])
+            torch.cat([POOLINGS[name](state[: len(ids)].float()) for name in recipe.poolings])
             for state, ids in zip(states, inputs)
         ]
     )
@@ -101,30 +96,19 @@ def _embedded(model: Any, inputs: list[list[int]], recipe: _Recipe) -> list[Any]
 
 @lru_cache(1)
 def _recipe(folder: Path) -> _Recipe:
-    def read(name: str) -> Any:
-        return json.loads((folder / name).read_bytes()) if (folder / name).is_file() else {}
-
-    modules = {each["type"].rpartition(".")[2]: each["path"] for each in read("modules.json")}
+    modules = dict(sentence_models.modules(folder))
     if others := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
         raise _needs_a_script(f"the module {min(others)}")
-    if read("config_sentence_transformers.json").get("default_prompt_name"):
+    if read(folder, "config_sentence_transformers.json").get("default_prompt_name"):
         raise _needs_a_script("a default prompt")
     poolings = ["mean"]
     if "Pooling" in modules:
-        stated = read(f"{modules['Pooling']}/config.json")
-        mode, prefix = stated.get("pooling_mode"), "pooling_mode_"
-        flags = [key[len(prefix) :] for key, on in stated.items() if key.startswith(prefix) and on]
-        named: set[Any] = {_OLDER_NAMES.get(name, name) for name in flags}
-        poolings = [mode] if isinstance(mode, str) else mode or sorted(named, key=_rank)
-    if not poolings or not set(poolings) <= _POOLINGS.keys():
+        poolings = sentence_models.poolings(folder, modules["Pooling"])
+    if not poolings or not set(poolings) <= POOLINGS.keys():
         raise _needs_a_script(f"the pooling {poolings}")
-    own = read("sentence_bert_config.json")
+    own = read(folder, "sentence_bert_config.json")
     most = own.get("max_seq_length") or float("inf")
     return _Recipe(tuple(poolings), "Normalize" in modules, most, bool(own.get("do_lower_case")))
-
-
-def _rank(pooling: str) -> int:
-    return [*_POOLINGS, pooling].index(pooling)
 
 
 def _needs_a_script(what: str) -> BadRequest:

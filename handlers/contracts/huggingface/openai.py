@@ -5,15 +5,15 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from .... import timing
-from ....codecs import text
-from ....errors import BadRequest
-from ....interface import CHAT, EMBEDDINGS, Request, Response
-from ....runtimes.generation.local import TransformersEngine
-from ....runtimes.openai.completions import Completions
-from ....runtimes.openai.options import Options
-from .. import settings
-from . import embeddings
+from ... import timing
+from ...codecs import media, text
+from ...errors import BadRequest
+from ...interface import CHAT, EMBEDDINGS, Request, Response
+from ...runtimes.generation.local import TransformersEngine
+from ...runtimes.openai import embeddings
+from ...runtimes.openai.completions import Completions
+from ...runtimes.openai.options import Options
+from . import payloads, settings
 
 
 def answer(request: Request, pipeline: Any, model_dir: Path, speedup: Any) -> Response:
@@ -21,7 +21,8 @@ def answer(request: Request, pipeline: Any, model_dir: Path, speedup: Any) -> Re
     body = text.read_json(request.body, request.content_type)
     task = getattr(pipeline, "task", None)
     if request.path == EMBEDDINGS and task == "feature-extraction":
-        return embeddings.answer(Options(body), pipeline, model_dir)
+        found = embeddings.answer(Options(body), pipeline, model_dir)
+        return Response(payloads.write_json(found).encode(), media.JSON)
     if request.path != EMBEDDINGS and task in ("text-generation", "text2text-generation"):
         # An earlier `generate` takes the sampler and the stops without a word, and ignores them.
         settings.require_transformers((4, 17), "This route")

@@ -1,1 +1,0 @@
-from ....runtimes.openai.options import Options, token_lists  # noqa: F401

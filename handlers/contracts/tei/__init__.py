@@ -1,0 +1,1 @@
+"""Hugging Face's Text Embeddings Inference: embeddings, reranking and classification."""
