@@ -12,7 +12,6 @@ _FAMILIES = {
         "Give a `script` whose model_fn calls mlflow.pyfunc.load_model, and its `requirements`.",
     ),
     ("config.pbtxt", "*/config.pbtxt"): ("a Triton model repository", _COMMAND),
-    ("serving.properties", "*/serving.properties"): ("a model for DJL Serving or LMI", _COMMAND),
     ("model-settings.json",): ("a model for MLServer", _COMMAND),
     ("bento.yaml", "bentoml.yml"): ("a BentoML service", _COMMAND),
     ("bundle.json",): ("a Spark ML bundle", _COMMAND),

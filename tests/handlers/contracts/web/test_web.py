@@ -112,7 +112,6 @@ def test_an_application_that_cannot_serve_says_why(spawn, tmp_path, args, reason
         ),
         ({"serve": "#!/bin/sh"}, r"`command: \[./serve\]`"),
         ({"net/config.pbtxt": "", "net/1/model.onnx": ""}, "Triton.*`command`"),
-        ({"serving.properties": "engine=Python"}, "DJL.*`command`"),
     ],
 )
 def test_someones_own_container_is_recognised(tmp_path, files, advice):

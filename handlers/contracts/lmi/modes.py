@@ -1,0 +1,126 @@
+"""Which code answers for a model: its script, or one of LMI's three built-in ways."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ....configs import LoadError
+from ...planning.archive import Archive
+from ...planning.detection import outline
+from ..container.entry import MODEL_DIR
+from . import options
+from .properties import EXAMPLE, SCRIPT, Properties
+
+_USUAL, _ASYNC = "djl_python.huggingface", "djl_python.lmi_vllm.vllm_async_service"
+_BACKENDS = ("vllm", "lmi-dist", "scheduler")
+_GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+# Before 0.30, a model of a type that LMI did not list fell back to its own scheduler.
+_ALWAYS_LISTED = ("falcon", "gemma", "gpt2", "llama", "mistral", "mixtral", "mpt", "qwen2", "t5")
+_PLAIN_WEIGHTS = "Serve the model as transformers saves it"
+_ENGINES = {
+    "DeepSpeed": f"Set engine=Python and option.entryPoint={_USUAL}, or load the model in model.py "
+    "without DeepSpeed",
+    "FasterTransformer": f"{_PLAIN_WEIGHTS}, with engine=Python",
+}
+_OTHER_HANDLERS = {
+    "deepspeed": "DeepSpeed",
+    "fastertransformer": "FasterTransformer",
+    "tensorrt": "TensorRT-LLM",
+    "trtllm": "TensorRT-LLM",
+    "neuron": "Neuron",
+    "tnx": "Neuron",
+}
+
+
+def refuse_other_engines(found: Properties, archive: Archive) -> None:
+    loaded = archive.env.get("SERVING_LOAD_MODELS", "ALL")
+    named, _, place = loaded.rpartition("=")
+    if place.removeprefix("file://").rstrip("/") not in ("ALL", MODEL_DIR):
+        raise LoadError(
+            "SERVING_LOAD_MODELS is not read. Remove it, and give the model as `source`."
+        )
+    engine = [*named.split(":"), "", ""][2] or found.values.get("engine") or "Python"
+    if engine not in ("Python", "MPI"):
+        way_out = _ENGINES.get(engine, "Set engine=Python, and load the model in a model.py")
+        raise LoadError(f"rehost cannot run DJL's engine {engine}. {way_out}.")
+    tag = (archive.options.image or "").rpartition(":")[2]
+    if other := _other_handler(tag.replace("deepspeed", "").replace("fastertransformer", "")):
+        raise LoadError(
+            f"The image is for {other}, which rehost cannot run. {_PLAIN_WEIGHTS}, with an `image` "
+            f"such as {EXAMPLE}."
+        )
+    for name in ("entryPoint", "rolling_batch"):
+        value = found.option(name) or ""
+        is_built_in = name == "rolling_batch" or value.startswith("djl_python.")
+        if is_built_in and value not in ("", _USUAL, _ASYNC, "auto", "disable", *_BACKENDS):
+            other = _other_handler(value)
+            raise LoadError(
+                f"{found.name(name)} is {value}{f', for {other}' if other else ''}, which rehost "
+                "cannot run. Remove it to serve a transformers model, or write a model.py."
+            )
+
+
+def script(found: Properties, archive: Archive) -> Path | None:
+    """The user's file that LMI would import, whether or not it has the function."""
+    name = found.option("entryPoint")
+    if archive.script and archive.script.is_file():
+        return archive.script
+    if archive.from_hub and not archive.script:
+        return None
+    if not name or name.startswith("djl_python."):
+        return found.folder / SCRIPT if (found.folder / SCRIPT).is_file() else None
+    if name.startswith(MODEL_DIR):
+        steps = Path(name).relative_to(MODEL_DIR).parts
+        is_wrapped = steps[: len(archive.stepped_into)] == archive.stepped_into
+        path = archive.root.joinpath(*steps[len(archive.stepped_into) * is_wrapped :])
+    else:
+        path = found.folder / (name if name.endswith(".py") else f"{name.replace('.', '/')}.py")
+    if name.startswith("/") != name.startswith(MODEL_DIR) or ".." in name or not path.is_file():
+        raise LoadError(
+            f"{found.name('entryPoint')} names no file of the archive. Put the code there, or give "
+            "its address as `script`."
+        )
+    return path
+
+
+def is_the_handler(path: Path, found: Properties) -> bool:
+    """LMI falls back to a built-in handler if a model.py lacks the function."""
+    if (name := found.option("entryPoint")) and name.startswith("djl_python."):
+        return False
+    return bool(name) or outline.may_define(path, found.option("handler") or "handle")
+
+
+def built_in(found: Properties, config: Mapping[str, Any]) -> tuple[str, str | None]:
+    """The module that serves, and for rolling batch the backend that LMI would have used."""
+    asked, is_mpi = found.option("rolling_batch"), uses_mpi(found)
+    if found.is_on("async_mode") or found.option("entryPoint") == _ASYNC:
+        return "asynchronous", None
+    is_dynamic = "batch_size" in found.values and options.batch_size(found) > 1
+    if asked == "disable" or (is_dynamic and not found.is_before(27)):
+        return "pipeline", None
+    if asked in _BACKENDS:
+        return "rolling", asked
+    if found.is_before(27):
+        return ("rolling", "lmi-dist" if is_mpi else "scheduler") if asked else ("pipeline", None)
+    if not any(str(each).endswith(_GENERATING) for each in config.get("architectures") or ()):
+        return "pipeline", None
+    if found.release is None and not (asked and is_mpi):
+        raise LoadError(
+            "LMI's releases answer differently for these settings: up to 0.34 they are greedy "
+            "unless a request asks otherwise, and from 0.35 they sample. Set `image` to the "
+            f"endpoint's, such as {EXAMPLE}. Or choose, with option.rolling_batch=vllm for the "
+            "first or option.async_mode=true for the second, which can also be "
+            "OPTION_ROLLING_BATCH and OPTION_ASYNC_MODE in `env`."
+        )
+    if found.release and found.release >= 35:
+        return "asynchronous", None
+    is_listed = config.get("model_type") in _ALWAYS_LISTED or not found.is_before(30)
+    return "rolling", "lmi-dist" if is_listed else "scheduler"
+
+
+def uses_mpi(found: Properties) -> bool:
+    return found.values.get("engine") == "MPI" or found.is_on("mpi_mode")
+
+
+def _other_handler(name: str) -> str | None:
+    return next((shown for sign, shown in _OTHER_HANDLERS.items() if sign in name), None)

@@ -1,0 +1,169 @@
+"""What each key of serving.properties means here: it is read, has no bearing, or is refused."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ....configs import LoadError
+from ....sources.compat import removeprefix
+from ...runtimes.generation import EngineSettings
+from ...runtimes.generation.settings import uses_vllm
+from ..container.entry import MODEL_DIR
+from .properties import OPTION, Properties
+
+_MERGE = "needs adapters. Merge the adapter into its base model, serve that, and remove the key."
+_JAVA = "is for DJL's Java engines. Remove it, and serve the model with a model.py."
+_SERVER = "names a program of the image. Remove it, and set `python` if another is needed."
+# These are refused under any handler, unless they are turned off.
+REFUSED = {
+    "enable_lora": _MERGE,
+    "is_peft_model": _MERGE,
+    "enable_stateful_sessions": "needs sticky sessions, which rehost lacks. Remove it.",
+    "pythonExecutable": _SERVER,
+    "translator": _JAVA,
+    "translatorFactory": _JAVA,
+}
+# The rest is for the built-in handlers, since a script is given every key.
+REFUSED_WITHOUT_SCRIPT = {
+    "bedrock_compat": "asks for Bedrock's inner format. Remove it.",
+    "enable_auto_tool_choice": "needs a tool parser, which rehost lacks. Remove it.",
+    "tool_call_parser": "needs a tool parser, which rehost lacks. Remove it.",
+    "enable_reasoning": "needs a reasoning parser. Remove it, and the text holds the reasoning.",
+    "reasoning_parser": "is not supported. Remove it, and the text holds the reasoning.",
+    "stop_sequence": "is not supported. Remove it, and send stops with each request.",
+    "decoding_strategy": "is not supported. Remove it, and send do_sample with each request.",
+    "tokenizer": "is not read. Remove it, and put the tokenizer's files beside the weights.",
+    **dict.fromkeys(
+        ("load_in_4bit", "load_in_8bit"),
+        "needs bitsandbytes. Remove it to serve the weights as they are, or load them in a model.py.",
+    ),
+}
+READ = {
+    "async_mode", "chat_template", "dtype", "data_type", "enable_streaming", "entryPoint", "env",
+    "generation_config", "gpu_memory_utilization", "handler", "max_model_len",
+    "max_num_batched_tokens", "max_num_seqs", "max_rolling_batch_prefill_tokens",
+    "max_rolling_batch_size", "model_id", "model_loading_timeout", "mpi_mode", "output_formatter",
+    "override_generation_config", "predict_timeout", "quantization", "quantize", "revision",
+    "rolling_batch", "s3url", "served_model_name", "task", "tensor_parallel_degree",
+    "tensor_parallel_size", "tgi_compat", "trust_remote_code",
+}  # fmt: skip
+# These change how fast an answer comes, or what is logged, and never the answer.
+WITHOUT_BEARING = {
+    "chat_template_content_format", "cluster_size", "device", "device_map", "disable_flash_attn",
+    "disable_log_requests", "disable_log_stats", "draft_model_id", "draft_model_tp_size",
+    "enable_venv", "fully_sharded_loras", "load_format", "log_request_metric",
+    "long_lora_scaling_factors", "lora_dtype", "lora_extra_vocab_size", "low_cpu_mem_usage",
+    "max_cpu_loras", "max_logprobs", "max_lora_rank", "max_loras", "max_sparsity", "max_splits",
+    "metrics_aggregation", "modelName", "paged_attention", "parallel_loading",
+    "pipeline_parallel_degree", "record_acceptance_rate", "retry_threshold", "spec_length",
+    "speculative_draft_model", "speculative_length", "use_custom_all_reduce", "waiting_steps",
+    "cpu_offload_gb_per_gpu", "lmcache_auto_config", "lmcache_config_file",
+}  # fmt: skip
+# As those, but vLLM is given them where it is the engine.
+TUNING = {
+    "block_size", "cpu_offload_gb", "disable_custom_all_reduce", "enable_chunked_prefill",
+    "enable_prefix_caching", "enforce_eager", "swap_space",
+}  # fmt: skip
+_DTYPES = {
+    "fp32": "float32",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "half": "float16",
+    "auto": None,
+}
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
+
+
+def refuse(found: Properties, reasons: Mapping[str, str]) -> None:
+    for name, reason in reasons.items():
+        if (found.option(name) or "false").lower() != "false":
+            raise LoadError(f"{found.name(name)} {reason}")
+
+
+def unknown(found: Properties) -> list[str]:
+    """LMI would give these to vLLM if it knew them, so they may bear on the answers."""
+    known = {*READ, *WITHOUT_BEARING, *TUNING, *REFUSED, *REFUSED_WITHOUT_SCRIPT}
+    names = (key[len(OPTION) :] for key in found.values if key.startswith(OPTION))
+    return [name for name in names if name not in known and found.option(name)]
+
+
+def settings(found: Properties) -> dict[str, Any]:
+    """The keys of `args` that stand for DJL Serving's own."""
+    workers = ("gpu.maxWorkers", "maxWorkers", "gpu.minWorkers", "minWorkers")
+    made = {
+        "timeout_s": found.count("predict_timeout"),
+        "load_timeout_s": found.count("model_loading_timeout"),
+        "max_queue": found.count("job_queue_size"),
+        "workers": _first_count(found, *workers),
+    }
+    return {key: value for key, value in made.items() if value}
+
+
+def batch_size(found: Properties) -> int:
+    """An option of that name is the script's own, and not the server's."""
+    names = ("max_dynamic_batch_size", "batch_size", "default_batch_size")
+    return _first_count(found, *(name for name in names if name in found.values)) or 1
+
+
+def dtype(found: Properties) -> str | None:
+    name = (found.option("dtype") or found.option("data_type") or "auto").lower()
+    if name not in (*_DTYPES, *_DTYPES.values()):
+        raise LoadError(f"{found.name('dtype')} is {name!r}. Use fp32, fp16, bf16 or auto.")
+    return _DTYPES.get(name, name)
+
+
+def engine_settings(found: Properties, env: Mapping[str, str], gpus: float) -> EngineSettings:
+    passed = [*unknown(found), *(filter(found.option, sorted(TUNING)) if uses_vllm(env) else ())]
+    degree = "tensor_parallel_degree"
+    is_every_gpu = found.option(degree) == "max"
+    shards = None if is_every_gpu else _first_count(found, degree, "tensor_parallel_size")
+    share = found.option("gpu_memory_utilization")
+    if share and not re.fullmatch(r"0?\.\d+|1(\.0*)?", share):
+        raise LoadError(f"{found.name('gpu_memory_utilization')} must be above 0 and at most 1.")
+    quantize = "quantize" if found.option("quantize") else "quantization"
+    return EngineSettings(
+        dtype=dtype(found),
+        trust_remote_code=found.is_on("trust_remote_code"),
+        uses_generation_config=False,
+        max_sequences=_first_count(found, "max_rolling_batch_size", "max_num_seqs"),
+        max_total_tokens=found.count("max_model_len"),
+        max_prefill_tokens=_first_count(
+            found, "max_rolling_batch_prefill_tokens", "max_num_batched_tokens"
+        ),
+        gpu_memory_share=float(share) if share else None,
+        # How the weights are spread has no bearing on the text, and transformers takes one GPU.
+        gpus=max(shards or int(gpus), 1) if uses_vllm(env) else 1,
+        quantize=found.option(quantize),
+        vllm_arguments={name: str(found.option(name)) for name in passed},
+        names={"quantize": found.name(quantize), **{name: found.name(name) for name in passed}},
+    )
+
+
+def usual_sampling(found: Properties, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """What vLLM's OpenAI code takes from generation_config.json, where a request is silent."""
+    if (source := found.option("generation_config") or "auto") not in ("auto", "vllm"):
+        raise LoadError(f"{found.name('generation_config')} must be auto or vllm.")
+    try:
+        own = {**json.loads(found.option("override_generation_config") or "{}")}
+    except (TypeError, ValueError):
+        name = found.name("override_generation_config")
+        raise LoadError(f"{name} must be a JSON object.") from None
+    values = {**(saved if source == "auto" else {}), **own}
+    return {name: values[name] for name in _SAMPLING if values.get(name) is not None}
+
+
+def chat_template(found: Properties) -> str | None:
+    """The option is the template itself, or names its file."""
+    if not (given := found.option("chat_template")) or "{" in given:
+        return given
+    path = found.folder / removeprefix(given, f"{MODEL_DIR}/")
+    if not path.is_file():
+        raise LoadError(f"{found.name('chat_template')} names no file of the archive. Correct it.")
+    return path.read_text("utf-8-sig")
+
+
+def _first_count(found: Properties, *names: str) -> int | None:
+    return next(filter(None, map(found.count, names)), None)

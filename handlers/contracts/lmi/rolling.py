@@ -1,0 +1,119 @@
+"""LMI's rolling batch: how each release and backend reads `parameters`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from ... import timing
+from ...errors import BadRequest, RequestError
+from ...interface import Handler, Request, Response
+from ...runtimes.generation import GenerationRequest
+from ...runtimes.openai.options import Options
+from ...worker.placement import LoadInputs
+from . import openai, service
+from .generating import Generating, prompt_and_parameters
+from .layouts import Layout
+from .openai import Vllm
+from .properties import SET_IMAGE
+from .rolling_chat import RollingChat
+
+_RENAMED = {"stop_sequences": "stop", "ignore_eos_token": "ignore_eos", "top_n_tokens": "logprobs"}
+# Each with the value that turns it off.
+_FILTERS = {"temperature": 1, "top_k": 0, "top_p": 1, "typical_p": 1}
+_OF_OLD_LMI_DIST = (*_FILTERS, "repetition_penalty", "seed", "stop_sequences", "ignore_eos_token")
+_MAX_TEXTS = 128
+
+
+def load(given: LoadInputs) -> Handler:
+    return Rolling(given)
+
+
+class Rolling(Generating):
+    def __init__(self, given: LoadInputs) -> None:
+        super().__init__(given)
+        found, backend = self.properties, given.parsed["backend"]
+        self._backend = "vllm" if found.release and found.release >= 33 else backend
+        self.mode = f"rolling batch, as {self._backend}"
+        self._is_old = found.is_before(27)
+        self._vllm = Vllm(self.engine, self.name, {})
+        is_vllms = not found.is_before(32) and self._backend == "vllm"
+        self._chat = RollingChat(self.engine, self.usual, is_vllms if found.release else None)
+
+    def invoke(self, body: dict[str, Any]) -> Response:
+        if "messages" in body and not self._is_old:
+            return self._chat.answer(body, is_chat=True)
+        text, parameters = prompt_and_parameters(body)
+        layout = Layout(self.properties, self._backend, text, parameters, bool(body.get("stream")))
+        request, count = self._request(text, parameters)
+        layout.keeps_special_tokens = request.keeps_special_tokens
+        request = replace(request, logprobs=layout.shows_tokens or count > 1)
+        timing.stage("model")
+        if layout.has_details and parameters.get("decoder_input_details"):
+            layout.prefill = self.engine.prefill(request.prompt)
+        if count == 1:
+            return layout.response(self.engine.generate(request))
+        seed = request.seed
+        seeds = [None if seed is None else seed + number for number in range(count)]
+        return layout.best_of(self.engine.generate_all([replace(request, seed=s) for s in seeds]))
+
+    def error_response(self, error: RequestError, request: Request) -> Response:
+        if error.status == 400 and not request.path:
+            error = RequestError(error.message, service.FAILED)
+        return super().error_response(error, request)
+
+    def _request(self, text: str, parameters: dict[str, Any]) -> tuple[GenerationRequest, int]:
+        """The request for one text, and how many texts are asked for."""
+        given, prompt = Options(parameters), self.engine.encode(text)
+        if given.number("num_beams", 1, 1, 1e9, whole=True) > 1:
+            raise BadRequest("This model cannot honour 'num_beams'. Leave it out.")
+        samples, own = self._samples(parameters), {}
+        if self._backend == "scheduler":
+            parameters = {}
+        elif self._is_old and self._backend == "lmi-dist":
+            prompt = prompt[-given.number("truncate", 0, 0, 1e9, whole=True) :]
+            own = {"stops_at_token_end": True, "typical_p": given.number("typical_p", 1, 1e-9, 1)}
+            parameters = {key: parameters[key] for key in _OF_OLD_LMI_DIST if key in parameters}
+        openai.refuse_unsupported(parameters)
+        renamed = {new: parameters[old] for old, new in _RENAMED.items() if old in parameters}
+        options = Options({**parameters, **renamed, **({} if samples else {"temperature": 0})})
+        prompt = openai.truncated(prompt, options)
+        is_old_vllm = self._is_old and self._backend == "vllm"
+        usual = given.number("max_tokens", 16, 1, 1e9, whole=True) if is_old_vllm else 30
+        asked = given.number("max_new_tokens", usual, 1, 1e9, whole=True)
+        counts = [options.number(name, 1, 1, _MAX_TEXTS, whole=True) for name in ("n", "best_of")]
+        # The backends end a text where the context does, and refuse only a prompt that fills it.
+        length = max(min(asked, self.engine.room(prompt)), 1)
+        fields = {**self._vllm.sampling(options, False), **own}
+        return GenerationRequest(prompt, length, **fields), max(counts)
+
+    def _samples(self, parameters: dict[str, Any]) -> bool:
+        release, asked = self.properties.release, parameters.get("do_sample")
+        if self._backend == "scheduler":
+            if str(asked).lower() == "true":
+                raise BadRequest(
+                    "LMI's scheduler sampled with defaults that rehost does not know. Leave out "
+                    "do_sample, or set the model's option.rolling_batch to lmi-dist."
+                )
+            return False
+        if asked is not None and not isinstance(asked, bool):
+            raise BadRequest("do_sample must be true or false.")
+        if self._is_old and self._backend == "vllm":
+            return True
+        if (
+            self._is_old
+            and not asked
+            and any(parameters.get(k, v) != v for k, v in _FILTERS.items())
+        ):
+            raise BadRequest(
+                f"Whether this release samples for one of {', '.join(_FILTERS)} alone is not "
+                "known. Send do_sample: true, or leave those out."
+            )
+        if asked is None and parameters.get("temperature"):
+            if release is None:
+                raise BadRequest(
+                    "With a temperature and no do_sample, LMI is greedy up to 0.31 and samples "
+                    f"since. Send do_sample. {SET_IMAGE}"
+                )
+            return release >= 32
+        return bool(asked)
