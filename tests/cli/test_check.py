@@ -315,9 +315,9 @@ def test_a_load_without_a_gpu_says_what_it_could_not_try(tmp_path, monkeypatch):
 
 
 def test_a_folder_of_another_family_is_one_refused_model(tmp_path):
-    files = {"flow/MLmodel": "", "flow/data/model/saved_model.pb": "", "echo/inference.py": ECHO}
+    files = {"flow/bento.yaml": "", "flow/data/model/saved_model.pb": "", "echo/inference.py": ECHO}
     found = checked(write(tmp_path, files))
-    assert (list(found), "MLflow" in found["flow"]["problems"][0]) == (["echo", "flow"], True)
+    assert (list(found), "BentoML" in found["flow"]["problems"][0]) == (["echo", "flow"], True)
 
 
 def test_no_variables_value_is_shown_or_written_for_others_to_read(tmp_path):

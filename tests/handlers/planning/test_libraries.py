@@ -1,5 +1,4 @@
 import io
-import json
 import pickle
 import re
 import zipfile
@@ -300,9 +299,6 @@ def test_a_setup_py_beside_a_scikit_learn_script_is_installed(spawn, tmp_path):
 @pytest.mark.parametrize(
     ("files", "family"),
     [
-        ({"MLmodel": "", "model.xgb": BOOSTER}, "MLflow"),
-        ({"MLmodel": "", "model.pkl": pickle.dumps(LinearRegression())}, "MLflow"),
-        ({"MLmodel": "", "data/model/saved_model.pb": ""}, "MLflow"),
         ({"a/config.pbtxt": "", "a/1/model.savedmodel/saved_model.pb": "", "b/config.pbtxt": ""}, "Triton"),
         ({"model_algo_1-symbol.json": "{}", "model_algo_1-0000.params": ""}, "built-in"),
         ({"model-settings.json": "{}", "model.joblib": ""}, "MLServer"),

@@ -1,0 +1,67 @@
+"""Refuses a small body that pandas or numpy would pad to a large table. MLflow has no such limit."""
+
+from __future__ import annotations
+
+import io
+import re
+from collections import defaultdict
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+from ...codecs import limits
+
+_MAX_CELLS = limits.MAX_BYTES // 8
+# A body of n bytes has at most n/4 rows of n/4 cells, or n/6 texts of 4 * n/2 bytes.
+SMALL_BODY = 40_000
+_FIRST_LINE = re.compile(rb'(?:"[^"]*"|[^"\r\n]+)*')
+
+
+def check_csv(body: bytes) -> None:
+    """Every row is padded to the header's width."""
+    header = _FIRST_LINE.match(body.lstrip())
+    rows = max(body.count(b"\n"), body.count(b"\r"))
+    limits.require(header[0].count(b",") * rows if header else 0, _MAX_CELLS, "cells")
+
+
+def check_parquet(body: bytes) -> None:
+    with suppress(ImportError, ValueError, OSError):  # MLflow reports these.
+        from pyarrow import parquet
+
+        file = parquet.read_metadata(io.BytesIO(body))
+        groups = [file.row_group(number) for number in range(file.num_row_groups)]
+        values = (each.column(n).num_values for each in groups for n in range(file.num_columns))
+        limits.require(sum(values), _MAX_CELLS, "cells")
+        limits.require(sum(each.total_byte_size for each in groups), limits.MAX_BYTES, "bytes")
+
+
+def check_json(value: Any, depth: int = 2) -> None:
+    """Tables lie at the top, under a key such as `inputs`, or under an input's name below that."""
+    if isinstance(value, dict) and depth >= 0:
+        index, columns = (value.get(key) for key in ("index", "columns"))
+        if isinstance(index, list) and isinstance(columns, list):
+            limits.require(len(index) * len(columns), _MAX_CELLS, "cells")
+        for key, each in value.items():
+            check_json(each, depth - 1)
+            if key in ("inputs", "instances"):
+                _check_texts([each])
+    elif isinstance(value, list):
+        keys = set(chain.from_iterable(row for row in value if isinstance(row, dict)))
+        longest = max((len(row) for row in value if isinstance(row, list)), default=0)
+        limits.require(len(value) * max(len(keys), longest), _MAX_CELLS, "cells")
+
+
+def _check_texts(cells: list[Any]) -> None:
+    """Nested lists become one array, and objects one for each key."""
+    kinds = set(map(type, cells))
+    if str in kinds:
+        limits.require_text_array(cells)
+    if list in kinds:
+        _check_texts(list(chain.from_iterable(each for each in cells if isinstance(each, list))))
+    if dict in kinds:
+        columns = defaultdict(list)
+        for row in (each for each in cells if isinstance(each, dict)):
+            for key, cell in row.items():
+                columns[key].append(cell)
+        for column in columns.values():
+            _check_texts(column)

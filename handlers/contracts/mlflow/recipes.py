@@ -1,0 +1,165 @@
+"""Reads what an MLflow model records of itself, and chooses its Python and packages."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ....configs import ConfigError, LoadError
+from ....sources.environments import installed, pythons, requirements
+from ...planning.archive import Archive
+from ...planning.libraries.images import numbers
+from ...planning.plan import Recipe
+from ..container.entry import MODEL_DIR
+from . import variables
+
+_FULL, _SKINNY = "mlflow", "mlflow-skinny"
+_BUILD_TOOLS = {"python", "pip", "setuptools", "wheel"}
+# A tag outside this range is the user's own numbering.
+_OLDEST_TAG, _NEWEST_TAG = (1, 10), (4,)
+# For each package, its limit under the releases before each version. mlflow-skinny leaves these
+# out, and an old release admits versions that came after it and break it.
+_COMPANIONS = {
+    "flask": {(2, 8): "<3", (2, 21): "<4"},
+    "numpy": {(2, 16): "<2"},
+    "pandas": {(2, 2): "<2", (3, 11): "<3", (99,): ""},
+    "protobuf": {(1, 27): "<3.21"},
+    "scipy": {(99,): ""},
+    "setuptools": {(99,): "<81"},  # The last with pkg_resources, which models import too.
+}
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """Every value is text, so that Python 3.10 does not become 3.1."""
+    try:
+        found = yaml.load(path.read_bytes(), yaml.BaseLoader)
+    except (OSError, yaml.YAMLError) as error:
+        raise LoadError(f"MLflow's file {path.name} cannot be read: {error}") from None
+    if not isinstance(found, dict):
+        raise LoadError(f"MLflow's file {path.name} is empty or damaged. Save the model again.")
+    return found
+
+
+def set_environment(recipe: Recipe, archive: Archive, model: dict[str, Any]) -> str:
+    """Fills in the recipe's Python and packages. Returns the release of MLflow."""
+    flavor, chosen = model["flavors"]["python_function"], archive.options.requirements
+    given = [chosen] if isinstance(chosen, str) else list(chosen)
+    python, recipe.packages.recorded, of_conda = _recorded(archive.root, flavor)
+    fixed_paths = {MODEL_DIR: archive.root}
+    recorded = list(requirements.expand(recipe.packages.recorded, archive.root, fixed_paths))
+    own = [line for line in given if line not in ("auto", "skip")]
+    lines = [*recorded, *own] if "auto" in given else own
+    named = _names(lines)
+    if "auto" in given and (lacking := [e for e in of_conda if _conda_name(e) not in named]):
+        raise LoadError(
+            f"The model needs {', '.join(lacking)} from conda, and rehost installs only what pip "
+            "can. Name the same packages in `requirements: [auto, NAME==VERSION]`, or list all "
+            "that the model needs there, without `auto`."
+        )
+    release = _pin(own) or _release(archive, recorded, model.get("mlflow_version"))
+    # An image has all of MLflow, and so the libraries that it depends on.
+    needs_full = _SKINNY not in named or (archive.options.image and _SKINNY not in _names(own))
+    builds = sorted(named & {_FULL, _SKINNY} | ({_FULL} if needs_full else set()))
+    pins, asked = requirements.pins(lines), list(installed.parsed(requirements.packages(lines)))
+    for build in (each for each in builds if pins.get(each) != release):
+        extras = sorted({e for each in asked if each.name.lower() == build for e in each.extras})
+        name = f"{build}[{','.join(extras)}]" if extras else build
+        recipe.packages.overrides.append(f"{name}=={release}")
+    for name, limits in _COMPANIONS.items():
+        limit = next((limits[end] for end in limits if numbers(release) < end), None)
+        if limit is not None and name not in named:
+            recipe.packages.needed.append(name + limit)
+    _set_python(recipe, archive, flavor, python or flavor.get("python_version", ""))
+    return release
+
+
+def _recorded(root: Path, flavor: dict[str, Any]) -> tuple[str, list[str], list[str]]:
+    """The model's Python, its lines for pip, and its packages from conda."""
+    files = flavor.get("env") or {}
+    files = files if isinstance(files, dict) else {"conda": files}
+    conda, for_pip = (
+        read_yaml(path) if (path := root / files.get(key, usual)).is_file() else {}
+        for key, usual in (("conda", "conda.yaml"), ("virtualenv", "python_env.yaml"))
+    )
+    entries = conda.get("dependencies") or []
+    specs = [each for each in entries if isinstance(each, str)]
+    others = [each for each in specs if _conda_name(each) not in _BUILD_TOOLS]
+    if for_pip:
+        tools = for_pip.get("build_dependencies") or []
+        lines = [line for line in tools if not _names([line]) & _BUILD_TOOLS]
+        return for_pip.get("python", ""), [*lines, *(for_pip.get("dependencies") or [])], others
+    python = next((each for each in specs if _conda_name(each) == "python"), "")
+    if (root / "requirements.txt").is_file():
+        return python, ["-r requirements.txt"], others
+    if files and not conda:
+        raise LoadError(
+            f"MLmodel records its packages in {' and '.join(files.values())}, which the folder "
+            "lacks. Copy the model's whole folder."
+        )
+    lists = [each.get("pip") or [] for each in entries if isinstance(each, dict)]
+    return python, [line for each in lists for line in each], others
+
+
+def _release(archive: Archive, recorded: Sequence[str], saved_by: str | None) -> str:
+    """The image's, which it installed over the model's, or else the model's own."""
+    asked = installed.parsed(requirements.packages(recorded))
+    ranges = [each.specifier for each in asked if installed.name_of(each) in (_FULL, _SKINNY)]
+    fits = saved_by and all(each.contains(saved_by, prereleases=True) for each in ranges)
+    own = _pin(recorded) or (saved_by if fits else None)
+    name = (archive.options.image or "").strip().partition("@")[0].rpartition("/")[2]
+    repository, _, tag = name.partition(":")
+    if re.fullmatch(r"\d+\.\d+\.\d+(rc\d+)?", tag) and _OLDEST_TAG <= numbers(tag) < _NEWEST_TAG:
+        if "mlflow" in repository:
+            return tag
+        # MLflow tags the image that it builds for SageMaker with its release, under any name.
+        if variables.are_of_client(archive.env) and numbers(tag)[:2] != numbers(own or "")[:2]:
+            raise ConfigError(
+                f"args.image: the tag of {name} may be the release of MLflow that served the "
+                f"model. If so, name the image mlflow-pyfunc:{tag}. If not, remove the tag."
+            )
+    if not own:
+        raise LoadError(
+            "The model does not record one release of MLflow, and their answers differ. Name the "
+            "endpoint's, as `image: mlflow-pyfunc:RELEASE` or `requirements: [auto, "
+            "mlflow==RELEASE]`."
+        )
+    return own
+
+
+def _set_python(recipe: Recipe, archive: Archive, flavor: dict[str, Any], recorded: str) -> None:
+    saved_on, chosen = numbers(recorded)[:2], archive.options.python
+    if len(saved_on) < 2 or "/" in (chosen or ""):
+        return
+    runs_on = numbers(chosen)[:2] if chosen else max(saved_on, pythons.OLDEST)
+    saved, running = (".".join(map(str, each)) for each in (saved_on, runs_on))
+    recipe.settings["python"] = running
+    if saved == running:
+        return
+    # cloudpickle names the code type when it stores a function by value.
+    if "python_model" in flavor or any(
+        b"CodeType" in path.read_bytes() for path in archive.root.glob("*.pkl")
+    ):
+        way_out = "Remove `python`" if saved_on >= pythons.OLDEST else "Save it on 3.8 or later"
+        raise LoadError(
+            f"The model's pickle may hold bytecode of Python {saved}, which Python {running} "
+            f"cannot run. {way_out}."
+        )
+    recipe.report.warnings.append(f"The model was saved on Python {saved}, and runs on {running}.")
+
+
+def _pin(lines: Sequence[str]) -> str | None:
+    pins = requirements.pins(requirements.unconditional(lines))
+    return next((pins[b] for b in (_FULL, _SKINNY) if "*" not in pins.get(b, "*")), None)
+
+
+def _names(lines: Sequence[str]) -> set[str]:
+    """Also of the wheels that the lines name by their path."""
+    return {*requirements.named(lines), *requirements.pins(lines)}
+
+
+def _conda_name(spec: str) -> str:
+    return re.split(r"[=<>!~ \[]", spec.rpartition("::")[2])[0].lower().replace("_", "-")
