@@ -38,8 +38,8 @@ def require_stock_generate(model: Any) -> None:
 
 def require_same_scores(fast: Tensor, stock: Tensor, dtype: torch.dtype) -> None:
     slack = MIN_MARGIN / 2 if dtype == torch.float32 else 0.1 * float(stock.abs().max())
-    if not (difference := float((fast - stock).abs().max())) <= slack:
-        raise Unsuited(f"batching changed its scores by {difference:.1e} on a probe")
+    if not torch.allclose(fast, stock, rtol=0, atol=slack):
+        raise Unsuited("batching changed its scores on a probe")
 
 
 def margins(scores: Tensor) -> Tensor:

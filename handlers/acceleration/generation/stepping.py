@@ -17,6 +17,14 @@ Item = TypeVar("Item")
 draws_unseeded = ContextVar("draws_unseeded", default=False)
 
 
+def call_unseeded(function: Callable[..., Item], *values: Any) -> Item:
+    earlier = draws_unseeded.set(True)
+    try:
+        return function(*values)
+    finally:
+        draws_unseeded.reset(earlier)
+
+
 def as_it_is_made(make: Callable[[Callable[[Item], None]], None]) -> Generator[Item, None, None]:
     """Yields each item that `make` passes to the function it is given."""
     has_gradients = torch.is_grad_enabled()

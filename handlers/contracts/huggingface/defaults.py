@@ -83,15 +83,16 @@ class HuggingFaceDefaults(Defaults):
         inputs, parameters = _arguments(data)
         if isinstance(inputs, bytes) and not shutil.which("ffmpeg"):
             raise RequestError("Decoding audio needs the ffmpeg program. Install it on every node.")
+        call = partial(pipelines.call, model, inputs)
         if not self.own and hasattr(getattr(model, "model", None), "generate"):
-            from ...acceleration.generation.stepping import draws_unseeded
+            from ...acceleration.generation.stepping import call_unseeded
 
-            draws_unseeded.set(True)
+            call = partial(call_unseeded, call)
         if parameters.pop("stream", False) or data.get("stream") is True:
             from .streaming import events
 
-            return events(model, inputs, parameters, partial(pipelines.call, model, inputs))
-        return pipelines.call(model, inputs, parameters)
+            return events(model, inputs, parameters, call)
+        return call(parameters)
 
     def output_fn(self, prediction: Any, accept: str) -> Any:
         if isinstance(prediction, Iterator):

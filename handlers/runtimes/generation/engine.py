@@ -36,6 +36,7 @@ class GenerationRequest:
     ignore_eos: bool = False
     stop_ids: Sequence[int] = ()  # end the text, and stay in it only with `keeps_stop`
     stops: Sequence[str] = ()
+    stops_at_token_end: bool = False  # if false, a stop counts anywhere in the text
     keeps_stop: bool = False  # whether the stop that was found stays in the text
     keeps_special_tokens: bool = False  # in `Token.added`
     logprobs: bool = False
@@ -148,7 +149,7 @@ class Engine(ABC):
     def _score(self, prompt: Sequence[int]) -> Sequence[float | None]: ...
 
     def _ends(self, request: GenerationRequest) -> list[int]:
-        return [*(() if request.ignore_eos else self.eos_ids), *request.stop_ids]
+        return sorted({*(() if request.ignore_eos else self.eos_ids), *request.stop_ids})
 
     def _check(self, request: GenerationRequest) -> None:
         self._check_ids([*request.prompt, *request.logit_bias, *request.stop_ids])
@@ -170,7 +171,7 @@ class Engine(ABC):
         hidden = () if request.keeps_special_tokens else self._special_ids
         before = () if self.is_encoder_decoder else request.prompt
         decoder = Decoder(self.decode, [each for each in before if each not in hidden])
-        stops = Stops(request.stops, request.keeps_stop)
+        stops = Stops(request.stops, request.stops_at_token_end, request.keeps_stop)
         ends = self._ends(request)
         with closing(self._tokens(request)) as tokens:
             for count, token in enumerate(tokens, 1):

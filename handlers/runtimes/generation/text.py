@@ -40,8 +40,8 @@ class Decoder:
 
 
 class Stops:
-    def __init__(self, stops: Sequence[str], keeps_stop: bool) -> None:
-        self._stops, self._keeps_stop = stops, keeps_stop
+    def __init__(self, stops: Sequence[str], at_token_end: bool, keeps_stop: bool) -> None:
+        self._stops, self._at_token_end, self._keeps_stop = stops, at_token_end, keeps_stop
         self._text, self._shown = "", 0
         self.found: str | None = None
 
@@ -59,8 +59,9 @@ class Stops:
 
     def _find(self, new: int) -> tuple[int, str] | None:
         """The earliest stop that ends within the last `new` characters."""
+        reach = 1 if self._at_token_end else new
         places = [
-            (self._text.find(stop, max(len(self._text) - new - len(stop) + 1, 0)), stop)
+            (self._text.find(stop, max(len(self._text) - reach - len(stop) + 1, 0)), stop)
             for stop in self._stops
             if stop
         ]
