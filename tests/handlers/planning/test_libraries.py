@@ -21,7 +21,6 @@ SCRIPT = """
 import joblib
 def model_fn(d): return joblib.load(d + "/model.joblib")
 """
-BOOSTER = (REPOSITORY / "tests/inputs/xgb214_classifier/xgboost-model").read_bytes()
 NO_INDEX = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": ""}
 ACCOUNT = "123456789012.dkr.ecr.us-east-1.amazonaws.com/"
 
