@@ -1,4 +1,4 @@
-"""Refuses a small body that pandas or numpy would pad to a large table. MLflow has no such limit."""
+"""Refuses a small body that pandas or numpy would pad to a huge table. MLflow has no limit."""
 
 from __future__ import annotations
 

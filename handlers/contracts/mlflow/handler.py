@@ -105,11 +105,13 @@ class Scoring(Handler):
 
 
 def _require_header(body: bytes) -> None:
-    """A transform would lose a file's first row unnoticed. pandas names columns 0, 1 and so on."""
+    """A transform would lose a file's first row unnoticed."""
     line = body.lstrip().partition(b"\n")[0].decode("utf-8-sig", errors="replace")
     cells = next(csv.reader(line.splitlines()), [])
     cells = cells[1:] if cells[:1] == [""] else cells  # The index has no name.
-    if any(tables.is_number(cell) and cell != str(place) for place, cell in enumerate(cells)):
+    # pandas numbers columns that have no names. A row of one or two values may look the same.
+    is_numbered = len(cells) > 2 and cells == list(map(str, range(len(cells))))
+    if any(map(tables.is_number, cells)) and not is_numbered:
         raise BadRequest(
             "The CSV starts with a row of values, which MLflow would take for the header and leave "
             "unscored. Start the file with a line of column names."

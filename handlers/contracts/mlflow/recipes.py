@@ -33,10 +33,17 @@ _COMPANIONS = {
 }
 
 
+class _Loader(yaml.SafeLoader):
+    """Keeps numbers as text, so that Python 3.10 does not become 3.1."""
+
+
+for _kind in ("int", "float"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_yaml_str)
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
-    """Every value is text, so that Python 3.10 does not become 3.1."""
     try:
-        found = yaml.load(path.read_bytes(), yaml.BaseLoader)
+        found = yaml.load(path.read_bytes(), _Loader)
     except (OSError, yaml.YAMLError) as error:
         raise LoadError(f"MLflow's file {path.name} cannot be read: {error}") from None
     if not isinstance(found, dict):
@@ -73,7 +80,7 @@ def set_environment(recipe: Recipe, archive: Archive, model: dict[str, Any]) -> 
         limit = next((limits[end] for end in limits if numbers(release) < end), None)
         if limit is not None and name not in named:
             recipe.packages.needed.append(name + limit)
-    _set_python(recipe, archive, flavor, python or flavor.get("python_version", ""))
+    _set_python(recipe, archive, flavor, python or flavor.get("python_version") or "")
     return release
 
 
