@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...errors import BadRequest, RequestError, as_request_error
+from ...errors import BadRequest, as_request_error
 
 
 class Refused(BadRequest):
@@ -22,7 +22,7 @@ def invalid(message: str) -> Refused:
 
 
 def as_tgi_error(error: BaseException) -> Refused:
-    found: RequestError = as_request_error(error)
+    found = as_request_error(error)
     if isinstance(found, Refused):
         return found
     if isinstance(found, BadRequest):

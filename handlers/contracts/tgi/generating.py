@@ -6,7 +6,8 @@ import math
 import secrets
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,10 @@ class Generation:
     finish_reason: str | None = None
     text: str = ""
 
+    def with_another_seed(self) -> Generation:
+        seed = None if self.request.seed is None else secrets.randbits(64)
+        return Generation(replace(self.request, seed=seed), self.stops)
+
     def summary(self) -> dict[str, Any]:
         return {
             "finish_reason": self.finish_reason,
@@ -43,7 +48,6 @@ class Model:
     def __init__(self, engine: Engine, folder: Path, limits: Limits, release: Release) -> None:
         self.engine, self.limits, self.release = engine, limits, release
         tokenizer = engine.tokenizer
-        tokenizer.truncation_side = "left"
         self._ends = set(files.listed_end_ids(folder, release) or [tokenizer.eos_token_id]) - {None}
         cleans_up = files.cleans_up_spaces(folder, release)
         self._clean: Callable[[str], str] = tokenizer.clean_up_tokenization if cleans_up else str
@@ -58,13 +62,14 @@ class Model:
     ) -> Generation:
         """Checks a request. For a chat, `inputs` is the text of its `messages`."""
         validation.check(inputs, parameters, self.limits, streams)
-        get = parameters.get
+        get, tokenize = parameters.get, lru_cache(None)(self.engine.encode)
 
         def encode(version: Version) -> list[int]:
-            if messages is None:
-                return prompts.encode(self.engine, version, inputs, get("truncate"))
-            text = prompts.of_chat(self.engine, max(version, (1, 4)), messages)
-            return prompts.encode(self.engine, version, text, is_chat=True)
+            text = inputs
+            if messages is not None and version != self.release.version:
+                text = prompts.of_chat(self.engine, max(version, (1, 4, 1)), messages)
+            ids = tokenize(text, messages is None or version < (2, 3))
+            return prompts.fitted(self.engine, version, ids, get("truncate"))
 
         try:
             length = get("max_new_tokens") or self.release.decide(

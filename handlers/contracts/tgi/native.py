@@ -26,8 +26,11 @@ def answer(
         return replies.events(_events(model, inputs, parameters, echo), model.release)
     if parameters.get("decoder_input_details"):
         parameters["details"] = True
-    # The first draw's check refuses a count that is too high.
-    generations = [model.prepare(inputs, parameters) for _ in range(parameters.get("best_of") or 1)]
+    first = model.prepare(inputs, parameters)
+    generations = [
+        first,
+        *(first.with_another_seed() for _ in range(1, parameters.get("best_of", 1))),
+    ]
     model.finish(generations)
     if len(generations) > 1:
         generations.sort(key=lambda each: -fmean(token.logprob or 0 for token in each.tokens))

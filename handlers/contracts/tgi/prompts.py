@@ -14,17 +14,16 @@ from .releases import Version
 _BLOCK_START, _BLOCK_END = re.compile(r"(\{[%#])(?![-+])"), re.compile(r"(?<![-+])([%#]\})")
 
 
-def encode(
-    engine: Engine, version: Version, text: str, truncate: int | None = None, is_chat: bool = False
-) -> list[int]:
-    tokenizer = engine.tokenizer
-    ids = engine.encode(text, add_special_tokens=not is_chat or version < (2, 3))
+def fitted(engine: Engine, version: Version, ids: list[int], truncate: int | None) -> list[int]:
+    """The tokens that the model gets, of those that the tokenizer made."""
     if truncate and len(ids) > truncate:
         if version < (2,):  # The router cut the tokens, and passed their text on.
-            text = engine.decode(ids[-truncate:], skip_special_tokens=False)
-        # The tokenizer keeps the special tokens that it adds at either end.
-        ids = tokenizer.encode(text, truncation=True, max_length=truncate)[-truncate:]
-    if (2,) <= version < (2, 3) and ids[:2] == [tokenizer.bos_token_id] * 2:
+            ids = engine.encode(engine.decode(ids[-truncate:], skip_special_tokens=False))
+        # What the tokenizer puts in front of any text stays there.
+        is_added = engine.tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
+        front = min(is_added.index(0), truncate)
+        ids = ids[:front] + ids[front + max(len(ids) - truncate, 0) :]
+    if (2,) <= version < (2, 3) and ids[:2] == [engine.tokenizer.bos_token_id] * 2:
         return ids[1:]
     return ids
 
