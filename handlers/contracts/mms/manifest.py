@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,8 +58,17 @@ def defines_handle(path: Path) -> bool:
     shown = outline.of(path)
     if {*entry.HOOKS, "neo_preprocess"} & shown.names:
         return False
+    if any(map(_takes_no_context, outline.parse_or_empty(path).body)):
+        return False
     inherits = shown.classes and {"ts", "mms"} & shown.imports
     return bool("handle" in shown.names or {"handle", "initialize"} <= shown.methods or inherits)
+
+
+def _takes_no_context(node: ast.AST) -> bool:
+    """A `handle` with one parameter is written for another server."""
+    if not (isinstance(node, ast.FunctionDef) and node.name == "handle"):
+        return False
+    return len(node.args.args) == 1 and not (node.args.vararg or node.decorator_list)
 
 
 def candidates(archive: Archive) -> list[Path]:
