@@ -1,5 +1,7 @@
 """Refuses, from the files alone, what would fail to load or would answer otherwise than LMI."""
 
+from __future__ import annotations
+
 import ast
 from collections.abc import Mapping
 from pathlib import Path

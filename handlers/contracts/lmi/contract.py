@@ -129,9 +129,9 @@ def _add_built_in(recipe: Recipe, archive: Archive, found: Properties) -> None:
         recipe.report.task = "text-generation"
     if found.release is None:
         recipe.report.warnings.append(
-            "No `image` names a release of LMI that rehost knows. The model is taken to be for 0.29 "
-            "or later, and a request on whose answer those differ is refused. Set `image` to the "
-            f"endpoint's, such as {EXAMPLE}."
+            "No `image` names a release of LMI that rehost knows. The model is taken to be for "
+            "0.29 or later, and a request on whose answer those differ is refused. Set `image` "
+            f"to the endpoint's, such as {EXAMPLE}."
         )
 
 

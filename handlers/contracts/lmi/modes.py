@@ -1,10 +1,13 @@
 """Which code answers for a model: its script, or one of LMI's three built-in ways."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ....configs import LoadError
+from ....sources.compat import removeprefix
 from ...planning.archive import Archive
 from ...planning.detection import outline
 from ..container.entry import MODEL_DIR
@@ -35,7 +38,7 @@ _OTHER_HANDLERS = {
 def refuse_other_engines(found: Properties, archive: Archive) -> None:
     loaded = archive.env.get("SERVING_LOAD_MODELS", "ALL")
     named, _, place = loaded.rpartition("=")
-    if place.removeprefix("file://").rstrip("/") not in ("ALL", MODEL_DIR):
+    if removeprefix(place, "file://").rstrip("/") not in ("ALL", MODEL_DIR):
         raise LoadError(
             "SERVING_LOAD_MODELS is not read. Remove it, and give the model as `source`."
         )

@@ -1,4 +1,4 @@
-"""OpenAI's requests as vLLM reads them, and the sampling keys that `parameters` shares with them."""
+"""OpenAI's requests as vLLM reads them. `parameters` has the same sampling keys."""
 
 from __future__ import annotations
 

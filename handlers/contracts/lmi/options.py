@@ -38,7 +38,7 @@ REFUSED_WITHOUT_SCRIPT = {
     "tokenizer": "is not read. Remove it, and put the tokenizer's files beside the weights.",
     **dict.fromkeys(
         ("load_in_4bit", "load_in_8bit"),
-        "needs bitsandbytes. Remove it to serve the weights as they are, or load them in a model.py.",
+        "needs bitsandbytes. Remove it to serve the weights as saved, or write a model.py.",
     ),
 }
 READ = {

@@ -7,8 +7,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import javaproperties
-
 from ....configs import LoadError
 from ....sources import layout
 from ....sources.compat import removeprefix
@@ -175,6 +173,8 @@ def _in_file(archive: Archive, folder: Path) -> list[tuple[str, str, str]]:
     # LMI reads none of a Hub repository's files as settings or as code.
     if not (folder / FILE).is_file() or (archive.from_hub and folder == archive.root):
         return []
+    import javaproperties
+
     try:
         found = javaproperties.loads((folder / FILE).read_text("utf-8-sig"))
     except ValueError as error:

@@ -1,0 +1,150 @@
+import shutil
+
+import pytest
+from rehost.configs import LoadError
+from rehost.handlers.planning import addresses, planner
+from support import SENTIMENT, lmi, local, write
+
+ASYNC = "djl_python.lmi_vllm.vllm_async_service"
+PLAIN = "from djl_python import Output\ndef handle(inputs): pass\n"
+
+
+@pytest.fixture
+def plan(llama, tmp_path_factory):
+    def plan(properties="", release=31, files=None, **args):
+        folder = shutil.copytree(llama, tmp_path_factory.mktemp("lmi"), dirs_exist_ok=True)
+        write(folder, {"serving.properties": properties.replace(" ", "\n"), **(files or {})})
+        return local.planned(folder, **{"image": lmi.image(release), **args}).plan
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("release", "properties", "loader"),
+    [
+        (26, "", "pipeline"),
+        (26, "option.rolling_batch=auto batch_size=4", "rolling"),
+        (27, "", "rolling"),
+        (34, "option.entryPoint=djl_python.huggingface", "rolling"),
+        (34, "batch_size=4", "pipeline"),
+        (33, f"option.rolling_batch=disable option.async_mode=true option.entryPoint={ASYNC}", "asynchronous"),
+        (36, "", "asynchronous"),
+        (36, "option.rolling_batch=auto", "asynchronous"),
+        (36, "option.rolling_batch=vllm", "rolling"),
+        (36, "option.rolling_batch=disable", "pipeline"),
+        (None, "option.async_mode=true", "asynchronous"),
+        (None, "engine=MPI option.rolling_batch=auto", "rolling"),
+    ],
+)  # fmt: skip
+def test_the_mode_follows_the_release(plan, release, properties, loader):
+    assert plan(properties, release).recipe.loader == f"lmi.{loader}"
+
+
+@pytest.mark.parametrize(
+    ("properties", "files", "cause"),
+    [
+        ("engine=DeepSpeed", {}, "engine DeepSpeed. Set engine=Python"),
+        ("engine=FasterTransformer", {}, "engine FasterTransformer"),
+        ("engine=OnnxRuntime", {}, "engine OnnxRuntime.*model.py"),
+        ("option.entryPoint=djl_python.transformers_neuronx", {}, "for Neuron"),
+        ("option.rolling_batch=trtllm", {}, "for TensorRT-LLM"),
+        ("option.entryPoint=../a.py", {}, "names no file"),
+        ("option.entryPoint=https://example.invalid/a.py", {}, "names no file"),
+        ("option.enable_lora=true", {}, "enable_lora needs adapters"),
+        ("", {"adapters/a/adapter_config.json": "{}"}, "adapters/"),
+        ("option.quantize=awq", {}, "Only vLLM can honour option.quantize"),
+        ("option.rope_scaling=2", {}, "Only vLLM can honour option.rope_scaling"),
+        ("option.rolling_batch=disable option.rope_scaling=2", {}, "option.rope_scaling"),
+        ("option.tool_call_parser=hermes", {}, "tool parser"),
+        ("option.output_formatter=3p", {}, "output_formatter must be"),
+        ("option.dtype=int8", {}, "dtype is 'int8'"),
+        ("option.max_model_len=long", {}, "max_model_len must be a whole number"),
+        ("option.task=text_embedding", {}, "contract: tei"),
+        ("option.model_id=/opt/ml/model/absent", {}, "names no folder"),
+        ("option.model_id=djl://ai.djl/a", {}, "model zoo"),
+        ("option.chat_template=absent.jinja", {}, "chat_template names no file"),
+        ("", {"serving.properties": b"\xff\xfea"}, "UTF-8"),
+        ("", {"model.py": "@output_formatter\ndef mine(o): pass"}, "@output_formatter"),
+        ("", {"model.py": "import deepspeed\n" + PLAIN}, "imports DeepSpeed"),
+        ("", {"model.py": "import vllm\n" + PLAIN}, "`requirements`"),
+        ("", {"model.py": "from djl_python.huggingface import A\n" + PLAIN}, "djl_python.huggingface.A, which rehost lacks"),
+        ("", {"model.py": "async def handle(inputs): pass"}, "inner protocol"),
+        ("option.rolling_batch=vllm", {"model.py": PLAIN}, "inner protocol"),
+        ("engine=MPI", {"model.py": PLAIN}, "once for each GPU"),
+    ],
+)  # fmt: skip
+def test_what_cannot_run_is_refused_by_name(plan, properties, files, cause):
+    with pytest.raises(LoadError, match=cause):
+        plan(properties, files=files)
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        ({"image": None}, "Set `image`.*OPTION_ROLLING_BATCH"),
+        ({"image": "djl-inference:0.40.0-lmi40.0.0-cu140"}, "Set `image`"),
+        ({"image": "djl-inference:0.33.0-tensorrtllm0.21.0-cu128"}, "for TensorRT-LLM"),
+        ({"image": "djl-inference:0.29.0-neuronx-sdk2.19.1"}, "for Neuron"),
+        ({"env": {"HF_MODEL_QUANTIZE": "awq"}}, "HF_MODEL_QUANTIZE"),
+        ({"env": {"SERVING_LOAD_MODELS": "a::DeepSpeed=/opt/ml/model"}}, "engine DeepSpeed"),
+        ({"env": {"SERVING_LOAD_MODELS": "a=s3://b/c"}}, "SERVING_LOAD_MODELS"),
+    ],
+)
+def test_so_are_images_and_variables(plan, args, cause):
+    with pytest.raises(LoadError, match=cause):
+        plan(**args)
+
+
+def test_the_file_wins_over_options_and_those_over_other_variables(plan):
+    env = {
+        "OPTION_PREDICT_TIMEOUT": "2", "PREDICT_TIMEOUT": "3", "OPTION_MODEL_LOADING_TIMEOUT": "4",
+        "MODEL_LOADING_TIMEOUT": "5", "SERVING_JOB_QUEUE_SIZE": "60", "MAX_CONCURRENT_REQUESTS": "70",
+        "SERVING_LOAD_MODELS": "test::Python=/opt/ml/model", "OPTION_ENFORCE_EAGER": "true",
+        "TENSOR_PARALLEL_DEGREE": "max", "OPTION_ENABLE_LORA": "false",
+    }  # fmt: skip
+    found = plan("option.predict_timeout=1 gpu.maxWorkers=2", env=env).settings
+    assert [found[key] for key in ("timeout_s", "load_timeout_s", "max_queue", "workers")] == [1, 4, 60, 2]  # fmt: skip
+    assert plan().settings["workers"] == 1
+    batch = plan("max_batch_delay=7", files={"model.py": PLAIN}, env={"SERVING_BATCH_SIZE": "3"}).settings["batch"]  # fmt: skip
+    assert (batch["max_size"], batch["max_wait_ms"]) == (3, 7)
+
+
+def test_every_address_in_a_variable_is_held_to_allow_sources():
+    env = {
+        "OPTION_MODEL_ID": "a/b", "OPTION_s3url": "s3://c/d/*", "DJL_ENTRY_POINT": "/e.py",
+        "OPTION_CHAT_TEMPLATE": "/f", "OPTION_ENV": "A=1,PYTHONPATH=/g", "OPTION_ENTRYPOINT": "own.py",
+    }  # fmt: skip
+    found = {address for _, address in addresses.in_variables(env)}
+    assert found == {"hf://a/b", "s3://c/d/", "/e.py", "/f", "/g"}
+
+
+def test_weights_on_s3_keep_the_version_that_was_planned(load, llama, own, s3, tmp_path):
+    for path in llama.iterdir():
+        s3.upload_file(str(path), "models", f"lmi/{path.name}")
+    write(tmp_path, {"serving.properties": "option.model_id=s3://models/lmi/"})
+    args = {"image": lmi.image(31), "env": {"SAGEMAKER_MULTI_MODEL": "true"}}
+    assert load(tmp_path, **args)({"inputs": "a"}).json == {"generated_text": own.text("a", 30)}
+    before = local.planned(tmp_path, **args)
+    s3.put_object(Bucket="models", Key="lmi/config.json", Body=b"{}")
+    with pytest.raises(LoadError, match="model_type"):
+        local.planned(tmp_path, **args)
+    given = planner.ModelArgs.parse(before.plan.given)
+    assert planner.plan(given, before.plan.version).plan.version == before.plan.version
+
+    code = "import os\nfrom djl_python import Output\nseen = []\ndef handle(i):\n    seen.append(i.get_property('model_id'))\n    return Output().add(os.listdir(seen[0]))"
+    write(tmp_path, {"serving.properties": "option.s3url=s3://models/lmi/*", "model.py": code})
+    assert "tokenizer.json" in load(tmp_path)(b"1").json
+
+
+def test_weights_in_a_folder_of_the_archive_or_on_the_hub(load, llama, tmp_path):
+    shutil.copytree(llama, tmp_path / "weights")
+    for name in ("weights", "/opt/ml/model/weights"):
+        write(tmp_path, {"serving.properties": f"option.model_id={name}"})
+        assert load(tmp_path, image=lmi.image(31))({"inputs": "a"}).json["generated_text"]
+    write(tmp_path, {"serving.properties": f"option.model_id={SENTIMENT[5:]}"})
+    pinned = local.planned(tmp_path).plan
+    assert (pinned.recipe.report.task, len(pinned.version.partition("@")[2])) == ("text-classification", 40)  # fmt: skip
+    alone = local.planned(SENTIMENT, image=lmi.image(31), env={"HF_TASK": "feature-extraction"})
+    assert alone.plan.recipe.report.task == "feature-extraction"
+    with pytest.raises(LoadError, match="OPTION_REVISION in `source`"):
+        local.planned(SENTIMENT, image=lmi.image(31), env={"OPTION_REVISION": "other"})
