@@ -99,6 +99,7 @@ for name in {names}:
         "requests",
         "tensorflow",
         "torch",
+        "transformers",
         "ujson",
         "xgboost",
     }
