@@ -113,6 +113,10 @@ def test_completions(load):
         "total_tokens": 17,
     }
 
+    scored = model(greedy | {"logprobs": 1}, **COMPLETE).json["choices"][0]["logprobs"]
+    assert ("".join(scored["tokens"]), scored["text_offset"][0]) == (expected, 0)
+    assert scored["top_logprobs"][0] == {scored["tokens"][0]: scored["token_logprobs"][0]}
+
     seeded = [{"prompt": prompt, "seed": seed, "n": 2, "max_tokens": 8} for seed in (1, 2, 1)]
     alone = [[c["text"] for c in model(body, **COMPLETE).json["choices"]] for body in seeded]
     assert (alone[0], len({*alone[0], *alone[1]})) == (alone[2], 4)
