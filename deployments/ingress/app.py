@@ -20,6 +20,7 @@ from ..protocols.cortex import CortexApi
 from ..protocols.hosting import api as hosting
 from ..protocols.logs import LogsApi
 from ..protocols.native import NativeApi
+from ..protocols.open_inference import OpenInferenceApi
 from ..protocols.openai import OpenAiApi
 from ..protocols.own_routes import OwnRoutes
 from ..protocols.routing import Protocol, Route
@@ -72,7 +73,8 @@ class Ingress:
             LogsApi(models, control),
             RuntimeApi(router, models),
             ContainerApi(router, models, loader),
-            TorchServeApi(router, models),
+            torchserve := TorchServeApi(router, models),
+            OpenInferenceApi(router, models, torchserve),
             TorchServeManagement(models, loader),
             OpenAiApi(router, models),
             self._hosting,

@@ -8,7 +8,7 @@ from __future__ import annotations
 import logging
 import sys
 from collections.abc import Callable, Hashable
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import Any, Dict
 
 import numpy as np
@@ -51,10 +51,12 @@ class Stacking:
             raise self._give_up("its result is not an array with a row for each input row")
         pieces = [_piece(result, start, end) for start, end in zip([0, *ends], ends)]
         if self._checks_left:
-            if not all(map(_same, pieces, map(self._predict, inputs))):
+            # Copies of one request, as in a warm-up, prove nothing, and share one answer.
+            are_copies = all(_same(inputs[0], each, 0) for each in inputs[1:])
+            alone = repeat(self._predict(inputs[0])) if are_copies else map(self._predict, inputs)
+            if not all(map(_same, pieces, alone)):
                 raise self._give_up("stacked rows got other answers than they get alone")
-            # Copies of one request, as in a warm-up, prove nothing.
-            self._checks_left -= not all(_same(inputs[0], each) for each in inputs[1:])
+            self._checks_left -= not are_copies
         return pieces
 
     def _give_up(self, reason: str) -> ValueError:
@@ -99,13 +101,14 @@ def _library(value: Any) -> Any:
     return np if type(value) is np.ndarray else None
 
 
-def _same(one: Any, other: Any) -> bool:
+def _same(one: Any, other: Any, tolerance: float = 1e-4) -> bool:
     if isinstance(one, Named):
-        return one.keys() == other.keys() and all(_same(one[name], other[name]) for name in one)
+        return one.keys() == other.keys() and all(_same(one[k], other[k], tolerance) for k in one)
     if not _library(one):
         return one.equals(other)
     if not isinstance(one, np.ndarray):
         one, other = np.asarray(one.tolist()), np.asarray(other.tolist())
-    if one.shape == other.shape and one.dtype.kind == "f":
-        return np.allclose(one, other, rtol=0, atol=1e-4, equal_nan=True)
-    return np.array_equal(one, other)
+    if np.array_equal(one, other):
+        return True
+    are_floats = one.shape == other.shape and one.dtype.kind == "f"
+    return are_floats and np.allclose(one, other, rtol=0, atol=tolerance, equal_nan=True)

@@ -1,4 +1,7 @@
-"""TorchServe's inference API, with the addresses that it has for KServe."""
+"""TorchServe's inference API, with the addresses that it has for KServe.
+
+`open_inference.py` has one more of those, /v2/models/NAME/infer.
+"""
 
 from functools import partial
 
@@ -16,20 +19,19 @@ class TorchServeApi(Protocol):
         self._router, self._models = router, models
         route = partial(Route, right="invoke")
         self.routes = [
-            route("POST", "/predictions/{name}", self._predict, INVOKE_STATUSES, open_ended=True),
+            route("POST", "/predictions/{name}", self.predict, INVOKE_STATUSES, open_ended=True),
             route("POST", "/explanations/{name}", self._explain, INVOKE_STATUSES, open_ended=True),
             *(
                 route("POST", template, serve, INVOKE_STATUSES, any_method=True)
                 for template, serve in [
-                    ("/v1/models/{name}:predict", self._predict),
+                    ("/v1/models/{name}:predict", self.predict),
                     ("/v1/models/{name}:explain", self._explain),
-                    ("/v2/models/{name}/infer", self._predict),
                     ("/v2/models/{name}/explain", self._explain),
                 ]
             ),
         ]
 
-    async def _predict(
+    async def predict(
         self, caller: Caller, request: Request, name: str, rest: str | None = None
     ) -> Response:
         """Call a model, with any method, as TorchServe's callers do."""

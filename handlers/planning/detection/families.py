@@ -7,7 +7,6 @@ from . import registry
 _COMMAND = "To run its own server, install that on the nodes and set `command`."
 # For the files that identify each family: its name, and what the user can do.
 _FAMILIES = {
-    ("config.pbtxt", "*/config.pbtxt"): ("a Triton model repository", _COMMAND),
     ("model-settings.json",): ("a model for MLServer", _COMMAND),
     ("bento.yaml", "bentoml.yml"): ("a BentoML service", _COMMAND),
     ("bundle.json",): ("a Spark ML bundle", _COMMAND),

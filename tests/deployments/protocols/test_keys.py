@@ -34,7 +34,12 @@ OTHER_MODELS = {
 }
 OTHER_ENDPOINTS = {"fraud-all": {"model": "fraud", "route_prefix": "/fraud-all"}}
 # The hosting API's operations check their own rights.
-NEEDING_NO_RIGHT = {"/ping", "/openapi.json", "/churn/ping", "/fraud/ping", "/"}
+NEEDING_NO_RIGHT = {"/ping", "/openapi.json", "/churn/ping", "/fraud/ping", "/"} | {
+    "/v2/health/live",
+    "/v2/health/ready",
+    "/v2/models/{model}/ready",
+    "/v2/models/{model}/versions/{version}/ready",
+}
 
 
 def in_a_loop(test):

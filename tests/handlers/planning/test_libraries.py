@@ -56,7 +56,6 @@ def test_what_an_image_says(name, contract, python, library):
 @pytest.mark.parametrize(
     ("args", "reason"),
     [
-        ({"image": "sagemaker-tritonserver:26.05-py3"}, "Triton.*`command`"),
         ({"image": "pytorch-inference-neuronx:2.1"}, "Inferentia"),
         ({"image": "team/own:latest"}, "not an image that rehost knows.*`app`"),
         ({"image": "team/own:latest", "contract": "sklearn"}, "does not know.*`requirements`"),
@@ -298,7 +297,7 @@ def test_a_setup_py_beside_a_scikit_learn_script_is_installed(spawn, tmp_path):
 @pytest.mark.parametrize(
     ("files", "family"),
     [
-        ({"a/config.pbtxt": "", "a/1/model.savedmodel/saved_model.pb": "", "b/config.pbtxt": ""}, "Triton"),
+        ({"bento.yaml": "", "a/1/saved_model.pb": ""}, "BentoML"),
         ({"model_algo_1-symbol.json": "{}", "model_algo_1-0000.params": ""}, "built-in"),
         ({"model-settings.json": "{}", "model.joblib": ""}, "MLServer"),
     ],

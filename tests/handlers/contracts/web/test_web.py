@@ -111,7 +111,7 @@ def test_an_application_that_cannot_serve_says_why(spawn, tmp_path, args, reason
             r"FastAPI application. Set `app: api.main:create\(\)`",
         ),
         ({"serve": "#!/bin/sh"}, r"`command: \[./serve\]`"),
-        ({"net/config.pbtxt": "", "net/1/model.onnx": ""}, "Triton.*`command`"),
+        ({"model-settings.json": "{}", "model.onnx": ""}, "MLServer.*`command`"),
     ],
 )
 def test_someones_own_container_is_recognised(tmp_path, files, advice):

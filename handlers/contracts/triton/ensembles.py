@@ -1,0 +1,86 @@
+"""An ensemble, whose steps pass tensors from one model to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ....configs import LoadError
+from ...errors import BadRequest
+from . import config as configs
+from .models import Call, Model, Result, Source
+
+
+class Ensemble(Model):
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self.settle()
+        self._steps = [
+            (step, source.server.model(step["model_name"], step["model_version"]))
+            for step in configs.ordered_steps(self.config)
+        ]
+        # The model that makes each tensor, and its own name for that.
+        self._makers: dict[str, tuple[Model, str]] = {}
+        for step, member in self._steps:
+            configs.check_step(step, member.config)
+            self._makers.update({v: (member, key) for key, v in step["output_map"].items()})
+        self._check_types()
+
+    def run(self, call: Call) -> Result:
+        made = dict(call.inputs)
+        for step, member, outputs in self._needed(call.outputs):
+            inputs = {
+                key: self._converted(made[name], name, member, member.inputs[key]["dims"])
+                for key, name in step["input_map"].items()
+                if name in made
+            }
+            result = member.infer(replace(call, inputs=inputs, outputs=outputs))
+            made.update({step["output_map"][key]: each for key, each in result.outputs.items()})
+        if lacking := [name for name in call.outputs if name not in made]:
+            raise BadRequest(f"No step of the ensemble {self.name} made {lacking[0]!r}.")
+        sequence = {
+            "sequence_id": call.correlation_id,
+            "sequence_start": bool(call.flags & 1),
+            "sequence_end": bool(call.flags & 2),
+        }
+        outputs = {
+            name: self._converted(made[name], name, self, configs.inner_dims(self.outputs[name]))
+            for name in sorted(call.outputs)
+        }
+        return Result(outputs, sequence)
+
+    def labels(self, output: str) -> Sequence[bytes]:
+        member, its_name = self._makers.get(output, (None, ""))
+        return super().labels(output) or (member.labels(its_name) if member else ())
+
+    def _needed(self, outputs: Sequence[str]) -> list[tuple[dict[str, Any], Model, list[str]]]:
+        """The steps that lead to these outputs, each with the outputs that are wanted of it."""
+        wanted, found = set(outputs), []
+        for step, member in reversed(self._steps):
+            if own := [key for key, name in step["output_map"].items() if name in wanted]:
+                wanted.update(step["input_map"].values())
+                found.append((step, member, own))
+        return found[::-1]
+
+    def _converted(self, values: np.ndarray, name: str, to: Model, dims: list[int]) -> np.ndarray:
+        """A batch of one may pass between a model with a batch axis and a model with none."""
+        has_rows = self._makers.get(name, (self,))[0].has_rows
+        if has_rows == to.has_rows:
+            return values
+        if to.has_rows:
+            return values[None] if configs.fits(values.shape, dims) else values
+        is_one = values.shape[:1] == (1,) and not configs.fits(values.shape, dims)
+        return values.reshape(values.shape[1:]) if is_one else values
+
+    def _check_types(self) -> None:
+        declared = [*self.inputs.items(), *self.outputs.items()]
+        for step, member in self._steps:
+            declared += [(name, member.inputs[key]) for key, name in step["input_map"].items()]
+            declared += [(name, member.outputs[key]) for key, name in step["output_map"].items()]
+        types: dict[str, str] = {}
+        for name, tensor in declared:
+            if (first := types.setdefault(name, tensor["data_type"])) != tensor["data_type"]:
+                raise LoadError(f"The tensor {name} is both {first} and {tensor['data_type']}.")

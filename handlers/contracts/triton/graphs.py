@@ -1,0 +1,67 @@
+"""What ONNX and TorchScript models share: joined rows, and the tensors of a ragged batch."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+
+from ...batching.stacking import Named, Stacking
+from ...errors import RequestError
+from . import config as configs
+from . import tensors
+from .models import Arrays, Call, Model, Result
+
+
+class Graph(Model):
+    def settle(self) -> None:
+        super().settle()
+        self.ragged = {name for name, each in self.inputs.items() if each["allow_ragged_batch"]}
+        self.counts = {name: e for e in self.config["batch_input"] for name in e["target_name"]}
+        self.scattered = {
+            name: each["source_input"][0]
+            for each in self.config["batch_output"]
+            for name in each["target_name"]
+        }
+        if self.ragged or self.counts or self.scattered:
+            self.max_joined_rows = 1  # Such a batch has no rows that could be cut apart.
+        joins = self.max_joined_rows > 1
+        self._predict = Stacking(self._forward, self.max_joined_rows) if joins else self._forward
+
+    @abstractmethod
+    def forward(self, inputs: Arrays) -> Arrays:
+        """Gives every output of the config. It must leave the inputs unchanged."""
+
+    def run(self, call: Call) -> Result:
+        inputs = Named(call.inputs)
+        inputs.update({name: inputs[name].reshape(-1) for name in self.ragged & inputs.keys()})
+        inputs.update({name: self._count(each, call) for name, each in self.counts.items()})
+        outputs, rows = self._predict(inputs), self.rows(call.inputs)
+        for name, source in self.scattered.items():
+            dims = configs.full_shape(self.config, self.outputs[name]["dims"])
+            given = dict(enumerate(call.inputs[source].shape))
+            shape = [given[axis] if size == -1 else size for axis, size in enumerate(dims)]
+            outputs[name] = outputs[name].reshape(shape)
+        for name in call.outputs:
+            if self.has_rows and outputs[name].shape[:1] != (rows,):
+                raise RequestError(
+                    f"The model {self.name} made the output {name!r} of shape "
+                    f"{list(outputs[name].shape)} for a batch of {rows}. If its first axis is not "
+                    "the batch, set max_batch_size to 0."
+                )
+        return Result(outputs)
+
+    def _forward(self, inputs: Arrays) -> Named:
+        return Named(sorted(self.forward(inputs).items()))  # Triton's order is by name.
+
+    def _count(self, declared: dict[str, Any], call: Call) -> np.ndarray:
+        """A batch_input, for a batch of one request."""
+        kind, source = declared["kind"], call.inputs[declared["source_input"][0]]
+        dtype = tensors.DTYPES[tensors.datatype_of(declared["data_type"])]
+        if kind == "BATCH_MAX_ELEMENT_COUNT_AS_SHAPE":
+            return np.zeros(source.size, dtype)
+        if kind.startswith("BATCH_ITEM_SHAPE"):
+            shapes = np.array([source.shape[1:]] * len(source), dtype)
+            return shapes.reshape(-1) if kind.endswith("FLATTEN") else shapes
+        return np.array([0, source.size] if kind.endswith("WITH_ZERO") else [source.size], dtype)

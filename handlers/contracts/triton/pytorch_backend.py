@@ -1,0 +1,96 @@
+"""Triton's pytorch backend, which runs TorchScript."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ....configs import LoadError
+from ...errors import BadRequest, RequestError, summary
+from . import tensors
+from .graphs import Graph
+from .models import Arrays, Source
+
+
+class TorchScriptModel(Graph):
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self.settle()
+        self._device = source.placement.device
+        try:
+            # As in Triton, the model stays in the mode in which it was saved.
+            self._module = torch.jit.load(str(source.file), map_location=self._device)
+        except RuntimeError as error:
+            raise LoadError(
+                f"{source.file.name} cannot be read as TorchScript, which torch.jit.save writes. "
+                f"{summary(error)}"
+            ) from None
+        setting = self.config["parameters"].get("DISABLE_OPTIMIZED_EXECUTION", {})
+        self._optimizes = setting.get("string_value", "").lower() not in ("true", "on", "1")
+        self._order = self._arguments([*self.inputs, *self.counts])
+        self._places = _places(list(self.outputs))
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        given = {name: self._argument(name, values) for name, values in inputs.items()}
+        if lacking := [name for name in self._order or () if name not in given]:
+            raise BadRequest(f"The model {self.name} needs the input {lacking[0]!r}.")
+        arguments = [given[name] for name in self._order] if self._order else [given]
+        try:
+            with torch.no_grad(), torch.jit.optimized_execution(self._optimizes):  # pyright: ignore
+                made = self._module(*arguments)
+        except (RuntimeError, torch.jit.Error) as error:  # pyright: ignore
+            # TorchScript puts its own traceback first.
+            reason = str(error).strip().rpartition("\n")[2]
+            status = 507 if "out of memory" in reason else 500
+            raise RequestError(f"The model {self.name} failed: {reason[:600]}", status) from error
+        made = made if isinstance(made, tuple) else (made,)
+        return {name: self._output(name, made[at : at + 1]) for name, at in self._places.items()}
+
+    def _arguments(self, names: list[str]) -> list[str] | None:
+        """The inputs in the order of forward's arguments, or None if it takes one dict."""
+        declared = self._module.forward.schema.arguments[1:]
+        if len(declared) == 1 and declared[0].type.kind() == "DictType":
+            return None
+        expected, places = [each.name for each in declared], _places(names)
+        if set(names) == set(expected):
+            return expected
+        if sorted(places.values()) != list(range(len(expected))):
+            raise LoadError(
+                f"forward takes {', '.join(expected)}, and config.pbtxt has the inputs "
+                f"{', '.join(names)}. Give it one for each argument, by its name or as NAME__0."
+            )
+        return sorted(names, key=places.__getitem__)
+
+    def _argument(self, name: str, values: np.ndarray) -> Any:
+        if values.dtype == object:
+            return tensors.decoded(name, values).reshape(-1).tolist()
+        return torch.from_numpy(values.copy()).to(self._device)  # The model may write to it.
+
+    def _output(self, name: str, made: Sequence[Any]) -> np.ndarray:
+        value = made[0] if made else None
+        if isinstance(value, torch.Tensor) and value.dtype != torch.bfloat16:
+            # The tensor may be a buffer of the model's, which its next call overwrites.
+            values = np.array(value.detach().cpu().numpy(), order="C")
+        elif isinstance(value, list) and all(isinstance(each, str) for each in value):
+            values = tensors.objects([each.encode() for each in value])
+        else:
+            raise RequestError(
+                f"The model {self.name} gave nothing that can be the output {name!r}. It must "
+                "return a tensor, a list of strings, or a tuple with one of those for each output."
+            )
+        expected = tensors.datatype_of(self.outputs[name]["data_type"])
+        if (found := tensors.DATATYPES.get(values.dtype, values.dtype)) != expected:
+            raise BadRequest(f"The output {name!r} is {found}, and config.pbtxt says {expected}.")
+        return values
+
+
+def _places(names: list[str]) -> dict[str, int]:
+    """By the N of NAME__N if every name has one, and else by the config's order."""
+    numbers = [name.partition("__")[2] for name in names]
+    if all(re.fullmatch("[0-9]+", each) for each in numbers):
+        return dict(zip(names, map(int, numbers)))
+    return {name: place for place, name in enumerate(names)}
