@@ -13,21 +13,23 @@ import orjson
 from ...codecs import limits, media, recordio, tables, text
 from ...codecs.recordio import Tensors
 from ...errors import BadRequest
-from .rows import Rows, Sparse, ends_of
+from ...worker.imports import rarely_collecting
+from .rows import Rows, Sparse, ends_of, values_of
 
 TYPES = (media.JSON, media.JSON_LINES, media.RECORDIO, media.CSV)
 
 _LABEL_SIZE = re.compile(r";\s*label_size\s*=\s*(\d{1,9})\b", re.IGNORECASE)
 _IN_PLAIN_CSV = b"0123456789+-.eE, \r\n"
 _ROW_FORMS = (
-    'Write {"features": [1.5, 2]}, or {"data": {"features": {"keys": [3], "values": [1.5], '
-    '"shape": [10]}}} for a sparse one.'
+    'A dense row is {"features": [1.5, 2]}, and a sparse one {"data": {"features": {"keys": [3], '
+    '"values": [1.5], "shape": [10]}}}.'
 )
 
 
 def read(body: bytes, kind: str, content_type: str, features: int) -> Rows:
     text.require_content(body)
-    with np.errstate(over="ignore"):
+    # A large body makes very many lists and no cycles, and scanning those doubles the time.
+    with np.errstate(over="ignore"), rarely_collecting():
         if kind == media.CSV:
             rows = _without_labels(_table(body, content_type), content_type)
             _require_width(0, rows.shape[1], features)
@@ -35,7 +37,7 @@ def read(body: bytes, kind: str, content_type: str, features: int) -> Rows:
             rows = _fitted(recordio.read(body), features)
         else:
             rows = _of_instances(_instances(body, kind, content_type), features)
-    if not np.isfinite(rows.values if isinstance(rows, Sparse) else rows).all():
+    if not np.isfinite(values_of(rows)).all():
         raise BadRequest(
             "A value is missing, NaN, infinite or too large for float32. Send a number for every "
             "feature, with no separator at the end of a line."
@@ -44,14 +46,11 @@ def read(body: bytes, kind: str, content_type: str, features: int) -> Rows:
 
 
 def _table(body: bytes, content_type: str) -> np.ndarray:
-    # The usual body is quickest read as JSON. No body this short can pass the limits.
-    if len(body) < limits.MAX_VALUES and not body.translate(None, _IN_PLAIN_CSV):
-        lines = body.splitlines()
-        limits.require(len(lines), limits.MAX_ROWS, "rows")
-        with suppress(ValueError):
-            table = orjson.loads(b"[[%b]]" % b"],[".join(lines))
-            if table[0]:
-                return np.array(table, np.float32)
+    if not body.translate(None, _IN_PLAIN_CSV):
+        limits.require_table(body.decode(), ",")
+        with suppress(ValueError):  # The usual body is read several times quicker as JSON.
+            as_json = b"[[%b]]" % b"],[".join(body.strip().splitlines())
+            return np.array(orjson.loads(as_json), np.float32)
     return np.array(tables.read_numbers(body, content_type, ";\t"), np.float32)
 
 
@@ -67,7 +66,7 @@ def _instances(body: bytes, kind: str, content_type: str) -> list[Any]:
         return [_parsed(line) for line in content.split("\n") if line.strip()]
     request = _parsed(content)
     if not (isinstance(request, dict) and isinstance(request.get("instances"), list)):
-        raise BadRequest(f'The JSON must be {{"instances": [ROW, ...]}}. For a row: {_ROW_FORMS}')
+        raise BadRequest(f'The JSON must be {{"instances": [ROW, ...]}}. {_ROW_FORMS}')
     _refuse_configuration(request)
     return request["instances"]
 

@@ -13,7 +13,9 @@ import numpy as np
 
 from .rows import BLOCK
 
-_TILE = 1 << 13  # points in one product
+_SCORES = 1 << 20  # in one product
+_MOST_QUERIES = 256  # of a large index, which then still has thousands of points in a product
+_GROUPS = 64
 _FEW = 1 << 13  # below this many differences, ruling points out takes longer than it saves
 _EPSILON, _TINY, _HUGE = 2.0**-23, 1e-37, 1e37
 
@@ -21,7 +23,6 @@ _EPSILON, _TINY, _HUGE = 2.0**-23, 1e-37, 1e37
 class Index:
     def __init__(self, points: np.ndarray, k: int) -> None:
         self._points, self._k = points, k
-        self._tile = min(max(_TILE, 8 * k), len(points))
         self._centre = points.mean(axis=0, dtype=np.float64)
         origins = np.stack([self._centre, np.zeros_like(self._centre)])
         spreads, norms = (
@@ -31,7 +32,7 @@ class Index:
         self._widest, self._longest = spreads.max(), np.sqrt(norms.max())
         with np.errstate(over="ignore"):
             self._spreads = spreads.astype(np.float32)
-        self.numbers_per_row = self._tile // 4 + points.shape[1] + 8 * k
+        self.numbers_per_row = min(len(points), BLOCK // _MOST_QUERIES) + points.shape[1] + 8 * k
 
     def search(self, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The `k` nearest points of each query, and their squared distances, in ascending order.
@@ -43,38 +44,43 @@ class Index:
             squared = np.square(queries[:, None] - self._points).sum(axis=2)
             nearest = squared.argsort(axis=1, kind="stable")[:, : self._k]
             return nearest, squared[np.arange(count)[:, None], nearest]
-        rows, points, squared = np.empty(0, int), np.empty(0, int), np.empty(0)
-        for new_rows, new_points in self._candidates(queries):
-            rows, points = np.concatenate([rows, new_rows]), np.concatenate([points, new_points])
-            squared = np.concatenate([squared, self._squared(queries, new_rows, new_points)])
-            order = np.lexsort((squared, rows))  # It is stable.
-            ranks = np.arange(len(rows)) - rows[order].searchsorted(np.arange(count))[rows[order]]
-            kept = order[ranks < self._k]
-            rows, points, squared = rows[kept], points[kept], squared[kept]
+        found, waiting = [], 0
+        for rows, points in self._candidates(queries):
+            found.append((rows, points, self._squared(queries, rows, points)))
+            if (waiting := waiting + len(rows)) > BLOCK:
+                found, waiting = [self._best(found, count)], 0
+        _, points, squared = self._best(found, count)
         return points.reshape(count, -1), squared.reshape(count, -1)
+
+    def _best(self, found: list[tuple[np.ndarray, ...]], count: int) -> tuple[np.ndarray, ...]:
+        rows, points, squared = map(np.concatenate, zip(*found))
+        order = np.lexsort((squared, rows))  # It is stable.
+        firsts = rows[order].searchsorted(np.arange(count))
+        kept = order[np.arange(len(rows)) - firsts[rows[order]] < self._k]
+        return rows[kept], points[kept], squared[kept]
 
     def _candidates(self, queries: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Pairs of a query and a point that may be among its nearest, a tile at a time."""
-        # With c the centre, |q - p|² is |p - c|² - 2 (q - c)·p, plus a term that no p changes.
+        # With c the centre, |q - p|² is the score |p - c|² - 2 (q - c)·p, plus a term without p.
         shifted = -2 * (queries - self._centre)
         lengths = np.linalg.norm(shifted, axis=1)
         scale = lengths * self._longest
         error = (queries.shape[1] + 4) * (_EPSILON * scale + _TINY * (1 + self._longest))
         error += 2 * _EPSILON * self._widest
-        # Where float32 may overflow, no point is ruled out.
-        error[scale + lengths + self._widest > _HUGE] = np.inf
-        shifted, limits = shifted.astype(np.float32), np.full(len(queries), np.inf)
-        for start in range(0, len(self._points), self._tile):
-            tile = slice(start, start + self._tile)
-            scores = shifted @ self._points[tile].T
-            scores += self._spreads[tile]
-            if self._k == 1:
-                limits = np.fmin(limits, scores.min(axis=1) + 2 * error)
-            elif not start or scores.shape[1] == self._tile:
-                kth = np.partition(scores, self._k - 1, axis=1)[:, self._k - 1]
-                limits = np.fmin(limits, kth + 2 * error)
-            found = np.flatnonzero(~(scores > limits.astype(np.float32)[:, None]))
-            rows, points = np.divmod(found, scores.shape[1])
+        may_overflow = scale + lengths + self._widest > _HUGE  # Then no point is ruled out.
+        error[may_overflow], shifted[may_overflow] = np.inf, 0
+        shifted, count, k = shifted.astype(np.float32), len(queries), self._k
+        least = np.full((count, k), np.inf, np.float32)
+        step = max(_SCORES // count, 4 * k)
+        for start in range(0, len(self._points), step):
+            scores = shifted @ self._points[start : start + step].T
+            scores += self._spreads[start : start + step]
+            # Any k scores bound the k-th least. Groups' minima give a close bound, and quickly.
+            groups = min(max(_GROUPS, 4 * k), scores.shape[1])
+            grouped = scores[:, : scores.shape[1] // groups * groups].reshape(count, -1, groups)
+            least = np.partition(np.hstack([least, grouped.min(axis=1)]), k - 1)[:, :k]
+            limits = (least[:, -1] + 2 * error).astype(np.float32)
+            rows, points = np.divmod(np.flatnonzero(scores <= limits[:, None]), scores.shape[1])
             yield rows, points + start
 
     def _squared(self, queries: np.ndarray, rows: np.ndarray, points: np.ndarray) -> np.ndarray:

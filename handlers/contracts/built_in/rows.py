@@ -43,6 +43,10 @@ def ends_of(counts: Any) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(counts)])
 
 
+def values_of(rows: Rows) -> np.ndarray:
+    return rows.values if isinstance(rows, Sparse) else rows
+
+
 def as_sparse(rows: Rows) -> Sparse:
     if isinstance(rows, Sparse):
         return rows
@@ -79,12 +83,12 @@ def stacked(parts: list[Any]) -> Rows:
 
 def blocks(rows: Rows, per_row: int, per_entry: int) -> Iterator[Rows]:
     """Runs of rows that fit `BLOCK`, if each row and each entry needs that many numbers."""
-    count, is_sparse = len(rows), isinstance(rows, Sparse)
-    if count * per_row + (len(rows.values) if is_sparse else rows.size) * per_entry <= BLOCK:
+    count = len(rows)
+    if count * per_row + values_of(rows).size * per_entry <= BLOCK:
         yield rows
         return
     positions = np.arange(count + 1)
-    entries = rows.ends if is_sparse else positions * rows.shape[1]
+    entries = rows.ends if isinstance(rows, Sparse) else positions * rows.shape[1]
     needs, start = positions * per_row + entries * per_entry, 0
     while start < count:
         stop = max(int(needs.searchsorted(needs[start] + BLOCK, "right")) - 1, start + 1)

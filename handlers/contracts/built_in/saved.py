@@ -138,7 +138,6 @@ def _factorization(
             f"layout on which rehost has not been checked. {USE_A_SCRIPT}"
         )
     features, _ = _matrix(arrays, "arg:v")
-    _require_shape(arrays, "arg:v", (features, int(settings["num_factors"])))
     _require_shape(arrays, "arg:w1_weight", (features, 1))
     _require_shape(arrays, "arg:w0_weight", (1,))
     kind = _predictor_type(settings, REGRESSOR, BINARY)
@@ -150,7 +149,7 @@ def _bare_arrays(path: Path) -> Saved:
         arrays = mxnet_file.arrays(file, path.stat().st_size)
     if arrays.keys() == {"0"}:
         return Saved(KMEANS, path, _matrix(arrays, "0")[1], arrays)
-    if arrays.keys() - {"mean"} != {"s", "v"}:
+    if arrays.keys() - {"s", "mean"} != {"v"}:
         raise _another(path, "LDA")
     features, _ = _matrix(arrays, "v")
     if "mean" in arrays and arrays["mean"].shape == (0,):

@@ -29,7 +29,9 @@ def test_the_search_is_exact(seed, k, features, scale, offset, has_two_clouds, i
     squared = np.square(queries[:, None].astype(float) - points).sum(axis=2)
     expected = squared.argsort(axis=1, kind="stable")[:, :k]
     with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
-        patch.setattr(nearest, "_TILE", 37)
+        patch.setattr(nearest, "_SCORES", 37 * len(queries))
+        patch.setattr(nearest, "_GROUPS", 5)
+        patch.setattr(nearest, "BLOCK", 100)
         patch.setattr(nearest, "_FEW", 0)
         found, distances = nearest.Index(points, k).search(queries)
     assert np.array_equal(found, expected)
