@@ -45,5 +45,5 @@ def poolings(folder: Path, module: str) -> list[str]:
     if mode := stated.get("pooling_mode"):
         return mode if isinstance(mode, list) else [mode]
     flags = [key[len(prefix) :] for key, on in stated.items() if key.startswith(prefix) and on]
-    named = {_OLDER_NAMES.get(name, name) for name in flags}
+    named: set[Any] = {_OLDER_NAMES.get(name, name) for name in flags}
     return sorted(named, key=lambda name: [*POOLINGS, name].index(name))

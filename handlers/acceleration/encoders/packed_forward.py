@@ -42,6 +42,11 @@ def install(model: Any, max_rows: int | None, on_disabled: OnDisabled) -> tuple[
     )
 
 
+def installed_in(base: Any) -> "_PackedForward | None":
+    forward = inspect.unwrap(overriding.current_method(base, "forward"))
+    return forward if isinstance(forward, _PackedForward) else None
+
+
 def _fastest_layers(base: Any, guard: checks.Guard) -> Layers:
     layers, heads = layers_of(base), base.config.num_attention_heads
     if onnx_layers.suits(layers):
@@ -66,7 +71,7 @@ def _max_tokens(base: Any) -> int:
 
 class _PackedForward:
     def __init__(self, base: Any, max_rows: int, guard: checks.Guard) -> None:
-        self._base, self._device, self._guard = base, base.device, guard
+        self._base, self._device, self.guard = base, base.device, guard
         self._stock = overriding.stock_method(base, "forward")
         self._names = list(inspect.signature(base.forward).parameters)
         self.layers = _fastest_layers(base, guard)
@@ -78,10 +83,10 @@ class _PackedForward:
             return self._stock(*values, **named)
         rows = self._embed(given, first_token.is_only_token_read.get())
         count, length, _ = rows.embedded.shape
-        stock = self._stock(*values, **named) if self._guard.wants_check() else None
+        stock = self._stock(*values, **named) if self.guard.wants_check() else None
         with checks.pausable():
             hidden = self.batched(rows, key=rows.first_only, rows=count, tokens=count * length)
-        if stock and not self._guard.agrees(hidden, stock[0][:, : hidden.shape[1]]):
+        if stock and not self.guard.agrees(hidden, stock[0][:, : hidden.shape[1]]):
             return stock
         return model_output(self._base, hidden)
 
@@ -112,7 +117,7 @@ class _PackedForward:
             and (mask is None or (mask.shape == ids.shape and bool(mask.any(1).all())))
             and checks.wants_usual_output(self._base.config, options)
             and checks.is_plain_inference(self._device)
-            and self._guard.allows()
+            and self.guard.allows()
         )
 
     def _embed(self, given: dict[str, Any], first_only: bool) -> Rows:

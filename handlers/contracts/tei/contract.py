@@ -66,7 +66,12 @@ class TeiContract(Contract):
             given["max_queue"] = settings.positive(env, "MAX_CONCURRENT_REQUESTS", 1)
         if "MAX_BATCH_REQUESTS" in env:
             given["batch"] = {"max_size": settings.positive(env, "MAX_BATCH_REQUESTS", 1)}
-        script = archive.script or entry.peek(archive)
+        warnings = [
+            f"This release of TEI does not read {unread}, so neither does rehost."
+            for unread in sorted(env.keys() - found.release.reads(env).keys())
+        ]
+        if script := archive.script or entry.peek(archive):
+            warnings.append(f"TEI runs no script, so {script.name} is not used.")
         return Recipe(
             loader="tei.handler",
             fixed_paths={entry.MODEL_DIR: f"{MODEL}/."},
@@ -77,10 +82,7 @@ class TeiContract(Contract):
                 needed=["torch", "transformers", "orjson"],
                 why_servers="TEI is not a Python program",
             ),
-            report=Report(
-                task=found.kind,
-                warnings=[f"TEI runs no script, so {script.name} is not used."] if script else [],
-            ),
+            report=Report(task=found.kind, warnings=warnings),
         )
 
 

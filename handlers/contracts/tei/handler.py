@@ -11,7 +11,7 @@ import torch
 
 from ....sources import HUB_COMMIT_VARIABLE
 from ... import timing
-from ...codecs import media
+from ...codecs import limits, media
 from ...errors import RequestError
 from ...interface import EMBEDDINGS, Handler, Request, Response
 from ...runtimes.openai import embeddings
@@ -103,7 +103,10 @@ class _Handler(Handler):
         inputs, options = body.inputs("inputs"), self._options(body)
         self._require(not self._is_splade, "`embed_all` is not available for SPLADE models")
         self._require_embedder()
-        return list(map(self._finite, self._model.unpooled(self._encode(inputs, options))))
+        texts = self._encode(inputs, options)
+        count = sum(len(each.ids) for each in texts)
+        limits.require(count * self._model.width, limits.MAX_VALUES, "values")
+        return list(map(self._finite, self._model.unpooled(texts)))
 
     def _embed_sparse(self, body: Body) -> Any:
         inputs, options = body.inputs("inputs"), self._options(body)

@@ -12,6 +12,8 @@ from torch import Tensor
 from ....configs import LoadError
 from ... import timing
 from ...acceleration import accelerate
+from ...acceleration.encoders import packed_texts
+from ...acceleration.encoders.layouts import LAYOUTS
 from ...batching.scheduler import DEFAULT_MAX_ROWS, BatchedCall, map_batched
 from ...planning.archive import Options
 from ...runtimes import sentence_models
@@ -28,30 +30,29 @@ class Model:
         self._pooling = settings.pooling
         self._has_types = getattr(self._model.config, "type_vocab_size", 0) > 1
         self.speedup = accelerate(self._model, options)
+        self._packed = packed_texts.of(self._model)
+        self.width: int = self._model.config.hidden_size
         self.dtype = str(self._model.dtype).rpartition(".")[2]
         rows = options.batch.max_size or DEFAULT_MAX_ROWS
         self._stacked = BatchedCall(self._run_stacked, rows, _MAX_STOCK_TOKENS)
-        self.batching = self.speedup.batching or "batched: texts of one length share a forward pass"
+        self._fast = self.speedup.batching if self._model.config.model_type in LAYOUTS else None
+        self.batching = self._fast or "batched: texts of one length share a forward pass"
 
     def pooled(self, texts: Sequence[Tokens]) -> Any:
         """A numpy array with a row for each text: its vector, or a classifier's logits."""
-        from ...acceleration.first_token import is_only_token_read
-
-        previous = is_only_token_read.set(self._pooling == "cls")
-        try:
-            rows = torch.stack(self._map(self._pool, texts))
-        finally:
-            is_only_token_read.reset(previous)
+        rows = torch.stack(self._map(self._pool, texts, self._pooling == "cls"))
         for layer in self._dense:
             rows = layer(rows)
         return rows.numpy()
 
     def unpooled(self, texts: Sequence[Tokens]) -> list[Any]:
-        return self._map(lambda states: states.contiguous().numpy(), texts)
+        return self._map(lambda states: states.contiguous().numpy(), texts, False)
 
-    def _map(self, reduce: Callable[[Tensor], Any], texts: Sequence[Tokens]) -> list[Any]:
+    def _map(
+        self, reduce: Callable[[Tensor], Any], texts: Sequence[Tokens], first_only: bool
+    ) -> list[Any]:
         timing.stage("model")
-        found = map_batched(lambda tokens: reduce(self._output(tokens)), texts)
+        found = map_batched(lambda tokens: reduce(self._output(tokens, first_only)), texts)
         timing.stage("encode")
         return found
 
@@ -62,11 +63,13 @@ class Model:
             return output
         return sentence_models.POOLINGS[POOLINGS[self._pooling]](output)
 
-    def _output(self, tokens: Tokens) -> Tensor:
+    def _output(self, tokens: Tokens, first_only: bool) -> Tensor:
+        if self._packed:
+            return self._packed(tokens.ids, tokens.types, first_only).float()
         inputs = {"input_ids": torch.tensor([tokens.ids])}
         if self._has_types and any(tokens.types):
             inputs["token_type_ids"] = torch.tensor([tokens.types])
-        if not self.speedup.batching:
+        if not self._fast:
             length = len(tokens.ids)
             return self._stacked(inputs, key=(length, len(inputs)), tokens=length)
         # The fast path packs this call with others itself, and on a GPU it moves the tensors.
@@ -83,8 +86,6 @@ class Model:
 
 def _load(folder: Path, settings: Settings, options: Options) -> Any:
     import transformers
-
-    from ...acceleration.encoders.layouts import LAYOUTS
 
     transformers.utils.logging.disable_progress_bar()
     kind = settings.config["model_type"]
@@ -111,8 +112,6 @@ def _load(folder: Path, settings: Settings, options: Options) -> Any:
             f"The model's files lack {len(missing)} of its weights, such as {missing[0]}, which "
             f"would be random. Save it as the {type(model).__name__} that config.json describes."
         )
-    if kind in LAYOUTS and hasattr(model, "pooler"):
-        model.pooler = None  # Nothing reads it, and it would run for every text.
     return model
 
 

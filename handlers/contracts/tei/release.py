@@ -33,4 +33,4 @@ class Release:
 
     def status(self, error_type: str) -> int:
         invalid = 422 if self.since(1, 9) else 413
-        return {"Backend": 424, "Empty": 400, "Tokenizer": 422, "Validation": invalid}[error_type]
+        return {"Backend": 424, "Empty": 400, "Validation": invalid}[error_type]

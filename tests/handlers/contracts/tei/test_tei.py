@@ -1,9 +1,6 @@
 """TEI's answers, against sentence-transformers and transformers themselves."""
 
 import json
-import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
@@ -13,6 +10,7 @@ from rehost import sources
 from rehost.configs import LoadError
 from support import close_to, local, tei, tiny, write
 from support.local import request
+from support.over_http import over_http
 from support.tei import MINILM, image
 
 TEXTS = ["A cat.", "The quick brown fox jumps over the lazy dog, twice.", "é 字", "A dog."]
@@ -23,27 +21,6 @@ SCORES = "AutoModelForSequenceClassification"
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tei.embedder(tmp_path_factory.mktemp("embedder"))
-
-
-@contextmanager
-def over_http(model):
-    """Gives an address at which the model answers."""
-
-    class Route(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["content-length"]))
-            found = model(body, self.headers["content-type"], path=self.path.rstrip("/"))
-            self.send_response(found.status)
-            self.send_header("content-type", found.content_type)
-            self.end_headers()
-            self.wfile.write(found.body)
-
-    with HTTPServer(("127.0.0.1", 0), Route) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
 
 
 def test_minilm_with_no_archive_and_the_real_clients(load, monkeypatch):
@@ -59,20 +36,20 @@ def test_minilm_with_no_archive_and_the_real_clients(load, monkeypatch):
     assert len(recorded) == 128
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     with over_http(model) as address:
-        hub = InferenceClient(model=address)
+        hub = InferenceClient(model=f"{address}/m")
         assert hub.feature_extraction(TEXTS).tolist() == close_to(expected)
         cut = hub.feature_extraction("a " * 300, truncate=True, truncation_direction="left")
         assert cut.tolist() == close_to(model({"inputs": "a " * 254}).json)
-        alike = InferenceClient(model=f"{address}/similarity").sentence_similarity(
+        alike = InferenceClient(model=f"{address}/m/similarity").sentence_similarity(
             TEXTS[0], TEXTS[1:]
         )
         assert alike == close_to((np.array(expected[1:]) @ expected[0]).tolist())
         client = openai.OpenAI(base_url=f"{address}/v1", api_key="any", max_retries=0)
-        found = client.embeddings.create(model="any", input=TEXTS)
+        found = client.embeddings.create(model="m", input=TEXTS)
         assert [each.embedding for each in found.data] == close_to(expected)
         assert (found.model, found.usage.prompt_tokens) == (MINILM[5:], 28)
         with pytest.raises(openai.APIStatusError, match="less than 256 tokens. Given: 302"):
-            client.embeddings.create(model="any", input="a " * 300)
+            client.embeddings.create(model="m", input="a " * 300)
 
 
 def test_hf_model_id_names_a_repository_or_a_folder(load, folder, tmp_path):
@@ -163,22 +140,46 @@ class TestAnEmbedder:
         assert (refused["code"], refused["type"]) == (413, "Validation")
 
     def test_callers_share_a_forward_pass(self, model, monkeypatch):
-        from rehost.handlers.acceleration.encoders import packed_forward
+        from rehost.handlers.acceleration.encoders import onnx_layers
 
-        sizes, stock = [], packed_forward.encode
+        passes, stock = [], onnx_layers.GraphLayers.__call__
         monkeypatch.setattr(
-            packed_forward, "encode", lambda *given: sizes.append(len(given[1])) or stock(*given)
+            onnx_layers.GraphLayers, "__call__", lambda *a: passes.append(a[2]) or stock(*a)
         )
         model.together([request({"inputs": "a"}), request({"inputs": ["b", "c d"]})])
-        assert sizes == [3]
+        assert passes == [[3, 3, 4]]
 
-    KEYS = ["inputs", "input", "ids", "query", "texts", "truncate", "truncation_direction", "prompt_name", "normalize", "dimensions", "parameters", "sentences", "source_sentence", "encoding_format"]
+    KEYS = [
+        "inputs",
+        "input",
+        "ids",
+        "query",
+        "texts",
+        "truncate",
+        "truncation_direction",
+        "prompt_name",
+        "normalize",
+        "dimensions",
+        "parameters",
+        "sentences",
+        "source_sentence",
+        "encoding_format",
+    ]
     VALUES = st.recursive(
         st.none() | st.booleans() | st.integers(-1, 2**33) | st.floats() | st.text(max_size=5),
         lambda inner: st.lists(inner, max_size=3),
         max_leaves=5,
     )
-    ROUTES = ["/embed", "/embed_all", "/similarity", "/predict", "/rerank", "/tokenize", "/decode", "/embeddings"]
+    ROUTES = [
+        "/embed",
+        "/embed_all",
+        "/similarity",
+        "/predict",
+        "/rerank",
+        "/tokenize",
+        "/decode",
+        "/embeddings",
+    ]
 
     @settings(max_examples=60)
     @given(

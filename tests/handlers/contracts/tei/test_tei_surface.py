@@ -27,7 +27,32 @@ SUPPORTED = {
 }
 REFUSED = ["AIP_PREDICT_ROUTE", "API_KEY", "REVISION"]
 # Fetching from the Hub reads the first line. The container's entry point overwrites MODEL_ID.
-NO_BEARING = ["HF_API_TOKEN", "HF_MODEL_REVISION", "HF_TOKEN", "AIP_HEALTH_ROUTE", "AIP_HTTP_PORT", "CORS_ALLOW_ORIGIN", "CUDA_COMPUTE_CAP", "DISABLE_SPANS", "DTYPE", "GRPC_MAX_PARALLEL_STREAM_REQUESTS", "HF_HUB_USER_AGENT_ORIGIN", "HOSTNAME", "HUGGINGFACE_HUB_CACHE", "JSON_OUTPUT", "LOG_LEVEL", "MODEL_ID", "OTLP_ENDPOINT", "OTLP_SERVICE_NAME", "PORT", "PROMETHEUS_PORT", "TOKENIZATION_WORKERS", "TRUST_REMOTE_CODE", "UDS_PATH", "USE_FLASH_ATTENTION"]
+NO_BEARING = [
+    "HF_API_TOKEN",
+    "HF_MODEL_REVISION",
+    "HF_TOKEN",
+    "AIP_HEALTH_ROUTE",
+    "AIP_HTTP_PORT",
+    "CORS_ALLOW_ORIGIN",
+    "CUDA_COMPUTE_CAP",
+    "DISABLE_SPANS",
+    "DTYPE",
+    "GRPC_MAX_PARALLEL_STREAM_REQUESTS",
+    "HF_HUB_USER_AGENT_ORIGIN",
+    "HOSTNAME",
+    "HUGGINGFACE_HUB_CACHE",
+    "JSON_OUTPUT",
+    "LOG_LEVEL",
+    "MODEL_ID",
+    "OTLP_ENDPOINT",
+    "OTLP_SERVICE_NAME",
+    "PORT",
+    "PROMETHEUS_PORT",
+    "TOKENIZATION_WORKERS",
+    "TRUST_REMOTE_CODE",
+    "UDS_PATH",
+    "USE_FLASH_ATTENTION",
+]
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +89,12 @@ def test_a_refused_variable(name):
 
 def test_variables_without_bearing(saved):
     assert read(saved, **dict.fromkeys(NO_BEARING, "1")) == read(saved)
+
+
+def test_a_variable_that_the_release_did_not_read(saved):
+    assert read(saved, "1.2.3", DEFAULT_PROMPT="a") == read(saved, "1.2.3")
+    plan = local.planned(saved, image=image("1.2.3"), env={"DEFAULT_PROMPT": "a"}).plan
+    assert "does not read DEFAULT_PROMPT" in plan.warnings[0]
 
 
 @pytest.mark.parametrize(
