@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 INPUTS := pyproject.toml constraints.txt
 
-.PHONY: serve setup test test-fast test-gpu test-long test-ray test-terraform lint benchmark hosting multi_model overload precision profiling releases scaling soak transform
+.PHONY: serve setup test test-fast test-gpu test-long test-ray test-terraform lint benchmark families hosting multi_model overload precision profiling releases scaling soak transform
 
 # `serve run serve_config.yaml` serves the same, but Ctrl-C then cuts off the requests in flight.
 serve: .venv/.serve
@@ -41,6 +41,9 @@ lint: .venv/.setup
 benchmark: .venv/.setup
 	$(BIN)/python -m benchmarks $(ARGS)
 
+families: .venv/.setup
+	PYTHONPATH=tests HF_HUB_OFFLINE=1 .ci/offline $(BIN)/python -m benchmarks.$@
+
 hosting multi_model overload precision profiling releases scaling soak transform: .venv/.setup
 	.ci/offline $(BIN)/python -m benchmarks.$@ $(ARGS)
 
@@ -50,7 +53,7 @@ hosting multi_model overload precision profiling releases scaling soak transform
 	$(PIP) --editable .
 	touch $@
 
-.venv/.setup: .venv/.serve tests/setup.py tests/support/releases.py
+.venv/.setup: .venv/.serve tests/setup.py tests/support/releases.py tests/support/mlflow_models.py
 	$(PIP) --editable ".[test,lint,benchmark]"
 	$(PIP) --no-deps mxnet==1.9.1
 	$(BIN)/python tests/setup.py

@@ -98,6 +98,7 @@ def main():
     import numpy
     import torch
     from rehost import sources
+    from support import mlflow_models
 
     for name in MODELS:
         sources.fetch(f"hf://{name}", {}, 10**10)
@@ -106,6 +107,7 @@ def main():
     run("pip", "install", "-q", "-U", "--no-deps", "--target", ASSETS / "toolkit", TOOLKIT)
     old_python()
     old_releases()
+    mlflow_models.fetch()
     for name, requirement in SDKS.items():
         folder = ASSETS / name
         run("uv", "venv", "--quiet", "--clear", "--python", sys.executable, folder)
