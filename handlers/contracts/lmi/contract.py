@@ -78,9 +78,13 @@ class LmiContract(Contract):
         if script and not modes.is_the_handler(script, found):
             script = None
         recipe = container_recipe(archive, "lmi.script", script)
-        listed = found.folder / "requirements.txt"
+        code = archive.script if archive.script and archive.script.is_dir() else found.folder
+        listed = code / "requirements.txt"
         recipe.packages.requirements_file = archive.portable(listed) if listed.is_file() else None
         recipe.packages.needed = ["javaproperties", *FORM_PACKAGES]
+        recipe.settings.pop("batch", None)  # It came from TorchServe's variables.
+        if "SAGEMAKER_NUM_MODEL_WORKERS" not in archive.env:  # DJL Serving reads only this one.
+            recipe.settings.pop("workers", None)
         recipe.settings |= options.settings(found)
         if script:
             _add_script(recipe, archive, found, script)
@@ -138,7 +142,7 @@ def _add_built_in(recipe: Recipe, archive: Archive, found: Properties) -> None:
 def _weights(recipe: Recipe, archive: Archive, found: Properties) -> Path:
     """Fetches them, and has every replica load the version that was fetched."""
     if not found.model_id:
-        return archive.root if archive.from_hub else found.folder
+        return found.folder
     if not Address(found.model_id).is_local and not Address(found.model_id).is_s3:
         raise LoadError(
             f"{found.name('model_id')} must be a Hub name, a path or an S3 prefix. DJL's model zoo "

@@ -7,6 +7,7 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from . import ndlist
 MAX_BATCH = 1000
 # In a batch, each request's keys and properties start with its place.
 IN_BATCH = re.compile(r"batch_(\d+)\.(.*)", re.DOTALL)
+_SCALARS = {str, int, float, bool, type(None)}
 
 
 class PairList(Partial):
@@ -167,9 +169,32 @@ def as_bytes(value: Any) -> bytearray:
     return bytearray((value if type(value) is str else _json(value)).encode())
 
 
-def _json(value: Any) -> str:
-    layout: dict[str, Any] = {"indent": 2, "separators": (",", ":"), "ensure_ascii": False}
-    return json.dumps(value, allow_nan=False, default=text.plain, **layout)
+def _json(value: Any, margin: str = "\n") -> str:
+    """Indented by 2, with no space after a colon.
+
+    Asked to indent, `json` leaves its C encoder. So it is given each flat list or object whole,
+    with the indent as its separator.
+    """
+    if not isinstance(value, (dict, list, tuple, *_SCALARS)):
+        value = text.plain(value)
+    inner = margin + "  "
+    write = _encoder(inner).encode
+    if not (isinstance(value, (dict, list, tuple)) and value):
+        return write(value)
+    is_object = isinstance(value, dict)
+    if _SCALARS.issuperset(map(type, value.values() if is_object else value)):
+        items = [write(value)[1:-1]]
+    elif is_object:
+        items = [write({key: 0})[1:-2] + _json(each, inner) for key, each in value.items()]
+    else:
+        items = [_json(each, inner) for each in value]
+    opening, closing = "{}" if is_object else "[]"
+    return f"{opening}{inner}{f',{inner}'.join(items)}{margin}{closing}"
+
+
+@lru_cache(64)
+def _encoder(margin: str) -> json.JSONEncoder:
+    return json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=("," + margin, ":"))
 
 
 def _line(item: Any) -> bytearray:

@@ -70,14 +70,15 @@ def script(found: Properties, archive: Archive) -> Path | None:
         return archive.script
     if archive.from_hub and not archive.script:
         return None
+    folder = archive.script or found.folder
     if not name or name.startswith("djl_python."):
-        return found.folder / SCRIPT if (found.folder / SCRIPT).is_file() else None
+        return folder / SCRIPT if (folder / SCRIPT).is_file() else None
     if name.startswith(MODEL_DIR):
         steps = Path(name).relative_to(MODEL_DIR).parts
         is_wrapped = steps[: len(archive.stepped_into)] == archive.stepped_into
         path = archive.root.joinpath(*steps[len(archive.stepped_into) * is_wrapped :])
     else:
-        path = found.folder / (name if name.endswith(".py") else f"{name.replace('.', '/')}.py")
+        path = folder / (name if name.endswith(".py") else f"{name.replace('.', '/')}.py")
     if name.startswith("/") != name.startswith(MODEL_DIR) or ".." in name or not path.is_file():
         raise LoadError(
             f"{found.name('entryPoint')} names no file of the archive. Put the code there, or give "
@@ -88,9 +89,11 @@ def script(found: Properties, archive: Archive) -> Path | None:
 
 def is_the_handler(path: Path, found: Properties) -> bool:
     """LMI falls back to a built-in handler if a model.py lacks the function."""
-    if (name := found.option("entryPoint")) and name.startswith("djl_python."):
+    if (name := found.option("entryPoint")) == _USUAL:
         return False
-    return bool(name) or outline.may_define(path, found.option("handler") or "handle")
+    return name not in (None, _ASYNC) or outline.may_define(
+        path, found.option("handler") or "handle"
+    )
 
 
 def built_in(found: Properties, config: Mapping[str, Any]) -> tuple[str, str | None]:

@@ -60,7 +60,8 @@ WITHOUT_BEARING = {
     "metrics_aggregation", "modelName", "paged_attention", "parallel_loading",
     "pipeline_parallel_degree", "record_acceptance_rate", "retry_threshold", "spec_length",
     "speculative_draft_model", "speculative_length", "use_custom_all_reduce", "waiting_steps",
-    "cpu_offload_gb_per_gpu", "lmcache_auto_config", "lmcache_config_file",
+    "cpu_offload_gb_per_gpu", "lmcache_auto_config", "lmcache_config_file", "batch_size",
+    "multi_gpu", "speculative_telemetry", "use_passive_workers", "use_v2_block_manager",
 }  # fmt: skip
 # As those, but vLLM is given them where it is the engine.
 TUNING = {
@@ -97,6 +98,7 @@ def settings(found: Properties) -> dict[str, Any]:
         "timeout_s": found.count("predict_timeout"),
         "load_timeout_s": found.count("model_loading_timeout"),
         "max_queue": found.count("job_queue_size"),
+        "max_body_mb": (found.count("max_request_size") or 0) / 2**20,
         "workers": _first_count(found, *workers),
     }
     return {key: value for key, value in made.items() if value}

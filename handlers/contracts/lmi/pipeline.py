@@ -19,7 +19,8 @@ from .streaming import StreamingUtils
 
 _TEXT_TO_TEXT = ("text2text-generation", "summarization", "translation")
 _MAX_TEXTS = 1024  # that one request may have in progress, beams included
-_OLD_LENGTH, _USUAL_CONTEXT = 20, 8192
+_USUAL_CONTEXT = 8192  # of a model such as T5, whose config sets none
+_RELEASES_THAT_DIFFER = (29, 30, 33, 34)
 
 
 def load(given: LoadInputs) -> Handler:
@@ -107,42 +108,49 @@ class PipelineService(service.Service):
 
     def _for_generate(self, rows: list[Any], parameters: dict[str, Any]) -> dict[str, Any]:
         """The parameters with the defaults that the image's transformers had, within bounds."""
-        model = self._pipeline.model
-        by_task = getattr(model.config, "task_specific_params", None) or {}
-        is_seq2seq = self._task.startswith(_TEXT_TO_TEXT)
+        model, release = self._pipeline.model, self.properties.release
+        by_task = (getattr(model.config, "task_specific_params", None) or {}).get(self._task) or {}
         own = model.generation_config.to_diff_dict()
-        own.update(by_task.get(self._task) or {} if is_seq2seq else {})
-        settings = {**own, **parameters}
-        has_length = settings.get("max_new_tokens") or settings.get("max_length")
-        usual: dict[str, int] = {}
-        if self.properties.release is None and not has_length:
-            raise BadRequest(
-                f"LMI's releases differ on the length. Send max_new_tokens. {SET_IMAGE}"
-            )
-        if self.properties.release is None and is_seq2seq and "num_beams" not in settings:
-            raise BadRequest(f"LMI's releases differ on the beams. Send num_beams. {SET_IMAGE}")
-        if is_seq2seq and not self.properties.is_before(34):
-            usual = {"num_beams": settings.get("num_beams", 4)}
-            usual.update({} if has_length else {"max_new_tokens": 256})
-        elif not has_length:
-            usual = {
-                "max_length" if self.properties.is_before(33) else "max_new_tokens": _OLD_LENGTH
-            }
-        _require_bounds(self._pipeline, rows, {**settings, **usual})
-        return {**usual, **parameters}
+
+        def completed(release: int) -> dict[str, Any]:
+            if self._task.startswith(_TEXT_TO_TEXT):
+                usual = _usual(release, True, {**own, **by_task, **parameters})
+                return {**usual, **parameters}  # The pipeline applies the task's settings.
+            # Until transformers 4.45, building a pipeline wrote the task's settings into the model.
+            given = {**(by_task if release < 30 and self._streams == "false" else {}), **parameters}
+            if "max_new_tokens" in given:  # It wins over the other.
+                given.pop("max_length", None)
+            return {**_usual(release, False, {**own, **given}), **given}
+
+        first, *others = map(completed, [release] if release else _RELEASES_THAT_DIFFER)
+        if keys := {k for each in others for k in {*first, *each} if first.get(k) != each.get(k)}:
+            shown = ", ".join(sorted({"max_new_tokens" if k == "max_length" else k for k in keys}))
+            raise BadRequest(f"LMI's releases differ on the default. Send {shown}. {SET_IMAGE}")
+        _require_bounds(self._pipeline, rows, {**own, **by_task, **first})
+        return first
+
+
+def _usual(release: int, is_text_to_text: bool, given: dict[str, Any]) -> dict[str, int]:
+    """transformers' defaults for what neither the model nor the request has set."""
+    if is_text_to_text and release >= 34:
+        usual = {"max_new_tokens": 256, "num_beams": 4}
+    else:
+        usual = {"max_length" if release < 33 else "max_new_tokens": 20, "num_beams": 1}
+    has_length = given.get("max_new_tokens") or given.get("max_length")
+    is_set = {"num_beams": "num_beams" in given}
+    return {key: value for key, value in usual.items() if not is_set.get(key, has_length)}
 
 
 def _require_bounds(pipeline: Any, rows: list[Any], settings: dict[str, Any]) -> None:
     config = pipeline.model.config
     if not all(isinstance(each, str) and each for each in rows):
         raise BadRequest("`inputs` must be a text or a list of texts, and none may be empty.")
-    if (
-        len(rows) * max(settings.get(k) or 1 for k in ("num_beams", "num_return_sequences"))
-        > _MAX_TEXTS
-    ):
+    copies = max(settings.get(key) or 1 for key in ("num_beams", "num_return_sequences"))
+    if len(rows) * copies > _MAX_TEXTS:
         raise BadRequest(f"A request may have up to {_MAX_TEXTS} texts and beams. Send fewer.")
     context = getattr(config, "max_position_embeddings", None) or _USUAL_CONTEXT
-    prompt = 0 if config.is_encoder_decoder else max(map(len, pipeline.tokenizer(rows).input_ids))
-    new = settings.get("max_new_tokens")
-    if (prompt + new if new else max(settings["max_length"], prompt + 1)) > context:
+    truncates = config.is_encoder_decoder and bool(settings.get("truncation"))
+    prompt = max(map(len, pipeline.tokenizer(rows, truncation=truncates).input_ids))
+    before, new = 1 if config.is_encoder_decoder else prompt, settings.get("max_new_tokens")
+    if max(prompt, before + new if new else settings["max_length"]) > context:
         raise BadRequest(f"The model's context is {context} tokens. Send or ask for fewer.")

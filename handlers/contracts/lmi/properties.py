@@ -32,6 +32,7 @@ VARIABLES = {
     "SERVING_BATCH_SIZE": "default_batch_size",
     "SERVING_MAX_BATCH_DELAY": "max_batch_delay",
     "SERVING_JOB_QUEUE_SIZE": "job_queue_size",
+    "SERVING_MAX_REQUEST_SIZE": "max_request_size",
     "SERVING_MIN_WORKERS": "minWorkers",
     "SERVING_MAX_WORKERS": "maxWorkers",
     # TGI's, which the image's start script translates.
@@ -90,7 +91,7 @@ class Properties:
     def count(self, name: str) -> int | None:
         if not (value := self.option(name)):
             return None
-        if not re.fullmatch("[0-9]{1,9}", value):
+        if not re.fullmatch("[0-9]{1,12}", value):
             raise LoadError(f"{self.name(name)} must be a whole number.")
         return int(value)
 
@@ -119,7 +120,7 @@ def for_fetching(archive: Archive, found: Properties) -> Archive:
 def weights(given: LoadInputs, found: Properties, runs_code: bool) -> Path:
     """In a worker, the folder of `option.model_id`, or else the model's own."""
     if not found.model_id:
-        return given.archive.root if given.archive.from_hub else found.folder
+        return found.folder
     fetching = replace(given, archive=for_fetching(given.archive, found))
     return hub.model_dir(fetching, found.model_id, runs_code)
 
@@ -127,9 +128,7 @@ def weights(given: LoadInputs, found: Properties, runs_code: bool) -> Path:
 def model_folder(archive: Archive) -> Path:
     """The archive's top, or the one folder in it that holds a model."""
     top = archive.root
-    if archive.script:
-        top = archive.script if archive.script.is_dir() else archive.root
-    if archive.from_hub and not archive.script:
+    if archive.from_hub:
         return top
     for name in (FILE, SCRIPT):
         if (top / name).is_file() or (top / "config.json").is_file():
@@ -171,7 +170,7 @@ def listed_variables(text: str) -> dict[str, str]:
 
 def _in_file(archive: Archive, folder: Path) -> list[tuple[str, str, str]]:
     # LMI reads none of a Hub repository's files as settings or as code.
-    if not (folder / FILE).is_file() or (archive.from_hub and folder == archive.root):
+    if not (folder / FILE).is_file() or archive.from_hub:
         return []
     import javaproperties
 

@@ -37,8 +37,7 @@ class Rolling(Generating):
         self.mode = f"rolling batch, as {self._backend}"
         self._is_old = found.is_before(27)
         self._vllm = Vllm(self.engine, self.name, {})
-        is_vllms = not found.is_before(32) and self._backend == "vllm"
-        self._chat = RollingChat(self.engine, self.usual, is_vllms if found.release else None)
+        self._chat = RollingChat(self.engine, self.usual, found, self._backend)
 
     def invoke(self, body: dict[str, Any]) -> Response:
         if "messages" in body and not self._is_old:

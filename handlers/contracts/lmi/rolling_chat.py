@@ -12,7 +12,7 @@ from ...runtimes.openai.options import Options
 from ...runtimes.openai.replies import Reply
 from . import layouts
 from .openai import VllmLines
-from .properties import SET_IMAGE
+from .properties import SET_IMAGE, Properties
 
 _OWN_LENGTH = 30
 # LMI's own code passed none of these on.
@@ -37,19 +37,21 @@ class _Reply(Reply):
 
 
 class RollingChat(VllmLines):
-    """`is_vllms` is None if the release is not known."""
-
     reply_class = _Reply
 
-    def __init__(self, engine: Engine, usual: Mapping[str, Any], is_vllms: bool | None) -> None:
+    def __init__(
+        self, engine: Engine, usual: Mapping[str, Any], found: Properties, backend: str
+    ) -> None:
+        is_vllms = backend == "vllm" and not found.is_before(32)
         super().__init__(engine, "", usual if is_vllms else {})
-        self._is_vllms = is_vllms
+        self._is_vllms, self._found = is_vllms, found
         self._differs = bool(usual or engine.encode(""))
-        self.usual_chat_tokens = self.usual_chat_tokens if is_vllms else _OWN_LENGTH
+        if not is_vllms:
+            self.usual_chat_tokens = _OWN_LENGTH
 
     def answer(self, body: Any, is_chat: bool) -> Any:
         given = {key for key, value in body.items() if value is not None}
-        if self._is_vllms is None and (
+        if self._found.release is None and (
             self._differs or "max_tokens" not in given or given & {*_ONLY_VLLMS}
         ):
             way_out = "" if self._differs else " Send max_tokens and only OpenAI's sampling keys."
@@ -60,6 +62,7 @@ class RollingChat(VllmLines):
         if not self._is_vllms:
             body = {key: value for key, value in body.items() if key not in _ONLY_VLLMS}
             body["add_special_tokens"] = True  # It gave the backend text, which added them again.
+            body["add_generation_prompt"] = not self._found.is_before(29)
         return super().answer({**body, "n": 1}, is_chat)  # Of several texts, LMI sent one.
 
     def length(self, prompt: list[int], asked: int | None) -> int:

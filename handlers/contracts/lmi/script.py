@@ -21,6 +21,8 @@ from ..container.process import enter_container
 from . import properties, service
 from .exchange import IN_BATCH, MAX_BATCH, Input, Output, PairList, main_part
 
+_MAX_BATCHED_BYTES = 1 << 18
+
 
 def load(given: LoadInputs) -> Handler:
     return ScriptService(given)
@@ -66,8 +68,10 @@ class ScriptService(service.Service):
         inputs = service.read(request)
         if not self.batched:
             return service.response(self._run([inputs])[0])
-        # A malformed body will likely fail the script, so it gets a batch of its own.
-        return service.response(self._batch(inputs, key=_is_malformed(request) and object()))
+        # A malformed body will likely fail the script, so it gets a batch of its own. So does a
+        # large one, which would cost more to check than a batch saves.
+        is_alone = len(request.body) > _MAX_BATCHED_BYTES or _is_malformed(request)
+        return service.response(self._batch(inputs, key=is_alone and object()))
 
     def describe(self) -> dict[str, Any]:
         return {"mode": "script", "hooks": {self._name: "script"}, **self._speedup.describe()}

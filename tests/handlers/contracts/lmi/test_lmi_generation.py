@@ -122,6 +122,8 @@ def test_chat_under_rolling_batch(serve, own):
     # LMI's own code started the text with a second <s>, and stopped at 30 tokens.
     (choice,) = serve(31)(asked).json["choices"]
     assert choice["message"]["content"] == own.text([1, *chat_ids(own)], 30)
+    (choice,) = serve(28)(asked).json["choices"]
+    assert choice["message"]["content"] == own.text([1, *chat_ids(own)[:-1]], 30)
     model = serve(33, max_model_len="48")
     found = model(asked).json
     assert found["choices"][0]["message"]["content"] == own.text(
@@ -278,6 +280,34 @@ def test_without_rolling_batch_text_comes_from_generate_with_its_prompt(serve, o
     later = serve(33, rolling_batch="disable")
     assert later(PROMPT, "text/plain").json == [{"generated_text": PROMPT + own.text(PROMPT, 20)}]
     assert "max_new_tokens" in refusal(serve(None, rolling_batch="disable")({"inputs": PROMPT}))
+
+
+def test_a_pipeline_has_the_defaults_of_its_images_transformers(serve, own, llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "copy")
+    tgi.edit(folder / "config.json", task_specific_params={"text-generation": {"max_length": 6}})
+    for release, count in {28: 2, 31: 16}.items():
+        found = serve(release, folder, rolling_batch="disable")({"inputs": PROMPT}).json
+        assert found == [{"generated_text": PROMPT + own.text(PROMPT, count)}]
+
+    config = transformers.T5Config(
+        vocab_size=len(own.tokenizer), d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2,
+        decoder_start_token_id=0, eos_token_id=None, initializer_factor=3.0,
+    )  # fmt: skip
+    transformers.set_seed(0)
+    t5 = transformers.T5ForConditionalGeneration(config).eval()
+    for part in (t5, own.tokenizer):
+        part.save_pretrained(tmp_path / "t5")
+    ids = own.tokenizer(PROMPT, return_tensors="pt").input_ids
+    for release, sent, usual in [
+        (23, {}, {"max_length": 20}),
+        (34, {"max_new_tokens": 5}, {"num_beams": 4}),
+    ]:
+        model = serve(release, tmp_path / "t5", rolling_batch="disable")
+        expected = own.tokenizer.decode(
+            t5.generate(ids, **sent, **usual)[0], skip_special_tokens=True
+        )
+        assert model({"inputs": PROMPT, "parameters": sent}).json == [{"generated_text": expected}]
+    assert "num_beams" in refusal(serve(None, tmp_path / "t5", rolling_batch="disable")(asking()))
 
 
 def test_enable_streaming(serve, own):

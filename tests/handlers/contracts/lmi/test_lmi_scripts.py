@@ -180,3 +180,25 @@ def test_an_ndlist_is_read_back_and_a_cut_one_is_refused(listed, cut):
         np.testing.assert_array_equal(found, array)
     with pytest.raises(ValueError, match="whole NDList"):
         ndlist.from_nd_list(encoded[:-cut])
+
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats(-1e300, 1e300) | st.text(max_size=3)
+
+
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@given(
+    st.recursive(
+        SCALARS, lambda each: st.lists(each) | st.dictionaries(SCALARS, each), max_leaves=8
+    )
+)
+def test_json_is_laid_out_as_djl_python_asks_json_to(value):
+    expected = json.dumps(value, indent=2, separators=(",", ":"), ensure_ascii=False)
+    assert exchange.Output().add_as_json(value).content.value_at(0).decode() == expected
+
+
+def test_code_outside_the_archive_finds_the_archive_as_its_model_dir(load, tmp_path):
+    code = (
+        HEAD + "def handle(i): return Output().add(open(i.get_property('model_dir') + '/w').read())"
+    )
+    source, script = write(tmp_path / "a", {"w": "here"}), write(tmp_path / "b", {"model.py": code})
+    assert load(source, script=str(script))(b"1").text == "here"

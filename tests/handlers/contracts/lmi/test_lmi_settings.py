@@ -1,7 +1,9 @@
 import shutil
+from dataclasses import replace
 
 import pytest
-from rehost.configs import LoadError
+from rehost.configs import LoadError, ModelArgs
+from rehost.handlers.contracts.lmi import options, properties
 from rehost.handlers.planning import addresses, planner
 from support import SENTIMENT, lmi, local, write
 
@@ -95,6 +97,27 @@ def test_so_are_images_and_variables(plan, args, cause):
         plan(**args)
 
 
+# The fields of djl_python's classes of properties, in 0.27, 0.31, 0.34 and 0.36.
+FIELDS = ["batch_size", "bedrock_compat", "chat_template", "chat_template_content_format", "cluster_size", "cpu_offload_gb_per_gpu", "data_type", "decoding_strategy", "device", "device_map", "disable_flash_attn", "disable_logprobs_during_spec_decoding", "disable_sliding_window", "draft_model_id", "draft_model_tp_size", "dtype", "enable_auto_tool_choice", "enable_chunked_prefill", "enable_lora", "enable_prefix_caching", "enable_reasoning", "enable_streaming", "enforce_eager", "fully_sharded_loras", "generation_config", "gpu_memory_utilization", "input_formatter", "is_peft_model", "limit_mm_per_prompt", "lmcache_auto_config", "load_format", "load_in_4bit", "load_in_8bit", "long_lora_scaling_factors", "lora_dtype", "lora_extra_vocab_size", "low_cpu_mem_usage", "max_cpu_loras", "max_logprobs", "max_lora_rank", "max_loras", "max_model_len", "max_rolling_batch_prefill_tokens", "max_rolling_batch_size", "max_sparsity", "max_splits", "mpi_mode", "multi_gpu", "ngram_prompt_lookup_max", "ngram_prompt_lookup_min", "normalize", "num_speculative_tokens", "output_formatter", "override_neuron_config", "pipeline_parallel_degree", "preloaded_model", "qlora_adapter_name_or_path", "quantize", "reasoning_parser", "record_acceptance_rate", "revision", "rolling_batch", "spec_decoding_acceptance_method", "spec_length", "speculative_disable_by_batch_size", "speculative_draft_model", "speculative_draft_tensor_parallel_size", "speculative_length", "speculative_max_model_len", "speculative_model", "speculative_model_quantization", "speculative_telemetry", "task", "tensor_parallel_degree", "tgi_compat", "tokenizer_mode", "tool_call_parser", "trust_remote_code", "typical_acceptance_sampler_posterior_alpha", "typical_acceptance_sampler_posterior_threshold", "use_passive_workers", "use_v2_block_manager", "waiting_steps"]
+
+
+def test_every_option_is_read_has_no_bearing_or_is_refused_by_name(tmp_path):
+    found = properties.Properties(tmp_path, 31, {f"option.{name}": "1" for name in FIELDS}, {})
+    tables = (
+        options.READ,
+        options.WITHOUT_BEARING,
+        options.TUNING,
+        options.REFUSED,
+        options.REFUSED_WITHOUT_SCRIPT,
+    )
+    for name in FIELDS:
+        assert sum(name in table for table in (*tables, options.unknown(found))) == 1
+    alone = {f"option.{name}": "1" for name in options.unknown(found)}
+    with pytest.raises(LoadError) as caught:
+        options.engine_settings(replace(found, values=alone), {}, 0).check({})
+    assert all(name in str(caught.value) for name in alone) and "option.tokenizer_mode" in alone
+
+
 def test_the_file_wins_over_options_and_those_over_other_variables(plan):
     env = {
         "OPTION_PREDICT_TIMEOUT": "2", "PREDICT_TIMEOUT": "3", "OPTION_MODEL_LOADING_TIMEOUT": "4",
@@ -128,7 +151,7 @@ def test_weights_on_s3_keep_the_version_that_was_planned(load, llama, own, s3, t
     s3.put_object(Bucket="models", Key="lmi/config.json", Body=b"{}")
     with pytest.raises(LoadError, match="model_type"):
         local.planned(tmp_path, **args)
-    given = planner.ModelArgs.parse(before.plan.given)
+    given = ModelArgs.parse(before.plan.given)
     assert planner.plan(given, before.plan.version).plan.version == before.plan.version
 
     code = "import os\nfrom djl_python import Output\nseen = []\ndef handle(i):\n    seen.append(i.get_property('model_id'))\n    return Output().add(os.listdir(seen[0]))"
