@@ -156,8 +156,8 @@ def _examine(finding: Finding) -> None:
         "gpus": model.args.gpus_per_replica,
     }
     forecast = needs.judge_packages(finding, model)
-    if model.script and model.script.suffix == ".py":
-        scanned = scanning.scan(model.archive, model.script, forecast.python)
+    if scripts := [each for each in model.scripts if each.suffix == ".py"]:
+        scanned = scanning.scan(model.archive, scripts, forecast.python)
         needs.judge_imports(finding, model, scanned, forecast)
         _judge_paths(finding, model, sorted(scanned.paths))
         if scanned.gpu and not model.args.gpus_per_replica:

@@ -5,7 +5,7 @@ import importlib.util
 import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.machinery import PathFinder
@@ -39,12 +39,19 @@ class Needs:
     gpu: str | None = None  # where the code calls CUDA without checking that it is available
 
 
-def scan(archive: Archive, script: Path, python: Python) -> Needs:
+def scan(archive: Archive, scripts: Iterable[Path], python: Python) -> Needs:
+    needs = Needs()
+    for script in scripts:
+        _add_needs(needs, archive, script, python)
+    return needs
+
+
+def _add_needs(needs: Needs, archive: Archive, script: Path, python: Python) -> None:
     """Reads the script and the neighbours that it imports."""
     roots = [archive.root, *([archive.script] if archive.script else [])]
     own = _module_names(roots) | {path.stem for path in layout.entries(script.parent)}
-    needs, seen, upcoming = Needs(), set(), [(script, True)]
-    asks_for_gpu = False
+    seen, upcoming = set(), [(script, True)]
+    uses_gpu, asks_for_gpu = None, False
     while upcoming:
         path, reached = upcoming.pop()
         if path in seen:
@@ -65,11 +72,10 @@ def scan(archive: Archive, script: Path, python: Python) -> Needs:
                 needs.removed[name] = (reached and at_top) or needs.removed.get(name, False)
         needs.paths |= {text for text in _texts(tree) if _MACHINE_PATH.fullmatch(text)}
         if line := min(_unguarded_gpu_lines(tree), default=0):
-            needs.gpu = needs.gpu or f"{path.name}, line {line}"
+            uses_gpu = uses_gpu or f"{path.name}, line {line}"
         asks_for_gpu |= any(getattr(node, "attr", None) in _ASKS_FOR_GPU for node in ast.walk(tree))
-    if asks_for_gpu:
-        needs.gpu = None
-    return needs
+    if not asks_for_gpu:
+        needs.gpu = needs.gpu or uses_gpu
 
 
 @cache

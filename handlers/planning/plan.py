@@ -56,6 +56,7 @@ class Recipe:
     loader: str  # the module below `contracts` whose `load` builds the handler
     fixed_paths: dict[str, str]  # folders of the original server, which scripts hard-code
     script: str | None = None
+    other_scripts: Sequence[str] = ()  # that the loader also imports, so they are checked too
     settings: dict[str, Any] = field(default_factory=dict)  # defaults for the keys of `args`
     variables: dict[str, str] = field(default_factory=dict)  # defaults for the environment
     registered_as: Sequence[str] = ()  # the name and version that the original server gave it

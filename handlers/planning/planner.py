@@ -13,7 +13,7 @@ from .detection import families, outline, registry
 from .detection.contract import Contract
 from .libraries import choice, images, preload
 from .libraries.images import Image
-from .plan import Plan
+from .plan import Plan, Recipe
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,10 @@ class Fetched:
     @property
     def script(self) -> Path | None:
         return self.archive.located(self.plan.recipe.script)
+
+    @property
+    def scripts(self) -> list[Path]:
+        return _scripts(self.archive, self.plan.recipe)
 
     def with_args(self, **changes: Any) -> Self:
         """A copy with other values for settings that only a replica reads."""
@@ -67,7 +71,8 @@ def plan(given: ModelArgs, version: str | None = None) -> Fetched:
     registry.refuse_others_keys(contract, archive)
     if image and not args.gpus_per_replica:
         args = args.with_defaults({"workers": "auto"})
-    _check_syntax(archive.located(recipe.script), args)
+    for script in _scripts(archive, recipe):
+        _check_syntax(script, args)
     chosen, warnings = choice.choose(args, image, archive, recipe)
     made = Plan(
         given=given.model_dump(exclude_unset=True),
@@ -111,6 +116,10 @@ def private_values(args: ModelArgs) -> list[str]:
 
 def hide_secrets(args: ModelArgs) -> None:
     secrets.register(args.secrets(), private_values(args))
+
+
+def _scripts(archive: Archive, recipe: Recipe) -> list[Path]:
+    return list(filter(None, map(archive.located, [recipe.script, *recipe.other_scripts])))
 
 
 def _fetched(made: Plan, args: ModelArgs, archive: Archive) -> Fetched:

@@ -128,8 +128,8 @@ def _choose_libraries(recipe: Recipe, archive: Archive, loaded: Mapping[str, Ent
     if not (scripts := _scripts(loaded)):
         recipe.packages.why_servers = "Triton's graph backends are not Python programs"
         return
-    first = next(iter(scripts.values()))
-    recipe.script = archive.portable(first.files[max(first.files)])
+    files = [file for each in scripts.values() for file in reversed(each.files.values())]
+    recipe.script, *recipe.other_scripts = map(archive.portable, files)
     recipe.report.hooks = [repository.SCRIPT_CLASS]
     if not any(map(_pack_named, scripts.values())):
         return
