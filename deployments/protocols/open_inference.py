@@ -22,7 +22,7 @@ class OpenInferenceApi(Protocol):
         self._router, self._models, self._torchserve = router, models, torchserve
         # As for /ping, any key may ask whether the server, or a model of its own, can serve.
         ask, call = partial(Route, "GET", right=None), partial(Route, "POST", right="invoke")
-        described = {200: "The model's answer", 400: "No such model"}
+        described = {200: "The model's answer", 404: "No such model"}
         self.routes = [
             Route("GET", "/v2", self._server, {200: "The server's name and extensions"}),
             ask("/v2/health/live", self._live, {200: "The server is up"}),
@@ -77,8 +77,7 @@ class OpenInferenceApi(Protocol):
 
     async def _describe(self, caller: Caller, request: Request, name: str, *_: str) -> Response:
         """Describe a model's tensors, or give its config."""
-        host = await self._host(caller, name, BadRequest)
-        return await self._pass_on(caller, request, name, host)
+        return await self._pass_on(caller, request, name, await self._host(caller, name))
 
     async def _infer(self, caller: Caller, request: Request, name: str, *version: str) -> Response:
         """Call a model with tensors. One of another contract gets the body as it is."""
@@ -95,8 +94,7 @@ class OpenInferenceApi(Protocol):
 
     async def _generate(self, caller: Caller, request: Request, name: str, *_: str) -> Response:
         """Call a model with an object that has a key for each input."""
-        host = await self._host(caller, name, ModelNotFound)
-        return await self._pass_on(caller, request, name, host)
+        return await self._pass_on(caller, request, name, await self._host(caller, name))
 
     async def _pass_on(self, caller: Caller, request: Request, name: str, host: str) -> Response:
         if not self._speaks(host):
@@ -104,7 +102,9 @@ class OpenInferenceApi(Protocol):
         request.headers[CALLED_AS] = host
         return await self._router.invoke(host, caller.pending)
 
-    async def _host(self, caller: Caller, name: str, unknown: type[RequestError]) -> str:
+    async def _host(
+        self, caller: Caller, name: str, unknown: type[RequestError] = ModelNotFound
+    ) -> str:
         if not self._find(caller, name):
             await self._models.fresh()
         if host := self._find(caller, name):

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from ....configs import LoadError
-from ...errors import BadRequest
 from . import config as configs
 from .models import Call, Model, Result, Source
 
@@ -39,8 +38,6 @@ class Ensemble(Model):
             }
             result = member.infer(replace(call, inputs=inputs, outputs=outputs))
             made.update({step["output_map"][key]: each for key, each in result.outputs.items()})
-        if lacking := [name for name in call.outputs if name not in made]:
-            raise BadRequest(f"No step of the ensemble {self.name} made {lacking[0]!r}.")
         sequence = {
             "sequence_id": call.correlation_id,
             "sequence_start": bool(call.flags & 1),
@@ -48,9 +45,9 @@ class Ensemble(Model):
         }
         outputs = {
             name: self._converted(made[name], name, self, configs.inner_dims(self.outputs[name]))
-            for name in sorted(call.outputs)
+            for name in sorted(made.keys() & call.outputs)  # A script may leave an output out.
         }
-        return Result(outputs, sequence)
+        return Result(outputs, sequence if outputs else {})
 
     def labels(self, output: str) -> Sequence[bytes]:
         member, its_name = self._makers.get(output, (None, ""))

@@ -94,7 +94,7 @@ class TritonHandler(Handler):
         try:
             model = self._named(name, version, request)
         except ModelNotFound as error:
-            raise (error if action in INFERENCE_TYPES else BadRequest(error.message)) from None
+            raise (BadRequest(error.message) if action == "ready" else error) from None
         if action in INFERENCE_TYPES:
             return self._answer(model, model.name, action, request)
         if action != "ready":

@@ -115,6 +115,8 @@ def read_generate(model: Model, body: bytes) -> Call:
     """Each key is an input's name, or else a parameter's."""
     asked = _read_object(body)
     nested = _member(asked, "parameters", dict, default={})
+    if twice := sorted(nested.keys() & asked.keys() & model.inputs.keys()):
+        raise BadRequest(f"The input {twice[0]!r} is given twice.")
     flat = {**{key: value for key, value in asked.items() if key != "parameters"}, **nested}
     others = {key: value for key, value in flat.items() if key not in model.inputs}
     call = Call({}, id=_member(asked, "id", str, default=""), parameters=_for_the_model(others))

@@ -105,7 +105,7 @@ class Selection:
         if name in above:
             raise LoadError(f"The ensemble {name} is among its own members.")
         if name not in self._members:
-            subject = f"The ensemble {above[-1]}" if above else f"--load-model in {ADDITIONAL_ARGS}"
+            subject = f"The ensemble {above[-1]}" if above else "--load-model in `env`"
             raise LoadError(f"{subject} names {name}, which is not in the archive.")
         if name not in self._entries:
             raise LoadError(self.refused[name])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ....configs import ConfigError
@@ -36,8 +36,7 @@ def read(env: Mapping[str, str]) -> Settings:
     found = Settings(env.get(DEFAULT_MODEL, "").strip(), env.get(INFERENCE_TYPE) or "infer")
     if found.inference_type not in INFERENCE_TYPES:
         raise ConfigError(f"args.env.{INFERENCE_TYPE} must be one of {', '.join(INFERENCE_TYPES)}.")
-    for given in filter(None, re.split(r"(?:^|\s+)--", env.get(ADDITIONAL_ARGS, "").strip())):
-        flag, value, *_ = *re.split(r"=|\s+", given, maxsplit=1), ""
+    for variable, flag, value in _flags(env):
         if flag == "load-model":
             found.also_loaded.append(value)
         elif flag in ("disable-auto-complete-config", "strict-model-config"):
@@ -48,5 +47,16 @@ def read(env: Mapping[str, str]) -> Settings:
             if size := re.fullmatch(r"(?:onnxruntime,)?default-max-batch-size=([0-9]{1,9})", value):
                 found.default_max_batch_size = int(size[1])
         elif not _WITHOUT_BEARING.fullmatch(flag):
-            raise ConfigError(f"args.env.{ADDITIONAL_ARGS}: --{flag} is not supported. Remove it.")
+            raise ConfigError(f"args.env.{variable}: --{flag} is not supported. Remove it.")
     return found
+
+
+def _flags(env: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
+    """The image put its variables on Triton's command line unquoted, so any may end in flags.
+
+    AWS's examples load further models so: SAGEMAKER_TRITON_LOG_INFO="false --load-model=vae".
+    """
+    for variable in (name for name in env if name.startswith("SAGEMAKER_TRITON_")):
+        for given in re.split(r"(?:^|\s+)--", env[variable].strip())[1:]:
+            flag, value, *_ = *re.split(r"=|\s+", given, maxsplit=1), ""
+            yield variable, flag, value
