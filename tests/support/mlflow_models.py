@@ -18,6 +18,7 @@ _SERVERS = [f"{name}=={version(name)}" for name in ("scikit-learn", "numpy", "xg
 _OWN_PYTHON = "{}.{}".format(*sys.version_info)
 # By release: its Python, and its models' libraries.
 RELEASES = {"1.30.1": ("3.9", _OLD), "2.22.5": ("3.9", _OLD), "3.19.0": (_OWN_PYTHON, _SERVERS)}
+IMAGE = "mlflow-pyfunc:3.19.0"  # It brings the whole of the newest release.
 _LOADER = """
 class Sums:
     def predict(self, rows, params=None): return rows.sum(axis=1)
@@ -77,6 +78,7 @@ def fetch():
                 (site / "lent.pth").write_text(f"{sysconfig.get_path('purelib')}\n")
             model = write_model(Path(scratch, release), release)
             packages.prepare(planned(model, env={"UV_CACHE_DIR": cache}))
+        packages.prepare(planned(model, image=IMAGE, env={"UV_CACHE_DIR": cache}))
 
 
 def _folder_of(release):
