@@ -129,7 +129,7 @@ def _choose_libraries(recipe: Recipe, archive: Archive, loaded: Mapping[str, Ent
         recipe.packages.why_servers = "Triton's graph backends are not Python programs"
         return
     files = [file for each in scripts.values() for file in reversed(each.files.values())]
-    recipe.script, *recipe.other_scripts = map(archive.portable, files)
+    recipe.script, *recipe.other_scripts = filter(None, map(archive.portable, files))
     recipe.report.hooks = [repository.SCRIPT_CLASS]
     if not any(map(_pack_named, scripts.values())):
         return

@@ -24,14 +24,18 @@ class Graph(Model):
             for each in self.config["batch_output"]
             for name in each["target_name"]
         }
-        if self.ragged or self.counts or self.scattered:
-            self.max_joined_rows = 1  # Such a batch has no rows that could be cut apart.
+        if self.max_joined_rows > 1 and (obstacle := self._obstacle()):
+            self.why_alone, self.max_joined_rows = obstacle, 1
         joins = self.max_joined_rows > 1
         self._predict = Stacking(self._forward, self.max_joined_rows) if joins else self._forward
 
     @abstractmethod
     def forward(self, inputs: Arrays) -> Arrays:
         """Gives every output of the config. It must leave the inputs unchanged."""
+
+    @abstractmethod
+    def quantizes_dynamically(self) -> bool:
+        """Whether the model rounds its activations by the range of their whole batch."""
 
     def run(self, call: Call) -> Result:
         inputs = Named(call.inputs)
@@ -51,6 +55,14 @@ class Graph(Model):
                     "the batch, set max_batch_size to 0."
                 )
         return Result(outputs)
+
+    def _obstacle(self) -> str:
+        if self.ragged or self.counts or self.scattered:
+            return "a ragged batch has no rows to cut apart"
+        # Stacking's spot checks miss this for as long as the requests have similar ranges.
+        if self.quantizes_dynamically():
+            return "dynamic quantization makes each row's answer depend on the others"
+        return ""
 
     def _forward(self, inputs: Arrays) -> Named:
         return Named(sorted(self.forward(inputs).items()))  # Triton's order is by name.

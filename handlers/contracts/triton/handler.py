@@ -13,6 +13,7 @@ from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
+from ....sources import layout
 from ... import description, timing
 from ...codecs import limits, media
 from ...errors import BadRequest, ModelNotFound, RequestError, UnsupportedContentType, reason
@@ -176,9 +177,15 @@ class TritonHandler(Handler):
         rows.update({each.name: each.max_joined_rows for each in models})
         joining = [f"{count} rows of {name}" for name, count in rows.items() if count > 1]
         self.batched = bool(joining) and self.batch.max_size != 1
-        self.batching = "not batched: no model has dynamic_batching and a max_batch_size above 1"
+        notes = [
+            f"{each.name} runs alone, as {each.why_alone}" for each in models if each.why_alone
+        ]
         if self.batched:
-            self.batching = f"dynamic_batching: up to {', '.join(joining)} share a call"
+            notes.insert(0, f"dynamic_batching: up to {', '.join(joining)} share a call")
+        elif self.batch.max_size == 1:
+            notes = ["not batched: batch.max_size is 1"]
+        none = "not batched: no model has dynamic_batching and a max_batch_size above 1"
+        self.batching = "; ".join(notes) or none
         self.is_tabular = self.batched and len(self._entries) == 1 and all(map(_is_quick, models))
 
     def _named(self, name: str, version: str | None, request: Request) -> Model:
@@ -209,18 +216,18 @@ class TritonHandler(Handler):
         timing.stage("decode")
         body = self._decompressed(request) if request.path else request.body
         if action == "infer":
-            call, layout = messages.read_infer(model, body, _json_size(request, len(body)))
+            call, form = messages.read_infer(model, body, _json_size(request, len(body)))
         else:
-            call, layout = messages.read_generate(model, body), None
+            call, form = messages.read_generate(model, body), None
         timing.stage("model")
         result = model.infer(call)
         timing.stage("encode")
-        if layout is None:
+        if form is None:
             reply = messages.write_generate(model, name, call, result)
             if action == "generate":
                 return Response(reply, media.JSON)
             return Response(b"data: %b\n\n" % reply, "text/event-stream; charset=utf-8")
-        reply, size = messages.write_infer(model, name, call, result, layout)
+        reply, size = messages.write_infer(model, name, call, result, form)
         if size is None:
             return Response(reply, media.JSON)
         # A client of the /v2 routes may reach /invocations, as with a multi-model endpoint.
@@ -258,7 +265,9 @@ def _json_size(request: Request, limit: int) -> int | None:
 
 
 def _is_quick(model: Model) -> bool:
-    return model.config["backend"] != "python" and model.source.file.stat().st_size < _SMALL_GRAPH
+    files = layout.files(model.source.file.parent)  # An ONNX model may keep its weights apart.
+    sizes = (file.stat().st_size for file in files)
+    return model.config["backend"] != "python" and sum(sizes) < _SMALL_GRAPH
 
 
 def _json(value: Any) -> Response:

@@ -143,9 +143,9 @@ def _heading(model: Model, name: str, call: Call) -> dict[str, Any]:
 
 def _read_raw(model: Model, body: bytes) -> Call:
     """The whole body is the only input's data, for a batch of one."""
-    (name, declared), *others = model.inputs.items() or [("", {"dims": [-1, -1]})]
-    if others or declared["dims"].count(-1) > 1:
+    if len(model.inputs) != 1 or model.config["input"][0]["dims"].count(-1) > 1:
         raise BadRequest("A body with no JSON is for a model with one input and one free axis.")
+    ((name, declared),) = model.inputs.items()
     datatype, dims = tensors.datatype_of(declared["data_type"]), [1] * model.has_rows
     dims += declared["dims"]
     if datatype == "BYTES":
@@ -176,7 +176,7 @@ def _classes(model: Model, name: str, values: np.ndarray, count: int) -> np.ndar
     form, labels = b"%f:%d" if rows.dtype.kind == "f" else b"%d:%d", model.labels(name)
     found = [
         b":".join([form % (score, index), *filter(None, labels[index : index + 1])])
-        for score, index in zip(np.take_along_axis(rows, best, 1).flat, best.flat)
+        for score, index in zip(np.take_along_axis(rows, best, 1).flat, best.ravel().tolist())
     ]
     return tensors.objects(found).reshape(best.shape if has_rows else best.shape[1:])
 

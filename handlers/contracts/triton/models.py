@@ -64,6 +64,8 @@ class Source:
 
 
 class Model(ABC):
+    why_alone = ""  # why its requests are not joined in spite of dynamic_batching
+
     def __init__(self, source: Source) -> None:
         self.source, self.config, self.name = source, source.config, source.config["name"]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,13 @@ class OnnxModel(Graph):
             if values.dtype == object:
                 outputs[name] = tensors.encoded(values)
         return outputs
+
+    def quantizes_dynamically(self) -> bool:
+        """ONNX Runtime does not list a graph's operators, but the file has their names as text."""
+        with self.source.file.open("rb") as file:
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        with content:
+            return content.find(b"DynamicQuantize") >= 0
 
     def _complete(self) -> None:
         config = self.config

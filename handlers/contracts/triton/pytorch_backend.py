@@ -15,11 +15,12 @@ from . import tensors
 from .graphs import Graph
 from .models import Arrays, Source
 
+_DYNAMIC_QUANTIZATION = re.compile(r"quantized::\w+_dynamic\(|aten::quantized_(lstm|gru)\(")
+
 
 class TorchScriptModel(Graph):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        self.settle()
         self._device = source.placement.device
         try:
             # As in Triton, the model stays in the mode in which it was saved.
@@ -29,6 +30,7 @@ class TorchScriptModel(Graph):
                 f"{source.file.name} cannot be read as TorchScript, which torch.jit.save writes. "
                 f"{summary(error)}"
             ) from None
+        self.settle()
         setting = self.config["parameters"].get("DISABLE_OPTIMIZED_EXECUTION", {})
         self._optimizes = setting.get("string_value", "").lower() not in ("true", "on", "1")
         self._order = self._arguments([*self.inputs, *self.counts])
@@ -49,6 +51,9 @@ class TorchScriptModel(Graph):
             raise RequestError(f"The model {self.name} failed: {reason[:600]}", status) from error
         made = made if isinstance(made, tuple) else (made,)
         return {name: self._output(name, made[at : at + 1]) for name, at in self._places.items()}
+
+    def quantizes_dynamically(self) -> bool:
+        return bool(_DYNAMIC_QUANTIZATION.search(str(self._module.inlined_graph)))
 
     def _arguments(self, names: list[str]) -> list[str] | None:
         """The inputs in the order of forward's arguments, or None if it takes one dict."""

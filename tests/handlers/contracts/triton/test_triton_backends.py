@@ -65,6 +65,17 @@ class TestOnnx:
             answers = model.together([request(body({"X": [[x]]})) for x in range(3)])
             assert list(map(outputs, answers)) == [{"Y": [[1]]}] * 3
 
+    def test_a_graph_that_quantizes_by_its_batch_is_never_joined(self, tmp_path):
+        """The first batches have one range, so they would pass for exact."""
+        rounding = """g (float[N, 2] X) => (float[N, 2] Y)
+            { Q, scale, zero = DynamicQuantizeLinear(X) Y = DequantizeLinear(Q, scale, zero) }"""
+        with loaded(write(tmp_path, onnx_model("m", rounding))) as model:
+            for _ in range(5):
+                model.together([request(body({"X": [[x, 255]]})) for x in (1, 2)])
+            first, _ = model.together([request(body({"X": [[1, x]]})) for x in (255, 1e6)])
+            assert outputs(first) == {"Y": [[1, 255]]}
+            assert "m runs alone, as dynamic quantization" in model.description["batching"]
+
     def test_an_index_out_of_range_fails_only_its_own_request(self, tmp_path):
         lookup = "g (int64[N] X) => (float[N] Y) <float[2] table = {5, 6}> { Y = Gather(table, X) }"
         with loaded(write(tmp_path, onnx_model("m", lookup))) as model:
@@ -181,6 +192,13 @@ class TestTorchScript:
         *good, bad = model.together(sent)
         assert [outputs(each)["y"] for each in good] == [[[2, 3]], [[4, 5]]]
         assert (bad.status, "must match the size" in bad.text) == (500, True)
+
+    def test_a_dynamically_quantized_model_is_never_joined(self, load, tmp_path):
+        layer = torch.nn.Sequential(torch.nn.Linear(2, 2))
+        files = self.files("plain", layer, BATCHED)
+        files |= self.files("int8", torch.ao.quantization.quantize_dynamic(layer), BATCHED)
+        batching = load(write(tmp_path, files)).description["batching"]
+        assert "up to 4 rows of plain share a call; int8 runs alone" in batching
 
     def test_lists_of_strings_and_a_missing_output(self, model):
         assert outputs(infer(model, "words", {"X": text("a", "bc")})) == {"Y": ["A", "BC"]}

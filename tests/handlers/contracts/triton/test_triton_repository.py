@@ -216,6 +216,7 @@ def test_a_multi_model_endpoint(tmp_path):
     tar(tmp_path / "folder.tar.gz", {"net/1/model.onnx": graph()})
     members = python_model("a", "y(x + 1)") | python_model("unused")
     tar(tmp_path / "chain.tar.gz", members | ensemble("e", step("a", *X_Y)))
+    tar(tmp_path / "plan.tar.gz", {"net/1/model.plan": ""})
     with spawned_collection(tmp_path, image=IMAGE, libraries="server") as endpoint:
 
         def call(name, values):
@@ -225,3 +226,7 @@ def test_a_multi_model_endpoint(tmp_path):
         assert outputs(call("folder.tar.gz", [[2]])) == {"Y": [[5]]}
         assert call("chain.tar.gz", [2]).json["model_name"] == "chain.tar.gz"
         assert call("bare.tar.gz", [0]).status == 400
+        target = {"X-Amzn-SageMaker-Target-Model": "chain.tar.gz"}
+        member = endpoint(body({"X": [2]}), headers=target, path="/v2/models/a/infer")
+        assert outputs(member) == {"Y": [3]}
+        assert "TensorRT" in call("plan.tar.gz", [2]).text
