@@ -48,7 +48,7 @@ def _classifies(model: Any) -> bool:
 def _mark_calls_of(model: Any) -> None:
     """Sets `is_only_token_read` during a classifier's calls."""
     stock, base = overriding.stock_method(model, "forward"), model.base_model
-    gets_every_token = base.config.model_type.endswith("roberta")
+    gets_every_token = base.config.model_type.endswith(("roberta", "mpnet"))
 
     def forward(*values: Any, **named: Any) -> Any:
         # User code between the base model and the head may read the other tokens.
@@ -56,7 +56,7 @@ def _mark_calls_of(model: Any) -> None:
         is_stock = between[0] is base and all(map(checks.has_stock_forward, between))
         if gets_every_token:
             is_stock = is_stock and type(model.classifier).__name__.endswith(
-                "RobertaClassificationHead"
+                ("RobertaClassificationHead", "MPNetClassificationHead")
             )
         previous = is_only_token_read.set(is_stock and not any(map(checks.has_hooks, between)))
         try:

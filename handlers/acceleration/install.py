@@ -17,7 +17,8 @@ def install(
     model: Any, max_rows: int | None, precision: str, on_disabled: OnDisabled
 ) -> tuple[str, str | None]:
     """Returns what was done, and how calls are batched. Raises `Unsuited` with the model intact."""
-    on_gpu, is_encoder = shared_forward.is_on_gpu(model), model.config.model_type in layouts.LAYOUTS
+    on_gpu = shared_forward.is_on_gpu(model)
+    is_encoder = model.config.model_type in layouts.GPU_LAYOUTS
     if on_gpu and not is_encoder:
         index_checks.check_embeddings(model)
     try:
@@ -43,9 +44,9 @@ def _choose(model: Any, precision: str) -> Callable[..., tuple[str, str]]:
     is_image_model = (
         kind in shared_forward.IMAGE_ARCHITECTURES and "Backbone" not in type(model).__name__
     )
-    if shared_forward.is_on_gpu(model) and (kind in layouts.LAYOUTS or is_image_model):
+    if shared_forward.is_on_gpu(model) and (kind in layouts.GPU_LAYOUTS or is_image_model):
         return shared_forward.install
-    if kind in layouts.LAYOUTS:
+    if kind in layouts.LAYOUTS and not shared_forward.is_on_gpu(model):
         return packed_forward.install
     if kind in continuous.ARCHITECTURES:
         return continuous.install

@@ -11,17 +11,38 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from .layouts import PositionBias
+
+
+def biases(bias: PositionBias, lengths: Sequence[int]) -> list[Tensor]:
+    """A bias depends only on two tokens' distance, so the longest sequence's holds all others."""
+    longest = bias(max(lengths))
+    return [longest[:, :, :length, :length] for length in lengths]
+
 
 class OneByOne:
     """Attention for a CPU: one call for each sequence, which wastes no arithmetic on padding."""
 
-    def __init__(self, lengths: Sequence[int], masks: Sequence[Tensor | None], heads: int) -> None:
+    def __init__(
+        self,
+        lengths: Sequence[int],
+        masks: Sequence[Tensor | None],
+        heads: int,
+        bias: PositionBias | None = None,
+    ) -> None:
         self._lengths, self._heads = list(lengths), heads
         self._masks = [None if mask is None else mask.view(1, 1, 1, -1) for mask in masks]
+        if bias:
+            self._masks = [
+                own if mask is None else own.masked_fill(~mask, -torch.inf)
+                for own, mask in zip(biases(bias, lengths), self._masks, strict=True)
+            ]
         self.firsts = torch.tensor([0, *lengths[:-1]]).cumsum(0)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        queries = self._lengths if len(query) == len(key) else 1
+        queries, masks = self._lengths, self._masks
+        if len(query) != len(key):
+            queries, masks = 1, [None if mask is None else mask[:, :, :1] for mask in masks]
         query, key, value = (
             each.unflatten(1, (self._heads, -1)).transpose(0, 1)[None]
             for each in (query, key, value)
@@ -30,7 +51,7 @@ class OneByOne:
             query.split(queries, dim=2),
             key.split(self._lengths, dim=2),
             value.split(self._lengths, dim=2),
-            self._masks,
+            masks,
             strict=True,
         )
         mixed = [scaled_dot_product_attention(*part)[0].transpose(0, 1) for part in parts]

@@ -1,7 +1,13 @@
 """Where each BERT-style architecture keeps the parts that all of them have."""
 
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, NamedTuple
+
+import torch
+
+# For a number of tokens, what each head adds to its attention scores: (1, heads, queries, keys).
+PositionBias = Callable[[int], torch.Tensor]
 
 
 class Parts(NamedTuple):
@@ -46,7 +52,19 @@ _DISTILBERT = (
         "output_layer_norm",
     ),
 )
-LAYOUTS = {"bert": _BERT, "roberta": _BERT, "xlm-roberta": _BERT, "distilbert": _DISTILBERT}
+_MPNET = (
+    "encoder.layer",
+    _BERT[1]._replace(
+        query="attention.attn.q",
+        key="attention.attn.k",
+        value="attention.attn.v",
+        merge="attention.attn.o",
+        attention_norm="attention.LayerNorm",
+    ),
+)
+# A GPU's fast path adds no position bias, which MPNet needs.
+GPU_LAYOUTS = {"bert": _BERT, "roberta": _BERT, "xlm-roberta": _BERT, "distilbert": _DISTILBERT}
+LAYOUTS = {**GPU_LAYOUTS, "mpnet": _MPNET}
 
 
 def stack_of(base: Any) -> Any:
@@ -56,3 +74,9 @@ def stack_of(base: Any) -> Any:
 def layers_of(base: Any) -> list[Parts]:
     names = LAYOUTS[base.config.model_type][1]
     return [Parts(*attrgetter(*names)(layer)) for layer in stack_of(base)]
+
+
+def position_bias_of(base: Any) -> PositionBias | None:
+    if base.config.model_type != "mpnet":
+        return None
+    return lambda length: base.encoder.compute_position_bias(torch.empty(1, length, 0))

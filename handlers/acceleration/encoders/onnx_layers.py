@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
 
 from ..graphs.sessions import Sessions
-from .layouts import Parts
+from .attention import biases
+from .layouts import Parts, PositionBias
 
 _ACTIVATIONS = {
     "GELUActivation": "Gelu",
@@ -23,9 +25,10 @@ _GRAPH = """
 encoder (
     float[tokens, {width}] x0, int64[rows] lengths,
     int64[outputs] wanted, int64[rows] wanted_lengths,
-    int64[keys] visible, int64[rows] visible_lengths
+    int64[keys] visible, int64[rows] visible_lengths{bias_inputs}
 ) => (float[outputs, {width}] hidden) {{
     first = Constant <value_ints = [0]> ()
+    zero = Constant <value_int = 0> ()
     one = Constant <value_int = 1> ()
     count = Size (lengths)
     is_alone = Equal (count, one)
@@ -49,18 +52,28 @@ _ATTENTION = """
     attended@ = Squeeze (batched@, first)
     merged@ = Gemm <transB = 1> (attended@, merge_weight@, merge_bias@)
 """
-_OVER_ONE = "batched@ = com.microsoft.MultiHeadAttention <num_heads = {heads}> (qb@, kb@, vb@)"
+_OVER_ONE = """
+    {pick_bias}
+    batched@ = com.microsoft.MultiHeadAttention <num_heads = {heads}> (qb@, kb@, vb@{bias})
+"""
 _OVER_EACH = """
     qs@ = SplitToSequence <axis = 1> (qb@, {query_lengths})
     ks@ = SplitToSequence <axis = 1> (kb@, visible_lengths)
     vs@ = SplitToSequence <axis = 1> (vb@, visible_lengths)
-    pieces@ = SequenceMap (qs@, ks@, vs@) <body = attend@ (
-        float[1, a, {width}] qi@, float[1, n, {width}] ki@, float[1, n, {width}] vi@
+    pieces@ = SequenceMap (qs@, ks@, vs@{biases}) <body = attend@ (
+        float[1, a, {width}] qi@, float[1, n, {width}] ki@, float[1, n, {width}] vi@{bias_input}
     ) => (float[1, a, {width}] piece@) {{
-        piece@ = com.microsoft.MultiHeadAttention <num_heads = {heads}> (qi@, ki@, vi@)
+        piece@ = com.microsoft.MultiHeadAttention <num_heads = {heads}> (qi@, ki@, vi@{bias})
     }}>
     batched@ = ConcatFromSequence <axis = 1> (pieces@)
 """
+# These fill the blanks above for a model with a position bias. {0} names the list of biases.
+_WITH_BIAS = {
+    "pick_bias": "bias@ = SequenceAt ({0}, zero)",
+    "biases": ", {0}",
+    "bias_input": ", float[1, h, a, n] bias@",
+    "bias": ', "", "", bias@',
+}
 _FEED_FORWARD = """
     wide@ = Gemm <transB = 1> (normal@, expand_weight@, expand_bias@)
     active@ = {activation} (wide@)
@@ -94,16 +107,25 @@ def suits(layers: Sequence[Parts]) -> bool:
 
 
 class GraphLayers:
-    def __init__(self, layers: Sequence[Parts], heads: int, norm_first: bool = False) -> None:
+    def __init__(
+        self,
+        layers: Sequence[Parts],
+        heads: int,
+        bias: PositionBias | None = None,
+        norm_first: bool = False,
+    ) -> None:
         def branch(over: str) -> str:
             return "".join(
-                _layer(parts, number, number == len(layers) - 1, heads, norm_first, over)
+                _layer(
+                    parts, number, number == len(layers) - 1, heads, norm_first, bool(bias), over
+                )
                 for number, parts in enumerate(layers)
             )
 
         text = _GRAPH.format(
             width=len(layers[0].query.bias),
             depth=len(layers),
+            bias_inputs=", seq(float[]) biases, seq(float[]) wanted_biases" if bias else "",
             alone=branch(_OVER_ONE),
             several=branch(_OVER_EACH),
         )
@@ -113,7 +135,7 @@ class GraphLayers:
             for role, part in parts._asdict().items()
             for kind, weight in (part.named_parameters() if role != "activation" else ())
         }
-        self._run = Sessions(text, weights)
+        self._run, self._bias = Sessions(text, weights), bias
 
     def __call__(
         self, tokens: Tensor, lengths: list[int], masks: Sequence[Tensor | None], first_only: bool
@@ -124,7 +146,7 @@ class GraphLayers:
             every[start : start + length] if mask is None else start + mask.numpy().nonzero()[0]
             for start, length, mask in zip(starts, lengths, masks, strict=True)
         ]
-        inputs = {
+        inputs: dict[str, Any] = {
             "x0": tokens.numpy(),
             "lengths": numpy.array(lengths),
             "wanted": numpy.array(starts) if first_only else every,
@@ -132,19 +154,34 @@ class GraphLayers:
             "visible": numpy.concatenate(visible),
             "visible_lengths": numpy.array([len(each) for each in visible]),
         }
+        if self._bias:
+            own = [
+                (each if mask is None else each[..., mask]).contiguous().numpy()
+                for each, mask in zip(biases(self._bias, lengths), masks, strict=True)
+            ]
+            inputs["biases"] = own
+            inputs["wanted_biases"] = [each[:, :, :1].copy() for each in own] if first_only else own
         return self._run(inputs)
 
 
 def _layer(
-    parts: Parts, number: int, is_last: bool, heads: int, norm_first: bool, over: str
+    parts: Parts,
+    number: int,
+    is_last: bool,
+    heads: int,
+    norm_first: bool,
+    has_bias: bool,
+    over: str,
 ) -> str:
     picking = {"pick": "Gather" if is_last else "Identity", "wanted": ", wanted" * is_last}
+    listed = "wanted_biases" if is_last else "biases"
     attention = _ATTENTION.format(
         source="seen@" if norm_first else "x@",
         over=over.format(
             query_lengths="wanted_lengths" if is_last else "lengths",
             heads=heads,
             width=len(parts.query.bias),
+            **{key: text.format(listed) * has_bias for key, text in _WITH_BIAS.items()},
         ),
         **picking,
     )

@@ -16,7 +16,7 @@ from ..lanes import CpuLanes
 from ..memory import page_out
 from ..suitability import OnDisabled, Unsuited
 from . import bfloat16, onnx_layers
-from .layouts import layers_of, stack_of
+from .layouts import layers_of, position_bias_of, stack_of
 from .packed_layers import Layers, Rows, TorchLayers, encode, model_output, probe_calls
 
 log = logging.getLogger("rehost")
@@ -48,20 +48,20 @@ def installed_in(base: Any) -> "_PackedForward | None":
 
 
 def _fastest_layers(base: Any, guard: checks.Guard) -> Layers:
-    layers, heads = layers_of(base), base.config.num_attention_heads
+    layers, heads, bias = layers_of(base), base.config.num_attention_heads, position_bias_of(base)
     if onnx_layers.suits(layers):
         try:
             guard.watch(stack_of(base))
-            return onnx_layers.GraphLayers(layers, heads)
+            return onnx_layers.GraphLayers(layers, heads, bias)
         except Exception as error:  # A full disk or the model's own pins can cause this.
             log.warning("ONNX Runtime cannot run the encoder, so torch will: %s", summary(error))
     elif bfloat16.suits(layers):
         try:
             guard.watch(stack_of(base))
-            return TorchLayers(bfloat16.with_onednn_weights(layers), heads)
+            return TorchLayers(bfloat16.with_onednn_weights(layers), heads, bias)
         except Exception as error:
             log.warning("The encoder's weights keep torch's slower layout: %s", summary(error))
-    return TorchLayers(layers, heads)
+    return TorchLayers(layers, heads, bias)
 
 
 def _max_tokens(base: Any) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import modeling_outputs
 
 from .attention import OneByOne, Padded
-from .layouts import Parts
+from .layouts import Parts, PositionBias
 
 # Takes packed tokens, each sequence's length and mask, and `first_only`. Gives the hidden states.
 Layers = Callable[[Tensor, list[int], Sequence[Tensor | None], bool], Tensor]
@@ -47,6 +47,8 @@ def model_output(base: Any, hidden: Any) -> Any:
     if not hasattr(base, "pooler"):
         return modeling_outputs.BaseModelOutput(hidden)
     pooled = base.pooler(hidden) if base.pooler else None
+    if base.config.model_type == "mpnet":
+        return modeling_outputs.BaseModelOutputWithPooling(hidden, pooled)
     return modeling_outputs.BaseModelOutputWithPoolingAndCrossAttentions(hidden, pooled)
 
 
@@ -64,15 +66,17 @@ def probe_calls(base: Any, generator: torch.Generator) -> list[dict[str, Tensor]
 class TorchLayers:
     """The stock modules over packed tokens, on any device."""
 
-    def __init__(self, layers: Sequence[Parts], heads: int) -> None:
+    def __init__(
+        self, layers: Sequence[Parts], heads: int, bias: PositionBias | None = None
+    ) -> None:
         # Calling `forward` skips any hook that a request adds, which would see others' tokens.
         self._layers = [Parts(*(getattr(p, "forward", p) for p in parts)) for parts in layers]
-        self._heads = heads
+        self._heads, self._bias = heads, bias
 
     def __call__(
         self, tokens: Tensor, lengths: list[int], masks: Sequence[Tensor | None], first_only: bool
     ) -> Tensor:
-        return self.run(tokens, OneByOne(lengths, masks, self._heads), first_only)
+        return self.run(tokens, OneByOne(lengths, masks, self._heads, self._bias), first_only)
 
     def run(self, tokens: Tensor, attend: OneByOne | Padded, first_only: bool) -> Tensor:
         for layer in self._layers:

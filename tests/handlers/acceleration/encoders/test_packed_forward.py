@@ -90,20 +90,22 @@ def test_the_cap_counts_rows(load, tmp_path, passes):
     assert passes == [4, 4, 1]
 
 
+@pytest.mark.parametrize("model_type", ["bert", "mpnet"])
 @pytest.mark.parametrize("activation", ["gelu", "gelu_new", "relu", "silu"])
-def test_the_graph_and_torchs_layers_agree_with_the_stock_model(activation):
-    config = transformers.BertConfig(
-        vocab_size=50, hidden_size=16, num_attention_heads=2, num_hidden_layers=2,
+def test_the_graph_and_torchs_layers_agree_with_the_stock_model(model_type, activation):
+    config = transformers.AutoConfig.for_model(
+        model_type, vocab_size=50, hidden_size=16, num_attention_heads=2, num_hidden_layers=2,
         intermediate_size=32, hidden_act=activation, initializer_range=0.5,
     )  # fmt: skip
     torch.manual_seed(0)
-    model = transformers.BertModel(config).eval()
+    model = transformers.AutoModel.from_config(config).eval()
     ids = torch.randint(50, (3, 9))
     mask = torch.tensor([[1] * 9, [0] * 4 + [1] * 5, [1, 0] * 4 + [0]])
     with torch.no_grad():
-        expected = model(ids, mask)[0]
+        expected = model(ids, mask)
         note, _ = packed_forward.install(model, None, pytest.fail)
-        assert torch.allclose(model(ids, mask)[0], expected, atol=1e-4)
+        found = model(ids, mask)
+    assert type(found) is type(expected) and torch.allclose(found[0], expected[0], atol=1e-4)
     assert ("ONNX Runtime" in note) == (activation != "silu")
 
 

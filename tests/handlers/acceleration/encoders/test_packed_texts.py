@@ -1,7 +1,7 @@
 import pytest
 import torch
 import transformers
-from rehost.handlers.acceleration.encoders import packed_forward, packed_texts
+from rehost.handlers.acceleration.encoders import layouts, packed_forward, packed_texts
 from rehost.handlers.batching.scheduler import map_batched
 
 # The last holds the id of RoBERTa's padding, which shifts the positions after it.
@@ -12,7 +12,7 @@ def installed(model_type):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.AutoConfig.for_model(
-        model_type, vocab_size=10, initializer_range=0.3, **sizes
+        model_type, vocab_size=10, intermediate_size=32, initializer_range=0.3, **sizes
     )
     model, reasons = transformers.AutoModel.from_config(config).eval(), []
     with torch.no_grad():
@@ -22,7 +22,7 @@ def installed(model_type):
     return packed_texts.of(model), expected, reasons
 
 
-@pytest.mark.parametrize("model_type", ["bert", "distilbert", "roberta", "xlm-roberta"])
+@pytest.mark.parametrize("model_type", layouts.LAYOUTS)
 def test_each_text_gets_the_stock_states(model_type):
     packed, expected, reasons = installed(model_type)
     for first_only in (False, True):

@@ -87,7 +87,7 @@ def inputs(*lengths):
     return [{"input_ids": each, "attention_mask": torch.ones_like(each)} for each in ids]
 
 
-@pytest.mark.parametrize("kind", layouts.LAYOUTS)
+@pytest.mark.parametrize("kind", layouts.GPU_LAYOUTS)
 def test_64_requests_cost_little_more_than_one_padded_pass(kind):
     model = classifier(kind, num_hidden_layers=6)
     calls = inputs(*random.Random(0).choices(range(2, 200), k=64))

@@ -192,7 +192,7 @@ class TestAnEmbedder:
 
 @pytest.mark.parametrize(
     ("model_type", "pooling", "is_packed"),
-    [("distilbert", "cls_token", True), ("mpnet", "mean_tokens", False), ("qwen3", "lasttoken", False)],
+    [("mpnet", "cls_token", True), ("electra", "mean_tokens", False), ("qwen3", "lasttoken", False)],
 )  # fmt: skip
 def test_each_pooling_and_architectures_without_a_fast_path(
     load, tmp_path, model_type, pooling, is_packed
