@@ -10,14 +10,13 @@ import sys
 import threading
 from pathlib import Path
 
-import mlflow.sklearn
+import mlflow
 import numpy as np
 import pandas as pd
 from mlflow import pyfunc
 from mlflow.models import ModelSignature
 from mlflow.pyfunc import scoring_server
 from mlflow.types import ColSpec, Schema
-from sklearn.ensemble import RandomForestClassifier
 
 RELEASE = tuple(map(int, mlflow.__version__.split(".")[:2]))
 COLUMNS = {"n": "long", "x": "double", "flag": "boolean", "code": "string"}
@@ -74,26 +73,27 @@ def save(folder, requirements):
         probe["model_config"] = {"kept": 1, "changed": 1}
     pyfunc.save_model(str(folder / "plain"), **probe)
     pyfunc.save_model(str(folder / "signed"), signature=ModelSignature(**signature), **probe)
-    forest = RandomForestClassifier(5, random_state=0).fit(ROWS, LABELS)
-    mlflow.sklearn.save_model(
-        forest,
-        str(folder / "forest"),
-        serialization_format="cloudpickle",
-        pyfunc_predict_fn="predict_proba",
-        **usual,
-    )
-    if RELEASE >= (2, 20):
+    save_flavor(str(folder / "flavor"), usual)
+
+
+def save_flavor(path, usual):
+    """Each release saves another kind, since every model costs the tests a worker's start."""
+    if RELEASE < (2,):
+        from sklearn.ensemble import RandomForestClassifier
+
+        forest = RandomForestClassifier(5, random_state=0).fit(ROWS, LABELS)
+        mlflow.sklearn.save_model(forest, path, pyfunc_predict_fn="predict_proba", **usual)
+    elif RELEASE < (3,):
 
         class Hinted(pyfunc.PythonModel):
             def predict(self, context, model_input: list[str], params=None):
                 return [text.upper() for text in model_input]
 
-        pyfunc.save_model(str(folder / "hinted"), python_model=Hinted(), **usual)
-    if any(line.startswith("xgboost") for line in requirements):
+        pyfunc.save_model(path, python_model=Hinted(), **usual)
+    else:
         from xgboost import XGBClassifier
 
-        boosted = XGBClassifier(n_estimators=3).fit(ROWS, LABELS)
-        mlflow.xgboost.save_model(boosted, str(folder / "boosted"), **usual)
+        mlflow.xgboost.save_model(XGBClassifier(n_estimators=3).fit(ROWS, LABELS), path, **usual)
 
 
 def serve(model):

@@ -32,7 +32,29 @@ def check_parquet(body: bytes) -> None:
         groups = [file.row_group(number) for number in range(file.num_row_groups)]
         values = (each.column(n).num_values for each in groups for n in range(file.num_columns))
         limits.require(sum(values), _MAX_CELLS, "cells")
-        limits.require(sum(each.total_byte_size for each in groups), limits.MAX_BYTES, "bytes")
+        size = sum(each.total_byte_size for each in groups)
+        limits.require(size, limits.MAX_BYTES, "bytes")
+        # A repeated value is stored once. Read as a dictionary, it is counted without copies.
+        columns = [file.schema.column(n) for n in range(file.num_columns)]
+        for n, column in enumerate(columns):
+            size += column.length * sum(each.column(n).num_values for each in groups)
+        texts = [each.path for each in columns if each.physical_type == "BYTE_ARRAY"]
+        reader = parquet.ParquetFile(io.BytesIO(body), read_dictionary=texts)
+        for number in range(len(groups)):
+            table = reader.read_row_group(number, texts)
+            size += sum(_repeated_bytes(part) for each in table.columns for part in each.chunks)
+        limits.require(size, limits.MAX_BYTES, "bytes")
+
+
+def _repeated_bytes(array: Any) -> int:
+    from pyarrow import compute, types
+
+    if types.is_dictionary(array.type):
+        lengths = compute.call_function("binary_length", [array.dictionary])
+        return lengths.take(array.indices).sum().as_py() or 0
+    if types.is_struct(array.type):
+        return sum(map(_repeated_bytes, array.flatten()))
+    return _repeated_bytes(array.values) if types.is_nested(array.type) else 0
 
 
 def check_json(value: Any, depth: int = 2) -> None:

@@ -1,8 +1,10 @@
+from collections.abc import Iterator
+from pathlib import PurePosixPath
 from typing import Any
 
 from ....configs import ConfigError, LoadError
 from ...planning.archive import MODEL, Archive
-from ...planning.detection import outline
+from ...planning.detection import families, outline, registry
 from ...planning.detection.contract import Contract, Conventions
 from ...planning.libraries import images
 from ...planning.plan import Recipe
@@ -25,16 +27,26 @@ class MlflowContract(Contract):
     overrides_image = True
 
     def detect(self, archive: Archive) -> str | None:
-        image, is_clients = archive.options.image, variables.are_of_client(archive.env)
-        has_file = (archive.root / _FILE).is_file()
-        if archive.from_hub or archive.script or not (has_file or (image and is_clients)):
+        name, has_file = archive.options.image, (archive.root / _FILE).is_file()
+        is_clients = bool(name) and variables.are_of_client(archive.env)
+        if archive.from_hub or archive.script or not (has_file or is_clients):
             return None
-        # Another family's image served the same files in its own way.
-        if image and images.read(image, contract_is_named=True).contract not in (None, self.name):
+        family = images.read(name, contract_is_named=True).contract if name else None
+        if family not in (None, self.name):  # That image served the same files in its own way.
             return None
-        if not (image and is_clients) and _has_script(archive):
+        is_sure = has_file and (is_clients or family)
+        if not is_sure and self._fits_another_server(archive):
             return None
         return f"the archive has {_FILE}" if has_file else "MLflow's client made the endpoint"
+
+    def _fits_another_server(self, archive: Archive) -> bool:
+        """An MLflow model may be packed for TorchServe, for MLServer, or with a script."""
+        others = (each for each in registry.contracts().values() if each is not self)
+        return (
+            _has_script(archive)
+            or families.is_at_top(archive)
+            or any(each.overrides_image and each.detect(archive) for each in others)
+        )
 
     def advice(self, archive: Archive) -> str | None:
         below = [path.parent.name for path in sorted(archive.root.glob(f"*/{_FILE}"))]
@@ -56,7 +68,6 @@ class MlflowContract(Contract):
         release = recipes.set_environment(recipe, archive, model)
         version = images.numbers(release)
         recipe.settings |= variables.settings(archive.env, version)
-        recipe.variables = {"MLFLOW_DISABLE_TELEMETRY": "true"}
         recipe.parsed = {"uses_flask": version < variables.FIRST_WITHOUT_FLASK}
         recipe.packages.preload = ["mlflow.pyfunc.scoring_server"]
         recipe.report.worker_per_core = not is_multi_model(archive.env)
@@ -101,12 +112,20 @@ def _read(archive: Archive) -> dict[str, Any]:
             "The model looks up its inputs in Databricks' feature store, which MLflow's server "
             "cannot. Give the model that it wraps, in data/feature_store/raw_model, as `source`."
         )
-    for name in (str(flavor[key]) for key in _PATH_KEYS if flavor.get(key)):
+    for name in _named_files(flavor):
         if not (archive.root / name).exists():
             raise LoadError(
                 f"{_FILE} names {name}, which is missing. Copy the model's whole folder."
             )
     return model
+
+
+def _named_files(flavor: dict[str, Any]) -> Iterator[str]:
+    yield from (str(flavor[key]) for key in _PATH_KEYS if flavor.get(key))
+    if code := flavor.get("model_code_path"):  # This is its path on the machine that saved it.
+        yield PurePosixPath(code).name
+    if isinstance(artifacts := flavor.get("artifacts"), dict):
+        yield from (e["path"] for e in artifacts.values() if isinstance(e, dict) and "path" in e)
 
 
 CONTRACT = MlflowContract()

@@ -17,7 +17,6 @@ from ...worker.placement import LoadInputs
 from ..container.wsgi import Wsgi
 from . import bounds
 
-_PARQUET = "application/vnd.apache.parquet"
 _TEXT = "text/plain; charset=utf-8"
 
 
@@ -78,7 +77,7 @@ class Scoring(Handler):
     def _checked(self, body: bytes, kind: str) -> Any:
         """Returns the body, or the JSON object in it, which spares MLflow parsing that twice."""
         is_large = len(body) > bounds.SMALL_BODY
-        if kind == _PARQUET:
+        if kind == media.PARQUET:
             bounds.check_parquet(body)
         elif kind == media.CSV:
             if self._checks_header:

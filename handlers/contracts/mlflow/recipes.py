@@ -19,8 +19,11 @@ from . import variables
 
 _FULL, _SKINNY = "mlflow", "mlflow-skinny"
 _BUILD_TOOLS = {"python", "pip", "setuptools", "wheel"}
+_EXACT_PYTHON = re.compile(r"([\w-]+::)?python\s*=*\s*\d+\.\d")
 # A tag outside this range is the user's own numbering.
 _OLDEST_TAG, _NEWEST_TAG = (1, 10), (4,)
+# Earlier releases pass a JSON body to pandas as text, and pandas opens a text that is an address.
+_OLDEST_SERVED = (1, 20, 2)
 # For each package, its limit under the releases before each version. mlflow-skinny leaves these
 # out, and an old release admits versions that came after it and break it.
 _COMPANIONS = {
@@ -68,6 +71,11 @@ def set_environment(recipe: Recipe, archive: Archive, model: dict[str, Any]) -> 
             "that the model needs there, without `auto`."
         )
     release = _pin(own) or _release(archive, recorded, model.get("mlflow_version"))
+    if numbers(release) < _OLDEST_SERVED:
+        raise LoadError(
+            f"The server of MLflow {release} may open a file or a URL that a caller names. Set "
+            "`requirements: [auto, mlflow==1.20.2]`, and compare its answers with `rehost replay`."
+        )
     # An image has all of MLflow, and so the libraries that it depends on.
     needs_full = _SKINNY not in named or (archive.options.image and _SKINNY not in _names(own))
     builds = sorted(named & {_FULL, _SKINNY} | ({_FULL} if needs_full else set()))
@@ -99,7 +107,7 @@ def _recorded(root: Path, flavor: dict[str, Any]) -> tuple[str, list[str], list[
         tools = for_pip.get("build_dependencies") or []
         lines = [line for line in tools if not _names([line]) & _BUILD_TOOLS]
         return for_pip.get("python", ""), [*lines, *(for_pip.get("dependencies") or [])], others
-    python = next((each for each in specs if _conda_name(each) == "python"), "")
+    python = next((each for each in specs if _EXACT_PYTHON.match(each)), "")
     if (root / "requirements.txt").is_file():
         return python, ["-r requirements.txt"], others
     if files and not conda:

@@ -19,7 +19,7 @@ from support.workers import spawned, spawned_collection
 ENV = {
     "SERVING_MODEL_CONFIG": '{"changed": 2}',
     "PREDICTIONS_WRAPPER_ATTR_NAME": "wrapped",
-    "TOKEN": "a-private-value",
+    "TOKEN": 'a-"privé"-value',
 }
 PARQUET = "application/vnd.apache.parquet"
 ROW = {"n": 1, "x": 2.5, "flag": True, "code": "a"}
@@ -63,7 +63,7 @@ class Pair:
 def _comparable(body):
     """Without what differs between processes: paths in a trace, and the order of a set."""
     text = re.sub(r', "stack_trace": ".*"', "", body.decode())
-    return re.sub(r"\{'\w+'(, '\w+')+\}", lambda found: str(sorted(found[0])), text)
+    return re.sub(r"[{\[]'\w+'(, '\w+')+[}\]]", lambda found: str(sorted(found[0])), text)
 
 
 @pytest.fixture(scope="module", params=mlflow_models.RELEASES)
@@ -137,16 +137,16 @@ def test_the_quiet_rules_of_each_release_are_kept(pair):
 
 
 def test_flavors_answer_by_their_own_method(pair):
-    # The forest's fast path is checked against the stock one at first, so this goes past that.
-    for step in range(40):
-        status, shares = pair.agreed("forest", {"inputs": [[step / 20 - 1, 0.1], *POINTS]})
-        assert (status, sum(shares[0])) == (200, pytest.approx(1))
-    assert pair.agreed("forest", {"inputs": [[1, 2, 3]]})[0] == 400
-    if pair.release > "2":
-        assert pair.agreed("hinted", {"inputs": ["a", "b"]}) == (200, ["A", "B"])
-        assert pair.agreed("hinted", {"inputs": [1]})[0] == 400
-    if pair.release > "3":
-        assert pair.agreed("boosted", {"inputs": [[2, -2], [-2, 2]]}) == (200, [1, 0])
+    if pair.release < "2":
+        # The forest's fast path is checked against the stock one at first, so this goes past that.
+        for step in range(40):
+            status, shares = pair.agreed("flavor", {"inputs": [[step / 20 - 1, 0.1], *POINTS]})
+            assert (status, sum(shares[0])) == (200, pytest.approx(1))
+    elif pair.release < "3":
+        assert pair.agreed("flavor", {"inputs": ["a", "b"]}) == (200, ["A", "B"])
+    else:
+        assert pair.agreed("flavor", {"inputs": [[2, -2], [-2, 2]]}) == (200, [1, 0])
+    assert pair.agreed("flavor", {"inputs": [[1, 2, 3]]})[0] == 400
 
 
 def test_a_fault_has_the_real_status_and_names_its_cause_but_no_secret(pair):
@@ -157,8 +157,8 @@ def test_a_fault_has_the_real_status_and_names_its_cause_but_no_secret(pair):
         assert cause in ours.text
     body = pair.records({"do": "raise"})
     ours, (status, _, theirs) = pair.ours("plain", body), pair.theirs("plain", body)
-    assert ours.status == status == 400 and ENV["TOKEN"] not in ours.text
-    assert ("failed with ***" in ours.text) == (ENV["TOKEN"].encode() in theirs)
+    assert ours.status == status == 400 and "priv" not in ours.text
+    assert ("failed with ***" in ours.text) == (b"priv" in theirs)
 
 
 @pytest.mark.parametrize("path", ["/version", "/health"])

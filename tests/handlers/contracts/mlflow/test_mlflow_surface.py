@@ -3,12 +3,15 @@
 import json
 import pickle
 
+import pyarrow
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pyarrow import parquet
 from rehost.cli.check import findings
 from rehost.configs import LoadError, ModelArgs
 from rehost.configs.sagemaker.translation import Translation
+from rehost.handlers.codecs import limits
 from rehost.handlers.contracts.mlflow import bounds
 from rehost.handlers.errors import TooLarge
 from rehost.handlers.planning import discovery, wanted
@@ -20,6 +23,8 @@ from support.wheels import wheel
 ACCOUNT = "123456789012.dkr.ecr.us-east-1.amazonaws.com/"
 OF_CLIENT = {"MLFLOW_DEPLOYMENT_FLAVOR_NAME": "python_function", "SERVING_ENVIRONMENT": "SageMaker"}
 HOOKS = "def model_fn(d): pass\ndef transform_fn(m, b, c, a): return b"
+HANDLE = "def handle(data, context): pass"
+MAR = {"MAR-INF/MANIFEST.json": '{"model": {"handler": "h.py"}}', "h.py": HANDLE}
 CONDA = (
     "dependencies:\n- python=3.9.18\n- pip<=23.0\n- pip:\n  - mlflow==1.20.2\n  - from-conda-file"
 )
@@ -58,16 +63,25 @@ def plan(tmp_path):
         ({"code/inference.py": HOOKS}, {"env": OF_CLIENT}, "sagemaker"),
         ({"code/inference.py": HOOKS}, {"image": "mlflow-pyfunc:2.9.2", "contract": "sagemaker"}, "sagemaker"),
         ({"code/inference.py": HOOKS}, {"image": "sagemaker-scikit-learn:1.2-1"}, "sklearn"),
+        (MAR, {}, "mms"),
+        (MAR, {"image": "our-torchserve:1"}, "mms"),
+        ({"handler.py": HANDLE}, {}, "mms"),
+        ({"code/events.py": HANDLE}, {"image": "mlflow-pyfunc:2.9.2"}, "mlflow"),
+        ({"code/events.py": HANDLE}, {"image": "churn", "env": OF_CLIENT}, "mlflow"),
+        ({"model-settings.json": "{}"}, {"image": "mlflow-pyfunc:2.9.2"}, "mlflow"),
     ],
 )  # fmt: skip
 def test_mlmodel_comes_before_other_signs_but_not_before_another_server(plan, more, args, contract):
     assert plan(model() | more, **args).plan.contract == contract
 
 
-def test_a_script_that_loads_the_model_itself_still_serves(spawn, tmp_path):
+def test_a_script_that_loads_the_model_itself_still_serves_and_reports_to_nobody(spawn, tmp_path):
     code = """
     import mlflow.pyfunc, pandas
-    def model_fn(folder): return mlflow.pyfunc.load_model(folder)
+    from mlflow.environment_variables import MLFLOW_DISABLE_TELEMETRY, MLFLOW_MODEL_CATALOG_URI
+    def model_fn(folder):
+        assert MLFLOW_DISABLE_TELEMETRY.get() and not MLFLOW_MODEL_CATALOG_URI.get()
+        return mlflow.pyfunc.load_model(folder)
     def transform_fn(model, body, kind, accept): return str(model.predict(pandas.DataFrame([[1, 2]]))[0])
     """
     script = write(tmp_path / "own", {"serve.py": code}) / "serve.py"
@@ -138,6 +152,7 @@ def test_an_old_release_gets_packages_that_it_works_with(plan, recorded, limits)
         (model(env="conda.yaml"), "3.10", "mlflow==2.9.2"),
         (without(model(), "python_env.yaml"), "3.9", "mlflow==2.9.2"),
         (without(model(), "python_env.yaml", "requirements.txt"), "3.9", "mlflow==1.20.2 from-conda-file"),
+        (without(model(python_version="3.11.2"), "python_env.yaml") | {"conda.yaml": "dependencies: [python>=3.8]"}, "3.11", "mlflow==2.9.2"),
         ({"MLmodel": model(env=None, python_version="3.12.1")["MLmodel"]}, "3.12", "mlflow==2.9.2"),
     ],
 )  # fmt: skip
@@ -171,6 +186,11 @@ def test_check_resolves_included_files_and_wheels_and_reports_what_cannot_be_had
         (model(loader_module="mlflow.h2o"), {}, "mlflow.h2o needs Java"),
         (model(loader_module="databricks.feature_store.mlflow_model"), {}, "feature store"),
         (model(model_path="model.pkl"), {}, "names model.pkl, which is missing"),
+        (model(artifacts={"a": {"path": "artifacts/a.bin", "uri": "a"}}), {}, "names artifacts/a.bin, which"),
+        (model(model_code_path="/home/ada/agent.py"), {}, "names agent.py, which is missing"),
+        (model("mlflow==1.11.0"), {}, "1.11.0 may open a file.*mlflow==1.20.2"),
+        (model() | {"model-settings.json": "{}"}, {}, "MLServer, which rehost does not serve"),
+        (model() | {"bento.yaml": ""}, {}, "BentoML service, which rehost does not serve"),
         (without(model(), "requirements.txt"), {}, "requirements.txt is missing"),
         ({"MLmodel": model()["MLmodel"]}, {}, "conda.yaml and python_env.yaml, which the folder lacks"),
         (model() | {"conda.yaml": CONDA + "\n- conda-forge::gdal=3.6"}, {}, "needs conda-forge::gdal=3.6 from conda"),
@@ -226,7 +246,6 @@ def test_each_variable_sets_a_key_is_refused_or_has_no_bearing(plan, row):
         return
     usual, found = plan(files).plan, plan(files, env={name: value}).plan
     assert found.settings == usual.settings | {"env": {name: value}} | dict(*changes)
-    assert found.recipe.variables == {"MLFLOW_DISABLE_TELEMETRY": "true"}
 
 
 def test_a_variable_that_the_release_does_not_read_is_named(plan):
@@ -263,10 +282,25 @@ def test_the_bounds_leave_any_small_body_to_mlflow(value, body):
 
 
 def test_a_parquet_file_is_measured_before_it_is_read(tmp_path):
-    import pyarrow
-    from pyarrow import parquet
-
     column = pyarrow.chunked_array([pyarrow.nulls(1 << 22, pyarrow.bool_())] * 33)
     parquet.write_table(pyarrow.table({"a": column}), tmp_path / "a", write_statistics=False)
     with pytest.raises(TooLarge):
         bounds.check_parquet((tmp_path / "a").read_bytes())
+
+
+@pytest.mark.parametrize("kind", [pyarrow.string(), pyarrow.binary(100_000)], ids=str)
+@pytest.mark.parametrize("nesting", ["none", "list", "struct"])
+def test_a_value_that_parquet_stores_once_counts_for_each_row(tmp_path, monkeypatch, kind, nesting):
+    def body(rows):
+        column = pyarrow.array(["a" * 100_000] * rows + ["b" * 100_000, None]).cast(kind)
+        if nesting == "list":
+            column = pyarrow.ListArray.from_arrays([0, len(column)], column)
+        if nesting == "struct":
+            column = pyarrow.StructArray.from_arrays([column], ["inner"])
+        parquet.write_table(pyarrow.table({"a": column, "n": range(len(column))}), tmp_path / "a")
+        return (tmp_path / "a").read_bytes()
+
+    monkeypatch.setattr(limits, "MAX_BYTES", 2_000_000)
+    bounds.check_parquet(body(5))
+    with pytest.raises(TooLarge):
+        bounds.check_parquet(body(30))
