@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable
 
 # Hiding a value as short as "1" would garble every message, and protect nothing.
@@ -37,7 +38,8 @@ def _add(known: list[str], values: Iterable[str], shortest: int) -> None:
     for value in values:
         # Output is read a line at a time, so each line of a value is hidden too.
         lines = [line.strip() for line in value.splitlines()]
-        forms.update(form for form in (value, repr(value)[1:-1], *lines) if len(form) >= shortest)
+        plain = [form for form in (value, repr(value)[1:-1], *lines) if len(form) >= shortest]
+        forms.update(plain, (json.dumps(form)[1:-1] for form in plain))
     # Longest first, in case one contains another.
     known[:] = sorted({*known, *forms}, key=len, reverse=True)
 

@@ -18,6 +18,7 @@ CSV = "text/csv"
 RECORDIO = "application/x-recordio-protobuf"
 NPY = "application/x-npy"
 NPZ = "application/x-npz"
+PARQUET = "application/vnd.apache.parquet"
 OCTET_STREAM = "application/octet-stream"
 FORM = "application/x-www-form-urlencoded"
 

@@ -53,6 +53,8 @@ class Launch:
             # By default an idle math thread spins for milliseconds, on a core that others need.
             "GOMP_SPINCOUNT": "10000",
             "ORT_DISABLE_TELEMETRY": "1",  # ONNX Runtime reports home by default.
+            "MLFLOW_DISABLE_TELEMETRY": "true",  # So does MLflow.
+            "MLFLOW_MODEL_CATALOG_URI": "",  # A traced model would fetch prices from GitHub.
             "USE_HUB_KERNELS": "NO",  # On a GPU, transformers would run code from the Hub.
             # TF32 keeps three digits, and which kernels use it depends on the size of the batch.
             "NVIDIA_TF32_OVERRIDE": "0",

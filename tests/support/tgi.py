@@ -3,7 +3,7 @@
 import json
 
 WORDS = [
-    *["the", "cat", "dog", "sat", "on", "a", "mat", "and", "ran", "far", "user", "assistant", "é", ",", "?"],
+    *"the cat dog sat on a mat and ran far user assistant é , ?".split(),  # noqa: SIM905
     *(f"w{number}" for number in range(40)),
 ]
 TEMPLATE = (
@@ -42,6 +42,36 @@ def model(folder):
     made.lm_head.weight.data[:3] = 0  # Greedy text has no special token, so it never ends early.
     made.save_pretrained(folder)
     return folder
+
+
+class Reference:
+    """The model's own `generate`."""
+
+    def __init__(self, folder):
+        import transformers
+
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+
+    def steps(self, prompt, count, **options):
+        """The new ids, and each step's log probabilities after any penalty."""
+        import torch
+
+        ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        made = self.model.generate(
+            torch.tensor([ids]), attention_mask=torch.ones(1, len(ids)), max_new_tokens=count,
+            output_scores=True, return_dict_in_generate=True, **options,
+        )  # fmt: skip
+        return made.sequences[0, len(ids) :].tolist(), [s[0].log_softmax(0) for s in made.scores]
+
+    def tokens(self, prompt, count, **options):
+        """The id, text and log probability of each."""
+        word = self.tokenizer.convert_ids_to_tokens
+        steps = zip(*self.steps(prompt, count, **options), strict=True)
+        return [(each, word(each).replace("▁", " "), float(row[each])) for each, row in steps]
+
+    def text(self, prompt, count, **options):
+        return "".join(text for _, text, _ in self.tokens(prompt, count, **options))
 
 
 def edit(path, **changes):

@@ -74,12 +74,14 @@ class _Text:
         """Repeats the steps that it took in the batch, since a longer one would round otherwise."""
         while True:
             end = max(self._cached + 1, self._prompt_length)
-            found = self._model(
-                input_ids=self.ids[:, self._cached : end],
+            inputs = self._model.prepare_inputs_for_generation(
+                self.ids[:, :end],
+                next_sequence_length=end - self._cached,
                 cache=self.cache,
                 use_cache=True,
                 logits_to_keep=1,
             )
+            found = self._model(**inputs)
             self.cache, self._cached = found.cache, end
             if end == self.ids.shape[1]:
                 return found.logits[:, -1].float()
@@ -96,16 +98,16 @@ class _Batch:
         self._names, self._admitted = map(str, itertools.count()), set[str | None]()
         config = model.config
         rope = getattr(config, "rope_parameters", None) or {}
-        # Past this length a step fails, or its positions depend on the longest text in it.
-        self._longest = config.max_position_embeddings
-        if rope.get("rope_type") == "longrope":
-            self._longest = rope["original_max_position_embeddings"]
+        if rope.get("rope_type") in ("dynamic", "longrope"):
+            raise Unsuited("its positions depend on the longest text that it reads")
+        self._longest = config.max_position_embeddings  # Past this length a step fails.
         wanted = min(max_texts * (self._longest + 1), _MAX_CACHED_TOKENS)
         self._pages = paged.pages(min(wanted, _cache_bytes(model) // self._probe()))
 
     def _probe(self) -> int:
         """Compares a few steps of two texts with `generate`'s. Returns a cached token's bytes."""
-        model, prompt = self._model, torch.arange(5, 45, device=self._model.device)[None]
+        model = self._model
+        prompt = torch.arange(5, 45, device=model.device)[None, : self._longest - 2]
         engine, texts = paged.PagedBatch(model, 2, 4), {"long": prompt, "short": prompt[:, :3]}
         options = {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
         options |= {"max_new_tokens": 2, "min_new_tokens": 2, "num_beams": 1, "pad_token_id": 0}

@@ -50,6 +50,15 @@ def require_weights(folder: Path, advice: str) -> None:
         raise LoadError(f"The model has no config.json with a model_type. {advice}")
     if not any(path.suffix in (".safetensors", ".bin") for path in folder.iterdir()):
         raise LoadError("The model has no .safetensors or .bin weights. Add them to its folder.")
+    # transformers reads the first of these that it finds.
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        shards = config(folder, f"{name}.index.json").get("weight_map")
+        if (folder / name).is_file():
+            return
+        if isinstance(shards, dict):
+            if lost := next((s for s in shards.values() if not (folder / str(s)).is_file()), None):
+                raise LoadError(f"{name}.index.json lists {lost}, which is missing. Add it.")
+            return
 
 
 def addresses(env: Mapping[str, str], variable: str = "HF_MODEL_ID") -> Iterator[tuple[str, str]]:

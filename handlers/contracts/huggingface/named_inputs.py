@@ -59,8 +59,19 @@ def _sent_texts(request: Request) -> Iterator[str]:
             )
         elif kind == media.NPY:
             yield from _texts(arrays.from_npy(request.body))
+        elif kind == media.PARQUET:
+            yield from _texts(_parquet_columns(request.body))
         else:
             yield from _texts(text.read_json(request.body, request.content_type))
+
+
+def _parquet_columns(body: bytes) -> Mapping[str, Any]:
+    """MLflow reads Parquet, whose compression hides a name from a search of the body."""
+    with suppress(ImportError, ValueError, OSError):  # The model cannot have read it either.
+        from pyarrow import parquet
+
+        return parquet.read_table(io.BytesIO(body)).to_pydict()
+    return {}
 
 
 def _texts(value: Any) -> Iterator[str]:

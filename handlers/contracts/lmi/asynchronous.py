@@ -35,7 +35,7 @@ class Asynchronous(Generating):
 
     def __init__(self, given: LoadInputs) -> None:
         super().__init__(given)
-        self._vllm = VllmLines(self.engine, self.name, self.usual)
+        self._vllm = VllmLines(self.engine, self.name, self.usual, self.ends)
 
     def invoke(self, body: dict[str, Any]) -> Response:
         if "prompt" not in body and "inputs" in body:
@@ -69,9 +69,8 @@ class Asynchronous(Generating):
             has_prefill = bool(options.take("decoder_input_details"))
             read = self.engine.prefill(prompt) if start or has_prefill else []
             reply["details"] = {
-                "finish_reason": openai.stop_reason(
-                    made[-1]
-                ),  # so it is null unless a stop was met
+                # LMI gives vLLM's stop reason here, which is null unless a stop was met.
+                "finish_reason": openai.stop_reason(made[-1]),
                 "generated_tokens": len(made),
                 "seed": request.seed,
                 "prefill": self._shown(read[1:] if has_prefill else []),

@@ -102,14 +102,12 @@ def of_weights(folder: Path, found: Properties) -> None:
         )
 
 
-def of_generation(found: Properties, config: Mapping[str, Any]) -> None:
+def of_generation(found: Properties) -> None:
     if (found.option("task") or "auto") not in ("auto", "generate", *_generating_tasks()):
         raise LoadError(
             f"{found.name('task')} does not generate text. Set option.rolling_batch=disable and "
             "remove option.async_mode, so that a pipeline serves it."
         )
-    if "vision_config" in config:
-        raise LoadError("The model reads images, which rehost's LMI does not. Write a model.py.")
     if (found.option("output_formatter") or "json") not in TYPES:
         raise LoadError(f"{found.name('output_formatter')} must be one of {', '.join(TYPES)}.")
 
@@ -117,8 +115,6 @@ def of_generation(found: Properties, config: Mapping[str, Any]) -> None:
 def pipeline_task(found: Properties, config: Mapping[str, Any]) -> str:
     options.dtype(found)
     options.refuse(found, dict.fromkeys(("quantize", "quantization"), "needs vLLM. Remove it."))
-    if unknown := options.unknown(found):
-        raise LoadError(f"rehost does not know {found.name(unknown[0])}. Remove it.")
     architecture = str((config.get("architectures") or [""])[0])
     implied = (task for ending, task in _TASKS_BY_ENDING.items() if architecture.endswith(ending))
     if not (task := found.option("task") or next(implied, None)):

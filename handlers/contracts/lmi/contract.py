@@ -8,9 +8,8 @@ from ...planning.archive import Archive
 from ...planning.detection import outline
 from ...planning.detection.contract import Contract, Conventions
 from ...planning.plan import Recipe
-from ...runtimes.generation.settings import refuse_quantized
 from ...worker.repairs.for_transformers import unread_settings
-from ..container import entry, hub
+from ..container import entry, hub, language_models
 from ..container.recipes import FORM_PACKAGES, container_recipe
 from . import checks, modes, options, properties
 from .properties import EXAMPLE, FILE, SCRIPT, Properties
@@ -121,16 +120,21 @@ def _add_built_in(recipe: Recipe, archive: Archive, found: Properties) -> None:
     recipe.report.problems += unread_settings(config)
     if mode == "pipeline":
         recipe.report.task = recipe.parsed["task"] = checks.pipeline_task(found, config)
+        recipe.report.warnings += [
+            f"{found.name(name)} has no effect. LMI's pipelines did not read it either."
+            for name in options.unknown(found)
+        ]
         recipe.packages.needed += ["torch", "transformers"]
         recipe.packages.preload = ["transformers:pipeline"]
         recipe.variables = {} if "USE_TF" in archive.env else {"USE_TORCH": "1"}
     else:
-        checks.of_generation(found, config)
-        refuse_quantized(config, archive.env)
+        checks.of_generation(found)
+        language_models.refuse_unservable(folder, archive.env, "Load it in a model.py.")
         options.usual_sampling(found, {})
         options.chat_template(found)
         options.engine_settings(found, archive.env, gpus).add_to(recipe, archive.env)
         recipe.report.task = "text-generation"
+        recipe.report.warnings += language_models.device_warnings(archive, "LMI")
     if found.release is None:
         recipe.report.warnings.append(
             "No `image` names a release of LMI that rehost knows. The model is taken to be for "

@@ -27,7 +27,11 @@ class Generating(GenerationHandler):
             self.engine.tokenizer.chat_template = template
         self.name = found.option("served_model_name") or "lmi"
         self.usual = options.usual_sampling(found, hub.config(folder, "generation_config.json"))
-        self._openai = Vllm(self.engine, self.name, self.usual)
+        # A tuned model's tokenizer often names an end token that its generation_config lacks.
+        self.ends = {self.engine.tokenizer.eos_token_id} - {None}
+        if not (found.is_before(28) or given.parsed["backend"] == "scheduler"):
+            self.ends.update(self.engine.eos_ids)
+        self._openai = Vllm(self.engine, self.name, self.usual, self.ends)
 
     def serves(self, method: str, path: str) -> bool:
         return method == "POST" and path in ("", CHAT, COMPLETIONS)

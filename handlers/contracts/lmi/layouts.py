@@ -41,9 +41,8 @@ class Layout:
             raise BadRequest(f"output_formatter must be one of {', '.join(TYPES)}.")
         self._start = prompt if parameters.get("return_full_text") and not is_old else ""
         self._has_top = bool(parameters.get("top_n_tokens")) and not found.is_before(29)
-        self.has_details = bool(parameters.get("details", self._is_tgis)) and not found.is_before(
-            26
-        )
+        wants_details = parameters.get("details", self._is_tgis)
+        self.has_details = bool(wants_details) and not found.is_before(26)
         self.shows_tokens = self.has_details or self._format != "json"
 
     def response(self, tokens: Iterator[Token]) -> Response:

@@ -10,6 +10,7 @@ from ....configs import LoadError
 from ....sources.compat import removeprefix
 from ...planning.archive import Archive
 from ...planning.detection import outline
+from ..container import language_models
 from ..container.entry import MODEL_DIR
 from . import options
 from .properties import EXAMPLE, SCRIPT, Properties
@@ -17,21 +18,23 @@ from .properties import EXAMPLE, SCRIPT, Properties
 _USUAL, _ASYNC = "djl_python.huggingface", "djl_python.lmi_vllm.vllm_async_service"
 _BACKENDS = ("vllm", "lmi-dist", "scheduler")
 _GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-# Before 0.30, a model of a type that LMI did not list fell back to its own scheduler.
-_ALWAYS_LISTED = ("falcon", "gemma", "gpt2", "llama", "mistral", "mixtral", "mpt", "qwen2", "t5")
-_PLAIN_WEIGHTS = "Serve the model as transformers saves it"
+# Up to 0.29, `auto` chose lmi-dist for the models that LMI listed, and its own scheduler for the
+# rest. Up to 0.27 it listed architectures, which counted under MPI, and from 0.27 model types.
+# Each name is under the release that added it.
+_LISTED_ARCHITECTURES = {
+    23: "GPTNeoXForCausalLM LlamaForCausalLM RWForCausalLM T5ForConditionalGeneration",
+    24: "FalconForCausalLM GPTBigCodeForCausalLM MPTForCausalLM",
+}
+_LISTED_TYPES = {
+    27: "aquila baichuan bloom chatglm dbrx deci falcon gemma gpt2 gptj internlm2 llama mistral "
+    "mixtral mpt opt phi qwen qwen2 stablelm starcoder2 t5",
+    28: "cohere internlm jais phi3 qwen2_moe xverse",
+    29: "arctic deepseek deepseek_v2 gemma2 jamba phi3small",
+}
 _ENGINES = {
     "DeepSpeed": f"Set engine=Python and option.entryPoint={_USUAL}, or load the model in model.py "
     "without DeepSpeed",
-    "FasterTransformer": f"{_PLAIN_WEIGHTS}, with engine=Python",
-}
-_OTHER_HANDLERS = {
-    "deepspeed": "DeepSpeed",
-    "fastertransformer": "FasterTransformer",
-    "tensorrt": "TensorRT-LLM",
-    "trtllm": "TensorRT-LLM",
-    "neuron": "Neuron",
-    "tnx": "Neuron",
+    "FasterTransformer": "Serve the model as transformers saves it, with engine=Python",
 }
 
 
@@ -46,17 +49,13 @@ def refuse_other_engines(found: Properties, archive: Archive) -> None:
     if engine not in ("Python", "MPI"):
         way_out = _ENGINES.get(engine, "Set engine=Python, and load the model in a model.py")
         raise LoadError(f"rehost cannot run DJL's engine {engine}. {way_out}.")
-    tag = (archive.options.image or "").rpartition(":")[2]
-    if other := _other_handler(tag.replace("deepspeed", "").replace("fastertransformer", "")):
-        raise LoadError(
-            f"The image is for {other}, which rehost cannot run. {_PLAIN_WEIGHTS}, with an `image` "
-            f"such as {EXAMPLE}."
-        )
+    language_models.refuse_accelerator_image(archive, EXAMPLE)
     for name in ("entryPoint", "rolling_batch"):
         value = found.option(name) or ""
         is_built_in = name == "rolling_batch" or value.startswith("djl_python.")
         if is_built_in and value not in ("", _USUAL, _ASYNC, "auto", "disable", *_BACKENDS):
-            other = _other_handler(value)
+            named_engine = next((each for each in _ENGINES if each.lower() in value), None)
+            other = named_engine or language_models.accelerator_in(value)
             raise LoadError(
                 f"{found.name(name)} is {value}{f', for {other}' if other else ''}, which rehost "
                 "cannot run. Remove it to serve a transformers model, or write a model.py."
@@ -98,19 +97,19 @@ def is_the_handler(path: Path, found: Properties) -> bool:
 
 def built_in(found: Properties, config: Mapping[str, Any]) -> tuple[str, str | None]:
     """The module that serves, and for rolling batch the backend that LMI would have used."""
-    asked, is_mpi = found.option("rolling_batch"), uses_mpi(found)
+    asked = found.option("rolling_batch")
     if found.is_on("async_mode") or found.option("entryPoint") == _ASYNC:
         return "asynchronous", None
     is_dynamic = "batch_size" in found.values and options.batch_size(found) > 1
     if asked == "disable" or (is_dynamic and not found.is_before(27)):
         return "pipeline", None
     if asked in _BACKENDS:
-        return "rolling", asked
+        return "rolling", _backend(found, config)
     if found.is_before(27):
-        return ("rolling", "lmi-dist" if is_mpi else "scheduler") if asked else ("pipeline", None)
+        return ("rolling", _backend(found, config)) if asked else ("pipeline", None)
     if not any(str(each).endswith(_GENERATING) for each in config.get("architectures") or ()):
         return "pipeline", None
-    if found.release is None and not (asked and is_mpi):
+    if found.release is None and not (asked and uses_mpi(found)):
         raise LoadError(
             "LMI's releases answer differently for these settings: up to 0.34 they are greedy "
             "unless a request asks otherwise, and from 0.35 they sample. Set `image` to the "
@@ -120,13 +119,31 @@ def built_in(found: Properties, config: Mapping[str, Any]) -> tuple[str, str | N
         )
     if found.release and found.release >= 35:
         return "asynchronous", None
-    is_listed = config.get("model_type") in _ALWAYS_LISTED or not found.is_before(30)
-    return "rolling", "lmi-dist" if is_listed else "scheduler"
+    return "rolling", _backend(found, config)
 
 
 def uses_mpi(found: Properties) -> bool:
     return found.values.get("engine") == "MPI" or found.is_on("mpi_mode")
 
 
-def _other_handler(name: str) -> str | None:
-    return next((shown for sign, shown in _OTHER_HANDLERS.items() if sign in name), None)
+def _backend(found: Properties, config: Mapping[str, Any]) -> str:
+    if found.release and found.release >= 33:  # The others were removed.
+        return "vllm"
+    if (backend := found.option("rolling_batch")) not in _BACKENDS:
+        backend = "lmi-dist" if _is_listed(found, config) else "scheduler"
+    if backend == "scheduler" and found.is_before(25):
+        raise LoadError(
+            "This model ran on LMI's scheduler, which before 0.25 could lose the spaces between "
+            "words and miss the end of a text. Set option.rolling_batch=lmi-dist."
+        )
+    return backend
+
+
+def _is_listed(found: Properties, config: Mapping[str, Any]) -> bool:
+    def holds(table: Mapping[int, str], name: object) -> bool:
+        return any(name in table[since].split() for since in table if not found.is_before(since))
+
+    architecture = next(iter(config.get("architectures") or ()), None)
+    if found.is_before(28) and uses_mpi(found) and holds(_LISTED_ARCHITECTURES, architecture):
+        return True
+    return not found.is_before(30) or holds(_LISTED_TYPES, config.get("model_type"))

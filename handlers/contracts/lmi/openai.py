@@ -31,13 +31,16 @@ class VllmReply(Reply):
 
 
 class Vllm(Completions):
-    """`usual` holds the model's own defaults, by the names of generation_config.json."""
+    """`usual` holds the model's defaults, by the names of generation_config.json.
+
+    `ends` holds the tokens that end a text.
+    """
 
     max_stops, reply_class = 64, VllmReply
 
-    def __init__(self, engine: Engine, name: str, usual: Mapping[str, Any]) -> None:
+    def __init__(self, engine: Engine, name: str, usual: Mapping[str, Any], ends: set[int]) -> None:
         super().__init__(engine)
-        self.name, self.usual = name, usual
+        self.name, self.usual, self._ends = name, usual, ends
         self.usual_chat_tokens = usual.get("max_new_tokens")
 
     def chat_prompt(self, options: Options) -> list[int]:
@@ -69,8 +72,8 @@ class Vllm(Completions):
             "repetition_penalty": number("repetition_penalty", 1, 1e-6, 1e6),
             "min_new_tokens": number("min_tokens", 0, 0, 1e9, whole=True),
             "logit_bias": _bias(options.take("logit_bias", {})),
-            "ignore_eos": ignores_end,
-            "stop_ids": [*stop_ids, *(() if ignores_end else self.engine.eos_ids)],
+            "ignore_eos": ignores_end or not self._ends.issuperset(self.engine.eos_ids),
+            "stop_ids": [*stop_ids, *(() if ignores_end else self._ends)],
             "keeps_stop": options.flag("include_stop_str_in_output"),
             "keeps_special_tokens": options.take("skip_special_tokens") is False,
         }

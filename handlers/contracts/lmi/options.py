@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ from ....sources.compat import removeprefix
 from ...runtimes.generation import EngineSettings
 from ...runtimes.generation.settings import uses_vllm
 from ..container.entry import MODEL_DIR
+from ..container.language_models import memory_share
 from .properties import OPTION, Properties
 
 _MERGE = "needs adapters. Merge the adapter into its base model, serve that, and remove the key."
@@ -62,11 +62,18 @@ WITHOUT_BEARING = {
     "speculative_draft_model", "speculative_length", "use_custom_all_reduce", "waiting_steps",
     "cpu_offload_gb_per_gpu", "lmcache_auto_config", "lmcache_config_file", "batch_size",
     "multi_gpu", "speculative_telemetry", "use_passive_workers", "use_v2_block_manager",
+    "device_id", "limit_mm_per_prompt", "max_context_len_to_capture", "max_seq_len_to_capture",
+    "ngram_prompt_lookup_max", "ngram_prompt_lookup_min", "num_scheduler_steps",
+    "num_speculative_tokens", "speculative_config", "speculative_draft_tensor_parallel_size",
+    "speculative_max_model_len", "speculative_model",
+    # The SageMaker SDK and JumpStart write these two misspelt, so LMI does not read them.
+    "enable_chuncked_prefill", "prediction_timeout",
 }  # fmt: skip
 # As those, but vLLM is given them where it is the engine.
 TUNING = {
     "block_size", "cpu_offload_gb", "disable_custom_all_reduce", "enable_chunked_prefill",
-    "enable_prefix_caching", "enforce_eager", "swap_space",
+    "enable_prefix_caching", "enforce_eager", "swap_space", "async_scheduling",
+    "compilation_config", "distributed_executor_backend", "enable_expert_parallel",
 }  # fmt: skip
 _DTYPES = {
     "fp32": "float32",
@@ -122,9 +129,7 @@ def engine_settings(found: Properties, env: Mapping[str, str], gpus: float) -> E
     degree = "tensor_parallel_degree"
     is_every_gpu = found.option(degree) == "max"
     shards = None if is_every_gpu else _first_count(found, degree, "tensor_parallel_size")
-    share = found.option("gpu_memory_utilization")
-    if share and not re.fullmatch(r"0?\.\d+|1(\.0*)?", share):
-        raise LoadError(f"{found.name('gpu_memory_utilization')} must be above 0 and at most 1.")
+    share = "gpu_memory_utilization"
     quantize = "quantize" if found.option("quantize") else "quantization"
     return EngineSettings(
         dtype=dtype(found),
@@ -135,7 +140,7 @@ def engine_settings(found: Properties, env: Mapping[str, str], gpus: float) -> E
         max_prefill_tokens=_first_count(
             found, "max_rolling_batch_prefill_tokens", "max_num_batched_tokens"
         ),
-        gpu_memory_share=float(share) if share else None,
+        gpu_memory_share=memory_share(found.option(share), found.name(share)),
         # How the weights are spread has no bearing on the text, and transformers takes one GPU.
         gpus=max(shards or int(gpus), 1) if uses_vllm(env) else 1,
         quantize=found.option(quantize),

@@ -21,6 +21,16 @@ _TEXT_TO_TEXT = ("text2text-generation", "summarization", "translation")
 _MAX_TEXTS = 1024  # that one request may have in progress, beams included
 _USUAL_CONTEXT = 8192  # of a model such as T5, whose config sets none
 _RELEASES_THAT_DIFFER = (29, 30, 33, 34)
+# What a caller may pass to `generate`. Its other arguments can fetch code or allocate any amount.
+_FOR_GENERATE = {
+    "bad_words_ids", "begin_suppress_tokens", "bos_token_id", "do_sample", "early_stopping",
+    "encoder_no_repeat_ngram_size", "encoder_repetition_penalty", "eos_token_id", "epsilon_cutoff",
+    "eta_cutoff", "exponential_decay_length_penalty", "forced_bos_token_id", "forced_eos_token_id",
+    "length_penalty", "max_length", "max_new_tokens", "max_time", "min_length", "min_new_tokens",
+    "min_p", "no_repeat_ngram_size", "num_beams", "num_return_sequences", "pad_token_id",
+    "remove_invalid_values", "renormalize_logits", "repetition_penalty", "sequence_bias",
+    "suppress_tokens", "temperature", "top_k", "top_p", "typical_p", "use_cache",
+}  # fmt: skip
 
 
 def load(given: LoadInputs) -> Handler:
@@ -86,6 +96,7 @@ class PipelineService(service.Service):
         return service.response(output)
 
     def _generate(self, rows: list[Any], parameters: dict[str, Any]) -> list[dict[str, str]]:
+        _refuse_other_arguments(parameters)
         model, tokenizer = self._pipeline.model, self._pipeline.tokenizer
         prompts = tokenizer(rows, padding=True, return_tensors="pt").to(model.device)
         made = model.generate(
@@ -96,6 +107,7 @@ class PipelineService(service.Service):
 
     def _stream(self, rows: list[Any], parameters: dict[str, Any]) -> Response:
         if self._streams == "huggingface":
+            _refuse_other_arguments(parameters)
             make = StreamingUtils.use_hf_default_streamer
         else:
             make = StreamingUtils.get_stream_generator("Accelerate")
@@ -128,6 +140,11 @@ class PipelineService(service.Service):
             raise BadRequest(f"LMI's releases differ on the default. Send {shown}. {SET_IMAGE}")
         _require_bounds(self._pipeline, rows, {**own, **by_task, **first})
         return first
+
+
+def _refuse_other_arguments(parameters: dict[str, Any]) -> None:
+    if others := parameters.keys() - _FOR_GENERATE:
+        raise BadRequest(f"This model cannot honour {min(others)[:200]!r}. Leave it out.")
 
 
 def _usual(release: int, is_text_to_text: bool, given: dict[str, Any]) -> dict[str, int]:

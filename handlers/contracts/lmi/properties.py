@@ -29,6 +29,7 @@ VARIABLES = {
     "PREDICT_TIMEOUT": "option.predict_timeout",
     "MODEL_LOADING_TIMEOUT": "option.model_loading_timeout",
     "PYTHON_EXECUTABLE": "option.pythonExecutable",
+    "HF_TRUST_REMOTE_CODE": "option.trust_remote_code",
     "SERVING_BATCH_SIZE": "default_batch_size",
     "SERVING_MAX_BATCH_DELAY": "max_batch_delay",
     "SERVING_JOB_QUEUE_SIZE": "job_queue_size",

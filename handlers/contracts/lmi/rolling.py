@@ -22,6 +22,7 @@ _RENAMED = {"stop_sequences": "stop", "ignore_eos_token": "ignore_eos", "top_n_t
 # Each with the value that turns it off.
 _FILTERS = {"temperature": 1, "top_k": 0, "top_p": 1, "typical_p": 1}
 _OF_OLD_LMI_DIST = (*_FILTERS, "repetition_penalty", "seed", "stop_sequences", "ignore_eos_token")
+_OLD_TRUNCATE = 1000  # Before 0.25, lmi-dist read only this many tokens at the prompt's end.
 _MAX_TEXTS = 128
 
 
@@ -32,14 +33,15 @@ def load(given: LoadInputs) -> Handler:
 class Rolling(Generating):
     def __init__(self, given: LoadInputs) -> None:
         super().__init__(given)
-        found, backend = self.properties, given.parsed["backend"]
-        self._backend = "vllm" if found.release and found.release >= 33 else backend
+        found, self._backend = self.properties, given.parsed["backend"]
         self.mode = f"rolling batch, as {self._backend}"
         self._is_old = found.is_before(27)
-        self._vllm = Vllm(self.engine, self.name, {})
-        self._chat = RollingChat(self.engine, self.usual, found, self._backend)
+        self._vllm = Vllm(self.engine, self.name, {}, self.ends)
+        self._chat = RollingChat(self.engine, self.usual, self.ends, found, self._backend)
 
     def invoke(self, body: dict[str, Any]) -> Response:
+        if self._backend == "scheduler":
+            _refuse_for_scheduler(body)
         if "messages" in body and not self._is_old:
             return self._chat.answer(body, is_chat=True)
         text, parameters = prompt_and_parameters(body)
@@ -67,10 +69,11 @@ class Rolling(Generating):
         if given.number("num_beams", 1, 1, 1e9, whole=True) > 1:
             raise BadRequest("This model cannot honour 'num_beams'. Leave it out.")
         samples, own = self._samples(parameters), {}
-        if self._backend == "scheduler":
-            parameters = {}
+        if self._backend == "scheduler":  # It read no stop or penalty, and hid no token.
+            parameters = {"skip_special_tokens": False}
         elif self._is_old and self._backend == "lmi-dist":
-            prompt = prompt[-given.number("truncate", 0, 0, 1e9, whole=True) :]
+            kept = _OLD_TRUNCATE if self.properties.is_before(25) else 0
+            prompt = prompt[-given.number("truncate", kept, 0, 1e9, whole=True) :]
             own = {"stops_at_token_end": True, "typical_p": given.number("typical_p", 1, 1e-9, 1)}
             parameters = {key: parameters[key] for key in _OF_OLD_LMI_DIST if key in parameters}
         openai.refuse_unsupported(parameters)
@@ -89,21 +92,13 @@ class Rolling(Generating):
     def _samples(self, parameters: dict[str, Any]) -> bool:
         release, asked = self.properties.release, parameters.get("do_sample")
         if self._backend == "scheduler":
-            if str(asked).lower() == "true":
-                raise BadRequest(
-                    "LMI's scheduler sampled with defaults that rehost does not know. Leave out "
-                    "do_sample, or set the model's option.rolling_batch to lmi-dist."
-                )
             return False
         if asked is not None and not isinstance(asked, bool):
             raise BadRequest("do_sample must be true or false.")
         if self._is_old and self._backend == "vllm":
             return True
-        if (
-            self._is_old
-            and not asked
-            and any(parameters.get(k, v) != v for k, v in _FILTERS.items())
-        ):
+        has_filter = any(parameters.get(key, off) != off for key, off in _FILTERS.items())
+        if self._is_old and has_filter and not asked:
             raise BadRequest(
                 f"Whether this release samples for one of {', '.join(_FILTERS)} alone is not "
                 "known. Send do_sample: true, or leave those out."
@@ -116,3 +111,19 @@ class Rolling(Generating):
                 )
             return release >= 32
         return bool(asked)
+
+
+def _refuse_for_scheduler(body: dict[str, Any]) -> None:
+    """The scheduler's greedy text is the model's own, but its other searches are not."""
+    given = body["parameters"] if isinstance(body.get("parameters"), dict) else {}
+    asked = {
+        "do_sample": str(given.get("do_sample")).lower() == "true",
+        "decoding_strategy": given.get("decoding_strategy") not in (None, "greedy"),
+        "cached_prompt": "cached_prompt" in body or "cached_prompt" in given,
+        "messages": "messages" in body,
+    }
+    if name := next(filter(asked.get, asked), None):
+        raise BadRequest(
+            f"This model ran on LMI's scheduler, whose answer to {name} rehost cannot give. Leave "
+            "that out, or set the model's option.rolling_batch to lmi-dist."
+        )

@@ -40,10 +40,15 @@ class RollingChat(VllmLines):
     reply_class = _Reply
 
     def __init__(
-        self, engine: Engine, usual: Mapping[str, Any], found: Properties, backend: str
+        self,
+        engine: Engine,
+        usual: Mapping[str, Any],
+        ends: set[int],
+        found: Properties,
+        backend: str,
     ) -> None:
         is_vllms = backend == "vllm" and not found.is_before(32)
-        super().__init__(engine, "", usual if is_vllms else {})
+        super().__init__(engine, "", usual if is_vllms else {}, ends)
         self._is_vllms, self._found = is_vllms, found
         self._differs = bool(usual or engine.encode(""))
         if not is_vllms:

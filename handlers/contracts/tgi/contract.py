@@ -2,13 +2,8 @@ from ....configs import ConfigError
 from ...planning.archive import MODEL, Archive
 from ...planning.detection.contract import Contract, Conventions
 from ...planning.plan import Recipe
-from ...runtimes.generation.settings import (
-    ENGINE_VARIABLE,
-    VLLM_VARIABLE,
-    refuse_quantized,
-    uses_vllm,
-)
-from ..container import entry, hub
+from ...runtimes.generation.settings import ENGINE_VARIABLE, VLLM_VARIABLE
+from ..container import entry, hub, language_models
 from ..container.variables import outside_script, whole_number
 from . import files, launcher
 from .releases import EXAMPLE, Release
@@ -38,18 +33,24 @@ class TgiContract(Contract):
     def recipe(self, archive: Archive) -> Recipe:
         env, release = archive.env, Release(archive.image_version)
         name, gpus = env.get("HF_MODEL_ID"), archive.options.every_key["gpus"] or 0
+        language_models.refuse_accelerator_image(archive, EXAMPLE)
         if archive.script and not outside_script(env):
             raise ConfigError("args.script: TGI runs no script. Remove it, or change `image`.")
         is_on_hub = archive.from_hub or hub.is_repository(archive, name)
         if is_on_hub and env.get("REVISION") and not env.get("HF_MODEL_REVISION"):
             raise ConfigError("args.env.REVISION is not read. Rename it HF_MODEL_REVISION.")
         folder = hub.local(archive, name)
-        files.refuse_unservable(folder)
+        hub.require_weights(
+            folder,
+            "Point `source` or HF_MODEL_ID at what save_pretrained wrote. For a Medusa speculator, "
+            "name its base model.",
+        )
+        language_models.refuse_unservable(
+            folder, env, "To run TGI itself, install it on the nodes and set `command`."
+        )
         files.listed_end_ids(folder, release)
-        config = hub.config(folder)
-        limits = launcher.limits(env, config, release)
+        limits = launcher.limits(env, hub.config(folder), release)
         launcher.flag(env, "MESSAGES_API_ENABLED")
-        refuse_quantized(config, env)
 
         recipe = Recipe(
             "tgi.handler", {entry.MODEL_DIR: f"{MODEL}/."}, settings=hub.pinned(archive, name)
@@ -65,13 +66,7 @@ class TgiContract(Contract):
                 "the latest, and a request on whose tokens the releases differ is refused, such as "
                 f"one with no max_new_tokens. Set `image` to the endpoint's, such as {EXAMPLE}."
             )
-        if not gpus and (archive.options.image or env.get("SM_NUM_GPUS")):
-            recipe.report.warnings.append("TGI ran on a GPU. Without `gpus`, this runs on the CPU.")
-        if gpus > 1 and not uses_vllm(env):
-            recipe.report.warnings.append(
-                f"The model uses one of its {gpus:g} GPUs. Set `gpus: 1`, or if it needs them all, "
-                f"{ENGINE_VARIABLE}=vllm in `env`."
-            )
+        recipe.report.warnings += language_models.device_warnings(archive, "TGI")
         return recipe
 
 

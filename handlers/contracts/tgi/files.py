@@ -13,20 +13,6 @@ from .releases import Release, Undecided, Version
 _PLAIN_TOKENIZERS = ("CodeLlama", "Gemma", "Llama", "Qwen2")
 
 
-def refuse_unservable(folder: Path) -> None:
-    hub.require_weights(
-        folder,
-        "Point `source` or HF_MODEL_ID at what save_pretrained wrote. For a Medusa speculator, "
-        "name its base model.",
-    )
-    config = hub.config(folder)
-    if "vision_config" in config:
-        raise LoadError(
-            f"{config['model_type']} reads images, which rehost's TGI does not. To run TGI itself, "
-            "install it on the nodes and set `command`."
-        )
-
-
 def listed_end_ids(folder: Path, release: Release) -> list[int]:
     """The list of end tokens that replaces the tokenizer's one, if this release reads it."""
     listed = hub.config(folder, "generation_config.json").get("eos_token_id")

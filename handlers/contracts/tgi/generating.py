@@ -130,6 +130,8 @@ class Model:
                 if not generation.tokens and (start := self._decoder_start()):
                     token.text = self._after(start, [token.id], skips_special=False)
                 token.text = self._clean(token.text)
+                for each in token.top:  # TGI decodes these without the text before them.
+                    each.text = self.engine.decode([each.id], False)
                 generation.tokens.append(token)
                 ending = (ending + token.text)[-_STOP_WINDOW:]
                 # TGI's pattern ends in `$`, which also matches before a final line break.

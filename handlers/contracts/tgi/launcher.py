@@ -10,6 +10,7 @@ from typing import Any
 from ....configs import ConfigError
 from ...runtimes.generation import EngineSettings
 from ...runtimes.generation.settings import uses_vllm
+from ..container.language_models import memory_share
 from ..container.variables import refuse, whole_number
 from .releases import Release
 
@@ -43,6 +44,7 @@ _QUANTIZATIONS = {
     **{name: name for name in ("awq", "compressed-tensors", "fp8", "gptq", "marlin")},
     "bitsandbytes-nf4": "bitsandbytes",
 }
+_SHARE = "CUDA_MEMORY_FRACTION"
 _USUAL_CONTEXT = 4096
 
 
@@ -89,7 +91,7 @@ def engine_settings(env: Mapping[str, str], gpus: float, max_total_tokens: int) 
         max_sequences=whole_number(env, "MAX_BATCH_SIZE") or None,
         max_total_tokens=max_total_tokens,
         max_prefill_tokens=whole_number(env, "MAX_BATCH_PREFILL_TOKENS") or None,
-        gpu_memory_share=_share(env, "CUDA_MEMORY_FRACTION"),
+        gpu_memory_share=memory_share(env.get(_SHARE), f"args.env.{_SHARE}"),
         gpus=_shards(env, gpus),
         quantize=_QUANTIZATIONS.get(env.get(quantize, "")),
         names={"dtype": "DTYPE", "quantize": quantize},
@@ -133,13 +135,3 @@ def _usual_lengths(config: Mapping[str, Any], release: Release) -> tuple[int | N
 def _first_set(env: Mapping[str, str], *names: str) -> str:
     """SageMaker's entry point copies its own variable over the launcher's."""
     return next(filter(env.get, names), names[0])
-
-
-def _share(env: Mapping[str, str], name: str) -> float | None:
-    try:
-        share = float(env.get(name) or 1)
-    except ValueError:
-        share = 0
-    if not 0 < share <= 1:
-        raise ConfigError(f"args.env.{name} must be a number above 0, and at most 1.")
-    return share if share < 1 else None

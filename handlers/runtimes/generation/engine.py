@@ -74,7 +74,7 @@ class Engine(ABC):
         self.is_encoder_decoder = bool(config.is_encoder_decoder)
         own = config.get_text_config() if hasattr(config, "get_text_config") else config
         positions = next(filter(None, (getattr(own, key, None) for key in _CONTEXT_KEYS)), None)
-        if max_total_tokens and hasattr(own, "relative_attention_num_buckets"):
+        if hasattr(own, "relative_attention_num_buckets"):
             positions = None  # T5 has no table of positions, so it reads a text of any length.
         limits = [each for each in (positions, max_total_tokens) if each]
         self.max_total_tokens: int = min(limits, default=_UNKNOWN_CONTEXT)
@@ -176,7 +176,8 @@ class Engine(ABC):
         with closing(self._tokens(request)) as tokens:
             for count, token in enumerate(tokens, 1):
                 is_last = token.id in ends or count == request.max_new_tokens
-                token.top = [self._lone(each) for each in token.top]
+                for each in token.top:
+                    each.text, each.special = decoder.peek(each.id), each.id in self._special_ids
                 if token.id in hidden:
                     self._lone(token)
                 else:

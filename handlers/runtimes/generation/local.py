@@ -25,8 +25,11 @@ from .sampling import Sampler
 from .settings import EngineSettings
 
 _USUAL = EngineSettings()
+_IS_VERSION_4 = transformers.__version__.startswith("4.")
 _NO_TOKEN = 2**30
 _SPECIAL_TOKENS = "bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"
+# The engine finds stops itself, and reads one token a step, where a guess would take several.
+_TURNED_OFF = "stop_strings", "prompt_lookup_num_tokens", "assistant_early_exit"
 _ROWS_AT_ONCE = 64  # of a prompt's scores, each as long as the vocabulary
 
 
@@ -37,7 +40,9 @@ class TransformersEngine(Engine):
         generation_config = getattr(model, "generation_config", None) or model.config
         super().__init__(tokenizer, model.config, generation_config, settings.max_total_tokens)
         self.model, self._speedup, self._settings = model, speedup, settings
-        self.batching = speedup.batching or "not batched: texts take turns, a token at a time"
+        # An encoder-decoder's fast path joins whole calls, and these are read token by token.
+        batching = None if self.is_encoder_decoder else speedup.batching
+        self.batching = batching or "not batched: texts take turns, a token at a time"
 
     @classmethod
     def load(cls, given: LoadInputs, model_dir: Path, settings: EngineSettings) -> Engine:
@@ -48,7 +53,7 @@ class TransformersEngine(Engine):
         options = given.archive.options
         is_kept = given.placement.gpu or options.precision == "checkpoint"
         dtype = settings.dtype or ("auto" if is_kept else "float32")
-        key = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
+        key = "torch_dtype" if _IS_VERSION_4 else "dtype"
         model, found = getattr(transformers, kind).from_pretrained(
             model_dir, output_loading_info=True, **{key: getattr(torch, dtype, dtype)}, **trust
         )
@@ -69,12 +74,18 @@ class TransformersEngine(Engine):
     def describe(self) -> dict[str, Any]:
         return {"engine": "transformers", **self._speedup.describe()}
 
+    def generate(self, request: GenerationRequest) -> Generator[Token, None, None]:
+        own = getattr(self.generation_config, "stop_strings", None) or ()
+        stops = [*request.stops, *([own] if isinstance(own, str) else own)]
+        return super().generate(replace(request, stops=stops))
+
     def _tokens(self, request: GenerationRequest) -> Generator[Token, None, None]:
         first_new = 1 if self.is_encoder_decoder else len(request.prompt)
         sampler = Sampler(
             request, first_new, self._ends(request), self._settings.processed_logprobs
         )
-        options: dict[str, Any] = {}
+        is_set = (name for name in _TURNED_OFF if getattr(self.generation_config, name, None))
+        options: dict[str, Any] = dict.fromkeys(is_set)
         if request.repetition_penalty is not None:
             options["repetition_penalty"] = 1.0
         if request.ignore_eos:
@@ -96,6 +107,7 @@ class TransformersEngine(Engine):
                 num_beams=1,
                 num_return_sequences=1,
                 return_dict_in_generate=False,
+                use_cache=True,
                 logits_processor=transformers.LogitsProcessorList([sampler]),
                 stopping_criteria=transformers.StoppingCriteriaList([watch, between_tokens]),
                 **options,
@@ -123,6 +135,8 @@ class TransformersEngine(Engine):
 def _holds_a_texts_state(model: Any) -> bool:
     """Whether the model itself may remember a text between steps, which another would spoil."""
     cache = getattr(getattr(model, "generation_config", None), "cache_implementation", None)
+    if cache == "hybrid" and not _IS_VERSION_4:  # Gemma saves this, and version 5 passes over it.
+        cache = None
     return (
         cache not in (None, "dynamic")
         or getattr(model, "_is_stateful", False)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from ...errors import RequestError
 from .engine import GenerationRequest, Token
 
 
@@ -45,9 +46,13 @@ class Sampler:
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         raw, request = scores, self._request
         scores = self._penalised(input_ids, scores.to(torch.float32, copy=True))
+        if not (best := scores.max()).isfinite():
+            raise RequestError(
+                "The model's scores are not finite. In half precision, try another dtype."
+            )
         if request.temperature:
             # The best score becomes 0 first, so that no temperature can make one overflow.
-            scores = (scores - scores.max()) / self._temperature
+            scores = (scores - best) / self._temperature
             for each in self._filters:
                 scores = each(input_ids, scores)
         self._reported = scores if self._reports_processed else raw

@@ -18,25 +18,30 @@ class Decoder:
     def add(self, token: int) -> str:
         """Holds a token back while its last character lacks some of its bytes."""
         self._held.append(token)
-        text = self._held_text()
+        text = self._text_of(self._held)
         if text.endswith("\ufffd"):
             return ""
         self._context, self._held = [*self._context, *self._held][-_CONTEXT_TOKENS:], []
         return text
 
-    def rest(self, is_last: bool) -> str:
-        return self._held_text() if is_last and self._held else ""
+    def peek(self, token: int) -> str:
+        """The text that this token would have if it came next."""
+        text = self._text_of([*self._held, token])
+        return "" if text.endswith("\ufffd") else text
 
-    def _held_text(self) -> str:
+    def rest(self, is_last: bool) -> str:
+        return self._text_of(self._held) if is_last and self._held else ""
+
+    def _text_of(self, tokens: list[int]) -> str:
         # The context must start at a character, or some tokenizers spoil a whole run of bytes.
         for start in range(len(self._context)):
             before = self._decode(self._context[start:], False)
             if not before.startswith("\ufffd"):
-                text = self._decode(self._context[start:] + self._held, False)
+                text = self._decode(self._context[start:] + tokens, False)
                 if text.startswith(before):
                     return text[len(before) :]
                 break
-        return self._decode(self._held, False)
+        return self._decode(tokens, False)
 
 
 class Stops:

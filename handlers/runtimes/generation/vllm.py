@@ -77,6 +77,7 @@ class VllmEngine(Engine):
             "quantization": settings.quantize,
             "trust_remote_code": "true" if settings.trust_remote_code else None,
             "logprobs_mode": "processed_logprobs" if settings.processed_logprobs else None,
+            "generation_config": "vllm",  # Or the model's max_new_tokens would cut every text.
             **settings.vllm_arguments,
             "host": "127.0.0.1",
             "port": self._program.port,

@@ -57,7 +57,7 @@ class Reply:
         return {
             "tokens": [each.text for each in tokens],
             "token_logprobs": [each.logprob for each in tokens],
-            "top_logprobs": [{t.text: t.logprob for t in each.top or [each]} for each in tokens],
+            "top_logprobs": list(map(_likeliest_by_text, tokens)),
             "text_offset": list(accumulate((len(t.text) for t in tokens[:-1]), initial=offset)),
         }
 
@@ -67,6 +67,14 @@ class Reply:
             "completion_tokens": made,
             "total_tokens": self.prompt_tokens + made,
         }
+
+
+def _likeliest_by_text(token: Token) -> dict[str, float | None]:
+    """As OpenAI's, it always holds the chosen token, which wins where two have the same text."""
+    found: dict[str, float | None] = {}
+    for each in token.top:
+        found.setdefault(each.text, each.logprob)
+    return found | {token.text: token.logprob}
 
 
 def _entry(token: Token) -> dict[str, Any]:

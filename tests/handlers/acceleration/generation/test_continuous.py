@@ -87,7 +87,10 @@ def test_every_architecture(steps, model_type):
     [
         ({"eos_token_id": list(range(3, 30))}, True),
         ({"repetition_penalty": 1.5, "no_repeat_ngram_size": 1}, True),
-        ({"suppress_tokens": list(range(3, 100)), "forced_eos_token_id": 2, "eos_token_id": 2}, True),
+        (
+            {"suppress_tokens": list(range(3, 100)), "forced_eos_token_id": 2, "eos_token_id": 2},
+            True,
+        ),
         ({"min_new_tokens": 6, "eos_token_id": list(range(150))}, True),
         ({"num_beams": 2}, False),
         ({"guidance_scale": 2.0}, False),
@@ -100,6 +103,28 @@ def test_the_models_generation_config_counts(steps, settings, is_shared):
     model.generation_config.update(**settings)
     assert_together_is_alone(installed(model, steps))
     assert bool(steps) == is_shared
+
+
+def test_positions_that_change_with_a_texts_length(steps):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
+    for model in (
+        small("phi3", rope_parameters=rope, original_max_position_embeddings=32),
+        small(rope_parameters={"rope_type": "dynamic", "factor": 2.0}),
+    ):
+        with pytest.raises(Unsuited, match="longest text"):
+            installed(model, steps)
+
+
+@pytest.mark.parametrize("saved", [{"cache_implementation": "hybrid"}, {"use_cache": False}])
+def test_what_checkpoints_often_say_of_their_cache_does_not_stop_sharing(
+    load, folder, steps, saved
+):
+    model = load(folder, env={"OPTION_ROLLING_BATCH": "vllm"})
+    asked = [request({"inputs": text, "parameters": GREEDY}) for text in PROMPTS]
+    expected = bodies(model.together(asked))
+    model.handler.engine.model.generation_config.update(**saved)
+    steps.clear()
+    assert (bodies(model.together(asked)), steps[:1]) == (expected, [4])
 
 
 def test_a_long_prompt_is_read_while_others_go_on(steps):

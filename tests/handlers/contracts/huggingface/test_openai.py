@@ -117,6 +117,12 @@ def test_completions(load):
     assert ("".join(scored["tokens"]), scored["text_offset"][0]) == (expected, 0)
     assert scored["top_logprobs"][0] == {scored["tokens"][0]: scored["token_logprobs"][0]}
 
+    # Each of these tokens holds part of a character, so several have the same text.
+    drawn = {"prompt": "😀🎉😀🎉😀", "seed": 4, "temperature": 2, "max_tokens": 4, "logprobs": 2}
+    scored = model(drawn, **COMPLETE).json["choices"][0]["logprobs"]
+    found = [top[text] for text, top in zip(scored["tokens"], scored["top_logprobs"], strict=True)]
+    assert found == scored["token_logprobs"]
+
     seeded = [{"prompt": prompt, "seed": seed, "n": 2, "max_tokens": 8} for seed in (1, 2, 1)]
     alone = [[c["text"] for c in model(body, **COMPLETE).json["choices"]] for body in seeded]
     assert (alone[0], len({*alone[0], *alone[1]})) == (alone[2], 4)

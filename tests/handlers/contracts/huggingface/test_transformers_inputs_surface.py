@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
+import pandas as pd
 import pytest
 from PIL import Image
 from rehost.configs import ConfigError, ModelArgs
@@ -187,6 +188,25 @@ def test_a_script_still_opens_what_it_names_itself(script, places):
     for request in ([[places.shut[1]]], [npy([places.shut[1]]), NPY]):
         answer = model(*request)
         assert (answer.text, "allow_inputs" in answer.broken) == ("(16, 16)", True)
+    assert places.asked == []
+
+
+def test_a_name_in_compressed_parquet_is_a_callers(script, places):
+    code = """
+    import io, pandas
+    from transformers.image_utils import load_image
+    def model_fn(d): pass
+    def transform_fn(m, body, c, a): return str(load_image(pandas.read_parquet(io.BytesIO(body)).a[0]).size)
+    """
+    model = script(code, allow_inputs=places.open, **HF)
+
+    def send(name):
+        body = pd.DataFrame({"a": [name]}).to_parquet(compression="gzip", write_statistics=False)
+        assert name.encode() not in body
+        return model(body, "application/vnd.apache.parquet")
+
+    assert all(is_refused(send(name.replace("/shut", "/" * 99 + "shut"))) for name in places.shut)
+    assert send(f"{places.files}{'/' * 99}open/a.png").text == "(16, 16)"
     assert places.asked == []
 
 

@@ -113,8 +113,34 @@ def test_the_first_releases_of_rolling_batch(serve, own):
     assert "do_sample: true" in refusal(model(asking(top_p=0.5)))
     model = serve(26, rolling_batch="auto")
     assert model(asking(True, details=True)).json["details"].keys() == {"finish_reason", "tokens"}
-    assert "scheduler" in refusal(model(asking(do_sample=True)))
+    for key, value in {
+        "do_sample": True,
+        "decoding_strategy": "beam",
+        "cached_prompt": "a",
+    }.items():
+        assert f"scheduler, whose answer to {key}" in refusal(model(asking(**{key: value})))
     assert lmi.lines(serve(27)(asking(True)))[0]["token"]["id"] == [tokens[0][0]]
+
+
+def test_the_first_lmi_dist_reads_a_prompts_last_thousand_tokens(serve, own, llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "copy")
+    tgi.edit(folder / "config.json", max_position_embeddings=1024)
+    long = "a dog " * 600
+    model = serve(23, folder, rolling_batch="lmi-dist")
+    assert text(model, inputs=long) == own.text(own.tokenizer.encode(long)[-1000:], 5)
+
+
+def test_the_tokenizers_end_token_counts_and_the_configs_from_0_28(serve, own, llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "copy")
+    (_, first, _), (second, word, _), (_, third, _) = own.tokens(PROMPT, 3)
+    tgi.edit(folder / "tokenizer_config.json", eos_token=third.replace(" ", "▁"))
+    assert text(serve(31, folder)) == text(serve(36, folder), temperature=0) == first + word
+    tgi.edit(folder / "generation_config.json", eos_token_id=[2, second])
+    for release, count in {27: 3, 28: 2}.items():
+        found = serve(release, folder)(asking(details=True)).json["details"]
+        assert (found["finish_reason"], found["generated_tokens"]) == ("eos_token", count)
+    # The scheduler left the end token in the text.
+    assert text(serve(26, folder, rolling_batch="scheduler")) == first + word + third
 
 
 def test_chat_under_rolling_batch(serve, own):
@@ -177,53 +203,13 @@ def test_a_bad_request_fails_alone(serve, own):
     assert [each.json["generated_text"] for each in (first, last)] == [own.text(p, 5) for p in (PROMPT, "a dog")]  # fmt: skip
 
 
-KEYS = [
-    "best_of",
-    "decoder_input_details",
-    "details",
-    "do_sample",
-    "frequency_penalty",
-    "ignore_eos",
-    "logit_bias",
-    "logprobs",
-    "max_new_tokens",
-    "max_tokens",
-    "min_p",
-    "min_tokens",
-    "n",
-    "output_formatter",
-    "presence_penalty",
-    "seed",
-    "stop",
-    "repetition_penalty",
-    "return_full_text",
-    "skip_special_tokens",
-    "stop_sequences",
-    "stop_token_ids",
-    "temperature",
-    "top_k",
-    "top_n_tokens",
-    "top_p",
-    "truncate",
-    "truncate_prompt_tokens",
-]
-VALUES = [
-    None,
-    True,
-    -1,
-    0,
-    2,
-    0.5,
-    1e300,
-    float("nan"),
-    "",
-    "a",
-    [],
-    [3],
-    [10**9],
-    ["a"],
-    {"9999": 1},
-]
+KEYS = """
+    best_of decoder_input_details details do_sample frequency_penalty ignore_eos logit_bias logprobs
+    max_new_tokens max_tokens min_p min_tokens n output_formatter presence_penalty seed stop
+    repetition_penalty return_full_text skip_special_tokens stop_sequences stop_token_ids
+    temperature top_k top_n_tokens top_p truncate truncate_prompt_tokens
+"""
+VALUES = [None, True, -1, 0, 2, 0.5, 1e300, float("nan"), "", "a", [], [3], [10**9], ["a"], {"9999": 1}]  # fmt: skip
 
 
 @pytest.mark.parametrize("release", [31, 36])
@@ -232,7 +218,8 @@ def test_no_parameter_is_the_servers_fault(serve, release, caplog):
 
     @settings(max_examples=80, deadline=None, derandomize=True, database=None)
     @given(
-        st.dictionaries(st.sampled_from(KEYS), st.sampled_from(VALUES), max_size=3), st.booleans()
+        st.dictionaries(st.sampled_from(KEYS.split()), st.sampled_from(VALUES), max_size=3),
+        st.booleans(),
     )
     def check(parameters, streams):
         answer = model(asking(streams, **{"max_new_tokens": 2} | parameters))
@@ -275,7 +262,8 @@ def test_without_rolling_batch_text_comes_from_generate_with_its_prompt(serve, o
     assert found == [{"generated_text": each + own.text(each, 5)} for each in (PROMPT, "a")]
     assert "context is 128" in refusal(model(asking(max_new_tokens=10**9)))
     assert "1024 texts" in refusal(model(asking(num_beams=10**6)))
-    assert "custom_generate" in refusal(model(asking(custom_generate="a/b")))
+    for key in ("custom_generate", "trust_remote_code", "max_cache_len"):
+        assert f"cannot honour '{key}'" in refusal(model(asking(**{key: 1})))
     assert "not valid JSON" in refusal(model(b"{"))
     later = serve(33, rolling_batch="disable")
     assert later(PROMPT, "text/plain").json == [{"generated_text": PROMPT + own.text(PROMPT, 20)}]
@@ -313,8 +301,9 @@ def test_a_pipeline_has_the_defaults_of_its_images_transformers(serve, own, llam
 def test_enable_streaming(serve, own):
     words = [{"outputs": [word.strip(" ")]} for _, word, _ in own.tokens(PROMPT, 5)]
     assert lmi.lines(serve(23, enable_streaming="true")(asking())) == words
-    found = lmi.lines(serve(23, enable_streaming="huggingface")(asking()))
-    assert found == [{"outputs": [PROMPT]}, *words]
+    model = serve(23, enable_streaming="huggingface")
+    assert lmi.lines(model(asking())) == [{"outputs": [PROMPT]}, *words]
+    assert "cannot honour" in refusal(model(asking(trust_remote_code=True)))
 
 
 def test_a_model_that_generates_no_text_gets_a_pipeline(serve, tmp_path):

@@ -1,3 +1,4 @@
+import json
 import shutil
 from dataclasses import replace
 
@@ -43,6 +44,38 @@ def test_the_mode_follows_the_release(plan, release, properties, loader):
 
 
 @pytest.mark.parametrize(
+    ("release", "properties", "kind", "backend"),
+    [
+        (26, "engine=MPI option.rolling_batch=auto", "Llama", "lmi-dist"),
+        (26, "engine=MPI option.rolling_batch=auto", "Mistral", "scheduler"),
+        (26, "option.rolling_batch=auto", "Llama", "scheduler"),
+        (27, "", "Phi", "lmi-dist"),
+        (27, "", "Phi3", "scheduler"),
+        (28, "", "Phi3", "lmi-dist"),
+        (28, "", "Gemma2", "scheduler"),
+        (29, "", "Gemma2", "lmi-dist"),
+        (31, "", "Olmo", "lmi-dist"),
+        (33, "option.rolling_batch=lmi-dist", "Llama", "vllm"),
+    ],
+)
+def test_the_backend_follows_the_release_and_the_model(plan, release, properties, kind, backend):
+    config = json.dumps({"model_type": kind.lower(), "architectures": [f"{kind}ForCausalLM"]})
+    assert plan(properties, release, {"config.json": config}).recipe.parsed["backend"] == backend
+
+
+def test_the_first_scheduler_is_refused(plan):
+    with pytest.raises(LoadError, match="scheduler.*rolling_batch=lmi-dist"):
+        plan("option.rolling_batch=auto", 23)
+
+
+def test_options_that_lmi_did_not_read_are_no_obstacle(plan):
+    from_the_sdk = "option.device_id=0 option.prediction_timeout=9 option.load_in_8bit=False"
+    assert plan(from_the_sdk, gpus=1).warnings == []
+    (warning,) = plan("option.rolling_batch=disable option.rope_scaling=2").warnings
+    assert warning.startswith("option.rope_scaling has no effect")
+
+
+@pytest.mark.parametrize(
     ("properties", "files", "cause"),
     [
         ("engine=DeepSpeed", {}, "engine DeepSpeed. Set engine=Python"),
@@ -56,7 +89,8 @@ def test_the_mode_follows_the_release(plan, release, properties, loader):
         ("", {"adapters/a/adapter_config.json": "{}"}, "adapters/"),
         ("option.quantize=awq", {}, "Only vLLM can honour option.quantize"),
         ("option.rope_scaling=2", {}, "Only vLLM can honour option.rope_scaling"),
-        ("option.rolling_batch=disable option.rope_scaling=2", {}, "option.rope_scaling"),
+        ("option.entryPoint=djl_python.deepspeed", {}, "for DeepSpeed"),
+        ("option.gpu_memory_utilization=0.0", {}, "above 0"),
         ("option.tool_call_parser=hermes", {}, "tool parser"),
         ("option.output_formatter=3p", {}, "output_formatter must be"),
         ("option.dtype=int8", {}, "dtype is 'int8'"),
@@ -98,7 +132,91 @@ def test_so_are_images_and_variables(plan, args, cause):
 
 
 # The fields of djl_python's classes of properties, in 0.27, 0.31, 0.34 and 0.36.
-FIELDS = ["batch_size", "bedrock_compat", "chat_template", "chat_template_content_format", "cluster_size", "cpu_offload_gb_per_gpu", "data_type", "decoding_strategy", "device", "device_map", "disable_flash_attn", "disable_logprobs_during_spec_decoding", "disable_sliding_window", "draft_model_id", "draft_model_tp_size", "dtype", "enable_auto_tool_choice", "enable_chunked_prefill", "enable_lora", "enable_prefix_caching", "enable_reasoning", "enable_streaming", "enforce_eager", "fully_sharded_loras", "generation_config", "gpu_memory_utilization", "input_formatter", "is_peft_model", "limit_mm_per_prompt", "lmcache_auto_config", "load_format", "load_in_4bit", "load_in_8bit", "long_lora_scaling_factors", "lora_dtype", "lora_extra_vocab_size", "low_cpu_mem_usage", "max_cpu_loras", "max_logprobs", "max_lora_rank", "max_loras", "max_model_len", "max_rolling_batch_prefill_tokens", "max_rolling_batch_size", "max_sparsity", "max_splits", "mpi_mode", "multi_gpu", "ngram_prompt_lookup_max", "ngram_prompt_lookup_min", "normalize", "num_speculative_tokens", "output_formatter", "override_neuron_config", "pipeline_parallel_degree", "preloaded_model", "qlora_adapter_name_or_path", "quantize", "reasoning_parser", "record_acceptance_rate", "revision", "rolling_batch", "spec_decoding_acceptance_method", "spec_length", "speculative_disable_by_batch_size", "speculative_draft_model", "speculative_draft_tensor_parallel_size", "speculative_length", "speculative_max_model_len", "speculative_model", "speculative_model_quantization", "speculative_telemetry", "task", "tensor_parallel_degree", "tgi_compat", "tokenizer_mode", "tool_call_parser", "trust_remote_code", "typical_acceptance_sampler_posterior_alpha", "typical_acceptance_sampler_posterior_threshold", "use_passive_workers", "use_v2_block_manager", "waiting_steps"]
+FIELDS = [
+    "batch_size",
+    "bedrock_compat",
+    "chat_template",
+    "chat_template_content_format",
+    "cluster_size",
+    "cpu_offload_gb_per_gpu",
+    "data_type",
+    "decoding_strategy",
+    "device",
+    "device_map",
+    "disable_flash_attn",
+    "disable_logprobs_during_spec_decoding",
+    "disable_sliding_window",
+    "draft_model_id",
+    "draft_model_tp_size",
+    "dtype",
+    "enable_auto_tool_choice",
+    "enable_chunked_prefill",
+    "enable_lora",
+    "enable_prefix_caching",
+    "enable_reasoning",
+    "enable_streaming",
+    "enforce_eager",
+    "fully_sharded_loras",
+    "generation_config",
+    "gpu_memory_utilization",
+    "input_formatter",
+    "is_peft_model",
+    "limit_mm_per_prompt",
+    "lmcache_auto_config",
+    "load_format",
+    "load_in_4bit",
+    "load_in_8bit",
+    "long_lora_scaling_factors",
+    "lora_dtype",
+    "lora_extra_vocab_size",
+    "low_cpu_mem_usage",
+    "max_cpu_loras",
+    "max_logprobs",
+    "max_lora_rank",
+    "max_loras",
+    "max_model_len",
+    "max_rolling_batch_prefill_tokens",
+    "max_rolling_batch_size",
+    "max_sparsity",
+    "max_splits",
+    "mpi_mode",
+    "multi_gpu",
+    "ngram_prompt_lookup_max",
+    "ngram_prompt_lookup_min",
+    "normalize",
+    "num_speculative_tokens",
+    "output_formatter",
+    "override_neuron_config",
+    "pipeline_parallel_degree",
+    "preloaded_model",
+    "qlora_adapter_name_or_path",
+    "quantize",
+    "reasoning_parser",
+    "record_acceptance_rate",
+    "revision",
+    "rolling_batch",
+    "spec_decoding_acceptance_method",
+    "spec_length",
+    "speculative_disable_by_batch_size",
+    "speculative_draft_model",
+    "speculative_draft_tensor_parallel_size",
+    "speculative_length",
+    "speculative_max_model_len",
+    "speculative_model",
+    "speculative_model_quantization",
+    "speculative_telemetry",
+    "task",
+    "tensor_parallel_degree",
+    "tgi_compat",
+    "tokenizer_mode",
+    "tool_call_parser",
+    "trust_remote_code",
+    "typical_acceptance_sampler_posterior_alpha",
+    "typical_acceptance_sampler_posterior_threshold",
+    "use_passive_workers",
+    "use_v2_block_manager",
+    "waiting_steps",
+]
 
 
 def test_every_option_is_read_has_no_bearing_or_is_refused_by_name(tmp_path):
@@ -157,6 +275,26 @@ def test_weights_on_s3_keep_the_version_that_was_planned(load, llama, own, s3, t
     code = "import os\nfrom djl_python import Output\nseen = []\ndef handle(i):\n    seen.append(i.get_property('model_id'))\n    return Output().add(os.listdir(seen[0]))"
     write(tmp_path, {"serving.properties": "option.s3url=s3://models/lmi/*", "model.py": code})
     assert "tokenizer.json" in load(tmp_path)(b"1").json
+
+
+def test_jumpstart_goes_by_its_image_and_reads_an_s3_prefix(load, llama, own, s3):
+    for path in llama.iterdir():
+        s3.upload_file(str(path), "models", f"inference-prepack/v2.0.0/{path.name}")
+    s3.put_object(Bucket="models", Key="inference-prepack/v2.0.0/code/inference.py", Body=b"1 / 0")
+    # These are the variables of Llama 3.1 and gpt-oss, in the SageMaker SDK's specifications.
+    env = {
+        "ENDPOINT_SERVER_TIMEOUT": "3600", "HF_MODEL_ID": "/opt/ml/model", "MAX_BATCH_SIZE": "16",
+        "MODEL_CACHE_ROOT": "/opt/ml/model", "OPTION_ENABLE_CHUNCKED_PREFILL": "True",
+        "OPTION_ENFORCE_EAGER": "true", "OPTION_GPU_MEMORY_UTILIZATION": "0.95",
+        "OPTION_MAX_MODEL_LEN": "131072", "OPTION_MAX_NUM_BATCHED_TOKENS": "131072",
+        "OPTION_SPECULATIVE_DRAFT_MODEL": "/opt/ml/additional-model-data-sources/draft_model",
+        "OPTION_TENSOR_PARALLEL_DEGREE": "8", "SAGEMAKER_CONTAINER_LOG_LEVEL": "20",
+        "SAGEMAKER_ENV": "1", "SAGEMAKER_MODEL_SERVER_TIMEOUT": "3600",
+        "SAGEMAKER_MODEL_SERVER_WORKERS": "1", "SAGEMAKER_PROGRAM": "inference.py",
+        "SAGEMAKER_SUBMIT_DIRECTORY": "/opt/ml/model/code",
+    }  # fmt: skip
+    model = load("s3://models/inference-prepack/v2.0.0/", image=lmi.image(29), env=env)
+    assert model({"inputs": "a"}).json == {"generated_text": own.text("a", 30)}
 
 
 def test_weights_in_a_folder_of_the_archive_or_on_the_hub(load, llama, tmp_path):

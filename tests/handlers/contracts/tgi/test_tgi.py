@@ -5,7 +5,6 @@ import boto3
 import openai
 import pytest
 import torch
-import transformers
 from huggingface_hub import InferenceClient, constants
 from huggingface_hub.errors import ValidationError
 from hypothesis import given, settings
@@ -20,30 +19,9 @@ HI = [{"role": "user", "content": "the dog"}]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
 
-class Reference:
-    """The model's own `generate`."""
-
-    def __init__(self, folder):
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-
-    def steps(self, prompt, count, **options):
-        ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-        made = self.model.generate(
-            torch.tensor([ids]), attention_mask=torch.ones(1, len(ids)), max_new_tokens=count,
-            output_scores=True, return_dict_in_generate=True, **options,
-        )  # fmt: skip
-        new = made.sequences[0, -len(made.scores) :].tolist()
-        return new, [scores[0].log_softmax(0) for scores in made.scores]
-
-    def text(self, prompt, count):
-        tokens = self.tokenizer.convert_ids_to_tokens(self.steps(prompt, count)[0])
-        return "".join(tokens).replace("▁", " ")
-
-
 @pytest.fixture(scope="module")
 def own(llama):
-    return Reference(llama)
+    return tgi.Reference(llama)
 
 
 def asking(inputs=PROMPT, stream=False, **parameters):
@@ -384,9 +362,21 @@ def test_an_encoder_decoder_model_from_the_hub(serve):
 
 def test_hf_model_id_needs_no_archive(serve, tmp_path):
     model = serve("1.1.0", tmp_path, HF_MODEL_ID="distilbert/distilgpt2")
-    own, inputs = Reference("distilbert/distilgpt2"), "Hello, my name is"
+    own, inputs = tgi.Reference("distilbert/distilgpt2"), "Hello, my name is"
     text = inputs + own.tokenizer.decode(own.steps(inputs, 5)[0])
     assert model(asking(inputs)).json == [{"generated_text": text}]
+
+
+def lose_a_shard(folder):
+    (folder / "model.safetensors").rename(folder / "1.safetensors")
+    index = {"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}
+    write(folder, {"model.safetensors.index.json": json.dumps(index)})
+
+
+def test_an_image_for_neuron_is_refused(llama):
+    image = "huggingface-pytorch-tgi-inference:1.13.1-optimum0.0.17-neuronx-py310-ubuntu22.04"
+    with pytest.raises(LoadError, match="for Neuron"):
+        local.planned(llama, image=image)
 
 
 @pytest.mark.parametrize(
@@ -395,6 +385,8 @@ def test_hf_model_id_needs_no_archive(serve, tmp_path):
         (lambda f: (f / "config.json").rename(f / "adapter_config.json"), "merge_and_unload"),
         (lambda f: (f / "config.json").unlink(), "no config.json"),
         (lambda f: (f / "model.safetensors").unlink(), "no .safetensors"),
+        (lambda f: [each.unlink() for each in f.glob("tokenizer*")], "no tokenizer"),
+        (lose_a_shard, "lists 2.safetensors, which is missing"),
         (lambda f: tgi.edit(f / "config.json", vision_config={}), "reads images"),
         (lambda f: tgi.edit(f / "config.json", quantization_config={}), "needs vLLM"),
     ],

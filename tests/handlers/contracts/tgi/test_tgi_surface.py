@@ -168,13 +168,19 @@ def test_bodies_that_are_refused(serve):
         ({"HF_MODEL_ID": "a/b"}, "hf://a/b"),
         ({"HF_MODEL_ID": "a/b", "HF_MODEL_REVISION": "v2"}, "hf://a/b@v2"),
         ({"HF_MODEL_ID": "a/b", "HF_REVISION": "v2"}, "hf://a/b@v2"),
-        ({"HF_MODEL_ID": "c/d", "OPTION_MODEL_ID": "a/b", "OPTION_REVISION": "v2"}, "hf://a/b@v2"),
+        ({"HF_MODEL_ID": "c/d", "OPTION_MODEL_ID": "a/b", "OPTION_REVISION": "v2"}, "hf://c/d@v2"),
+        ({"OPTION_MODEL_ID": "a/b", "HF_REVISION": "v2"}, "hf://a/b"),
         ({"OPTION_MODEL_ID": "s3://a/b/"}, "s3://a/b/"),
         ({"HF_MODEL_ID": "/opt/ml/model"}, ""),
     ],
 )
 def test_with_no_archive_the_variables_are_the_source(env, source):
     assert model_id.as_source(env | {"A": "1"}) == (source, ({} if source else env) | {"A": "1"})
+
+
+def test_a_prefix_that_stands_for_the_archive_may_name_other_weights():
+    env = {"OPTION_MODEL_ID": "a/b", "OPTION_REVISION": "v2"}
+    assert model_id.as_source({"HF_MODEL_ID": "s3://c/d/", **env}) == ("s3://c/d/", env)
 
 
 def test_check_needs_no_source_if_a_variable_names_the_model():

@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import pytest
@@ -5,13 +6,16 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from rehost import sources
 from rehost.configs import LoadError
 from rehost.handlers import acceleration
-from rehost.handlers.errors import BadRequest
+from rehost.handlers.errors import BadRequest, RequestError
 from rehost.handlers.planning.archive import Options
 from rehost.handlers.runtimes.generation import EngineSettings, GenerationRequest, text_of
 from rehost.handlers.runtimes.generation.local import TransformersEngine
+from rehost.handlers.runtimes.generation.sampling import Sampler
 from rehost.handlers.runtimes.generation.text import Decoder, Stops
+from rehost.handlers.runtimes.openai.completions import Completions
 from support import close_to, tiny
 from support.local import planned
 
@@ -120,6 +124,46 @@ def test_texts_are_the_same_together_and_alone(tmp_path, model_type, settings):
     alone = [ids(engine.generate(each)) for each in asked]
     assert list(map(ids, engine.generate_all(asked))) == alone
     assert (alone[0], alone[2] != alone[3]) == (stock(engine), True)
+
+
+def test_the_models_own_stops_and_guesses(folder):
+    plain = list(engine_of(folder, accelerate=False).generate(ASKED))
+    # This setting has `generate` take several tokens in one step.
+    guessing = engine_of(folder, accelerate=False, prompt_lookup_num_tokens=3)
+    assert list(guessing.generate(ASKED)) == plain
+    stopping = engine_of(folder, accelerate=False, stop_strings=plain[0].text)
+    assert [token.finish for token in stopping.generate(ASKED)] == ["stop"]
+
+
+def test_scores_that_are_not_numbers_give_no_text(folder):
+    engine = engine_of(folder, accelerate=False)
+    engine.model.transformer.ln_f.bias.data[0] = torch.nan
+    for temperature in (0, 1):
+        with pytest.raises(RequestError, match="not finite"):
+            next(engine.generate(replace(ASKED, temperature=temperature)))
+
+
+def test_t5_reads_a_long_prompt_and_names_its_likely_tokens_as_in_the_text():
+    engine = engine_of(sources.fetch("hf://google-t5/t5-small", {}, 10**10))
+    assert engine.room([5] * 600) > 0
+    assert engine.batching.startswith("not batched")
+    body = {"prompt": "translate English to German: The house is red.", "temperature": 0}
+    (choice,) = json.loads(Completions(engine).answer(body | {"logprobs": 2}, False).body)[
+        "choices"
+    ]
+    scored = choice["logprobs"]
+    assert choice["text"] == "Das Haus ist rot."
+    assert [max(top, key=top.get) for top in scored["top_logprobs"]] == scored["tokens"]
+    assert {len(top) for top in scored["top_logprobs"]} == {2}
+
+
+@pytest.mark.parametrize("top_p", [0, 0.3, 0.9, 0.999])
+@pytest.mark.parametrize("spread", [0.1, 5])
+def test_top_p_keeps_the_tokens_that_transformers_keeps(top_p, spread):
+    scores = torch.randn(1, 500, generator=torch.manual_seed(0)) * spread
+    sampler = Sampler(replace(ASKED, temperature=1, top_p=top_p), 5, [], False)
+    kept = sampler(torch.tensor([PROMPT]), scores).isfinite()
+    assert torch.equal(kept, transformers.TopPLogitsWarper(top_p)(None, scores).isfinite())
 
 
 def test_a_request_that_cannot_run_is_refused_at_once(engine):

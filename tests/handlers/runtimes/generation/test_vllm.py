@@ -82,6 +82,7 @@ def test_the_settings_become_its_flags(served):
         "--host=127.0.0.1",
         "--quantization=awq",
         "--max-num-seqs=4",
+        "--generation-config=vllm",
         "--logprobs-mode=processed_logprobs",
     }
 
