@@ -71,7 +71,9 @@ def serve_run(folder: Path, port: int, applications: list[dict[str, Any]]) -> li
     return ["serve", "run", "--address", "local", "serve.yaml"]
 
 
-def application(name: str, source: Path, route: str | None = None, **args: Any) -> dict[str, Any]:
+def application(
+    name: str, source: Path | str, route: str | None = None, **args: Any
+) -> dict[str, Any]:
     args = {"source": str(source), **args}
     return {
         "name": name,
