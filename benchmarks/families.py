@@ -5,6 +5,7 @@ libraries and no server. That function also gives the right answer.
 """
 
 import io
+import itertools
 import json
 import random
 import statistics
@@ -29,7 +30,7 @@ from .measuring import WrongAnswer, same
 from .servers import Server, Setting
 from .workloads import ECHO, WORDS
 
-SECONDS_A_ROW, NEW_TOKENS = 4, 20
+ROUNDS, ROUND_S, NEW_TOKENS = 3, 0.7, 20
 _GPT2 = "hf://distilbert/distilgpt2"
 
 
@@ -152,17 +153,25 @@ def medians_ms(server: Server, case: Case, body: str) -> tuple[float, float]:
     """Through the ingress and plain. The two take turns, so that both meet the same noise."""
     path = f"/models/{case.application['name']}/invoke"
     call, served, plain = load.Call(path, body.encode(), case.content_type), [], []
-    deadline = time.monotonic() + SECONDS_A_ROW
-    while len(plain) < 5 or time.monotonic() < deadline:
+    for _ in range(ROUNDS):
+        calls = (call for _ in _for_a_round())
         # The first call opens the connection, and waits for the plain function's threads to rest.
-        (_, outcome), _ = load.run(server.port, [call] * 2, 1)
-        served.append(outcome.seconds)
-        started = time.perf_counter()
-        encoded = json.dumps(case.plain(body))
-        plain.append(time.perf_counter() - started)
-        if outcome.status != 200 or not same(json.loads(outcome.body), json.loads(encoded)):
-            raise WrongAnswer(f"{case.title}: {outcome.body[:300]}, and not {encoded[:300]}")
+        outcomes = load.run(server.port, itertools.chain([call], calls), 1)[0][1:]
+        served += [each.seconds for each in outcomes]
+        for _ in _for_a_round():
+            started = time.perf_counter()
+            encoded = json.dumps(case.plain(body))
+            plain.append(time.perf_counter() - started)
+        last = outcomes[-1]
+        if last.status != 200 or not same(json.loads(last.body), json.loads(encoded)):
+            raise WrongAnswer(f"{case.title}: {last.body[:300]}, and not {encoded[:300]}")
     return 1000 * statistics.median(served), 1000 * statistics.median(plain)
+
+
+def _for_a_round() -> Iterator[None]:
+    deadline = time.monotonic() + ROUND_S
+    while time.monotonic() < deadline:
+        yield
 
 
 def main() -> None:

@@ -52,6 +52,7 @@ class Launch:
         return {
             # By default an idle math thread spins for milliseconds, on a core that others need.
             "GOMP_SPINCOUNT": "10000",
+            "OPENBLAS_THREAD_TIMEOUT": "20",  # a power of two, in cycles
             "ORT_DISABLE_TELEMETRY": "1",  # ONNX Runtime reports home by default.
             "MLFLOW_DISABLE_TELEMETRY": "true",  # So does MLflow.
             "MLFLOW_MODEL_CATALOG_URI": "",  # A traced model would fetch prices from GitHub.
