@@ -10,12 +10,16 @@ from .ingress import Ingress, Unavailable, path_of
 _POLL_S = 1
 
 
-def run(name: str, url: str, follow: bool, lines: int) -> None:
+def run(
+    name: str, url: str, follow: bool, lines: int, errors: bool, request_id: str | None
+) -> None:
+    query = {"lines": lines, "id": request_id, "errors": "true" if errors else None}
+    is_filtered = errors or request_id is not None
     ingress, after, is_away = Ingress(url), None, False
     with suppress(KeyboardInterrupt):
         while True:
             try:
-                found = ingress.get(path_of(name, "logs", lines=lines, after=after), "logs")
+                found = ingress.get(path_of(name, "logs", after=after, **query), "logs")
             except Unavailable as error:
                 if not follow or after is None:
                     raise
@@ -25,6 +29,8 @@ def run(name: str, url: str, follow: bool, lines: int) -> None:
             else:
                 if after is None and not found["logs"]:
                     output.note(f"{name} has not started a replica yet.")
+                elif after is None and is_filtered and not any(e["lines"] for e in found["logs"]):
+                    output.note(f"No line of the log of {name} matches.")
                 _show(found["logs"])
                 after, is_away = found["next"], False
                 if found["more"]:

@@ -344,8 +344,9 @@ def reload(**options: Any) -> None:
 def status(**options: Any) -> None:
     """Show each model's state, revisions, workers, memory, traffic and last error.
 
-    Traffic is that of the last minute. Workers and memory are those of one replica. The exit status
-    is 1 if a model has failed. REHOST_API_KEY is sent if it is set.
+    Traffic is that of the last minute. Workers and memory are those of one replica. Unknown names
+    that callers asked for are listed too. The exit status is 1 if a model has failed.
+    REHOST_API_KEY is sent if it is set.
     """
     from .status import run
 
@@ -364,10 +365,15 @@ def status(**options: Any) -> None:
     metavar="COUNT",
     help="How many of each replica's last lines.",
 )
+@click.option("--errors", is_flag=True, help="Only failed requests, and other errors.")
+@click.option("--id", "request_id", metavar="ID", help="Only this request id or inference id.")
 @_ingress
 @_no_dashboard
 def logs(**options: Any) -> None:
-    """Show the log of a model, or of the ingress, from all its replicas on any node."""
+    """Show the log of a model, an endpoint or the ingress, from all replicas on any node.
+
+    NAME may be any name that a caller uses, such as a route or an inference component.
+    """
     from .logs import run
 
     run(**options)

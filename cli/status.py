@@ -14,7 +14,7 @@ from .releases import history
 Reading = dict[str, Any]
 Description = dict[str, Any]
 
-_WATCH_EVERY_S = 2
+_WATCH_EVERY_S, _UNKNOWN_NAMES = 2, 20
 _COLUMNS = {
     "Model": "modelName",
     "State": "state",
@@ -66,9 +66,23 @@ def _read(ingress: Ingress) -> Reading:
     if endpoints := ingress.get("/endpoints", "endpoints")["endpoints"]:
         found["endpoints"] = endpoints
     try:
-        return found | ingress.names()
+        found |= ingress.names()
     except output.Unable as error:  # Models serve without the reconciler, so they are still shown.
         return found | {"names": [], "store": {"address": None, "error": error.message}}
+    try:
+        return _with_figures(found, ingress.get("/control/figures", "names"))
+    except output.Unable as error:
+        output.note(error.message)
+        return found
+
+
+def _with_figures(found: Reading, figures: Reading) -> Reading:
+    by_key = {(each["kind"], each["name"]): each for each in figures["names"]}
+    for kind, shown in ("model", ["failingSince"]), ("endpoint", ["failingSince", "lastMinute"]):
+        for each in found.get(f"{kind}s", []):
+            own = by_key.get((kind, each[f"{kind}Name"]), {})
+            each |= {key: own.get(key) for key in shown}
+    return found | {"unknownNames": figures["unknownNames"]}
 
 
 def _show(found: Reading, as_json: bool) -> None:
@@ -83,9 +97,17 @@ def _show(found: Reading, as_json: bool) -> None:
         records = {each["name"]: each for each in found["names"] if each["kind"] == "endpoint"}
         output.say()
         output.table(
-            ["Endpoint", "State", "Models", "Backlog", "Revision", "Last error"],
+            ["Endpoint", "State", "Models", "Backlog", "Revision", "Req/s", "Errors", "Last error"],
             [_endpoint_row(each, records.get(each["endpointName"], {})) for each in endpoints],
         )
+    if unknown := found.get("unknownNames"):
+        output.say()
+        output.table(
+            ["Unknown name", "Requests", "Last at", "Key", "From"],
+            [_unknown_row(each) for each in unknown[:_UNKNOWN_NAMES]],
+        )
+        if more := len(unknown[_UNKNOWN_NAMES:]):
+            output.say(f"--json has {more} more.")
     for remark in _remarks(found):
         output.say(f"\n{remark}")
 
@@ -124,11 +146,25 @@ def _endpoint_row(endpoint: Description, record: Description) -> list[object]:
         ", ".join(endpoint["models"]),
         endpoint.get("backlog"),
         shown,
+        *map((endpoint.get("lastMinute") or {}).get, ("requestsPerSecond", "errors")),
         endpoint["lastError"],
     ]
 
 
+def _unknown_row(asked: Description) -> list[object]:
+    at = _time(asked["lastAt"])
+    return [asked["name"], asked["requests"], at, asked["lastKey"], asked["lastAddress"]]
+
+
+def _time(at: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(at))
+
+
 def _remarks(found: Reading) -> Iterator[str]:
+    for each in [*found["models"], *found.get("endpoints", [])]:
+        if since := each.get("failingSince"):
+            name = each.get("modelName") or each["endpointName"]
+            yield f"{name}: Errors began at {_time(since)}. See `rehost logs {name} --errors`."
     for model in found["models"]:
         waiting = model.get("waitingFor") and f"It is waiting for {model['waitingFor']}."
         error = model.get("lastError") and f"Last error: {model['lastError']}"

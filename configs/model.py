@@ -198,6 +198,7 @@ class ModelArgs(Settings):
     max_body_mb: PositiveFloat = 100
     max_buffer_mb: PositiveFloat = 300
     max_unpacked_gb: PositiveFloat = 100
+    log_requests: bool = False
 
     @field_validator("env", mode="before")
     @classmethod

@@ -14,6 +14,7 @@ class RequestError(Exception):
 
     status = 500
     kind = "InternalServerException"
+    is_logged = False  # whether a model's or an endpoint's log has a line for it
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""How user code and the request queue report figures without knowing of Ray."""
+"""How user code reports figures without knowing of Ray."""
 
 from __future__ import annotations
 
@@ -16,13 +16,3 @@ class Metrics:
 
     def record(self, kind: Kind, name: str, value: float, tags: Mapping[str, str]) -> None:
         log.debug("%s %r = %r %r", kind, name, value, dict(tags))
-
-
-class QueueMetrics:
-    """Records nothing. A replica passes a subclass that exports to Prometheus."""
-
-    def answered(self, status: int, seconds: dict[str, float] | None = None) -> None:
-        """`seconds` is by stage, if the model answered."""
-
-    def batch(self, size: int) -> None:
-        """A batch of this many requests was formed."""

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import time
+from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
 
 from ...handlers.errors import Busy
@@ -16,6 +17,7 @@ from ...handlers.worker.protocol import (
     Submit,
     Taken,
 )
+from ..requests.background import spawn
 from ..requests.pending import Delayed, Part, PendingRequest
 from .connection import SILENT_AFTER, Connection
 from .messages import Address, Answer, Draining, Failed, Load, Question
@@ -44,8 +46,11 @@ class Link(Connection):
         self._others = 0
         self._full_at, self._full_until = 0, 0.0
         self._is_retired = False
+        self._closing: asyncio.Task[None] | None = None
         self.address = self.refusal = ""
         self.used_at = 0.0
+        self.has_news = False  # whether a request has ended since the replica last reported
+        self.before_close: Callable[[Link], Coroutine[Any, Any, None]] | None = None
 
     @property
     def load(self) -> int:
@@ -85,7 +90,9 @@ class Link(Connection):
     def submit(self, pending: PendingRequest) -> None:
         pending.sent_to, pending.number = self, next(self._numbers)
         self._requests[pending.number], self.used_at = pending, time.monotonic()
-        self.send(Submit.of(pending.number, pending.request))
+        # Whole microseconds are quicker to write as JSON.
+        waited_s = int((self.used_at - pending.started_at) * 1e6) / 1e6
+        self.send(Submit.of(pending.number, pending.request, waited_s, pending.key, pending.called))
 
     def acknowledge(self, pending: PendingRequest, weight: int) -> None:
         self.send(Taken(pending.number, weight))
@@ -93,6 +100,7 @@ class Link(Connection):
     def release(self, pending: PendingRequest, answered: bool) -> None:
         if self._requests.pop(pending.number, None) and not answered:
             self.send(Cancel(pending.number))
+        self.has_news = True
         self._close_if_done()
 
     async def ask(self, topic: str, *arguments: Any) -> Any:
@@ -148,5 +156,11 @@ class Link(Connection):
             pending.put(part)
 
     def _close_if_done(self) -> None:
-        if self._is_retired and not self._requests:
+        if not self._is_retired or self._requests:
+            return
+        if self.before_close and not (self.closed.is_set() or self.is_silent):
+            last, self.before_close = self.before_close, None
+            self._closing = spawn(last(self))
+            self._closing.add_done_callback(lambda _: self.close())
+        elif not self._closing:
             self.close()

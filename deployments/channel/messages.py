@@ -42,14 +42,6 @@ class Backlog(Message):
     share: float
 
 
-@dataclass
-class Counted(Message):
-    """Requests that the ingress answered in this model's place."""
-
-    status: int
-    count: int
-
-
 # From a replica.
 
 

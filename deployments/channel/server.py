@@ -17,7 +17,7 @@ from ...handlers.worker.protocol import Cancel, Message, Submit, Taken
 from ..requests.budget import Budget, Hold
 from ..requests.pending import Part, PendingRequest, is_last
 from .connection import Connection
-from .messages import Address, Answer, Backlog, Counted, Draining, Failed, Heartbeat, Load, Question
+from .messages import Address, Answer, Backlog, Draining, Failed, Heartbeat, Load, Question
 
 log = logging.getLogger("rehost")
 
@@ -43,10 +43,8 @@ class Queue(Protocol):
 
 
 class ChannelServer:
-    def __init__(
-        self, queue: Queue, budget: Budget, topics: Topics, count: Callable[[int, int], None]
-    ) -> None:
-        self.queue, self.budget, self.topics, self.count = queue, budget, topics, count
+    def __init__(self, queue: Queue, budget: Budget, topics: Topics) -> None:
+        self.queue, self.budget, self.topics = queue, budget, topics
         self.secret = secrets.token_hex(16)
         self.peers: set[_Peer] = set()
         self._loop = asyncio.get_running_loop()
@@ -146,8 +144,6 @@ class _Peer(Connection):
                 self._server.ingress_seen_at = time.monotonic()
             case Backlog():
                 self.backlog = message.share
-            case Counted():
-                self._server.count(message.status, message.count)
             case Question():
                 task = self._loop.create_task(self._answer(message))
                 self._tasks.add(task)
@@ -162,6 +158,7 @@ class _Peer(Connection):
             self.send(Failed.of(sent.call, Busy(error.message)))
             return
         pending = PendingRequest(sent.as_request(), hold, forward=partial(self._forward, sent.call))
+        pending.key, pending.called, pending.ingress_s = sent.key, sent.called, sent.queued_s
         self._requests[sent.call] = pending
         self._server.queue.admit(pending)
 

@@ -23,6 +23,7 @@ _ANSWER_S, _PAUSE_S, _LONGEST_PAUSE_S, _QUIET_S = 10, 0.2, 10, 60
 class Admission:
     is_wanted: bool = True
     workers: int | None = None  # in the place of the model's own setting
+    revision: int | None = None
 
 
 async def wait(name: str, origin: Origin) -> Admission:

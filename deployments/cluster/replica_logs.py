@@ -11,7 +11,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..telemetry import log_files
-from ..telemetry.log_files import Excerpt
+from ..telemetry.log_files import Excerpt, Filter
 from . import ray_private
 from .model_info import MODEL_DEPLOYMENT
 from .ray_private import ReplicaProcess
@@ -25,9 +25,10 @@ _TIMEOUT_S = 25
 _READER_IDLE_S = 30
 
 
-def replicas(name: str) -> list[ReplicaProcess]:
-    """Its canary's too, and the last few that have ended, whose logs say why. It blocks."""
-    return _by_name(ray_private.replica_processes()).get(name, [])
+def replicas(names: Iterable[str]) -> list[ReplicaProcess]:
+    """Their canaries' too, and the last few that have ended, whose logs say why. It blocks."""
+    by_name = _by_name(ray_private.replica_processes())
+    return [each for name in names for each in by_name.get(name, [])]
 
 
 def of_models() -> dict[str, list[ReplicaProcess]]:
@@ -68,8 +69,14 @@ class Readers:
     def __init__(self) -> None:
         self._by_node: dict[str, tuple[Any, asyncio.TimerHandle]] = {}
 
-    async def read(self, replica: ReplicaProcess, start: int | None, last: int) -> Excerpt | None:
-        read = partial(log_files.read, start=start, last=last, has_ended=replica.has_ended)
+    async def read(
+        self, replica: ReplicaProcess, start: int | None, last: int, wanted: Filter | None = None
+    ) -> Excerpt | None:
+        read = (
+            partial(log_files.search, start=start, last=last, wanted=wanted)
+            if wanted
+            else partial(log_files.read, start=start, last=last, has_ended=replica.has_ended)
+        )
         return await self.apply(replica.node_id, replica.log_file, read)
 
     async def apply(self, node_id: str, file: str, read: Callable[[Path], Result]) -> Result | None:

@@ -22,6 +22,7 @@ class State:
     settled: bool = True  # False while Serve is changing it
     update: Literal["in progress", "failed"] | None = None  # while an earlier version serves
     is_loading: bool = False  # whether a replica has its node, and is starting there
+    wanted_replicas: int = 0
     revision: int | None = None  # None for a model that control does not manage
     overrides_file: bool = False
 

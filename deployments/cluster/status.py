@@ -148,6 +148,7 @@ def _state(name: str, application: Mapping[str, Any]) -> State | None:
         gave_up or (status != "loading" and deployment.get("status") == "HEALTHY"),
         update,
         any(each.get("node_id") for each in _starting(deployment)),
+        deployment.get("target_num_replicas", 1),
     )
 
 

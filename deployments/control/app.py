@@ -15,14 +15,16 @@ from ray import serve
 from ...configs import IngressArgs, LoadError
 from ...handlers import RequestError
 from ...handlers.errors import Unavailable, summary
-from ..cluster import keys, ray_private, serve_config
+from ..cluster import keys, ray_private, replica_logs, serve_config
 from ..cluster.admission import Admission
 from ..cluster.model_info import Origin
 from ..cluster.state import is_canary, model_of
 from ..requests.background import spawn
 from ..requests.hosting_call import Call
 from ..telemetry import logs
+from ..telemetry.reports import Delivery
 from . import following, runner
+from .collector import Collector
 from .comparison import Tally
 from .hosting.service import Hosting
 from .ledger import Ledger
@@ -82,6 +84,9 @@ class Control:
         self._is_wanted, self._has_stepped = asyncio.Event(), asyncio.Condition()
         # The lock is taken there, since the previous control stops only once this one has started.
         self._task = spawn(self._run())
+        history = replica_logs.path_of("").with_name(f"rehost-{name.encode().hex()}.sqlite")
+        self._collector = Collector(history, lambda: self._table)
+        self._reading = spawn(self._collector.read_gauges())
 
     async def table(self, known: tuple[float, float, int]) -> Table | None:
         """The routing table, as soon as there is a later one than the caller's."""
@@ -112,6 +117,12 @@ class Control:
         if is_failing and self._seen and self._reconciler.may_act(self._seen):
             self._is_wanted.set()
 
+    async def deliver(self, delivery: Delivery) -> bool:
+        return await self._collector.add(delivery)
+
+    async def history(self, question: str, *arguments: Any) -> Any:
+        return await self._collector.ask(question, *arguments)
+
     async def call(self, operation: str, arguments: dict[str, Any]) -> tuple[Any, Table | None]:
         """Calls a method of `Operations`."""
         return await self._answer(
@@ -125,6 +136,7 @@ class Control:
     async def __del__(self) -> None:
         if task := vars(self).pop("_task", None):
             task.cancel()
+            self._reading.cancel()
             await self._in_thread(self._hosting.close)
             await self._in_thread(self._ledger.close)
 
@@ -248,7 +260,8 @@ class Control:
         if not following.wants(record, build, is_canary(name)):
             return Admission(is_wanted=False) if is_current else None
         is_serving = record.serving and build.is_of(record.serving)
-        return Admission(workers=record.workers if is_serving else None)
+        number = next((e.number for e in reversed(record.revisions) if build.is_of(e)), None)
+        return Admission(workers=record.workers if is_serving else None, revision=number)
 
     async def _observed_since(self, moment: float) -> bool:
         def is_met() -> bool:

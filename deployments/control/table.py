@@ -21,6 +21,8 @@ class Table:
     canary_percents: dict[str, float] = field(default_factory=dict)  # by name
     endpoints: dict[str, Endpoint] = field(default_factory=dict)  # a `Split` during a canary
     trials: dict[str, str] = field(default_factory=dict)  # the tags of the models that are on trial
+    # The numbers of each endpoint's serving revision and of its canary.
+    endpoint_revisions: dict[str, tuple[int | None, int | None]] = field(default_factory=dict)
     # Of two tables, the one with the greater stamp is the later, also between two controls.
     stamp: tuple[float, float, int] = field(default=(0, 0, 0), compare=False)
 
@@ -50,7 +52,13 @@ def table(ledger: Ledger, reconciler: Reconciler, seen: Observation) -> Table:
     for key in [*seen.file, *ledger.unknown()]:
         if (error := ledger.why_unknown(key)) and (key[0] == "model" or key[1] in states):
             states[key[1]] = _unknown(key[1], states.get(key[1]), error)
-    return Table(dict(sorted(states.items())), percents, _endpoints(ledger.records), trials)
+    revisions = {
+        name: (record.serving_number, record.canary and record.canary.number)
+        for (kind, name), record in ledger.records.items()
+        if kind == "endpoint"
+    }
+    states = dict(sorted(states.items()))
+    return Table(states, percents, _endpoints(ledger.records), trials, revisions)
 
 
 def _endpoints(records: Records) -> dict[str, Endpoint]:
@@ -72,7 +80,7 @@ def _state(name: str, revision: Revision, seen: Observation, error: str | None) 
     # Serve has nothing of this revision yet, as after a restart. Callers wait, as for any load.
     info = ModelInfo.of(salvaged(revision.entry.get("args", {})))
     status = "failed" if error else "loading"
-    return State(name, status, info, error=error, settled=bool(error))
+    return State(name, status, info, error=error, settled=bool(error), wanted_replicas=1)
 
 
 def _with_release(state: State, record: Record) -> State:

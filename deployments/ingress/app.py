@@ -14,11 +14,14 @@ from ..cluster.stopping import Gate
 from ..protocols import credentials, network, routing, web
 from ..protocols.access import Access
 from ..protocols.caller import Caller
+from ..protocols.console import ConsoleApi
 from ..protocols.container import ContainerApi
 from ..protocols.control import ControlApi
 from ..protocols.cortex import CortexApi
+from ..protocols.figures import FiguresApi
 from ..protocols.hosting import api as hosting
 from ..protocols.logs import LogsApi
+from ..protocols.names import Names
 from ..protocols.native import NativeApi
 from ..protocols.open_inference import OpenInferenceApi
 from ..protocols.openai import OpenAiApi
@@ -27,9 +30,11 @@ from ..protocols.routing import Protocol, Route
 from ..protocols.sagemaker_runtime import RuntimeApi
 from ..protocols.torchserve.inference import TorchServeApi
 from ..protocols.torchserve.management import TorchServeManagement
+from ..requests import targets
 from ..requests.background import spawn
 from ..requests.budget import Budget
-from ..telemetry import logs
+from ..requests.pending import PendingRequest
+from ..telemetry import logs, tracing
 from .control import ControlClient
 from .endpoints.router import EndpointRouter
 from .loader import ModelLoader
@@ -60,17 +65,17 @@ class Ingress:
         control = ControlClient(handle, built_at)
         await control.started()
         self._set_up_protocols(control, settings)
+        self._reporting = spawn(self._models.telemetry.run())
 
     def _set_up_protocols(self, control: ControlClient, settings: IngressArgs) -> None:
-        models = ModelRegistry(control)
+        models = self._models = ModelRegistry(control)
         router = self._router = EndpointRouter(control.table.endpoints, models, self._budget)
         control.listen(lambda table: router.update(table.endpoints))
         loader = ModelLoader(models, control, settings)
         self._hosting = hosting.HostingApi(control)
+        self._console = ConsoleApi(router)
         self._protocols = [
             NativeApi(router, models),
-            ControlApi(control),
-            LogsApi(models, control),
             RuntimeApi(router, models),
             ContainerApi(router, models, loader),
             torchserve := TorchServeApi(router, models),
@@ -78,9 +83,13 @@ class Ingress:
             TorchServeManagement(models, loader),
             OpenAiApi(router, models),
             self._hosting,
+            ControlApi(control),
+            LogsApi(router, models, control, models.telemetry),
+            FiguresApi(router, models, models.telemetry),
             CortexApi(router),
+            self._console,
         ]
-        self._models_routes = OwnRoutes(models)
+        self._models_routes, self._names = OwnRoutes(models), Names(router, models)
         self._own_route = Route(
             "GET", "/openapi.json", self._openapi, {200: "This description"}, right=None
         )
@@ -90,14 +99,23 @@ class Ingress:
         in_path = credentials.take_from_path(request, incoming.scope)
         caller = Caller(incoming, request, self._budget)
         caller.aws_region = credentials.aws_region(request)
-        path = request.path  # A route changes it to the path below the model.
+        method, path = request.method, request.path  # A route changes them for the model.
+        below_key = path if in_path is not None and path != "/ping" else ""
         try:
             self._gate.admit()
-            if (request.method, path) not in _PINGS:
+            if (method, path) not in _PINGS and not self._console.serves(method, path):
                 caller.rights = self._access.check(request, incoming.scope.get("client"), in_path)
-            routes = self._routes(path if in_path is not None and path != "/ping" else "")
-            response = await routing.dispatch(routes, caller, request)
+                caller.pending.key = caller.rights.key
+            response = await routing.dispatch(self._routes(below_key), caller, request)
         except RequestError as error:
+            if not error.is_logged:
+                pending = caller.pending
+                pending.called = (
+                    pending.called
+                    or routing.name_called(self._routes(below_key), method, path)
+                    or request.headers.get(targets.MODEL)
+                )
+                self._record(pending, error, self._access.address_of(incoming))
             response = self._formatter(path, request).error_response(error, request.id)
         return caller.reply(response, request.id)
 
@@ -113,9 +131,28 @@ class Ingress:
     async def _close(self) -> None:
         """Every call waits for the same close, which goes on if a caller gives up."""
         if router := vars(self).pop("_router", None):
-            self._closing = spawn(router.close())
+            self._closing = spawn(self._finish(router))
         if self._closing:
             await asyncio.shield(self._closing)
+
+    async def _finish(self, router: EndpointRouter) -> None:
+        await router.close()
+        self._reporting.cancel()
+        await asyncio.gather(self._models.telemetry.close(), asyncio.to_thread(tracing.flush))
+
+    def _record(self, pending: PendingRequest, error: RequestError, address: str | None) -> None:
+        """For a call that failed before it reached a model or an endpoint."""
+        if not pending.called:
+            return
+        telemetry = self._models.telemetry
+        outcome = pending.outcome(error.status, 0, {}, error.message)
+        match self._names.find(pending.called):
+            case [("endpoint", name), *_]:
+                telemetry.endpoint_answered(name, False, outcome)
+            case [("model", name), *_]:
+                telemetry.answered_for(self._models.states[name], outcome)
+            case _:
+                telemetry.asked_for(pending.called, pending.key, address)
 
     def _formatter(self, path: str, request: Request) -> Protocol:
         if hosting.is_call(path, request.headers):

@@ -5,6 +5,7 @@ import hashlib
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from typing import Protocol
 
 from ...handlers import RequestError
 from ...handlers.errors import Busy, NotReady, Unavailable, summary
@@ -14,6 +15,7 @@ from ..cluster.state import State
 from ..requests import targets
 from ..requests.background import spawn
 from ..requests.pending import PendingRequest, Withdrawn, queue_full, timed_out
+from ..telemetry.outcomes import CALLER_LEFT, Outcome
 
 log = logging.getLogger("rehost")
 
@@ -24,21 +26,27 @@ _MAX_LOSSES = 3
 _RECONNECT_S = 1
 
 
+class Reporter(Protocol):
+    def answered_for(self, state: State, outcome: Outcome) -> None: ...
+
+    async def take_from(self, state: State, link: Link) -> None: ...
+
+
 class ModelClient:
     def __init__(
         self,
         state: State,
         refresh: Callable[[], None],
         wake: Callable[[], Awaitable[object]],
-        count: Callable[[int], None],
+        reporter: Reporter,
         can_go_elsewhere: Callable[[PendingRequest], bool] = lambda _: False,
     ) -> None:
-        """`wake` starts a replica of an idle model, and `count` notes a status given here.
+        """`wake` starts a replica of an idle model.
 
         A request that finds no replica waits for one, unless it `can_go_elsewhere`.
         """
         self._can_go_elsewhere = can_go_elsewhere
-        self.state, self._refresh, self._wake, self._count = state, refresh, wake, count
+        self.state, self._refresh, self._wake, self._reporter = state, refresh, wake, reporter
         self._waiting: dict[PendingRequest, None] = {}  # for a replica, in order of arrival
         self._links: dict[Address, Link] = {}
         self._keepers: dict[Address, asyncio.Task[None]] = {}
@@ -150,6 +158,7 @@ class ModelClient:
             link = Link(self)
             try:
                 await link.connect(address)
+                link.before_close = lambda link: self._reporter.take_from(self.state, link)
                 self._links[address] = link
                 self._has_served, self.unreachable = True, None
                 self._send_waiting()
@@ -207,10 +216,19 @@ class ModelClient:
         if pending in self._waiting:
             del self._waiting[pending]
             self._wake_if_needed()
+            if pending.status is None:
+                self._record(pending, CALLER_LEFT)
 
     def _fail(self, pending: PendingRequest, error: RequestError) -> None:
-        self._count(error.status)
+        self._record(pending, error.status, error.message)
         pending.fail(error)
+
+    def _record(self, pending: PendingRequest, status: int, error: str | None = None) -> None:
+        """For a request of which no replica will tell."""
+        seconds = time.monotonic() - pending.started_at
+        stage = "model" if pending.begun else "queue" if pending.sent_to else "ingress"
+        outcome = pending.outcome(status, seconds, {stage: seconds}, error)
+        self._reporter.answered_for(self.state, outcome)
 
     def _unloaded(self) -> Withdrawn:
         return Withdrawn(f"The model {self.state.name!r} was unloaded.")

@@ -12,6 +12,7 @@ from ..control.comparison import Tally
 from ..control.table import Table
 from ..requests.background import spawn
 from ..requests.hosting_call import Call
+from ..telemetry.reports import Delivery
 
 _FRESH_WITHIN_S, _ANSWER_S, _RETRY_S = 5, 30, 0.25
 
@@ -61,6 +62,13 @@ class ControlClient:
     async def count(self, tallies: list[Tally]) -> None:
         await self._ask("count", tallies)
 
+    async def deliver(self, delivery: Delivery) -> bool:
+        """Returns whether there is another ingress."""
+        return await self._ask("deliver", delivery)
+
+    async def history(self, question: str, *arguments: Any) -> Any:
+        return await self._ask("history", question, *arguments)
+
     def close(self) -> None:
         self._task.cancel()
 
@@ -100,7 +108,7 @@ class ControlClient:
         try:
             async with asyncio.timeout(_ANSWER_S):
                 return await reply
-        except TimeoutError:
+        except (TimeoutError, asyncio.CancelledError):
             reply.cancel()
             raise
 

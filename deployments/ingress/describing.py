@@ -1,17 +1,16 @@
 """A model's description: Serve's view of it, with its replicas' own reports."""
 
-import asyncio
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ..telemetry import traffic
+from ..telemetry.figures import Figures
 from .client import ModelClient
 
 _FAILED_UPDATE = (
     "The last release failed, and the earlier revision serves on. Deploy one that works, or mend "
     "the source and run `rehost reload`."
 )
-_OF_A_CANARY = ("revision", "status", "replicas", "version", "lastError", "lastMinute")
+_OF_A_CANARY = ("revision", "status", "replicas", "version", "lastError")
 
 # The last report for each model, and who gave it. An idle model has no replica to ask.
 _reports: WeakKeyDictionary[ModelClient, tuple[frozenset[str], dict[str, Any]]] = (
@@ -27,6 +26,11 @@ async def describe(
         own = await _describe(canary, live)
         found["canary"] = {"percent": percent} | {k: own[k] for k in _OF_A_CANARY if k in own}
     return found
+
+
+def add_traffic(description: dict[str, Any], by_revision: dict[int | None, Any]) -> None:
+    for each in filter(None, [description, description.get("canary")]):
+        each["lastMinute"] = by_revision.get(each["revision"]) or Figures().traffic(1)
 
 
 async def _describe(client: ModelClient, live: bool) -> dict[str, Any]:
@@ -53,9 +57,6 @@ async def _describe(client: ModelClient, live: bool) -> dict[str, Any]:
         found["update"] = state.update
     if state.update == "failed":
         found["advice"] = _FAILED_UPDATE
-    if live:
-        reports = await asyncio.gather(*[link.ask("traffic") for link in client.links])
-        found["lastMinute"] = traffic.summary(list(filter(None, reports)))
     return found
 
 

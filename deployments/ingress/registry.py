@@ -3,25 +3,23 @@
 import asyncio
 import random
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from ray import serve
-
 from ...handlers import RequestError, Response
-from ...handlers.errors import ModelNotFound
-from ..channel.messages import Address, Counted
+from ...handlers.errors import ModelNotFound, Unavailable
+from ..channel.messages import Address
 from ..cluster import ray_private
 from ..cluster.model_info import MODEL_DEPLOYMENT
 from ..cluster.state import State, canary_of, is_canary, model_of
 from ..control.table import Table
 from ..requests.pending import PendingRequest, Withdrawn
-from ..telemetry import series
-from ..telemetry.metrics import RequestCounts
 from . import describing
 from .client import ModelClient
 from .control import ControlClient
 from .tallies import Tallies
+from .telemetry import Telemetry
 
 
 class ModelRegistry:
@@ -33,7 +31,7 @@ class ModelRegistry:
         self._trials: dict[str, str] = {}
         self.tallies = Tallies(control.count)
         self._stop_watching: dict[str, Callable[[], None]] = {}
-        self._counts = RequestCounts(self._count_in_a_replica)
+        self.telemetry = Telemetry(control, self._clients)
         control.listen(self._take)
 
     def refresh_soon(self) -> None:
@@ -52,6 +50,10 @@ class ModelRegistry:
             # `VisibleModels` adds a suggestion, since only it knows the caller's names.
             raise ModelNotFound(f"There is no model named {name[:200]!r}.")
         return state
+
+    def state_of(self, application: str) -> State | None:
+        """It may be a canary."""
+        return client.state if (client := self._clients.get(application)) else None
 
     async def invoke(self, state: State, pending: PendingRequest) -> Response:
         while True:
@@ -88,37 +90,42 @@ class ModelRegistry:
         return await asyncio.gather(*[link.ask(topic, *arguments) for link in links])
 
     async def describe(self, states: list[State], live: bool) -> list[dict[str, Any]]:
-        return await asyncio.gather(
-            *[
-                describing.describe(
-                    self._clients[state.name],
-                    self._clients.get(canary_of(state.name)),
-                    self._canary_percents.get(state.name),
-                    live,
-                )
-                for state in states
-            ]
-        )
-
-    async def metrics(self, is_shown: Callable[[str], bool] | None = None) -> bytes:
-        self._counts.flush()
-        links = [link for client in self._clients.values() for link in client.links]
-        reports = await asyncio.gather(*[link.ask("metrics") for link in links])
-        own = {serve.get_replica_context().replica_tag: series.families()}
-        by_replica = own | {each["replica"]: each["families"] for each in reports if each}
-        return await asyncio.to_thread(series.as_text, by_replica, is_shown)
+        names = [state.name for state in states]
+        described = [
+            describing.describe(
+                self._clients[name],
+                self._clients.get(canary_of(name)),
+                self._canary_percents.get(name),
+                live,
+            )
+            for name in names
+        ]
+        found = await asyncio.gather(*described)
+        with suppress(Unavailable):  # Models serve without control, so they are still described.
+            if live:
+                keys = [("model", name) for name in names]
+                traffic = await self.telemetry.ask("last_minute", keys, about=names)
+                for description, by_revision in zip(found, traffic, strict=True):
+                    describing.add_traffic(description, by_revision)
+        return found
 
     async def _ask(self, client: ModelClient, pending: PendingRequest) -> Response:
+        is_submitted = False
         try:
             client.refuse_if_unable(pending)  # Before the body takes up memory.
             info = client.state.info
             await pending.read_body(info.max_body_mb, info.timeout_s)
             client.refuse_if_unable(pending)
-        except RequestError as error:
-            if not isinstance(error, Withdrawn):
-                self._counts.add(client.state.name, error.status)
+            is_submitted = True
+            return await pending.response(client.submit)
+        except Withdrawn:
             raise
-        return await pending.response(client.submit)
+        except RequestError as error:
+            if not is_submitted:
+                outcome = pending.outcome(error.status, 0, {}, error.message)
+                self.telemetry.answered_for(client.state, outcome)
+            error.is_logged = True
+            raise
 
     def _chosen(self, name: str) -> tuple[ModelClient, float | None]:
         """The model's client or its canary's, and the canary's share in the draw.
@@ -147,13 +154,6 @@ class ModelRegistry:
             self.can_serve(model_of(application)) or pending.has_alternative()
         )
 
-    def _count_in_a_replica(self, model: str, status: int, count: int) -> bool:
-        """There every replica of the ingress can find it."""
-        links = self._clients[model].links if model in self._clients else []
-        if links:
-            links[0].send(Counted(status, count))
-        return bool(links)
-
     def _take(self, table: Table) -> None:
         states = table.states
         for name in states.keys() - self._clients.keys():
@@ -172,7 +172,7 @@ class ModelRegistry:
             state,
             self.refresh_soon,
             partial(_wake, name),
-            partial(self._counts.add, name),
+            self.telemetry,
             partial(self._can_go_elsewhere, name),
         )
 

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import sha256
 
+from starlette.requests import Request as HttpRequest
+
 from ...configs.keys import API_KEY_VARIABLE, Key, read_values
 from ...handlers import Request, secrets
 from ...handlers.errors import Forbidden, Unauthorized
 from ..requests.rights import Rights
-from . import credentials
+from . import browsers, credentials
 
 ANONYMOUS_VARIABLE = "REHOST_ALLOW_ANONYMOUS"
 CALLER_HEADER = "x-rehost-caller"  # HAProxy adds its caller's address, after any that was sent.
@@ -22,7 +24,7 @@ _ADVICE = (
     f"Set {API_KEY_VARIABLE} before Ray starts, and send it as `Authorization: Bearer KEY`; or "
     f"set {ANONYMOUS_VARIABLE}=1 to serve anyone who can reach the port."
 )
-_ADDRESS_CACHE_S = 10
+_ADDRESS_CACHE_S, _LONGEST_ADDRESS = 10, 64
 _LOCAL, _ANONYMOUS = Rights(), Rights(is_anonymous=True)
 
 Peer = tuple[str, int] | None
@@ -60,14 +62,21 @@ class Access:
         named = request.headers.pop(CALLER_HEADER, None)
         if self._needs_key:
             return self._rights_of_key(request, in_path)
+        # Who calls makes no difference here, and finding out may take a call to Ray.
         if self._is_open and not _may_manage(request):
-            return (
-                _ANONYMOUS  # It makes no difference here, and finding out may take a call to Ray.
-            )
-        if self._is_local(peer, named, request.headers.get("x-forwarded-for")):
-            return _LOCAL
-        if self._is_open:
             return _ANONYMOUS
+        is_local = self._is_local(peer, named, request.headers.get("x-forwarded-for"))
+        # On an open server, a page at any name may read as any stranger may, but change nothing.
+        is_foreign = browsers.is_from_another_site(request)
+        if is_local and not is_foreign:
+            return _LOCAL
+        if self._is_open and (request.method == "GET" or not is_foreign):
+            return _ANONYMOUS
+        if is_foreign and (is_local or self._is_open):
+            raise Forbidden(
+                "This server has no key, so it serves a browser only for its own pages, at "
+                f"localhost or at an IP address. {_ADVICE}"
+            )
         if self._network.proxy_hides_caller:
             raise Forbidden(
                 "This server has no key, and HAProxy does not tell it who is calling. To serve "
@@ -75,6 +84,13 @@ class Access:
                 + _ADVICE
             )
         raise Forbidden(f"This server has no key, so it serves only its own machine. {_ADVICE}")
+
+    def address_of(self, incoming: HttpRequest) -> str | None:
+        """Of the caller, as the nearest proxy gives it. It is for people, and decides nothing."""
+        names = ["x-forwarded-for", *[CALLER_HEADER] * self._network.proxy_names_caller]
+        chains = [chain for name in names for chain in incoming.headers.getlist(name)[-1:]]
+        found = chains[0].rpartition(",")[2] if chains else incoming.client and incoming.client.host
+        return secrets.hidden(found.strip())[:_LONGEST_ADDRESS] if found else None
 
     def _rights_of_key(self, request: Request, in_path: bytes | None) -> Rights:
         in_headers = credentials.take_from_headers(request)

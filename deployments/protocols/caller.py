@@ -13,7 +13,9 @@ from ...handlers.errors import TooSlow
 from ..requests.budget import BLOCK, Budget, Hold
 from ..requests.pending import PendingRequest, too_large
 from ..requests.rights import Rights
-from . import web
+from ..telemetry import tracing
+from ..telemetry.outcomes import CALLER_LEFT
+from . import browsers, web
 
 # The HTTP server buffers all that it is handed, so a large reply is handed over in slices.
 _SLICE = 4 * BLOCK
@@ -27,6 +29,9 @@ class Caller:
     timeout_s = 60.0  # for each block that it sends or reads
     rights = Rights()  # The ingress sets those of the caller's key, before it finds the route.
     aws_region: str | None = None  # that of its AWS signature
+    _span: Any = None
+    _status = CALLER_LEFT
+    _may_show_page = False
 
     def __init__(self, incoming: web.HttpRequest, head: Request, budget: Budget) -> None:
         self._incoming, self._budget, self._hold = incoming, budget, Hold(budget)
@@ -36,6 +41,14 @@ class Caller:
         assert task
         task.add_done_callback(self._leave)
 
+    def calls(self, name: str | None, route: str) -> None:
+        """Notes that the request is for a model or an endpoint, and starts its trace."""
+        self.pending.called = name
+        self._may_show_page = "text/html" in self.pending.request.headers.get("accept", "")
+        if tracing.is_on():
+            known = {"rehost.called": name, "rehost.key": self.pending.key}
+            self._span = tracing.start(self.pending.request, route, known)
+
     async def read_body(self, max_mb: float) -> bytes:
         self._budget.fit_bodies_of(max_mb)
         if self._declared.isdecimal() and int(self._declared) > max_mb * 2**20:
@@ -43,7 +56,9 @@ class Caller:
         return await self._wait_for_caller(self._read, max_mb)
 
     def reply(self, response: Response, request_id: str) -> responses.Response:
-        headers = web.raw_headers(response, request_id)
+        if self._may_show_page:
+            response.headers.append(browsers.SANDBOX)
+        headers, self._status = web.raw_headers(response, request_id), response.status
         if response.status in _WITHOUT_BODY:
             result = responses.Response(b"", response.status)
         elif isinstance(response.chunks, AsyncIterator):
@@ -99,6 +114,8 @@ class Caller:
     def _leave(self, _: object) -> None:
         self._hold.release()
         self.pending.abandon()
+        if self._span:
+            tracing.end(self._span, self._status)
         del self.pending  # The two refer to each other, which would leave them to the collector.
 
 

@@ -53,7 +53,7 @@ class ContainerApi(Protocol):
     async def _invoke(self, caller: Caller, request: Request) -> Response:
         """Call the only model, or the one that the Target-Model header names."""
         request.path = ""
-        target = _target(request)
+        target = caller.pending.called = _target(request)
         if target and target in self._router.endpoints and caller.rights.covers(target):
             request.headers.pop(targets.MODEL, None)
             return await self._router.invoke(target, caller.pending)

@@ -67,7 +67,7 @@ class ControlApi(Protocol):
 
     async def _history(self, caller: Caller, request: Request, name: str) -> Response:
         """Give a name's revisions."""
-        return await self._answer("history", name=name, kind=_kind(request), rights=caller.rights)
+        return await self._answer("history", name=name, kind=kind_of(request), rights=caller.rights)
 
     async def _remove(self, caller: Caller, request: Request, name: str) -> Response:
         """Take a name away."""
@@ -95,7 +95,7 @@ class ControlApi(Protocol):
             operation,
             author=Author(operation, caller.rights),
             name=name,
-            kind=_kind(request),
+            kind=kind_of(request),
             **dict(given),
         )
 
@@ -120,7 +120,7 @@ def _parsed(settings: type[Settings], given: dict[str, Any]) -> Settings:
         raise BadRequest(str(error).removeprefix("args.")) from None
 
 
-def _kind(request: Request) -> str | None:
+def kind_of(request: Request) -> str | None:
     if (kind := dict(parse_qsl(request.query)).get("kind")) not in (None, "model", "endpoint"):
         raise BadRequest("kind must be model or endpoint.")
     return kind

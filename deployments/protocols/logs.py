@@ -6,53 +6,61 @@ every stop and update of the ingress, and would end with it.
 
 import asyncio
 import re
+from collections.abc import Collection
+from typing import Any
 from urllib.parse import parse_qsl
 
-from ...configs.keys import API_KEY_VARIABLE
+from ...configs.errors import suggest
 from ...handlers import Request, Response
-from ...handlers.errors import BadRequest, Forbidden
+from ...handlers.errors import BadRequest, ModelNotFound, Unavailable
 from ..cluster import replica_logs
+from ..cluster.state import is_canary, model_of
 from ..requests.rights import Rights
+from ..telemetry import logs, request_log
+from ..telemetry.history import Key
+from ..telemetry.log_files import Filter
 from . import web
 from .caller import Caller
 from .control import Control
-from .models import Models
+from .figures import require_known
+from .models import History, Models, Router
+from .names import Names
 from .routing import Protocol, Route
-from .visible import VisibleModels
 
-_DEFAULT_LINES = 200
+_DEFAULT_LINES, _LONGEST_ID = 200, 400
 _OUT_OF_REACH = "The rest of this log is out of reach. Its node may have gone."
+# Stands for a replica's id, for the lines of requests that are read from the history.
+_KEPT = "kept"
 # In `next`, a replica's offset is followed by this mark once the caller has been told so.
 _TOLD = "x"
 _POSITION = re.compile(rf"(\w+)-(\d{{0,18}})({_TOLD}?)", re.ASCII)
 
 
 class LogsApi(Protocol):
-    def __init__(self, models: Models, control: Control) -> None:
-        self._models, self._control, self._readers = models, control, replica_logs.Readers()
+    def __init__(self, router: Router, models: Models, control: Control, history: History) -> None:
+        self._router, self._models, self._control, self._history = router, models, control, history
+        self._names, self._readers = Names(router, models), replica_logs.Readers()
         statuses = {200: "Lines, and `next` to give as `after` for later ones", 404: "No such name"}
-        inputs = {"lines": "query", "after": "query"}
-        self.routes = [Route("GET", "/control/names/{name}/logs", self._read, statuses, inputs)]
+        inputs = {"lines": "query", "after": "query", "id": "query", "errors": "query"}
+        # An alias is not one of a key's names, so the parameter is not called `name`.
+        self.routes = [
+            Route("GET", "/control/names/{called:path}/logs", self._read, statuses, inputs)
+        ]
 
-    async def _read(self, caller: Caller, request: Request, name: str) -> Response:
-        """Give the last lines of each replica of a model or of the ingress."""
-        if caller.rights.is_anonymous:  # Logs may hold other callers' data.
-            raise Forbidden(
-                "With no key, logs are shown only to a caller who is known to be on the server's "
-                f"own machine. Set {API_KEY_VARIABLE} before Ray starts."
-            )
-        await self._require_own_model(name, caller.rights)
+    async def _read(self, caller: Caller, request: Request, called: str) -> Response:
+        """Give the last lines of each replica behind a name that callers use, or of the ingress."""
+        require_known(caller.rights)
         query = dict(parse_qsl(request.query, keep_blank_values=True))
-        last = web.count(query, "lines") or _DEFAULT_LINES
+        last, wanted = web.count(query, "lines") or _DEFAULT_LINES, _filter(query)
         starts, told = _positions(query.get("after", ""))
-        if not (replicas := await asyncio.to_thread(replica_logs.replicas, name)):
-            # This raises unless the model has yet to start a replica.
-            await VisibleModels(self._models, caller.rights).named(name)
+        keys = await self._behind(called, caller.rights)
+        models = [name for kind, name in keys if kind == "model"]
+        replicas = await asyncio.to_thread(replica_logs.replicas, models)
         unseen = 0 if "after" in query else None  # A replica that is new is read from its start.
         excerpts = await asyncio.gather(
-            *[self._readers.read(each, starts.get(each.id, unseen), last) for each in replicas]
+            *[self._readers.read(e, starts.get(e.id, unseen), last, wanted) for e in replicas]
         )
-        logs, positions = [], []
+        found, positions = [], []
         for replica, excerpt in zip(replicas, excerpts, strict=True):
             if excerpt:
                 lines, position = excerpt.lines, excerpt.end
@@ -60,16 +68,84 @@ class LogsApi(Protocol):
                 lines = [] if replica.id in told else [_OUT_OF_REACH]
                 position = f"{starts.get(replica.id) or ''}{_TOLD}"
             positions.append(f"{replica.id}-{position}")
-            is_canary = replica.application != name
-            logs.append({"replica": replica.id, "canary": is_canary, "lines": lines})
+            found.append(
+                {
+                    "replica": replica.id,
+                    "model": model_of(replica.application),
+                    "canary": is_canary(replica.application),
+                    "lines": lines,
+                }
+            )
+        read = {each.id for each, excerpt in zip(replicas, excerpts, strict=True) if excerpt}
+        kept, number = await self._kept(keys, starts.get(_KEPT) or 0, read, wanted)
+        if kept := kept if "after" in query else kept[-last:]:
+            lines = [line for entry in kept for line in entry]
+            found.append({"replica": _KEPT, "model": None, "canary": False, "lines": lines})
+        after = ".".join([*positions, f"{_KEPT}-{number}"])
         has_more = any(each and each.has_more for each in excerpts)
-        return web.json_response({"logs": logs, "next": ".".join(positions), "more": has_more})
+        return web.json_response({"logs": found, "next": after, "more": has_more})
 
-    async def _require_own_model(self, name: str, rights: Rights) -> None:
+    async def _behind(self, called: str, rights: Rights) -> list[Key]:
+        """The endpoints and models whose logs tell of a call to this name, as far as the key's."""
+        if not self._names.find(called):
+            await self._models.fresh()
+        named = [key for key in self._names.find(called) if rights.covers(key[1])]
+        if not named:
+            rights.require_name(called)
+            await self._require_past_model(called, rights)
+            return [("model", called)]
+        members = [
+            ("model", member)
+            for kind, name in named
+            if kind == "endpoint"
+            for member in self._router.describe(name)["models"]
+            if rights.covers(member)
+        ]
+        return list(dict.fromkeys([*named, *members]))
+
+    async def _require_past_model(self, name: str, rights: Rights) -> None:
         """A key's pattern may also fit the ingress, a canary or an application that is no model."""
-        if not (rights.has_all_names or name in self._models.states):
+        if not rights.has_all_names:
             # Control knows a model that never loaded too, and raises for any other name.
             await self._control.call("history", name=name, kind="model", rights=rights)
+        elif not await asyncio.to_thread(replica_logs.replicas, [name]):
+            known = [*self._models.states, *self._router.endpoints]
+            raise ModelNotFound(
+                f"There is no model or endpoint named {name[:200]!r}. {suggest(name[:200], known)}"
+            )
+
+    async def _kept(
+        self, keys: list[Key], after: int, read: Collection[str], wanted: Filter | None
+    ) -> tuple[list[list[str]], int]:
+        """The entries that the logs in `read` lack, and the number of the last that is kept.
+
+        They are of requests that the ingress answered itself, or whose replica is out of reach.
+        """
+        try:
+            about = [name for _, name in keys]
+            events = await self._history.ask("events_of", keys, after, about=about)
+        except Unavailable:  # The logs may be what explains that.
+            return [], after
+        entries = [_entry(name, event) for name, event in events if event["replica"] not in read]
+        return (
+            [each for each in entries if not wanted or wanted.matches("\n".join(each).encode())],
+            max((event["number"] for _, event in events), default=after),
+        )
+
+
+def _entry(name: str, event: dict[str, Any]) -> list[str]:
+    shown = {key: value for key, value in event.items() if key != "number" and value is not None}
+    level, text = request_log.level_of(event), request_log.text_of(shown)
+    return logs.as_lines(name, level, event["time"], text)
+
+
+def _filter(query: dict[str, str]) -> Filter | None:
+    if query.get("errors", "false") not in ("true", "false"):
+        raise BadRequest("errors must be true or false.")
+    if "id" in query and not 0 < len(query["id"]) <= _LONGEST_ID:
+        raise BadRequest(f"id must have from 1 to {_LONGEST_ID} characters.")
+    wanted = Filter(query.get("id"), query.get("errors") == "true")
+    return wanted if wanted.id or wanted.only_errors else None
 
 
 def _positions(after: str) -> tuple[dict[str, int | None], set[str]]:

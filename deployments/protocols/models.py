@@ -1,11 +1,11 @@
 """What a protocol may ask of the ingress."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 from ...configs.endpoint import Endpoint
 from ...handlers import Response
-from ..cluster.state import State
+from ..cluster.state import State, Status
 from ..requests.asynchronous import AsyncRequest, AsyncStatus, Receipt
 from ..requests.pending import PendingRequest
 from ..requests.rights import Rights
@@ -57,11 +57,21 @@ class Models(Protocol):
 
     async def named(self, name: str) -> State: ...
 
+    def state_of(self, application: str) -> State | None: ...
+
     async def invoke(self, state: State, pending: PendingRequest) -> Response: ...
 
     async def describe(self, states: list[State], live: bool) -> list[dict[str, Any]]: ...
 
-    async def metrics(self, is_shown: Callable[[str], bool] | None = None) -> bytes: ...
+
+class History(Protocol):
+    """The figures of all names. The caller picks those that a key may see."""
+
+    async def ask(self, question: str, *arguments: Any, about: Iterable[str] = ()) -> Any: ...
+
+    async def metrics(self, is_shown: Callable[[str], bool] | None) -> bytes: ...
+
+    def status_of(self, state: State) -> Status: ...
 
 
 class Loader(Protocol):

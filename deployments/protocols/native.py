@@ -1,4 +1,4 @@
-"""rehost's own routes: a model or endpoint called by its name, the endpoints, and the metrics."""
+"""rehost's own routes: a model or endpoint called by its name, and the endpoints."""
 
 from ...configs.errors import suggest
 from ...handlers import Request, Response
@@ -24,7 +24,6 @@ class NativeApi(Protocol):
             ),
             Route("GET", "/endpoints", self._list, {200: "The endpoints"}),
             Route("GET", "/endpoints/{name}", self._describe, {200: "The endpoint", 404: "None"}),
-            Route("GET", "/metrics", self._metrics, {200: "Prometheus's text format"}),
         ]
 
     async def _invoke(self, caller: Caller, request: Request, name: str, rest: str) -> Response:
@@ -55,9 +54,3 @@ class NativeApi(Protocol):
                 f"There is no endpoint named {name[:200]!r}. {suggest(name[:200], known)}"
             )
         return web.json_response(descriptions.of_endpoint(self._router, name, caller.rights))
-
-    async def _metrics(self, caller: Caller, request: Request) -> Response:
-        """Give the metrics of the models and endpoints."""
-        rights = caller.rights
-        text = await self._models.metrics(None if rights.has_all_names else rights.covers)
-        return Response(text, "text/plain; version=0.0.4; charset=utf-8")

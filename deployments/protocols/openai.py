@@ -17,7 +17,7 @@ from .models import Models, Router, Table
 from .routing import INVOKE_STATUSES, Protocol, Route
 from .visible import VisibleModels
 
-_MAX_ERROR_MB = 1
+_MAX_ERROR_MB, _LONGEST_NAME = 1, 400
 
 
 class OpenAiApi(Protocol):
@@ -67,6 +67,7 @@ class OpenAiApi(Protocol):
             raise BadRequest(
                 'The body must be a JSON object with a "model". GET /v1/models lists them.'
             )
+        caller.pending.called = name[:_LONGEST_NAME]
         response = await table.invoke(await self._resolve(caller, name, table), caller.pending)
         if response.status >= 400:
             return _as_openai_error(await read_whole(response, _MAX_ERROR_MB))

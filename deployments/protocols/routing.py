@@ -65,12 +65,20 @@ class Route(routing.Route):
     ) -> None:
         path = template + "{subpath:subpath}" if open_ended else template
         super().__init__(path, serve, methods=[] if open_ended or any_method else [method])
-        self.method, self.template, self.statuses = method, template, statuses
+        self.method, self.template, self.statuses = (
+            method,
+            template.replace(":path}", "}"),
+            statuses,
+        )
         in_path = [name for name in self.param_convertors if name != "subpath"]
         self.inputs = dict.fromkeys(in_path, "path") | dict(inputs or {})
         by_method = "read" if method == "GET" else "deploy"
         self.right: Right | None = by_method if right == "by method" else right
         self.owner = owner
+
+    def called(self, parameters: Mapping[str, str]) -> str | None:
+        """The name that an invocation is for, unless the route finds it elsewhere."""
+        return self.owner or parameters.get("name") or parameters.get("model")
 
     def is_seen_with(self, rights: Rights) -> bool:
         return self.owner is None or rights.covers(self.owner)
@@ -105,6 +113,8 @@ def dispatch(routes: Iterable[Route], caller: Caller, request: Request) -> Await
             continue
         if match is routing.Match.FULL:
             parameters = found["path_params"]
+            if route.right == "invoke":
+                caller.calls(route.called(parameters), route.template)
             if route.right:
                 caller.rights.require(route.right, parameters.get("name"))
             return route.endpoint(caller, request, *parameters.values())
@@ -117,6 +127,17 @@ def dispatch(routes: Iterable[Route], caller: Caller, request: Request) -> Await
     raise NotFound(
         f"There is no route {request.path[:200] or '/'!r}. {_HOW_TO_CALL}; GET /models lists them."
     )
+
+
+def name_called(routes: Iterable[Route], method: str, path: str) -> str | None:
+    """For a request that was refused before its route. A POST to no route is named by its path."""
+    scope, is_known = {"type": "http", "method": method, "path": path or "/"}, False
+    for route in routes:
+        match, found = route.matches(scope)
+        if match is routing.Match.FULL:
+            return route.called(found["path_params"]) if route.right == "invoke" else None
+        is_known |= match is routing.Match.PARTIAL
+    return path if method == "POST" and not is_known else None
 
 
 def openapi(routes: Iterable[Route]) -> dict[str, Any]:

@@ -42,6 +42,11 @@ def json_response(value: Any) -> Response:
     return Response(json.dumps(value, indent=2).encode() + b"\n", "application/json")
 
 
+def compact_json_response(value: Any) -> Response:
+    """For long series, which indenting would make several times larger and slower."""
+    return Response(json.dumps(value, separators=(",", ":")).encode(), "application/json")
+
+
 def error_response(error: RequestError, request_id: str) -> Response:
     """The server's own error, which has one shape for every contract and both ways in."""
     response = Response.of_error(error, request_id)

@@ -13,6 +13,7 @@ from ...handlers.errors import Forbidden
 from ..cluster import keys as published
 from ..protocols.access import Access, Network
 from ..requests.background import spawn
+from ..requests.rights import Rights
 
 log = logging.getLogger("rehost")
 
@@ -26,15 +27,15 @@ class ModelAccess:
         self._asked_at = time.monotonic()
         self._asking: asyncio.Task[None] | None = None
 
-    async def check(
-        self, right: Right, request: Request, scope: Scope, in_path: bytes | None
-    ) -> None:
+    async def rights(self, request: Request, scope: Scope, in_path: bytes | None) -> Rights:
         if time.monotonic() - self._asked_at > _FRESH_S and not self._asking:
             self._asked_at, self._asking = time.monotonic(), spawn(self._refresh())
         # While the head node is away, the last known keys hold.
         if self._asking and (left_s := self._asked_at + _ANSWER_S - time.monotonic()) > 0:
             await asyncio.wait([self._asking], timeout=left_s)
-        rights = self._access.check(request, scope.get("client"), in_path)
+        return self._access.check(request, scope.get("client"), in_path)
+
+    def require(self, rights: Rights, right: Right) -> None:
         rights.require(right)
         if not rights.covers(self._name):
             raise Forbidden(f"This model is not among the `names` of the key {rights.key}.")

@@ -20,17 +20,19 @@ from ...handlers.jobs import Jobs
 from ...handlers.planning import planner
 from ...handlers.planning.plan import Plan
 from ..channel.server import ChannelServer
-from ..cluster import admission, autoscaling, keys, resources
+from ..cluster import admission, autoscaling, keys, peers, resources
 from ..cluster.model_info import ModelInfo, Origin
 from ..cluster.state import model_of
 from ..cluster.stopping import Gate
 from ..protocols import container, credentials, network, web
 from ..protocols.caller import Caller
 from ..requests.budget import Budget
-from ..telemetry import logs, series
-from ..telemetry.metrics import ModelMetrics
+from ..telemetry import logs, series, tracing
+from ..telemetry.metrics import Exporter
+from ..telemetry.recorder import Recorder
 from . import pins
 from .access import ModelAccess
+from .gauges import Gauges
 from .model import RunningModel
 from .multi_model import MultiModel
 
@@ -57,7 +59,8 @@ class ModelReplica:
         self._access = ModelAccess(model_of(name), network.of_this_replica(), known)
         planner.hide_secrets(args)
         self._gate, self._info = Gate(), info
-        self._metrics = ModelMetrics(name)
+        self._exporter = Exporter(name)
+        self._recorder = Recorder(name, admitted.revision, self._exporter, args.log_requests)
         gc.set_threshold(10_000)  # As in the ingress.
         try:
             self._model = await self._started(name, plan, jobs, admitted.workers)
@@ -66,16 +69,17 @@ class ModelReplica:
             raise LoadError(secrets.for_caller(str(error))) from None
         await admission.wait(name, origin)
         self._queue = self._model.queue
+        self._gauges = Gauges(self._model, has_gpu=bool(args.gpus_per_replica))
         self._budget = Budget(args.max_buffer_mb)
         self._budget.fit_bodies_of(args.max_body_mb)
         self._demand = autoscaling.Demand(args.replicas)
         topics = {
             "description": self._describe,
-            "traffic": self._traffic,
+            "report": self._report,
             "metrics": self._families,
             "resize": self._resize,
         }
-        self._channel = ChannelServer(self._queue, self._budget, topics, self._metrics.count)
+        self._channel = ChannelServer(self._queue, self._budget, topics)
         self._address = await self._channel.listen(ray.util.get_node_ip_address())
         log.info("Ready after %.1f s.", self._model.load_seconds)
 
@@ -101,7 +105,7 @@ class ModelReplica:
         """A call that waits for a replica makes Serve start one."""
 
     async def check_health(self) -> None:
-        self._metrics.gauges(self._queue.depth, self._model.load_seconds)
+        self._export_gauges()
         # Ray can then put the replica elsewhere.
         if self._model.lasting_fault and serve.get_replica_context().world_size > 1:
             raise RuntimeError(self._model.lasting_fault)
@@ -118,6 +122,7 @@ class ModelReplica:
             await channel.drain()  # Serve waits only for the requests that it knows of.
         if model := vars(self).pop("_model", None):
             await model.close()
+        await asyncio.to_thread(tracing.flush)
 
     async def _started(
         self,
@@ -129,14 +134,14 @@ class ModelReplica:
         placement = resources.placement(model_of(name))
         await asyncio.to_thread(pins.drop_deleted)
         if isinstance(plan, ModelArgs):
-            return MultiModel(plan, placement, self._metrics)
+            return MultiModel(plan, placement, self._recorder)
         model = await asyncio.to_thread(planner.fetch, plan)
         if jobs:  # This worker only takes submissions.
             placement = replace(placement, jobs=jobs(name, model.plan))
             model = model.with_args(workers=1)
         elif workers:
             model = model.with_args(workers=workers)
-        running = await RunningModel.start(model, placement, self._metrics, serve.batch)
+        running = await RunningModel.start(model, placement, self._recorder, serve.batch)
         await asyncio.to_thread(pins.keep, name)
         return running
 
@@ -149,39 +154,56 @@ class ModelReplica:
     async def _describe(self) -> dict[str, Any]:
         return await self._model.describe(os.getpid())
 
-    async def _traffic(self) -> dict[str, Any]:
-        self._metrics.flush()
-        return self._metrics.traffic.report()
+    async def _report(self, revision: int | None, of_replicas: list[str]) -> dict[str, Any]:
+        """What has happened since the last report. A later revision may keep this replica."""
+        recorder, gauges = self._recorder, self._gauges.read()
+        gauges |= {"queue": max(recorder.deepest, gauges["queue"]), "isDown": self._model.is_down}
+        found = {"revision": recorder.revision, "replica": peers.own_id(), **recorder.take()}
+        recorder.deepest = 0
+        if revision and peers.own_id() in of_replicas:
+            recorder.revision = max(revision, recorder.revision or 0)
+        return found | {"gauges": gauges}
 
     async def _families(self) -> dict[str, Any]:
-        self._metrics.flush()
-        self._metrics.gauges(self._queue.depth, self._model.load_seconds)
-        return {"replica": serve.get_replica_context().replica_tag, "families": series.families()}
+        self._recorder.flush()
+        self._export_gauges()
+        return {"replica": peers.own_id(), "families": series.families()}
+
+    def _export_gauges(self) -> None:
+        try:
+            self._exporter.gauges(self._gauges.read())
+        except Exception as error:
+            logs.telemetry_failed("Metrics cannot be exported", error)
 
     async def _route(self, caller: Caller, request: Request, scope: Scope) -> Response:
         model, caller.timeout_s = self._model, self._model.args.timeout_s
         # Below a route_prefix, a path that starts with /key is the model's own.
         is_at_root = not scope.get("root_path", "").rstrip("/")
         in_path = credentials.take_from_path(request, scope) if is_at_root else None
+        is_ping = request.path == "/ping" and request.method in ("GET", "HEAD")
         try:
             self._gate.admit()
-            if request.path == "/ping" and request.method in ("GET", "HEAD"):
+            if is_ping:
                 if model.is_down:  # Without the reason, since this route needs no key.
                     raise Unavailable("The model has no worker. GET /models/NAME says why.")
                 return container.healthy()
             is_reading = (request.method, request.path) == ("GET", "/execution-parameters")
-            await self._access.check("read" if is_reading else "invoke", request, scope, in_path)
+            caller.rights = await self._access.rights(request, scope, in_path)
+            caller.pending.key = caller.rights.key
+            self._access.require(caller.rights, "read" if is_reading else "invoke")
             if is_reading:
                 return container.execution_parameters(
                     model.description | {"maxWorkers": model.max_workers},
                     serve.get_replica_context().world_size,
                     model.args.max_body_mb,
                 )
+            caller.calls(None, scope.get("root_path") or "/")
             if request.path == "/invocations":
                 request.path = ""
             self._queue.refuse_if_unable()  # Before the body takes up memory.
             request.body = await caller.read_body(model.args.max_body_mb)
         except RequestError as error:
-            self._metrics.answered(error.status)
+            if not is_ping:
+                self._recorder.ended(caller.pending.outcome(error.status, 0, {}, error.message))
             raise
         return await caller.pending.response(self._queue.submit)

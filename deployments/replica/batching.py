@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from ...handlers.metrics import QueueMetrics
 from ..requests.pending import PendingRequest
+from ..telemetry.outcomes import Observer
 from .dispatch import Dispatcher
 
 Batcher = Callable[..., Any]  # `serve.batch`, which works only inside a Serve replica
@@ -13,14 +13,14 @@ Batcher = Callable[..., Any]  # `serve.batch`, which works only inside a Serve r
 
 class Batching:
     def __init__(
-        self, batcher: Batcher, dispatcher: Dispatcher, wait_s: float, metrics: QueueMetrics
+        self, batcher: Batcher, dispatcher: Dispatcher, wait_s: float, observer: Observer
     ) -> None:
         self._dispatcher, self._max_size = dispatcher, dispatcher.max_batch_size
         self._tasks: dict[PendingRequest, asyncio.Task[None]] = {}
 
         @batcher(max_batch_size=self._max_size, batch_wait_timeout_s=wait_s)
         async def send_batch(batch: list[PendingRequest]) -> list[None]:
-            metrics.batch(len(batch))
+            observer.batch(len(batch))
             await dispatcher.send_batch(batch)
             # Each reply goes to its own request as soon as it is ready, and may be a stream.
             return [None] * len(batch)

@@ -20,6 +20,14 @@ def used_mb(pids: Collection[int]) -> int | None:
     return None
 
 
+def busy_percent() -> float | None:
+    """The share of the last moment in which the GPUs ran a kernel, of any process."""
+    with suppress(pynvml.NVMLError):
+        rates: list[Any] = list(map(pynvml.nvmlDeviceGetUtilizationRates, _gpus()))
+        return sum(each.gpu for each in rates) / len(rates)
+    return None
+
+
 def has_spare(megabytes: float) -> bool:
     """Whether each GPU would keep a margin if this much more were used."""
     with suppress(pynvml.NVMLError):

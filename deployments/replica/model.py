@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any, Self
 
 from ...handlers import secrets
-from ...handlers.metrics import QueueMetrics
 from ...handlers.planning import packages, planner
 from ...handlers.planning.planner import Fetched
 from ...handlers.worker.placement import Placement
 from ...sources import cache
+from ..telemetry.outcomes import Observer
 from . import gpu_memory, sizing
 from .batching import Batcher
 from .launcher import Launcher
@@ -27,11 +27,11 @@ _MAX_FAILED_LOADS = 3
 
 class RunningModel:
     def __init__(
-        self, model: Fetched, placement: Placement, launcher: Launcher, metrics: QueueMetrics
+        self, model: Fetched, placement: Placement, launcher: Launcher, observer: Observer
     ) -> None:
         self.args = model.args
         self.pool = WorkerPool(launcher, model.args, placement)
-        self.queue = RequestQueue(self.pool, model.args, placement.threads, metrics)
+        self.queue = RequestQueue(self.pool, model.args, placement.threads, observer)
         self.load_seconds = 0.0
         self._launcher, self._placement = launcher, placement
         self.description: dict[str, Any] = {}
@@ -41,7 +41,7 @@ class RunningModel:
         cls,
         model: Fetched,
         placement: Placement,
-        metrics: QueueMetrics | None = None,
+        observer: Observer | None = None,
         batcher: Batcher | None = None,
         parents: Parents | None = None,
         on_pool: Callable[[WorkerPool], None] = lambda _: None,
@@ -62,7 +62,7 @@ class RunningModel:
         launcher = await asyncio.to_thread(
             cache.with_room, partial(Launcher, model, placement, threads, environment, parents)
         )
-        running = cls(model, placement, launcher, metrics or QueueMetrics())
+        running = cls(model, placement, launcher, observer or Observer())
         on_pool(running.pool)
         try:
             ready = await running.pool.start()
@@ -96,10 +96,19 @@ class RunningModel:
     def max_workers(self) -> int:
         return self.pool.most
 
+    @property
+    def workers(self) -> int:
+        return len(self.pool.ready)
+
+    @property
+    def pids(self) -> list[int]:
+        """Of the workers and their parent."""
+        return list(filter(None, [self._launcher.parent_pid, *self.pool.pids]))
+
     async def describe(self, *other_pids: int) -> dict[str, Any]:
         """Its memory is that of the workers, their parent and their programs, and `other_pids`."""
         pool, workers = self.pool, [worker for _, worker in sorted(self.pool.ready.items())]
-        roots = list(filter(None, [self._launcher.parent_pid, *pool.pids]))
+        roots = self.pids
         total, each = await asyncio.to_thread(
             lambda: (
                 sizing.memory_mb({*sizing.with_descendants(roots), *other_pids}),

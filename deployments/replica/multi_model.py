@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 from ...configs import LoadError, ModelArgs
 from ...handlers import RequestError, secrets
 from ...handlers.errors import BadRequest, ModelNotFound, NotReady, Unavailable, reason
-from ...handlers.metrics import QueueMetrics
 from ...handlers.planning import collection, planner
 from ...handlers.worker.placement import Placement
 from ...sources import Outage, cache
@@ -21,6 +20,7 @@ from ...sources.errors import Missing, NoCredentials
 from ..requests import targets
 from ..requests.background import blocking, spawn
 from ..requests.pending import PendingRequest, queue_full
+from ..telemetry.outcomes import Observer
 from . import gpu_memory, sizing
 from .load_slots import Load, LoadSlots
 from .model import RunningModel
@@ -53,11 +53,11 @@ class MultiModel:
     is_down, lasting_fault, load_seconds, max_workers = False, None, 0.0, 1
 
     def __init__(
-        self, args: ModelArgs, placement: Placement, metrics: QueueMetrics | None = None
+        self, args: ModelArgs, placement: Placement, observer: Observer | None = None
     ) -> None:
         assert args.multi_model
         self.args, self.queue, self.description = args, self, dict[str, Any]()
-        self._placement, self._metrics = placement, metrics or QueueMetrics()
+        self._placement, self._observer = placement, observer or Observer()
         self._max_loaded = args.multi_model.max_loaded or float("inf")
         self._parents = cache.with_room(Parents)
         self._loaded: OrderedDict[str, _Loaded] = OrderedDict()  # the least recently used first
@@ -71,6 +71,14 @@ class MultiModel:
         self._last_error: str | None = None
         self.depth = self.admitted = 0
         self.on_depth: Callable[[], None] | None = None
+
+    @property
+    def pids(self) -> list[int]:
+        return list(self._parents.pids)
+
+    @property
+    def workers(self) -> int:
+        return sum(len(each.model.pool.ready) for each in self._loaded.values())
 
     def refuse_if_unable(self) -> None:
         if max(self.depth, len(self._loads)) > self.args.max_queue:
@@ -96,13 +104,13 @@ class MultiModel:
             self._wait_for(name, pending)
 
     async def describe(self, *other_pids: int) -> dict[str, Any]:
-        pids = await blocking(sizing.with_descendants, self._parents.pids)
+        pids = await blocking(sizing.with_descendants, self.pids)
         total = await blocking(sizing.memory_mb, {*pids, *other_pids})
         on_gpu = await blocking(gpu_memory.used_mb, pids) if self._placement.gpu else None
         return {
             "multiModel": {"loaded": list(self._loaded), "loads": self._load_count},
             "device": self._placement.device,
-            "workers": sum(len(each.model.pool.ready) for each in self._loaded.values()),
+            "workers": self.workers,
             "memoryMb": round(total),
             **({"gpuMemoryMb": on_gpu} if on_gpu else {}),
             "requests": self.depth,
@@ -128,10 +136,11 @@ class MultiModel:
         def leave(pending: PendingRequest, answered: bool) -> None:
             del waiting[pending]
             self._count(-1)
+            pending.record(self._observer)
 
         pending.on_close = leave
         late = NotReady(f"The archive {name!r} is still loading. Try again later.")
-        pending.set_timeout(self.args.timeout_s, partial(self._fail, error=late))
+        pending.set_timeout(self.args.timeout_s, partial(PendingRequest.fail, error=late))
 
     async def _load(self, name: str) -> None:
         """The load goes on if its callers leave, so that their next try finds the model."""
@@ -145,7 +154,7 @@ class MultiModel:
                 cache.release(args.source)
             failure = self._failure(name, error, was_found=bool(args))
             for pending in list(self._waiting.pop(name)):
-                self._fail(pending, failure)
+                pending.fail(failure)
             return
         self._loaded[name] = loaded
         for pending in self._waiting.pop(name):
@@ -162,7 +171,7 @@ class MultiModel:
             load.has_room = True
         model = await self._evicting(
             lambda: RunningModel.start(
-                planned, self._placement, self._metrics, parents=self._parents, on_pool=load.follow
+                planned, self._placement, self._observer, parents=self._parents, on_pool=load.follow
             )
         )
         if load.has_stalled:  # Others may have taken its room meanwhile.
@@ -236,12 +245,13 @@ class MultiModel:
 
     def _count(self, change: int) -> None:
         self.depth += change
+        self._observer.admitted(self.depth)
         if self.on_depth:
             self.on_depth()
 
     def _fail(self, pending: PendingRequest, error: RequestError) -> None:
-        self._metrics.answered(error.status)
         pending.fail(error)
+        pending.record(self._observer)
 
     def _failure(self, name: str, error: Exception, was_found: bool) -> RequestError:
         if isinstance(error, Missing) and not was_found:

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from ...configs import ModelArgs
 from ...handlers import RequestError
 from ...handlers.errors import Busy, Unavailable
-from ...handlers.metrics import QueueMetrics
 from ...handlers.worker import protocol
 from ..requests.pending import PendingRequest, queue_full
+from ..telemetry.outcomes import Observer
 from .batching import Batcher, Batching
 from .deadlines import Deadlines, overload_message
 from .dispatch import Dispatcher
@@ -21,10 +21,8 @@ from .worker import Worker
 
 
 class RequestQueue:
-    def __init__(
-        self, pool: WorkerPool, args: ModelArgs, cores: int, metrics: QueueMetrics
-    ) -> None:
-        self._pool, self._args, self._metrics = pool, args, metrics
+    def __init__(self, pool: WorkerPool, args: ModelArgs, cores: int, observer: Observer) -> None:
+        self._pool, self._args, self._observer = pool, args, observer
         self._pace = Pace(args.timeout_s)
         self._deadlines = Deadlines(pool, self._pace, args.timeout_s)
         self._dispatcher = Dispatcher(pool, self._pace, self._deadlines, args.batch, cores)
@@ -45,7 +43,7 @@ class RequestQueue:
 
     def form_batches_with(self, batcher: Batcher) -> None:
         wait_s = self._args.batch.max_wait_ms / 1000
-        self._batching = Batching(batcher, self._dispatcher, wait_s, self._metrics)
+        self._batching = Batching(batcher, self._dispatcher, wait_s, self._observer)
 
     def refuse_if_unable(self) -> None:
         if self._pool.is_down:
@@ -60,8 +58,8 @@ class RequestQueue:
         try:
             self.refuse_if_unable()
         except Unavailable as error:
-            self._metrics.answered(error.status)
             pending.fail(error)
+            pending.record(self._observer)
         else:
             self.admit(pending)
 
@@ -72,6 +70,7 @@ class RequestQueue:
         if not self._open:
             self._pace.restart(pending.arrived_at)
         self._open.add(pending)
+        self._observer.admitted(len(self._open))
         if self.on_depth:
             self.on_depth()
         self._deadlines.start(pending)
@@ -84,6 +83,10 @@ class RequestQueue:
             case protocol.Begun() if pending:
                 self._deadlines.not_begun.discard(pending)
                 pending.put(event)
+            case protocol.Raised() if pending:
+                pending.error, pending.traceback = event.error, event.traceback
+                if pending.closed and event.traceback:
+                    self._observer.failed_unheard(pending.request.id, event.traceback)
             case protocol.Responded() if pending:
                 self._responded(pending, event)
             case protocol.Chunk() if pending:
@@ -111,6 +114,7 @@ class RequestQueue:
     def on_lost(self, requests: list[PendingRequest], cause: str) -> None:
         """Fail the requests that had begun, since any may be the cause. The rest go elsewhere."""
         self.last_error = None
+        self._observer.worker_lost()
         self._dispatcher.put_back([each for each in requests if not each.begun])
         for pending in requests:
             if pending.begun:
@@ -153,7 +157,7 @@ class RequestQueue:
         self._dispatcher.remove(pending)
         if self._batching:
             self._batching.remove(pending)
-        self._metrics.answered(pending.status or 499, pending.stage_seconds if answered else None)
+        pending.record(self._observer)
         if self.on_depth:
             self.on_depth()
 

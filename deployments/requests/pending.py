@@ -10,6 +10,7 @@ from typing import Protocol
 from ...handlers import Request, RequestError, Response
 from ...handlers.errors import Busy, ModelNotFound, TimedOut, TooLarge, Unavailable
 from ...handlers.worker.protocol import Begun, Chunk, Message, Responded, StreamEnded, weight
+from ..telemetry.outcomes import CALLER_LEFT, Observer, Outcome
 from .budget import Hold
 from .streams import StreamBroken
 
@@ -62,6 +63,16 @@ class PendingRequest:
     # Set while a weighted endpoint routes it. Tells whether another variant could take it now.
     has_alternative: Callable[[], bool] = staticmethod(lambda: False)
 
+    # The rest is for the request's record.
+    key: str | None = None  # the name of the caller's key
+    called: str | None = None  # the name that the caller used
+    ingress_s: float | None = None  # how long it waited in the ingress, if it came from there
+    error: str | None = None
+    traceback: str | None = None
+    _ended_as: int | None = None  # in the place of the status, if a stream did not end well
+    _streamed_at: float | None = None
+    _is_passed_back = False
+
     def __init__(
         self,
         request: Request,
@@ -78,6 +89,7 @@ class PendingRequest:
         self.on_close: Callable[[PendingRequest, bool], None] | None = None
         self.sent_to: NextHop | None = None
         self.number = 0  # by which the next hop knows it
+        self.started_at = time.monotonic()  # It began to wait then, perhaps for its archive.
         self.arrived_at = self.sent_at = self.begun_at = 0.0
         self.refusals = self.losses = 0  # how many replicas refused it, or were lost with it
         self.batch_size = 1
@@ -107,7 +119,7 @@ class PendingRequest:
         another model if the first was removed or lost.
         """
         self.status, self.begun, self.closed = None, False, False
-        self.refusals = self._unacknowledged = 0
+        self.refusals, self._unacknowledged, self.started_at = 0, 0, time.monotonic()
         try:
             submit(self)
             head = await self._next_part()
@@ -132,8 +144,16 @@ class PendingRequest:
             self.begun, self.request.body = True, b""
             if self.hold:
                 self.hold.release()
-        elif isinstance(part, Responded | RequestError):
+        elif isinstance(part, Responded):
             self.status = part.status
+            if part.streams:
+                self._streamed_at, self._ended_as = time.monotonic(), CALLER_LEFT
+        elif isinstance(part, RequestError):
+            self.status, self.error = part.status, part.message
+            self._is_passed_back = isinstance(part, Busy) and bool(self._forward)
+        elif isinstance(part, StreamEnded):
+            self._ended_as = (504 if part.timed_out else 500) if part.error else None
+            self.error = self.error or part.error
         (self._forward or self._keep)(part)
         if is_last(part):
             self._close(answered, keeps_body=isinstance(part, ModelNotFound))
@@ -173,6 +193,31 @@ class PendingRequest:
     def restart_timeout(self) -> None:
         """Restart the timeout here, and in the ingress if the request came from there."""
         self.put(Delayed(self.number))
+
+    def record(self, observer: Observer) -> None:
+        """Tell how it ended in a replica. One that is passed back may yet be answered elsewhere."""
+        if self._is_passed_back:
+            return
+        now, status = time.monotonic(), self._ended_as or self.status or CALLER_LEFT
+        stages = {} if self.ingress_s is None else {"ingress": self.ingress_s}
+        if self.stage_seconds:
+            stages |= self.stage_seconds
+            stages["queue"] += self.arrived_at - self.started_at
+        elif self.begun:
+            stages |= {"queue": self.begun_at - self.started_at, "model": now - self.begun_at}
+        else:
+            stages["queue"] = now - self.started_at
+        if self._streamed_at:
+            stages["stream"] = now - self._streamed_at
+        seconds = now - self.started_at + (self.ingress_s or 0)
+        observer.ended(self.outcome(status, seconds, stages, self.error))
+
+    def outcome(
+        self, status: int, seconds: float, stages: dict[str, float], error: str | None = None
+    ) -> Outcome:
+        return Outcome(
+            self.request, status, seconds, stages, self.key, self.called, error, self.traceback
+        )
 
     def _keep(self, part: Part) -> None:
         if isinstance(part, Begun | Delayed):

@@ -1,1 +1,1 @@
-"""Metrics and logs."""
+"""Figures and their history, metrics, logs and traces."""

@@ -1,12 +1,36 @@
 """Reads the file in which Ray keeps a process's standard error, from its last lines onwards."""
 
+import json
 import os
+import re
+from collections import deque
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
 BLOCK = 2**18
 RAYS_MARKS = (b":job_id:", b":actor_name:")
+_SEARCHED = 2**27  # how far back a search goes
+_ENTRY = re.compile(rb"(?m)^.*\n(?: .*\n)*")  # An entry's further lines are indented.
+_ERROR = re.compile(rb'ERROR |CRITICAL |WARNING [^]]*] \{"event": "(?:failed|thinned)"')
+
+
+@dataclass(frozen=True)
+class Filter:
+    id: str | None  # a request's, or the caller's inference id
+    only_errors: bool
+
+    def matches(self, entry: bytes) -> bool:
+        if self.only_errors and not _ERROR.match(entry):
+            return False
+        return not self.id or bool(self._id.search(entry))
+
+    @cached_property
+    def _id(self) -> re.Pattern[bytes]:
+        forms = {self.id or "", json.dumps(self.id)[1:-1]}
+        either = b"|".join(re.escape(each.encode(errors="replace")) for each in forms)
+        return re.compile(rb"(?<![\w-])(?:%s)(?![\w-])" % either)
 
 
 @dataclass(frozen=True)
@@ -37,6 +61,18 @@ def read(path: Path, start: int | None, last: int, has_ended: bool) -> Excerpt:
     lines = data.removesuffix(b"\n").split(b"\n") if data else []
     texts = [line.decode(errors="replace") for line in lines if not line.startswith(RAYS_MARKS)]
     return Excerpt(texts, start + len(data), has_more)
+
+
+def search(path: Path, start: int | None, last: int, wanted: Filter) -> Excerpt:
+    """The `last` entries that match, from the offset `start` or else from the whole log."""
+    with path.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        begin = file.seek(max(start if start and start <= size else 0, size - _SEARCHED))
+        data = file.read(size - begin)
+    entries = (each[0] for each in _ENTRY.finditer(data))
+    found = deque(filter(wanted.matches, entries), maxlen=last if start is None else None)
+    lines = b"".join(found).decode(errors="replace").split("\n")[:-1]
+    return Excerpt(lines, begin + data.rfind(b"\n") + 1)
 
 
 def start_of_last(file: BinaryIO, size: int, lines: int) -> int:

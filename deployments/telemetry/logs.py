@@ -1,14 +1,21 @@
 """One log format for rehost and its workers, with the model's name and without secrets."""
 
 import logging
+import math
 import os
 import sys
+import time
 
 from ...handlers import secrets
+from ...handlers.errors import summary
 
 log = logging.getLogger("rehost")
 
 _FAST_PATH_FLAGS = ("RAY_SERVE_ENABLE_HA_PROXY", "RAY_SERVE_THROUGHPUT_OPTIMIZED")
+_FORMAT = "%(levelname)s %(asctime)s [%(label)s] %(message)s"
+_REPEATED_AFTER_S = 300
+
+_warned_at: dict[str, float] = {}
 
 
 class _Formatter(logging.Formatter):
@@ -19,11 +26,25 @@ class _Formatter(logging.Formatter):
 
 def start(name: str = "rehost") -> None:
     handler = logging.StreamHandler(sys.__stderr__)
-    label = name.replace("%", "%%")
-    handler.setFormatter(_Formatter(f"%(levelname)s %(asctime)s [{label}] %(message)s"))
+    # A record's `extra` may give another label, as when the ingress logs a model's request.
+    handler.setFormatter(_Formatter(_FORMAT, defaults={"label": name}))
     log.handlers[:] = [handler]
     log.setLevel(logging.INFO)
     log.propagate = False
+
+
+def as_lines(label: str, level: int, at: float, text: str) -> list[str]:
+    """An entry as the log of a replica would have it."""
+    known = {"levelname": logging.getLevelName(level), "created": at, "msecs": at % 1 * 1000}
+    record = logging.makeLogRecord({"label": label, "msg": text, **known})
+    return _Formatter(_FORMAT).format(record).split("\n")
+
+
+def telemetry_failed(what: str, error: BaseException) -> None:
+    """No request fails for this, and it may happen for each, so it is said only now and then."""
+    if time.monotonic() - _warned_at.get(what, -math.inf) > _REPEATED_AFTER_S:
+        _warned_at[what] = time.monotonic()
+        log.warning("%s: %s", what, summary(error))
 
 
 def warn_if_slow_path() -> None:

@@ -1,108 +1,100 @@
-"""What rehost and a model's own code measure."""
+"""The Prometheus metrics of rehost's own figures, and of a model's own code."""
 
-import asyncio
 import logging
-import math
 import re
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
-from ...handlers.metrics import Kind, Metrics, QueueMetrics
+from ...handlers.metrics import Kind, Metrics
 from .series import Series
-from .traffic import Traffic
 
 log = logging.getLogger("rehost")
 
-_SECONDS = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60]
-_SIZES = [1, 2, 4, 8, 16, 32, 64]
-_FLUSH_S = 0.25
-# An observation costs about as much as a small model's request, so a busy model is sampled.
-_SAMPLES_PER_FLUSH = 10
 MAX_USER_SERIES = 1000
 
-
-class RequestCounts:
-    """Requests by model and status, added up here and passed on a few times a second."""
-
-    def __init__(self, forward: Callable[[str, int, int], bool] | None = None) -> None:
-        """`forward` may take a count, and says whether it did."""
-        self._forward = forward
-        self._series = Series(
-            "counter", "rehost_requests", "Answered requests.", ("model", "status")
-        )
-        self._counts: Counter[tuple[str, int]] = Counter()
-
-    def add(self, model: str, status: int, count: int = 1) -> None:
-        if not self._counts:
-            asyncio.get_running_loop().call_later(_FLUSH_S, self.flush)
-        self._counts[model, status] += count
-
-    def flush(self) -> None:
-        for (model, status), count in self._counts.items():
-            if not (self._forward and self._forward(model, status, count)):
-                self._series.record(count, {"model": model, "status": str(status)})
-        self._counts.clear()
-
-
-class ModelMetrics(QueueMetrics):
-    def __init__(self, model: str) -> None:
-        self._model, self._tags = model, {"model": model}
-        self.traffic = Traffic()
-        self._requests = RequestCounts()
-        self._stages = Series(
-            "histogram",
-            "rehost_stage_seconds",
-            "Time in each stage of a request.",
-            ("model", "stage"),
-            _SECONDS,
-        )
-        self._batches = Series(
-            "histogram", "rehost_batch_size", "Requests in a batch.", ("model",), _SIZES
-        )
-        self._queue = Series(
-            "gauge", "rehost_queue_depth", "Requests waiting or running.", ("model",)
-        )
-        self._load = Series("gauge", "rehost_load_seconds", "Time that loading took.", ("model",))
-        self._timings: list[dict[str, float]] = []
-        self._sizes: list[int] = []
-
-    def answered(self, status: int, seconds: dict[str, float] | None = None) -> None:
-        self.count(status, 1)
-        if seconds:
-            self._flush_later()
-            self._timings.append(seconds)
-
-    def count(self, status: int, count: int) -> None:
-        self._requests.add(self._model, status, count)
-        self.traffic.count(status, count)
-
-    def batch(self, size: int) -> None:
-        self._flush_later()
-        self._sizes.append(size)
-
-    def gauges(self, queue_depth: int, load_seconds: float) -> None:
-        self._queue.record(queue_depth, self._tags)
-        self._load.record(load_seconds, self._tags)
-
-    def flush(self) -> None:
-        self._requests.flush()
-        timings, self._timings = self._timings, []
-        sizes, self._sizes = self._sizes, []
-        for size in _sample(sizes):
-            self._batches.record(size, self._tags)
-        for stages in _sample(timings):
-            self.traffic.time(sum(stages.values()))
-            for stage, seconds in stages.items():
-                self._stages.record(seconds, {"model": self._model, "stage": stage})
-
-    def _flush_later(self) -> None:
-        if not (self._timings or self._sizes):
-            asyncio.get_running_loop().call_later(_FLUSH_S, self.flush)
+_SECONDS = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60]
+_SIZES = [1, 2, 4, 8, 16, 32, 64]
+_MODEL = "model", "revision"
+# By name: the kind, the help text, the labels and a histogram's bounds.
+_OWN: dict[str, Any] = {
+    "requests": ("counter", "Requests that have ended.", (*_MODEL, "status")),
+    "request_seconds": ("histogram", "The whole time of a request.", _MODEL, _SECONDS),
+    "stage_seconds": ("histogram", "Time in each stage.", (*_MODEL, "stage"), _SECONDS),
+    "batch_size": ("histogram", "Requests in a batch.", _MODEL, _SIZES),
+    "worker_restarts": ("counter", "Workers that were lost and replaced.", _MODEL),
+    "queue_depth": ("gauge", "Requests waiting or running.", ("model",)),
+    "load_seconds": ("gauge", "Time that loading took.", ("model",)),
+    "workers": ("gauge", "Workers that are ready.", ("model",)),
+    "memory_bytes": ("gauge", "Memory of a replica and its workers.", ("model",)),
+    "gpu_memory_bytes": ("gauge", "GPU memory of a replica's workers.", ("model",)),
+    "gpu_utilization_ratio": ("gauge", "Use of a replica's GPUs, by any process.", ("model",)),
+    "endpoint_request_seconds": ("histogram", "A request's whole time.", ("endpoint",), _SECONDS),
+    "unknown_name_requests": ("counter", "Requests for a name that does not exist.", ()),
+}
+# By a gauge's name in the figures: its metric, and the factor to that metric's unit.
+_GAUGES = {
+    "queue": ("queue_depth", 1),
+    "loadSeconds": ("load_seconds", 1),
+    "workers": ("workers", 1),
+    "memoryMb": ("memory_bytes", 2**20),
+    "gpuMemoryMb": ("gpu_memory_bytes", 2**20),
+    "gpuPercent": ("gpu_utilization_ratio", 0.01),
+}
 
 
-def _sample(values: list[Any]) -> list[Any]:
-    return values[:: math.ceil(len(values) / _SAMPLES_PER_FLUSH) or 1]
+@cache
+def own(name: str) -> Series:
+    kind, *rest = _OWN[name]
+    return Series(kind, f"rehost_{name}", *rest)
+
+
+class Exporter:
+    """Passes a model's figures on."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def export(
+        self,
+        revision: int | None,
+        statuses: Mapping[int, int],
+        seconds: Sequence[float],
+        by_stage: Mapping[str, Sequence[float]],
+        batch_sizes: Sequence[int],
+    ) -> None:
+        labels = self._labels(revision)
+        for status, count in statuses.items():
+            own("requests").record(count, labels | {"status": str(status)})
+        own("request_seconds").observe(seconds, labels)
+        own("batch_size").observe(batch_sizes, labels)
+        for stage, each in by_stage.items():
+            own("stage_seconds").observe(each, labels | {"stage": stage})
+
+    def restarted(self, revision: int | None) -> None:
+        own("worker_restarts").record(1, self._labels(revision))
+
+    def gauges(self, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            metric, factor = _GAUGES[name]
+            own(metric).record(value * factor, {"model": self.name})
+
+    def _labels(self, revision: int | None) -> dict[str, str]:
+        return {"model": self.name, "revision": str(revision or "")}
+
+
+class EndpointExporter(Exporter):
+    """Only the latency. The routing table counts an endpoint's requests, by variant."""
+
+    def export(
+        self,
+        revision: int | None,
+        statuses: Mapping[int, int],
+        seconds: Sequence[float],
+        by_stage: Mapping[str, Sequence[float]],
+        batch_sizes: Sequence[int],
+    ) -> None:
+        own("endpoint_request_seconds").observe(seconds, {"endpoint": self.name})
 
 
 class UserMetrics(Metrics):

@@ -17,8 +17,18 @@ from ..batching.scheduler import Scheduler, give_way
 from ..errors import MethodNotAllowed, NotFound, RequestError, as_request_error
 from ..exiting import exit_on
 from ..interface import OPENAI_PATHS, Handler, Response
-from . import device, in_flight, protocol, repairs
-from .protocol import Begun, Broken, Chunk, Finished, Message, Responded, StreamEnded, Submit
+from . import device, in_flight, protocol, redaction, repairs
+from .protocol import (
+    Begun,
+    Broken,
+    Chunk,
+    Finished,
+    Message,
+    Raised,
+    Responded,
+    StreamEnded,
+    Submit,
+)
 
 log = logging.getLogger("rehost")
 
@@ -181,8 +191,9 @@ def _follow_up(call: Call) -> None:
     for step in call.afterwards:
         try:
             step()
-        except BaseException:
-            log.exception("The work after request %s failed.", call.request.id)
+        except BaseException as error:
+            cause = redaction.traceback_of(error, call.request)
+            log.error("The work after request %s failed.\n%s", call.request.id, cause)
     call.send(*_closing(call))
 
 
@@ -222,11 +233,9 @@ def _reported(error: BaseException, call: Call) -> RequestError:
     failure.message = secrets.for_caller(failure.message) + repairs.advice(error.__cause__ or error)
     call.failed = True
     if failure.status >= 500:
-        call.error = failure.message
-        log.error("Request %s failed: %r", call.request.id, failure.message, exc_info=error)
-    else:
-        # The cause is there when user code raised it.
-        log.info(
-            "Request %s refused: %r", call.request.id, failure.message, exc_info=error.__cause__
-        )
+        call.error = redaction.without_bodies(failure.message, error)
+    # A refusal has a cause when user code raised it.
+    raised = error if failure.status >= 500 else error.__cause__
+    text = redaction.without_bodies(failure.message, error)
+    call.send(Raised(call.number, text, raised and redaction.traceback_of(raised)))
     return failure

@@ -7,6 +7,8 @@ import logging
 import sys
 from typing import Any
 
+from . import in_flight, redaction
+
 # Starts a record, as opposed to whatever else the model's code and its programs print.
 RECORD_MARK = "\x1e"
 
@@ -14,6 +16,11 @@ RECORD_MARK = "\x1e"
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return RECORD_MARK + json.dumps([record.levelno, super().format(record)])
+
+    def formatException(self, ei: Any) -> str:
+        if ei[1] is not None and in_flight.requests:
+            return redaction.traceback_of(ei[1])
+        return super().formatException(ei)
 
 
 def start() -> None:

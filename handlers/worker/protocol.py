@@ -55,14 +55,16 @@ class Submit(Message):
     query: str
     headers: dict[str, str]
     body: bytes
-    queued_s: float = 0
+    queued_s: float = 0  # how long it has waited in the sender
+    key: str | None = None  # the name of the caller's key
+    called: str | None = None  # the name that the caller used
     threads: int | None = None  # the most math threads that it may use
     ends_batch: bool = True
 
     @classmethod
-    def of(cls, call: int, request: Request, **more: Any) -> Submit:
+    def of(cls, call: int, request: Request, *rest: Any, **more: Any) -> Submit:
         head = request.id, request.method, request.path, request.query, request.headers
-        return cls(call, *head, request.body, **more)
+        return cls(call, *head, request.body, *rest, **more)
 
     def as_request(self) -> Request:
         return Request(self.body, self.headers, self.id, self.method, self.path, self.query)
@@ -121,6 +123,15 @@ class Begun(Message):
     """Sent before any of the model's code sees the request. Until then it can go elsewhere."""
 
     call: int
+
+
+@dataclass
+class Raised(Message):
+    """The request's code raised an error. The texts are for the log, and quote no body."""
+
+    call: int
+    error: str
+    traceback: str | None
 
 
 @dataclass

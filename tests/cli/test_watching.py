@@ -64,8 +64,8 @@ def test_logs_follow_new_lines(pair):
         **pair.command("logs", "pair", "--follow"), stdout=subprocess.PIPE, text=True
     ) as follower:
         assert any("Ready after" in line for line in follower.stdout)
-        pair.invoke("pair", {"raise": "just now"})
-        assert any("just now" in line for line in follower.stdout)
+        pair.invoke("pair", {"raise": "no"}, {"X-Request-Id": "just-now"})
+        assert any("just-now" in line for line in follower.stdout)
         follower.terminate()
 
 

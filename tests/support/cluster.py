@@ -184,7 +184,14 @@ class Cluster(Client):
             max_body_mb=8,
             env={"TOKEN": {"from_env": "VAULT"}, "PLAIN": "plain-value-9"},
         )
-        self.process = Process(["rehost", "serve", self._written()], folder, folder / "log")
+        self.otlp_port = free_port()
+        tracing = {  # Only a request whose caller asks for it is traced.
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{self.otlp_port}",
+            "OTEL_TRACES_SAMPLER": "parentbased_always_off",
+            "OTEL_BSP_SCHEDULE_DELAY": "1000",
+        }
+        command = ["rehost", "serve", self._written()]
+        self.process = Process(command, folder, folder / "log", tracing)
 
     def ingress(self, endpoints):
         allowed = [str(self.folder / "allowed"), "s3://models/team", SENTIMENT]

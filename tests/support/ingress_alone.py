@@ -24,6 +24,8 @@ class Echo:
 
     def __init__(self):
         self.states, self.seen, self.is_open, self.is_broken = {}, [], True, False
+        self.outcomes = []
+        self.telemetry = SimpleNamespace(endpoint_answered=lambda *told: self.outcomes.append(told))
 
     async def named(self, name):
         return SimpleNamespace(name=name)

@@ -1,20 +1,22 @@
 """The real ingress, protocols and control operations, on a simulated Serve and without HTTP."""
 
 import json
+import tempfile
 from dataclasses import replace
-from types import SimpleNamespace
+from functools import cache
+from pathlib import Path
 from urllib.parse import unquote
 
 from rehost.configs import IngressArgs, ModelArgs
-from rehost.deployments.cluster import ray_private, replica_logs
+from rehost.deployments.cluster import peers, ray_private, replica_logs
 from rehost.deployments.cluster.model_info import ModelInfo
 from rehost.deployments.cluster.stopping import Gate
-from rehost.deployments.ingress import registry
+from rehost.deployments.control.collector import Collector
 from rehost.deployments.ingress.app import Ingress
 from rehost.deployments.ingress.endpoints.outputs import KnownOutputs
 from rehost.deployments.protocols.access import Access, Network
 from rehost.deployments.requests.budget import Budget
-from rehost.deployments.telemetry import series
+from rehost.deployments.telemetry import metrics, series
 from rehost.handlers.worker.protocol import Begun, Responded
 from starlette.requests import Request
 
@@ -26,6 +28,7 @@ class Replica:
     """In a link's place. It answers with its name, and with the path and headers that it got."""
 
     is_open, is_silent, is_full, load, used_at = True, False, False, 0, 0
+    has_news = False
 
     def __init__(self, name):
         self.name = name
@@ -52,10 +55,14 @@ class Control:
         self.world, self.calls = world, []
         states = {}
         for name, state in world.table.states.items():
-            entry = world.record(name).serving.entry
+            entry = world.record(name).revisions[-1].entry
             info = ModelInfo.of(ModelArgs.parse(entry["args"]))
             states[name] = replace(state, info=info, route_prefix=entry.get("route_prefix"))
         self.table = replace(world.table, states=states)
+        self.collector = Collector(
+            Path(tempfile.mkdtemp(dir=world.folder), "h"), lambda: self.table
+        )
+        self.deliver, self.history = self.collector.add, self.collector.ask
 
     def listen(self, listener):
         listener(self.table)
@@ -82,12 +89,12 @@ class Keyed(Ingress):
 
     def __init__(self, world, monkeypatch, **args):
         settings = IngressArgs.parse({"allow_sources": ["s3://models"], **args})
-        context = SimpleNamespace(replica_tag="ingress")
         monkeypatch.setattr(ray_private, "watch_replicas", lambda *_: lambda: None)
-        monkeypatch.setattr(registry.serve, "get_replica_context", lambda: context)
+        monkeypatch.setattr(peers, "own_id", lambda: "ingress")
         monkeypatch.setattr(replica_logs, "replicas", lambda _: [])
         monkeypatch.setattr(KnownOutputs, "update", lambda *_: {})  # It would start Ray.
         monkeypatch.setattr(series, "_ALL", [])
+        monkeypatch.setattr(metrics, "own", cache(metrics.own.__wrapped__))
         self._access = Access(Network(lambda: ()), settings.keys)
         self._budget, self._gate, self.control = Budget(100), Gate(), Control(world)
         self._set_up_protocols(self.control, settings)

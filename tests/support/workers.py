@@ -11,11 +11,34 @@ from rehost.deployments.replica.model import RunningModel
 from rehost.deployments.replica.multi_model import MultiModel
 from rehost.deployments.requests.pending import PendingRequest
 from rehost.deployments.requests.streams import StreamBroken
+from rehost.deployments.telemetry.outcomes import Observer
 from rehost.handlers import RequestError
 from rehost.handlers.worker.placement import Placement
 
 from . import eventually
 from .local import Answer, planned, request
+
+
+class Outcomes(Observer):
+    """Keeps what a queue or a model's client tells of its requests."""
+
+    def __init__(self):
+        self.all, self.unheard, self.lost = [], [], 0
+
+    def ended(self, outcome):
+        self.all.append(outcome)
+
+    def answered_for(self, state, outcome):
+        self.all.append(outcome)
+
+    def failed_unheard(self, request_id, traceback):
+        self.unheard.append(traceback)
+
+    def worker_lost(self):
+        self.lost += 1
+
+    async def take_from(self, state, link):
+        pass
 
 
 class Callers:
@@ -73,9 +96,9 @@ class Spawned(Callers):
         )
 
 
-def spawned(source, placement=None, metrics=None, batcher=None, **args):
+def spawned(source, placement=None, observer=None, batcher=None, **args):
     placement = placement or Placement("test", 2)
-    return _running(RunningModel.start(planned(source, **args), placement, metrics, batcher))
+    return _running(RunningModel.start(planned(source, **args), placement, observer, batcher))
 
 
 def spawned_collection(source, **args):

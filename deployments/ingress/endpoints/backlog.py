@@ -19,7 +19,7 @@ from ...requests.budget import Budget, Hold
 from ...requests.pending import PendingRequest, too_large
 from ...requests.streams import read_whole
 from ..registry import ModelRegistry
-from .counts import Counts
+from .counts import Counts, Passage
 from .delivery import Delivery, pauses
 from .records import Records, is_refusal
 from .table import Table
@@ -241,23 +241,32 @@ class Backlog:
         for pause_s in pauses():
             if time.time() > queued.accepted_at + queued.ttl_s:
                 break
-            pending = PendingRequest(Request(id=queued.id))
+            pending = self._pending(queued)
             try:
                 pending.request.body = await self._input(queued, hold)
-                pending.request.headers = dict(queued.headers)
                 return await self._invoke(queued, pending)
             except RequestError as error:
                 crashes += error.status == 502
                 is_transient = error.status == 503 or (error.status == 504 and not pending.begun)
                 if not (is_transient or (error.status == 502 and crashes < _MAX_CRASHES)):
-                    return Response.of_error(error, queued.id)
+                    return self._failure(pending, error)
                 cause = error.message
             finally:
                 pending.abandon()
             hold.release()
             await asyncio.sleep(pause_s)
         message = f"The request waited for longer than its TTL ({queued.ttl_s:g} s): {cause}"
-        return Response.of_error(TimedOut(message), queued.id)
+        return self._failure(self._pending(queued), TimedOut(message))
+
+    def _pending(self, queued: AsyncRequest) -> PendingRequest:
+        pending = PendingRequest(Request(headers=dict(queued.headers), id=queued.id))
+        pending.called = self._name
+        return pending
+
+    def _failure(self, pending: PendingRequest, error: RequestError) -> Response:
+        if not error.is_logged:
+            self._counts.request(Passage(self._name), pending, error)
+        return Response.of_error(error, pending.request.id)
 
     async def _invoke(self, queued: AsyncRequest, pending: PendingRequest) -> Response:
         try:

@@ -29,7 +29,7 @@ class EndpointRouter:
     def __init__(
         self, endpoints: Mapping[str, Endpoint], models: ModelRegistry, budget: Budget
     ) -> None:
-        self._models, self._counts = models, Counts()
+        self._models, self._counts = models, Counts(models.telemetry.endpoint_answered)
         self._unknown_names: set[str] = set()
         self._copies_budget = Budget(BUDGET_MB)
         self._captures = Captures(self._counts)

@@ -19,7 +19,7 @@ from ...requests.pending import PendingRequest
 from ...requests.streams import read_whole
 from ..registry import ModelRegistry
 from .copies import Consumer, Copy
-from .counts import Counts
+from .counts import Counts, Passage
 
 Headers = dict[str, str]
 
@@ -31,8 +31,8 @@ _UNKNOWN_MODEL = ModelInfo.of(ModelArgs(source="?"))
 class ModelGone(Unavailable):
     """An endpoint's model does not exist, or was removed or lost before the request began."""
 
-    # The endpoints and variants that it passed. They count it only if it is not sent again.
-    route: tuple[tuple[str, str], ...] = ()
+    # The endpoints that it passed. They count it only if it is not sent again.
+    route: tuple[Passage, ...] = ()
 
 
 class Table:
@@ -109,7 +109,7 @@ class Table:
                 or latest is self
                 or not (name in latest.endpoints or (is_now_a_model and not is_stored))
             ):
-                self._count_as_final(gone)
+                self._count_as_final(gone, pending)
                 raise
         return await latest.invoke(name, pending, is_stored)
 
@@ -120,12 +120,12 @@ class Table:
         try:
             return await self._call(owner, reference, pending, target_headers)
         except ModelGone as gone:
-            self._count_as_final(gone)
+            self._count_as_final(gone, pending)
             raise
 
-    def _count_as_final(self, gone: ModelGone) -> None:
-        for name, variant in gone.route:
-            self._counts.request(name, variant, gone.status)
+    def _count_as_final(self, gone: ModelGone, pending: PendingRequest) -> None:
+        for passage in gone.route:
+            self._counts.request(passage, pending, gone)
 
     async def _call(
         self, owner: str, reference: str, pending: PendingRequest, target_headers: Headers
@@ -144,7 +144,7 @@ class Table:
     async def _call_endpoint(
         self, name: str, pending: PendingRequest, target_headers: Headers
     ) -> Response:
-        endpoint, tried = self.endpoints[name], []
+        endpoint, passage = self.endpoints[name], Passage(name)
         if not isinstance(endpoint, Split):
             self._choose(name, endpoint, target_headers)  # Before the body takes up memory.
         consumers = [
@@ -158,39 +158,35 @@ class Table:
                 await pending.read_body(self.max_body_mb(name), self._longest_timeout_s(name))
                 copy = Copy(pending.request, consumers, self._copies_budget)
             if isinstance(endpoint, Split):
-                response = await self._call_either(name, endpoint, pending, target_headers, tried)
+                response = await self._call_either(endpoint, pending, target_headers, passage)
             else:
+                tried = passage.tried
                 response = await self._call_route(name, endpoint, pending, target_headers, tried)
         except BaseException as error:
             if copy:
                 copy.drop()
-            variant = tried[-1] if tried else DEFAULT_VARIANT
             if isinstance(error, ModelGone):
-                error.route += ((name, variant),)
+                error.route += (passage,)
             elif isinstance(error, RequestError):
-                self._counts.request(name, variant, error.status)
+                self._counts.request(passage, pending, error)
             raise
-        variant = tried[-1] if tried else DEFAULT_VARIANT
+        variant = passage.variant
         response.headers = [pair for pair in response.headers if pair[0] != targets.INVOKED_VARIANT]
         response.headers.append((targets.INVOKED_VARIANT, variant))
-        self._counts.request(name, variant, response.status)
+        self._counts.request(passage, pending, response)
         if copy:
             copy.add_response(response, variant)
         return response
 
     async def _call_either(
-        self,
-        name: str,
-        split: Split,
-        pending: PendingRequest,
-        target_headers: Headers,
-        tried: list[str],
+        self, split: Split, pending: PendingRequest, target_headers: Headers, passage: Passage
     ) -> Response:
         """Draws the serving route or the canary's. The other may take it until a model answers."""
-        old, new = split.serving, split.canary
+        name, tried, old, new = passage.endpoint, passage.tried, split.serving, split.canary
         routes = [each for each in (old, new) if self._has_targets(name, each, target_headers)]
         if len(routes) < 2:
             only = routes[0] if routes else old
+            passage.is_canary = only is not old
             return await self._call_route(name, only, pending, target_headers, tried)
         can_old_serve = partial(self._can_route_serve, name, old, target_headers)
 
@@ -199,7 +195,7 @@ class Table:
 
         percent = split.percent if can_new_serve() else 0
         stands_in = percent > 0 and not can_old_serve()
-        is_new = stands_in or random.random() * 100 < percent
+        is_new = passage.is_canary = stands_in or random.random() * 100 < percent
         first, second = (new, old) if is_new else (old, new)
         can_second_serve = can_old_serve if is_new else can_new_serve
         earlier_answers = pending.answers
@@ -214,6 +210,7 @@ class Table:
             if pending.answers > earlier_answers or not can_second_serve():
                 raise
         tried.clear()
+        passage.is_canary = not is_new
         return await self._call_route(name, second, pending, target_headers, tried)
 
     async def _call_route(

@@ -21,7 +21,10 @@ def digest(plans: Sequence[Plan], settings: Transform, *more: str) -> str:
     """Of all that decides an output, the input aside."""
     job = settings.model_dump(exclude={"timeout", "max_retries", "input", "data_type", "output"})
     stages = [(plan.version, ModelArgs.parse(plan.given)) for plan in plans]
-    models = [(version, args.model_dump(), args.variables()) for version, args in stages]
+    models = [
+        (version, args.model_dump(exclude={"log_requests"}), args.variables())
+        for version, args in stages
+    ]
     # A variable may be a secret, and a slow hash keeps the record's readers from guessing it.
     described = json.dumps([job, models, *more], sort_keys=True).encode()
     return hashlib.scrypt(described, salt=b"rehost transform", n=2**14, r=8, p=1, dklen=16).hex()

@@ -16,7 +16,7 @@ from rehost.handlers.errors import ModelNotFound
 from rehost.handlers.worker import protocol
 from support import eventually, orders
 from support.local import request
-from support.workers import Callers
+from support.workers import Callers, Outcomes
 
 EVERY_KIND = pytest.mark.parametrize("kind", orders.KINDS)
 
@@ -24,7 +24,7 @@ EVERY_KIND = pytest.mark.parametrize("kind", orders.KINDS)
 class Linked(Callers):
     def __init__(self, replicas):
         info = ModelInfo.of(replicas[0].running.args)
-        self.client = ModelClient(State("m", "ready", info), lambda: None, None, lambda _: None)
+        self.client = ModelClient(State("m", "ready", info), lambda: None, None, Outcomes())
         super().__init__(replicas[0].loop, self.client.submit)
         self.replicas, self.servers, self.addresses = replicas, [], []
         for replica in replicas:
@@ -51,7 +51,7 @@ class Linked(Callers):
         return [replica.running.queue.depth for replica in self.replicas]
 
     async def _listen(self, replica):
-        self.servers.append(ChannelServer(replica.running.queue, Budget(300), {}, print))
+        self.servers.append(ChannelServer(replica.running.queue, Budget(300), {}))
         self.addresses.append(await self.servers[-1].listen("127.0.0.1"))
 
 

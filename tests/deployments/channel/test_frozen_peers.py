@@ -19,7 +19,7 @@ from rehost.deployments.cluster.state import State
 from rehost.deployments.ingress.client import ModelClient
 from rehost.deployments.requests.budget import Budget
 from support import eventually
-from support.workers import Callers
+from support.workers import Callers, Outcomes
 
 PEER = """
 import asyncio, dataclasses, json, os, sys
@@ -40,7 +40,7 @@ async def main():
         await link.Link(Queue()).connect(messages.Address(**json.loads(sys.argv[1])))
         print("{}", flush=True)
     else:
-        address = await server.ChannelServer(Queue(), Budget(1), {}, print).listen("127.0.0.1")
+        address = await server.ChannelServer(Queue(), Budget(1), {}).listen("127.0.0.1")
         print(json.dumps(dataclasses.asdict(address)), flush=True)
     await asyncio.sleep(120)
 
@@ -82,7 +82,7 @@ def linked(loop, start):
     def linked(timeout_s):
         replicas = {pid: Address(**address) for pid, address in (start(), start())}
         info = ModelInfo.of(ModelArgs(source="m", timeout_s=timeout_s))
-        client = ModelClient(State("m", "ready", info), lambda: None, None, lambda _: None)
+        client = ModelClient(State("m", "ready", info), lambda: None, None, Outcomes())
         clients.append(client)
         loop.call_soon_threadsafe(client.set_replicas, set(replicas.values()))
         eventually(lambda: len(client.links) == 2)
@@ -121,7 +121,7 @@ def test_heartbeats_tell_sooner_and_what_had_not_begun_moves_once_serve_drops_it
 
 def test_a_model_does_not_look_idle_while_its_ingress_is_frozen_or_dead(loop, start):
     async def listen():
-        server = ChannelServer(type("Queue", (), {"depth": 0})(), Budget(1), {}, print)
+        server = ChannelServer(type("Queue", (), {"depth": 0})(), Budget(1), {})
         return server, await server.listen("127.0.0.1")
 
     server, address = asyncio.run_coroutine_threadsafe(listen(), loop).result()

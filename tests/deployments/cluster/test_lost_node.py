@@ -30,6 +30,11 @@ def one_on_each_node(nodes, raylet, name):
     return replicas
 
 
+def lines_of_failures(client):
+    logs = client.get("/control/names/pair/logs?id=before-the-loss").json["logs"]
+    return [(log["replica"], line) for log in logs for line in log["lines"] if '"failed"' in line]
+
+
 def signal_all(processes, send):
     for process in processes:
         with suppress(psutil.NoSuchProcess):
@@ -65,6 +70,10 @@ def test_a_frozen_or_dead_node_holds_up_only_the_requests_that_it_had(tmp_path):
             assert "needs 1 GPU" in client.until("crowd", "ready", replicas=1)["waitingFor"]
             serve(1)
 
+            for _ in range(20):
+                client.invoke("pair", {"raise": "no"}, {"X-Request-Id": "before-the-loss"})
+            assert len(lines_of_failures(client)) == 20
+
             frozen = [raylet, *raylet.children(recursive=True)]
             try:
                 signal_all(frozen, psutil.Process.suspend)
@@ -85,5 +94,7 @@ def test_a_frozen_or_dead_node_holds_up_only_the_requests_that_it_had(tmp_path):
             gate.touch()
             assert client.invoke("slow", {}).status == 200
             serve(40)
+        kept = lines_of_failures(client)
+        assert (len(kept), "kept" in dict(kept)) == (20, True)
     assert "wrong" not in statuses
     assert statuses.total() - statuses[200] <= 16, statuses

@@ -16,6 +16,7 @@ from rehost.deployments.control.split import Split
 from rehost.deployments.ingress import registry, tallies
 from rehost.deployments.ingress.endpoints.router import EndpointRouter
 from rehost.deployments.ingress.endpoints.table import Table
+from rehost.deployments.ingress.telemetry import Telemetry
 from rehost.deployments.protocols.native import NativeApi
 from rehost.deployments.protocols.openai import OpenAiApi
 from rehost.deployments.protocols.sagemaker_runtime import RuntimeApi
@@ -53,10 +54,10 @@ class Ingress:
 
     def __init__(self, monkeypatch):
         self.counted, self.woken, self.on_fresh = [], [], lambda: None
-        self.counts = SimpleNamespace(add=self._count, request=self._count)
+        self.counts = SimpleNamespace(request=self._count)
         self.may_end, self.tallies = asyncio.Event(), []
         monkeypatch.setattr(ray_private, "watch_replicas", lambda *_: lambda: None)
-        monkeypatch.setattr(registry, "RequestCounts", lambda _: self.counts)
+        monkeypatch.setattr(Telemetry, "answered_for", self._answered_for)
         monkeypatch.setattr(registry, "_wake", self._wake)
         monkeypatch.setattr(tallies, "_EVERY_S", 0)
         self.models = self._models = registry.ModelRegistry(self)
@@ -110,8 +111,11 @@ class Ingress:
         await settle()
         return sent.result().body
 
-    def _count(self, *labels):
-        self.counted.append(labels)
+    def _count(self, passage, _, end):
+        self.counted.append((passage.endpoint, passage.variant, end.status))
+
+    def _answered_for(self, state, outcome):
+        self.counted.append((state.name, outcome.status))
 
     async def _wake(self, name):
         self.woken.append(name)

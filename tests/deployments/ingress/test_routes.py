@@ -56,10 +56,9 @@ def test_errors_have_a_status_a_shape_and_an_id(cluster, path):
         assert (answer.status, json.loads(answer.body)["code"]) == (status, status)
         assert "(request abc-1)" in answer.text
         assert "Traceback" not in answer.text
-    eventually(
-        lambda: re.search(r"\[puppet\] Request abc-1 failed.*\n.*Traceback", cluster.process.log)
-    )
-    assert "boom" in cluster.model("puppet")["lastError"]
+    line = r'\[puppet\] \{"event": "failed".*"abc-1".*"status": 500.*\n.*Traceback'
+    eventually(lambda: re.search(line, cluster.process.log))
+    assert "RuntimeError: ***" in cluster.model("puppet")["lastError"]
 
 
 @BOTH_WAYS
@@ -104,7 +103,12 @@ def test_a_secret_reaches_the_model_and_nothing_else(cluster):
         cluster.invoke("puppet", {"raise": "leak TOKEN plain-value-9"}).text
         + cluster.get("/models?live=true").text
     )
-    eventually(lambda: "leak ***" in cluster.process.log and "fail with ***" in cluster.process.log)
+    eventually(
+        lambda: (
+            "RuntimeError: *** ***" in cluster.process.log
+            and "fail with ***" in cluster.process.log
+        )
+    )
     assert SECRET not in shown + cluster.process.log
     assert "plain-value-9" not in shown
 

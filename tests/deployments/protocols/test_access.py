@@ -2,6 +2,7 @@ import asyncio
 import json
 import subprocess
 import sys
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,7 @@ import yaml
 from rehost.cli.check import serve_config
 from rehost.deployments.protocols import routing
 from rehost.deployments.protocols.access import CALLER_HEADER, Access, Network
+from rehost.deployments.protocols.figures import FiguresApi
 from rehost.deployments.protocols.logs import LogsApi
 from rehost.handlers import Request
 from rehost.handlers.errors import Forbidden, Unauthorized
@@ -65,8 +67,38 @@ def test_an_open_server_keeps_its_logs_from_other_machines(monkeypatch):
     )
     assert not access.check(request, (LOCAL, 5000)).is_anonymous
     caller = SimpleNamespace(rights=access.check(request, (STRANGER, 5000)))
-    with pytest.raises(Forbidden, match="REHOST_API_KEY"):
-        asyncio.run(routing.dispatch(LogsApi(None, None).routes, caller, request))
+    routes = [*LogsApi(None, None, None, None).routes, *FiguresApi(None, None, None).routes]
+    for request.path in ("/control/names/m/logs", "/control/names/m/requests"):
+        with pytest.raises(Forbidden, match="REHOST_API_KEY"):
+            asyncio.run(routing.dispatch(routes, caller, request))
+
+
+@pytest.mark.parametrize(
+    ("method", "headers", "is_served"),
+    [
+        ("POST", {"host": "any.name"}, True),
+        ("POST", {"host": "localhost:8000", "origin": "http://localhost:8000"}, True),
+        ("GET", {"host": "[::1]:8000", "sec-fetch-site": "none"}, True),
+        ("GET", {"host": "10.9.0.1", "accept-language": "en"}, True),
+        ("POST", {"host": "localhost:8000", "origin": "http://localhost:3000"}, False),
+        ("POST", {"host": "localhost:8000", "origin": "null"}, False),
+        ("POST", {"host": "[", "origin": "http://["}, False),
+        ("GET", {"host": "localhost:8000", "sec-fetch-site": "same-site"}, False),
+        ("GET", {"host": "10.9.0.1", "accept-language": "", "referer": "http://a.test/"}, False),
+        ("GET", {"host": "rebound.test", "accept-language": "en"}, False),
+        ("POST", {"host": "rebound.test", "origin": "http://rebound.test"}, False),
+    ],
+)
+def test_a_local_browser_lends_its_rights_to_no_site(monkeypatch, method, headers, is_served):
+    def is_local():
+        request = Request(method=method, path="/control/names/m", headers=dict(headers))
+        with suppress(Forbidden):
+            return not Access(Network(set), {}).check(request, (LOCAL, 5000)).is_anonymous
+        return False
+
+    assert is_local() == is_served
+    monkeypatch.setenv("REHOST_ALLOW_ANONYMOUS", "1")
+    assert is_local() == is_served
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,8 @@ OTHER_MODELS = {
 OTHER_ENDPOINTS = {"fraud-all": {"model": "fraud", "route_prefix": "/fraud-all"}}
 # The hosting API's operations check their own rights.
 NEEDING_NO_RIGHT = {"/ping", "/openapi.json", "/churn/ping", "/fraud/ping", "/"} | {
+    "/ui",
+    "/ui/{file}",
     "/v2/health/live",
     "/v2/health/ready",
     "/v2/models/{model}/ready",
@@ -72,7 +74,9 @@ def filled(route, name):
 
 
 def without_times(answer):
-    return answer.status, re.sub(r'"createdAt": [\d.]+', "", answer.text)
+    return answer.status, re.sub(
+        r'"(createdAt|now|start|firstAt|lastAt)": ?[\d.]+', "", answer.text
+    )
 
 
 @in_a_loop
@@ -101,7 +105,9 @@ async def test_every_route_needs_a_key_with_its_right(server):
     lacking = {"invoke": [READER, DEPLOYER], "read": [CALLER], "deploy": [CALLER, READER], None: []}
     for route in routes:
         path = filled(route, "churn")
-        for start in ("", "/key/wrong", "/key/") if path != "/ping" else ():
+        for start in (
+            ("", "/key/wrong", "/key/") if path != "/ping" and not path.startswith("/ui") else ()
+        ):
             answer = await ingress.send(None, route.method, start + path)
             assert (answer.status in (401, 403), "missing or wrong" in answer.text) == (True, True)
         for key in lacking[route.right] if "fraud" not in path else ():
@@ -146,6 +152,7 @@ async def test_a_key_calls_its_model_in_every_protocol(server):
 async def test_lists_have_the_keys_names_and_no_others(server):
     ingress = server()
     lists = "models endpoints v1/models torchserve/models control/names metrics openapi.json"
+    lists += " control/figures"
     for path in lists.split():
         own, whole = [(await ingress.send(key, "GET", f"/{path}")).text for key in (READER, ALL)]
         assert ("churn" in own, "fraud" in own, "fraud" in whole) == (True, False, True), path
@@ -241,7 +248,8 @@ def test_no_key_is_taken_from_a_path_that_haproxy_logs(monkeypatch):
 async def test_a_models_own_route_follows_the_keys_and_is_never_left_open(monkeypatch):
     async def call(key, name="churn"):
         request = Request(headers={"authorization": f"Bearer {key}"})
-        await routes[name].check("invoke", request, {"client": ("127.0.0.1", 5000)}, None)
+        rights = await routes[name].rights(request, {"client": ("127.0.0.1", 5000)}, None)
+        routes[name].require(rights, "invoke")
         return request.headers
 
     for name, value in (VALUES | {"REHOST_ALLOW_ANONYMOUS": "1"}).items():

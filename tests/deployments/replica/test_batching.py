@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 from ray import serve
-from rehost.handlers.metrics import QueueMetrics
+from rehost.deployments.telemetry.outcomes import Observer
 from support import eventually, orders, write
 from support.local import request
 
@@ -19,7 +19,7 @@ SIZES = """
 """
 
 
-class Formed(QueueMetrics):
+class Formed(Observer):
     def __init__(self):
         self.sizes = []
 
@@ -37,7 +37,7 @@ def batched(spawn, formed, monkeypatch):
     # The decorator reads this one setting of its replica, to warn if it is too low.
     context = SimpleNamespace(_deployment_config=SimpleNamespace(max_ongoing_requests=1000))
     monkeypatch.setattr(serve, "get_replica_context", lambda: context)
-    return partial(spawn, metrics=formed, batcher=serve.batch)
+    return partial(spawn, observer=formed, batcher=serve.batch)
 
 
 def hold(model, folder, **order):

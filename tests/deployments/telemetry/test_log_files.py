@@ -2,6 +2,7 @@
 
 from unittest.mock import patch
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from rehost.deployments.telemetry import log_files
@@ -41,3 +42,36 @@ def test_long_lines_last_words_and_a_rotated_file(tmp_path):
     assert to_the_end(path, end, 200, has_ended=True)[0] == ["last words"]
     path.write_text("anew\n")
     assert to_the_end(path, end, 200)[0] == ["anew"]
+
+
+LOG = """\
+INFO t [m] Ready after 1 s.
+ERROR t [m] {"event": "failed", "requestId": "id-1", "inferenceId": "caf\\u00e9"}
+    Traceback
+    ValueError
+WARNING t [m] {"event": "slow", "requestId": "id-12"}
+WARNING t [m] {"event": "failed", "requestId": "id-2"}
+INFO t [m] The script printed id-1.
+    ERROR in a caller's text
+ERROR t [m] not whole yet"""
+
+
+@pytest.mark.parametrize(
+    ("request_id", "only_errors", "last", "numbers"),
+    [
+        ("id-1", False, 9, [1, 2, 3, 6, 7]),
+        ("id-1", False, 1, [6, 7]),
+        ("id-1", True, 9, [1, 2, 3]),
+        ("café", False, 9, [1, 2, 3]),
+        (None, True, 9, [1, 2, 3, 5]),
+        (".*", False, 9, []),
+    ],
+)
+def test_a_search_gives_whole_entries(tmp_path, request_id, only_errors, last, numbers):
+    (path := tmp_path / "log").write_text(LOG)
+    wanted = log_files.Filter(request_id, only_errors)
+    found = log_files.search(path, None, last, wanted)
+    assert found.lines == [LOG.splitlines()[each] for each in numbers]
+    path.write_text(LOG + "\n")
+    later = log_files.search(path, found.end, last, wanted).lines
+    assert later == LOG.splitlines()[-1:] * (request_id is None)

@@ -1,0 +1,44 @@
+"""Tells a request that a page of another site made a browser send.
+
+A browser on the server's machine would lend such a page the rights of a local caller.
+"""
+
+import ipaddress
+import socket
+from collections.abc import Mapping
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from ...handlers import Request
+
+# A model's page gets an origin of its own, from which it can reach neither the console nor its key.
+SANDBOX = "content-security-policy", "sandbox allow-scripts allow-forms allow-downloads"
+
+
+def is_from_another_site(request: Request) -> bool:
+    headers = request.headers
+    # A browser names the origin of every request but a GET, and always sends its languages.
+    is_reading = request.method in ("GET", "HEAD") and "accept-language" in headers
+    if not (is_reading or "origin" in headers or "sec-fetch-site" in headers):
+        return False
+    try:
+        return _is_foreign(headers)
+    except ValueError:
+        return True
+
+
+def _is_foreign(headers: Mapping[str, str]) -> bool:
+    host = headers.get("host", "").lower()
+    # A site can point its own name at this machine, and is then of the same origin.
+    if not _cannot_be_rebound(urlsplit(f"//{host}").hostname or ""):
+        return True
+    if site := headers.get("sec-fetch-site"):  # Only over HTTPS, or to loopback.
+        return site not in ("same-origin", "none")
+    page = headers.get("origin") or headers.get("referer")
+    return bool(page) and urlsplit(page.lower()).netloc != host
+
+
+def _cannot_be_rebound(name: str) -> bool:
+    with suppress(ValueError):
+        return bool(ipaddress.ip_address(name))
+    return f".{name}".endswith(".localhost") or name == socket.gethostname().lower()

@@ -1,0 +1,45 @@
+"""What an ingress sends to control for the history."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .request_log import Event
+from .series import Family
+
+
+@dataclass
+class Report:
+    """What one process has recorded of one name since its last report."""
+
+    kind: str  # "model" or "endpoint"
+    name: str  # a canary's is that of its model
+    revision: int | None
+    at: float
+    figures: list[Any] | None = None  # see `Figures.as_data`
+    events: list[Event] = field(default_factory=list)
+    replica: str | None = None  # None if the ingress recorded it
+    gauges: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def kilobytes(self) -> int:
+        """An estimate that errs on the high side."""
+        return 1 + sum(1 + len(each.get("traceback", "")) // 500 for each in self.events)
+
+
+@dataclass
+class UnknownName:
+    name: str
+    count: int
+    at: float
+    # These are of its latest caller.
+    key: str | None
+    address: str | None
+
+
+@dataclass
+class Delivery:
+    sender: str
+    number: int  # One that is sent again keeps its number, so that it is not counted twice.
+    reports: list[Report]
+    unknown: list[UnknownName] = field(default_factory=list)
+    families: list[Family] | None = None  # the ingress's own metrics, if another needs them
