@@ -87,9 +87,7 @@ def a_day(models: int) -> None:
         print(f"Adding a step: {median_ms(lambda: history.add_reading(reading, now)):.0f} ms")
         on_disk = sum(each.stat().st_size for each in Path(folder).iterdir())
     grown_kb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before_kb
-    print(
-        f"A day: {on_disk / 1e6:.0f} MB of file, and {grown_kb / 1e3:.0f} MB of memory"
-    )
+    print(f"A day: {on_disk / 1e6:.0f} MB of file, and {grown_kb / 1e3:.0f} MB of memory")
 
 
 def echo(without: Path, rounds: int) -> None:

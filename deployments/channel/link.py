@@ -99,7 +99,7 @@ class Link(Connection):
 
     def release(self, pending: PendingRequest, answered: bool) -> None:
         if self._requests.pop(pending.number, None) and not answered:
-            self.send(Cancel(pending.number))
+            self.send(Cancel(pending.number, pending.is_recorded_elsewhere))
         self.has_news = True
         self._close_if_done()
 

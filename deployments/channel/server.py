@@ -137,7 +137,9 @@ class _Peer(Connection):
             case Submit():
                 self._submit(message)
             case Cancel() if message.call in self._requests:
-                self._forget(message.call).abandon()
+                pending = self._forget(message.call)
+                pending.is_recorded_elsewhere = message.is_recorded
+                pending.abandon()
             case Taken() if message.call in self._requests:
                 self._requests[message.call].acknowledge(message.weight)
             case Heartbeat():

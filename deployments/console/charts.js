@@ -20,7 +20,7 @@ function library() {
 
 const color = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 
-// A series has a `name` and `y`, and may have a `color`, `bars`, `dash` or `steps`.
+// A series has a `name` and `y`, and may have a `color`, `bars`, `dash`, `steps` or `isLogarithmic`.
 // A mark has `at` and `text`. A `small` chart has no axes.
 export async function draw(element, { times, series, stepS, marks = [], small = false }) {
   let Plotly;
@@ -39,7 +39,7 @@ export async function draw(element, { times, series, stepS, marks = [], small = 
   const traces = series.map((each, i) => trace(x, each, color(each.color ?? PALETTE[i]), stepS));
   const options = { displayModeBar: false, staticPlot: small };
   const size = { width: element.clientWidth, height: element.clientHeight };
-  await Plotly.react(element, traces, { ...layout(range, marks, small), ...size }, options);
+  await Plotly.react(element, traces, { ...layout(range, marks, small, series), ...size }, options);
 }
 
 export function erase(within) {
@@ -56,12 +56,14 @@ function trace(x, { name, y, bars, dash, steps }, tint, stepS) {
   return { ...common, type: "scatter", mode: "lines+markers", line, marker };
 }
 
-function layout(range, marks, small) {
+function layout(range, marks, small, series) {
+  // On a linear axis, one slow request would flatten all else.
+  const scale = series.some((each) => each.isLogarithmic) ? { type: "log", dtick: "D2", tickformat: "~r" } : { nticks: 5 };
   const axis = { visible: !small, fixedrange: true, gridcolor: color("--line"), zeroline: false };
   const onTop = ({ at }) => ({ x: new Date(at * 1000), y: 1, yref: "paper" });
   const line = { color: color("--muted"), width: 1, dash: "dot" };
   return {
-    margin: small ? { l: 0, r: 0, t: 1, b: 0 } : { l: 44, r: 12, t: 18, b: 52 },
+    margin: small ? { l: 0, r: 0, t: 1, b: 0 } : { l: 44, r: 12, t: 18, b: series.length > 3 ? 70 : 52 },
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
     font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: color("--muted") },
@@ -72,7 +74,7 @@ function layout(range, marks, small) {
     legend: { orientation: "h", traceorder: "normal", x: 0, y: 0, yref: "container", yanchor: "bottom" },
     uirevision: "kept",
     xaxis: { ...axis, type: "date", range, showgrid: false, tickformat: "%H:%M", hoverformat: "%b %d, %H:%M:%S" },
-    yaxis: { ...axis, rangemode: "tozero", nticks: 5 },
+    yaxis: { ...axis, rangemode: "tozero", ...scale },
     shapes: marks.map(onTop).map(({ x }) => ({ type: "line", x0: x, x1: x, y0: 0, y1: 1, yref: "paper", line })),
     annotations: marks.map((each) => ({ ...onTop(each), text: each.text, showarrow: false, yanchor: "bottom" })),
   };

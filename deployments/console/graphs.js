@@ -22,7 +22,7 @@ const CHARTS = {
     return statuses.map((each) => ({ ...of(each, rate(each)), bars: true, color: tint(each) }));
   },
   "Latency, ms": (_, of) => [
-    of("Median", (p) => p.medianMs),
+    { ...of("Median", (p) => p.medianMs), isLogarithmic: true },
     of("p90", (p) => p.p90Ms),
     of("p99", (p) => p.p99Ms),
   ],
@@ -33,7 +33,7 @@ const CHARTS = {
       color: ["--muted", "--amber", "--teal", "--accent", "--violet", "--soft"][i],
     })),
   "Queue and batch size": (_, of) => [
-    of("Longest queue", (p) => p.queue),
+    of("Longest queue", (p) => p.queueDepth),
     of("Batch size", (p) => p.batchSize),
   ],
   "Replicas and workers": (_, of) => [

@@ -62,7 +62,8 @@ export function namePage(place) {
     fill(notice, health.reason && h(`p.notice.${health.tone}`, null, health.reason));
     const show = () => tab.element.isConnected || holder.replaceChildren(tab.element);
     try {
-      await tab.refresh?.(entry, caller, show);
+      const isBehindEndpoint = names.some((e) => e !== entry && e.name === entry.name);
+      await tab.refresh?.({ ...entry, isBehindEndpoint: isBehindEndpoint && entry.kind === "model" }, caller, show);
       show();
     } catch (error) {
       // A refusal is the tab's whole content. After an outage, what was shown stays.

@@ -55,8 +55,9 @@ export function overview() {
     for (const entry of shown) fillRow(rows.get(keyOf(entry)), entry, figures);
     fill(none, !entries.length && empty("No name matches."));
     const turn = (label, to) => {
-      const disabled = to < 0 || to >= pages;
-      return h("button", { disabled, onclick: () => showRows(to) }, label);
+      // A button that is really disabled would lose the focus.
+      const isOff = String(to < 0 || to >= pages);
+      return h("button", { "aria-disabled": isOff, onclick: () => showRows(to) }, label);
     };
     const place = h("span", null, `Page ${page + 1} of ${pages}`);
     fill(pager, pages > 1 && [turn("Previous", page - 1), place, turn("Next", page + 1)]);

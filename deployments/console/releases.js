@@ -114,12 +114,19 @@ function confirmChange(place, record, { label, action, body, effect }) {
   const confirm = h("button.primary", { onclick: change }, label);
   const dialog = h(
     "dialog",
-    { "aria-labelledby": "question", onclose: () => dialog.remove() },
+    { "aria-labelledby": "question", onclose: leave },
     h("h2", { id: "question" }, `${label}: ${place.name}`),
     h("p", null, effect),
     outcome,
     h("div.actions", null, close, confirm),
   );
+
+  // A refresh may have replaced the button that opened the dialog.
+  function leave() {
+    dialog.remove();
+    const opener = [...document.querySelectorAll("main button")].find((e) => e.textContent === label);
+    (opener ?? document.querySelector("main")).focus({ preventScroll: true });
+  }
 
   async function change() {
     confirm.disabled = true;

@@ -5,7 +5,7 @@ import { arrange, badge, card, empty, facts, h } from "./dom.js";
 import { count, duration, time } from "./format.js";
 import { link } from "./places.js";
 
-const SHOWN = 25;
+const SHOWN = 10;
 const LISTS = [
   ["Errors", (e) => e.status >= 500, "No request has failed in the last 24 hours."],
   ["Slow requests", (e) => e.status < 400, "None took over a second and ten times the median."],

@@ -39,7 +39,11 @@ export function trial(place) {
 
   function refresh(entry, caller) {
     submit.disabled = !caller.may.includes("invoke");
-    fill(refusal, submit.disabled && problem(`The key ${caller.key} may not invoke.`));
+    fill(
+      refusal,
+      submit.disabled && problem(`The key ${caller.key} may not invoke.`),
+      entry.isBehindEndpoint && h("p.notice.warn", null, "An endpoint has this name too, and decides which model answers."),
+    );
   }
 
   const form = h(

@@ -51,7 +51,9 @@ class Collector:
         for report in delivery.reports:
             if (replica := report.replica) and report.gauges:
                 self._replicas[replica] = now, report
-                self._deepest[replica] = max(self._deepest.get(replica, 0), report.gauges["queue"])
+                self._deepest[replica] = max(
+                    self._deepest.get(replica, 0), report.gauges["queueDepth"]
+                )
         self._ingresses[delivery.sender] = now
         if delivery.families is not None:
             self._families[delivery.sender] = delivery.families
@@ -87,13 +89,13 @@ class Collector:
                 wantedReplicas=state.wanted_replicas,
             )
             for report in own:
-                gauges = report.gauges | {"queue": self._deepest.get(str(report.replica), 0)}
+                gauges = report.gauges | {"queueDepth": self._deepest.get(str(report.replica), 0)}
                 if "gpuPercent" in gauges:  # Their mean is shown, not their sum.
                     gauges["gpuPercent"] /= len(own)
                 found[("model", report.name), report.revision].sums.update(
                     {k: round(v) for k, v in gauges.items() if k in REPLICA_GAUGES}
                 )
-        self._deepest = {k: each[1].gauges["queue"] for k, each in self._replicas.items()}
+        self._deepest = {k: each[1].gauges["queueDepth"] for k, each in self._replicas.items()}
         return found
 
     async def _in_thread(self, work: Callable[..., Any], *arguments: Any) -> Any | RequestError:

@@ -3,7 +3,7 @@
 import asyncio
 import gc
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from starlette import responses
@@ -103,10 +103,13 @@ class Ingress:
         below_key = path if in_path is not None and path != "/ping" else ""
         try:
             self._gate.admit()
-            if (method, path) not in _PINGS and not self._console.serves(method, path):
+            routes: Iterable[Route] = self._routes(below_key)
+            if in_path is None and self._console.serves(method, path):
+                routes = self._console.routes  # No other may be reached without the check.
+            elif (method, path) not in _PINGS:
                 caller.rights = self._access.check(request, incoming.scope.get("client"), in_path)
                 caller.pending.key = caller.rights.key
-            response = await routing.dispatch(self._routes(below_key), caller, request)
+            response = await routing.dispatch(routes, caller, request)
         except RequestError as error:
             if not error.is_logged:
                 pending = caller.pending

@@ -229,6 +229,7 @@ class ModelClient:
         stage = "model" if pending.begun else "queue" if pending.sent_to else "ingress"
         outcome = pending.outcome(status, seconds, {stage: seconds}, error)
         self._reporter.answered_for(self.state, outcome)
+        pending.is_recorded_elsewhere = True
 
     def _unloaded(self) -> Withdrawn:
         return Withdrawn(f"The model {self.state.name!r} was unloaded.")

@@ -14,7 +14,8 @@ from ..cluster import ray_private
 from ..cluster.model_info import MODEL_DEPLOYMENT
 from ..cluster.state import State, canary_of, is_canary, model_of
 from ..control.table import Table
-from ..requests.pending import PendingRequest, Withdrawn
+from ..requests.pending import LEAVING, PendingRequest, Withdrawn
+from ..telemetry.outcomes import CALLER_LEFT
 from . import describing
 from .client import ModelClient
 from .control import ControlClient
@@ -121,10 +122,14 @@ class ModelRegistry:
         except Withdrawn:
             raise
         except RequestError as error:
-            if not is_submitted:
+            if not is_submitted or pending.lacked_room:
                 outcome = pending.outcome(error.status, 0, {}, error.message)
                 self.telemetry.answered_for(client.state, outcome)
             error.is_logged = True
+            raise
+        except LEAVING:
+            if not is_submitted:
+                self.telemetry.answered_for(client.state, pending.outcome(CALLER_LEFT, 0, {}))
             raise
 
     def _chosen(self, name: str) -> tuple[ModelClient, float | None]:

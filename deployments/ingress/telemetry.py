@@ -148,6 +148,8 @@ class Telemetry:
                 del self._recorders[key]
 
     def _hold(self, report: Report) -> None:
+        while report.kilobytes > _DELIVERY_KB:  # It would stop every later delivery.
+            report = replace(report, events=report.events[len(report.events) // 2 + 1 :])
         self._unsent.append(report)
         self._unsent_kb += report.kilobytes
         while self._unsent_kb > _HELD_KB:

@@ -74,8 +74,8 @@ class Access:
             return _ANONYMOUS
         if is_foreign and (is_local or self._is_open):
             raise Forbidden(
-                "This server has no key, so it serves a browser only for its own pages, at "
-                f"localhost or at an IP address. {_ADVICE}"
+                "This server has no key, so it serves a browser only at localhost, and no page of "
+                f"another site. {_ADVICE}"
             )
         if self._network.proxy_hides_caller:
             raise Forbidden(

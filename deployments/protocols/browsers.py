@@ -18,7 +18,8 @@ SANDBOX = "content-security-policy", "sandbox allow-scripts allow-forms allow-do
 def is_from_another_site(request: Request) -> bool:
     headers = request.headers
     # A browser names the origin of every request but a GET, and always sends its languages.
-    is_reading = request.method in ("GET", "HEAD") and "accept-language" in headers
+    # Node's `fetch` sends "*".
+    is_reading = request.method in ("GET", "HEAD") and headers.get("accept-language", "*") != "*"
     if not (is_reading or "origin" in headers or "sec-fetch-site" in headers):
         return False
     try:
@@ -30,12 +31,14 @@ def is_from_another_site(request: Request) -> bool:
 def _is_foreign(headers: Mapping[str, str]) -> bool:
     host = headers.get("host", "").lower()
     # A site can point its own name at this machine, and is then of the same origin.
-    if not _cannot_be_rebound(urlsplit(f"//{host}").hostname or ""):
+    if not _cannot_be_rebound(name := urlsplit(f"//{host}").hostname or ""):
         return True
     if site := headers.get("sec-fetch-site"):  # Only over HTTPS, or to loopback.
         return site not in ("same-origin", "none")
-    page = headers.get("origin") or headers.get("referer")
-    return bool(page) and urlsplit(page.lower()).netloc != host
+    if page := headers.get("origin") or headers.get("referer"):
+        return urlsplit(page.lower()).netloc != host
+    # A site can hide that it sent a GET. To loopback a browser would have said so above.
+    return name not in ("localhost", "127.0.0.1", "::1")
 
 
 def _cannot_be_rebound(name: str) -> bool:

@@ -115,7 +115,7 @@ class Caller:
         self._hold.release()
         self.pending.abandon()
         if self._span:
-            tracing.end(self._span, self._status)
+            tracing.end(self._span, self.pending.ended_as or self._status)
         del self.pending  # The two refer to each other, which would leave them to the collector.
 
 

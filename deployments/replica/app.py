@@ -157,7 +157,10 @@ class ModelReplica:
     async def _report(self, revision: int | None, of_replicas: list[str]) -> dict[str, Any]:
         """What has happened since the last report. A later revision may keep this replica."""
         recorder, gauges = self._recorder, self._gauges.read()
-        gauges |= {"queue": max(recorder.deepest, gauges["queue"]), "isDown": self._model.is_down}
+        gauges |= {
+            "queueDepth": max(recorder.deepest, self._queue.depth),
+            "isDown": self._model.is_down,
+        }
         found = {"revision": recorder.revision, "replica": peers.own_id(), **recorder.take()}
         recorder.deepest = 0
         if revision and peers.own_id() in of_replicas:

@@ -30,7 +30,7 @@ class Gauges:
         if is_due and self._measuring.done():
             self._measuring = spawn(self._measure())
         return {
-            "queue": model.queue.depth,
+            "queueDepth": model.queue.depth,
             "loadSeconds": model.load_seconds,
             "workers": model.workers,
             **self._measured,

@@ -7,6 +7,8 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from starlette.requests import ClientDisconnect
+
 from ...handlers import Request, RequestError, Response
 from ...handlers.errors import Busy, ModelNotFound, TimedOut, TooLarge, Unavailable
 from ...handlers.worker.protocol import Begun, Chunk, Message, Responded, StreamEnded, weight
@@ -29,6 +31,9 @@ class Delayed(Message):
 # A reply is made of the worker's own messages, which every hop passes on. It ends with a
 # `Responded` that does not stream, with `StreamEnded`, or with an error of the server's.
 Part = Begun | Delayed | Responded | Chunk | StreamEnded | RequestError
+
+# What a request's task gets when its caller leaves.
+LEAVING = asyncio.CancelledError, ClientDisconnect
 
 Submit = Callable[["PendingRequest"], None]
 
@@ -69,9 +74,10 @@ class PendingRequest:
     ingress_s: float | None = None  # how long it waited in the ingress, if it came from there
     error: str | None = None
     traceback: str | None = None
-    _ended_as: int | None = None  # in the place of the status, if a stream did not end well
+    ended_as: int | None = None  # in the place of the status, if a stream did not end well
     _streamed_at: float | None = None
-    _is_passed_back = False
+    is_recorded_elsewhere = False  # by the ingress, which gave up on it or sends it on
+    lacked_room = False  # whether this process had no memory for the reply
 
     def __init__(
         self,
@@ -120,6 +126,7 @@ class PendingRequest:
         """
         self.status, self.begun, self.closed = None, False, False
         self.refusals, self._unacknowledged, self.started_at = 0, 0, time.monotonic()
+        self.is_recorded_elsewhere = self.lacked_room = False
         try:
             submit(self)
             head = await self._next_part()
@@ -147,12 +154,12 @@ class PendingRequest:
         elif isinstance(part, Responded):
             self.status = part.status
             if part.streams:
-                self._streamed_at, self._ended_as = time.monotonic(), CALLER_LEFT
+                self._streamed_at, self.ended_as = time.monotonic(), CALLER_LEFT
         elif isinstance(part, RequestError):
             self.status, self.error = part.status, part.message
-            self._is_passed_back = isinstance(part, Busy) and bool(self._forward)
+            self.is_recorded_elsewhere |= isinstance(part, Busy) and bool(self._forward)
         elif isinstance(part, StreamEnded):
-            self._ended_as = (504 if part.timed_out else 500) if part.error else None
+            self.ended_as = (504 if part.timed_out else 500) if part.error else None
             self.error = self.error or part.error
         (self._forward or self._keep)(part)
         if is_last(part):
@@ -195,10 +202,10 @@ class PendingRequest:
         self.put(Delayed(self.number))
 
     def record(self, observer: Observer) -> None:
-        """Tell how it ended in a replica. One that is passed back may yet be answered elsewhere."""
-        if self._is_passed_back:
+        """Tell how it ended in a replica."""
+        if self.is_recorded_elsewhere:
             return
-        now, status = time.monotonic(), self._ended_as or self.status or CALLER_LEFT
+        now, status = time.monotonic(), self.ended_as or self.status or CALLER_LEFT
         stages = {} if self.ingress_s is None else {"ingress": self.ingress_s}
         if self.stage_seconds:
             stages |= self.stage_seconds
@@ -229,6 +236,7 @@ class PendingRequest:
                 self.hold.take_for_reply(weight(part.body))
         except Unavailable as error:
             part = StreamEnded(self.number, error.message) if isinstance(part, Chunk) else error
+            self.lacked_room = True
             self.abandon()
         self._parts.append(part)
         if self._arrival and not self._arrival.done():

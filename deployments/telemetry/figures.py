@@ -13,7 +13,7 @@ _SHORTEST_S = 1e-4
 STAGES = "ingress", "queue", "decode", "model", "encode", "stream"
 STATES = "failed", "loading", "ready", "idle"  # the worst first
 # What a replica reads at a moment. Their sums are divided by the number of readings.
-REPLICA_GAUGES = "queue", "workers", "memoryMb", "gpuMemoryMb", "gpuPercent"
+REPLICA_GAUGES = "queueDepth", "workers", "memoryMb", "gpuMemoryMb", "gpuPercent"
 
 
 @dataclass

@@ -34,7 +34,7 @@ _OWN: dict[str, Any] = {
 }
 # By a gauge's name in the figures: its metric, and the factor to that metric's unit.
 _GAUGES = {
-    "queue": ("queue_depth", 1),
+    "queueDepth": ("queue_depth", 1),
     "loadSeconds": ("load_seconds", 1),
     "workers": ("workers", 1),
     "memoryMb": ("memory_bytes", 2**20),

@@ -1,6 +1,8 @@
 """What an ingress sends to control for the history."""
 
+import json
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from .request_log import Event
@@ -20,10 +22,10 @@ class Report:
     replica: str | None = None  # None if the ingress recorded it
     gauges: dict[str, float] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def kilobytes(self) -> int:
         """An estimate that errs on the high side."""
-        return 1 + sum(1 + len(each.get("traceback", "")) // 500 for each in self.events)
+        return 2 + len(json.dumps(self.events)) // 1000
 
 
 @dataclass

@@ -232,10 +232,10 @@ def _reported(error: BaseException, call: Call) -> RequestError:
     failure = as_request_error(error)
     failure.message = secrets.for_caller(failure.message) + repairs.advice(error.__cause__ or error)
     call.failed = True
+    text = redaction.without_bodies(failure.message, error)
     if failure.status >= 500:
-        call.error = redaction.without_bodies(failure.message, error)
+        call.error = text
     # A refusal has a cause when user code raised it.
     raised = error if failure.status >= 500 else error.__cause__
-    text = redaction.without_bodies(failure.message, error)
     call.send(Raised(call.number, text, raised and redaction.traceback_of(raised)))
     return failure

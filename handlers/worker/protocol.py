@@ -73,6 +73,7 @@ class Submit(Message):
 @dataclass
 class Cancel(Message):
     call: int
+    is_recorded: bool = False  # whether the ingress has failed the request, and counted that
 
 
 @dataclass

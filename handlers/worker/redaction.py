@@ -5,30 +5,41 @@ from __future__ import annotations
 import json
 import re
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from urllib.parse import unquote_plus
 
 from .. import secrets
 from ..errors import text_of
 from ..interface import Request
 from . import in_flight
 
-_WORD = re.compile(r"\w[\w.@+-]+\w")
+# An escape such as \n is no part of a word, and one such as \xc3 stands for a letter.
+_TOKEN = re.compile(r"\\[nrt]|(?:\\(?:x[0-9a-f]{2}|u[0-9a-f]{4})|\w|[.@+-](?=\w))+")
+# Numbers and bytes are printed otherwise than they were sent, so no search would find them.
+_DATA = re.compile(r"\d\.\d{3}|\\[xu]")
+_QUOTED = re.compile(r"""(?<!\w)b?('[^']*'?|"[^"]*"?)""")
+_SHORTEST_WORD = 3
 # A word this long is hidden also as a part of another, since a message may cut a value short.
 _LONG_WORD = 6
 _LONGEST_MESSAGE = 1000
+_SEARCHED = 1 << 18  # bytes of all bodies, since the reply and other requests wait for this
 _CHAIN = "\nThat led to:\n\n"
 
 
 def without_bodies(text: str, error: BaseException, *ended: Request) -> str:
     """Hides each word that a request in flight has, unless the code that raised has it too."""
     text = secrets.hidden(text)[:_LONGEST_MESSAGE]
-    written = " ".join(_constants(error))
     # A batch's error may quote any of its requests.
     requests = [*in_flight.requests.copy().values(), *ended]
-    bodies = [part for each in requests for part in (each.body, each.query.encode()) if part]
-    own = set(_WORD.findall(written))
-    quoted = {word for word in set(_WORD.findall(text)) - own if _is_in(word, bodies)}
-    return _WORD.sub(lambda found: "***" if found[0] in quoted else found[0], text)
+    share = _SEARCHED // max(len(requests), 1)
+    sent = " ".join(f"{e.body[:share].decode(errors='replace')} {e.query}" for e in requests)
+    sent += unquote_plus(sent) if "%" in sent else ""
+    if any(len(each.body) > share for each in requests):  # What is not searched may be quoted.
+        sent += " ".join(["", *_QUOTED.findall(text), *re.findall(r"\S*(?:\d{5}|@)\S*", text)])
+    own = set(_TOKEN.findall(" ".join(_constants(error))))
+    words = {each for each in _TOKEN.findall(text) if len(each) >= _SHORTEST_WORD} - own
+    hidden = {each for each in words if _DATA.search(each) or _is_in(each, sent)}
+    return _TOKEN.sub(lambda found: "***" if found[0] in hidden else found[0], text)
 
 
 def traceback_of(error: BaseException, *ended: Request) -> str:
@@ -57,12 +68,12 @@ def _constants(error: BaseException) -> Iterator[str]:
             yield from (value for value in frame.f_code.co_consts if isinstance(value, str))
 
 
-def _is_in(word: str, bodies: Sequence[bytes]) -> bool:
-    for form in {word.encode(errors="replace"), json.dumps(word)[1:-1].encode()}:
+def _is_in(word: str, sent: str) -> bool:
+    for form in {word, json.dumps(word)[1:-1]}:
         # The word comes first in the pattern, which lets the search skip ahead.
-        pattern = re.escape(form)
+        pattern = own = re.escape(form)
         if len(word) < _LONG_WORD:
-            pattern += rb"(?![A-Za-z0-9])(?<![A-Za-z0-9]" + pattern + rb")"
-        if any(re.search(pattern, body) for body in bodies):
+            pattern += rf"(?![A-Za-z0-9])(?:(?<![A-Za-z0-9]{own})|(?<=\\[nrt]{own}))"
+        if form in sent and re.search(pattern, sent):
             return True
     return False

@@ -265,7 +265,7 @@ class Backlog:
 
     def _failure(self, pending: PendingRequest, error: RequestError) -> Response:
         if not error.is_logged:
-            self._counts.request(Passage(self._name), pending, error)
+            self._counts.failed(Passage(self._name), pending, error)
         return Response.of_error(error, pending.request.id)
 
     async def _invoke(self, queued: AsyncRequest, pending: PendingRequest) -> Response:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
 from ....configs.endpoint import DEFAULT_VARIANT
@@ -51,17 +51,26 @@ class Counts:
         self._unsent: Counter[tuple[str, str, int]] = Counter()
         self.last_errors: dict[str, str] = {}
 
+    def answered(self, passage: Passage, pending: PendingRequest, response: Response) -> None:
+        """A stream is counted at its end."""
+        if isinstance(response.chunks, AsyncIterator):
+            response.chunks = self._streamed(passage, pending, response.chunks, response.status)
+        else:
+            self.request(passage, pending, response.status)
+
+    def failed(self, passage: Passage, pending: PendingRequest, error: RequestError) -> None:
+        """It gets a line in the endpoint's log, unless another log has one."""
+        self.request(passage, pending, error.status, None if error.is_logged else error.message)
+        error.is_logged = True
+
     def request(
-        self, passage: Passage, pending: PendingRequest, end: Response | RequestError
+        self, passage: Passage, pending: PendingRequest, status: int, to_log: str | None = None
     ) -> None:
-        """It gets a line in the endpoint's log only if it failed, and no model's log says so."""
         if not self._unsent:
             asyncio.get_running_loop().call_later(_FLUSH_S, self._flush)
-        self._unsent[passage.endpoint, passage.variant, end.status] += 1
-        outcome = pending.outcome(end.status, time.monotonic() - passage.began_at, {})
-        outcome.is_logged = True
-        if isinstance(end, RequestError):
-            outcome.error, outcome.is_logged, end.is_logged = end.message, end.is_logged, True
+        self._unsent[passage.endpoint, passage.variant, status] += 1
+        outcome = pending.outcome(status, time.monotonic() - passage.began_at, {}, to_log)
+        outcome.is_logged = to_log is None
         self._record(passage.endpoint, passage.is_canary, outcome)
 
     def result(self, kind: str, endpoint: str, result: str, count: int = 1) -> None:
@@ -77,6 +86,15 @@ class Counts:
         if self.last_errors.get(endpoint) != problem:
             log.warning("Endpoint %s: %r", endpoint, problem)
         self.last_errors[endpoint] = problem
+
+    async def _streamed(
+        self, passage: Passage, pending: PendingRequest, chunks: AsyncIterator[bytes], status: int
+    ) -> AsyncIterator[bytes]:
+        try:
+            async for chunk in chunks:
+                yield chunk
+        finally:
+            self.request(passage, pending, pending.ended_as or status)
 
     def _flush(self) -> None:
         for (endpoint, variant, status), count in self._unsent.items():

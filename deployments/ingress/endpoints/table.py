@@ -15,8 +15,9 @@ from ...cluster.model_info import ModelInfo
 from ...control.split import Split, routes_of
 from ...requests import targets
 from ...requests.budget import Budget
-from ...requests.pending import PendingRequest
+from ...requests.pending import LEAVING, PendingRequest
 from ...requests.streams import read_whole
+from ...telemetry.outcomes import CALLER_LEFT
 from ..registry import ModelRegistry
 from .copies import Consumer, Copy
 from .counts import Counts, Passage
@@ -125,7 +126,7 @@ class Table:
 
     def _count_as_final(self, gone: ModelGone, pending: PendingRequest) -> None:
         for passage in gone.route:
-            self._counts.request(passage, pending, gone)
+            self._counts.failed(passage, pending, gone)
 
     async def _call(
         self, owner: str, reference: str, pending: PendingRequest, target_headers: Headers
@@ -168,12 +169,14 @@ class Table:
             if isinstance(error, ModelGone):
                 error.route += (passage,)
             elif isinstance(error, RequestError):
-                self._counts.request(passage, pending, error)
+                self._counts.failed(passage, pending, error)
+            elif isinstance(error, LEAVING):
+                self._counts.request(passage, pending, CALLER_LEFT)
             raise
         variant = passage.variant
         response.headers = [pair for pair in response.headers if pair[0] != targets.INVOKED_VARIANT]
         response.headers.append((targets.INVOKED_VARIANT, variant))
-        self._counts.request(passage, pending, response)
+        self._counts.answered(passage, pending, response)
         if copy:
             copy.add_response(response, variant)
         return response

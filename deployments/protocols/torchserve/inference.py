@@ -1,6 +1,6 @@
 """TorchServe's inference API, with the addresses that it has for KServe.
 
-`open_inference.py` has one more of those, /v2/models/NAME/infer.
+The Open Inference protocol has one more of those, /v2/models/NAME/infer.
 """
 
 from functools import partial

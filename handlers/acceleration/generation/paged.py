@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from transformers import ContinuousBatchingConfig, GenerationConfig
 
 _PAGE_TOKENS = 32
 # A longer prompt is read over several steps, so that the other texts go on meanwhile.
@@ -24,7 +24,8 @@ def pages(tokens: int) -> int:
 
 class PagedBatch:
     def __init__(self, model: Any, max_texts: int, page_count: int) -> None:
-        settings = ContinuousBatchingConfig(
+        # It is looked up only here, since this module is imported on transformers 4 too.
+        settings = transformers.ContinuousBatchingConfig(
             page_size=_PAGE_TOKENS,
             num_blocks=page_count,
             max_batch_tokens=_STEP_TOKENS + max_texts,
@@ -36,7 +37,7 @@ class PagedBatch:
             use_cuda_graph=False,
         )
         self._model, self._names = model, set[str]()
-        greedy = GenerationConfig(do_sample=False, eos_token_id=-1)
+        greedy = transformers.GenerationConfig(do_sample=False, eos_token_id=-1)
         with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
             self._manager = model.init_continuous_batching(greedy, settings)
             self._manager.warmup()

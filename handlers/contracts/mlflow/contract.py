@@ -22,7 +22,7 @@ _SIGNS_OF_SCRIPT = {*entry.HOOKS, "handle", "handler", "input_handler"}
 
 class MlflowContract(Contract):
     name = "mlflow"
-    order = 450
+    order = 460
     conventions = Conventions(markers=(_FILE,), public_variables=variables.PUBLIC)
     overrides_image = True
 

@@ -15,7 +15,7 @@ _USUAL_PAYLOAD = 2**21
 
 class TgiContract(Contract):
     name = "tgi"
-    order = 880
+    order = 890
     conventions = Conventions(
         public_variables=(*launcher.READ, ENGINE_VARIABLE, VLLM_VARIABLE),
         read_addresses=(hub.addresses,),

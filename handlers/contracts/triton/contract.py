@@ -28,7 +28,7 @@ _OWN_LIST = (
 
 class TritonContract(Contract):
     name = "triton"
-    order = 650
+    order = 660
     conventions = Conventions(public_variables=(DEFAULT_MODEL, variables.INFERENCE_TYPE))
 
     def detect(self, archive: Archive) -> str | None:

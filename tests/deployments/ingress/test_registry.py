@@ -2,7 +2,6 @@
 
 import asyncio
 from functools import wraps
-from types import SimpleNamespace
 
 import pytest
 from rehost.configs import ModelArgs
@@ -14,6 +13,7 @@ from rehost.deployments.control import table as control
 from rehost.deployments.control.comparison import Answers, Tally
 from rehost.deployments.control.split import Split
 from rehost.deployments.ingress import registry, tallies
+from rehost.deployments.ingress.endpoints.counts import Counts
 from rehost.deployments.ingress.endpoints.router import EndpointRouter
 from rehost.deployments.ingress.endpoints.table import Table
 from rehost.deployments.ingress.telemetry import Telemetry
@@ -54,7 +54,8 @@ class Ingress:
 
     def __init__(self, monkeypatch):
         self.counted, self.woken, self.on_fresh = [], [], lambda: None
-        self.counts = SimpleNamespace(request=self._count)
+        self.counts = Counts(None)
+        self.counts.request = self._count
         self.may_end, self.tallies = asyncio.Event(), []
         monkeypatch.setattr(ray_private, "watch_replicas", lambda *_: lambda: None)
         monkeypatch.setattr(Telemetry, "answered_for", self._answered_for)
@@ -111,8 +112,8 @@ class Ingress:
         await settle()
         return sent.result().body
 
-    def _count(self, passage, _, end):
-        self.counted.append((passage.endpoint, passage.variant, end.status))
+    def _count(self, passage, _, status, to_log=None):
+        self.counted.append((passage.endpoint, passage.variant, status))
 
     def _answered_for(self, state, outcome):
         self.counted.append((state.name, outcome.status))

@@ -116,6 +116,30 @@ async def test_every_route_needs_a_key_with_its_right(server):
 
 
 @in_a_loop
+async def test_the_consoles_address_leads_to_nothing_else_without_a_key(server):
+    for ingress, start in [
+        (server({"churn": entry("good-1") | {"route_prefix": "/ui"}}, {}), "/key/wrong"),
+        (server(MODELS, {"churn-e": {"model": "churn", "route_prefix": "/ui"}}), ""),
+    ]:
+        for path in ("/ui", "/ui/app.js"):
+            assert (await ingress.send(None, "GET", start + path)).status == 401
+        assert (await ingress.send(None, "GET", f"{IN_PATH}/ui")).json["by"] == "churn"
+    for path in ("/ui/__init__.py", "/ui/..", "/ui/%2E%2E%2Fbuilders.py"):
+        assert (await server().send(None, "GET", path)).status in (401, 404)
+
+
+@in_a_loop
+async def test_a_refused_key_shows_in_the_models_lines_and_not_to_another_team(server):
+    ingress = server()
+    for key, name in [("wrong", "fraud"), (TEAM, "fraud"), (TEAM, "churn-old"), (ALL, "fraud-old")]:
+        await ingress.send(key, "POST", f"/endpoints/{name}/invocations")
+    lines = (await ingress.send(ALL, "GET", "/control/names/fraud/requests")).json["requests"]
+    assert [(each["status"], each["key"]) for each in lines] == [(403, "team"), (401, None)]
+    unknown = (await ingress.send(READER, "GET", "/control/figures")).json["unknownNames"]
+    assert [(each["name"], each["lastKey"]) for each in unknown] == [("churn-old", "team")]
+
+
+@in_a_loop
 async def test_a_key_calls_its_model_in_every_protocol(server):
     ingress = server()
     for path, below in {

@@ -81,9 +81,13 @@ def test_a_delivery_that_is_sent_again_counts_once_also_for_a_new_control(histor
 def test_gauges_are_means_and_the_state_is_the_worst(history):
     for at, replicas, state in [(NOW, 1, "ready"), (NOW + 5, 3, "failed")]:
         reading = Figures()
-        reading.sums.update({state: 1, "replicas": replicas})
+        reading.sums.update({state: 1, "replicas": replicas, "queueDepth": 4})
         history.add_reading({(KEY, 1): reading}, at)
+    waited = figures([0.5], s200=1)
+    waited.sums["queue"] = 500_000
+    history.feed(NOW, waited)
     (point,) = views.graphs(history, KEY, 3600, NOW + 6)["points"]
+    assert (point["queueDepth"], point["stageMs"]) == (4, {"queue": 500})
     assert (point["replicas"], point["state"], point["gpuPercent"]) == (2, "failed", None)
 
 

@@ -55,7 +55,8 @@ def test_each_failure_has_one_line_wherever_it_was_decided(server):
     call_shop(server, {"raise": "card-4111"}, "raised")
     call_shop(server, {"pad": "x" * 20_000}, "large")
     server.post("/endpoints/shop/invocations", {}, {"X-Request-Id": "no-component"})
-    broken = server.open("POST", "/told", {"stream": "broken"}, {"X-Request-Id": "stream"})
+    headers = {"X-Request-Id": "stream", "X-Amzn-SageMaker-Inference-Component": "basket"}
+    broken = server.open("POST", "/shop/v1", {"stream": "broken"}, headers)
     with pytest.raises(http.client.IncompleteRead):
         broken.getresponse().read()
     found = lines(server, "shop", "--errors")
@@ -77,6 +78,8 @@ def test_each_failure_has_one_line_wherever_it_was_decided(server):
     assert exported == {"200": 1, "413": 1, "500": 2}
     assert server.get("/control/names/told/figures").json["summary"]["statuses"] == exported
     assert server.model("told")["lastMinute"]["statuses"] == exported
+    of_endpoint = server.get("/control/names/shop/figures").json["summary"]["statuses"]
+    assert of_endpoint == exported | {"400": 1}
 
 
 def test_status_says_since_when_and_who_calls_what_was_never_moved(server):

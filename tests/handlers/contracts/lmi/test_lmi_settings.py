@@ -279,8 +279,8 @@ def test_weights_on_s3_keep_the_version_that_was_planned(load, llama, own, s3, t
 
 def test_jumpstart_goes_by_its_image_and_reads_an_s3_prefix(load, llama, own, s3):
     for path in llama.iterdir():
-        s3.upload_file(str(path), "models", f"inference-prepack/v2.0.0/{path.name}")
-    s3.put_object(Bucket="models", Key="inference-prepack/v2.0.0/code/inference.py", Body=b"1 / 0")
+        s3.upload_file(str(path), "models", f"prepack/v2.0.0/{path.name}")
+    s3.put_object(Bucket="models", Key="prepack/v2.0.0/code/inference.py", Body=b"1 / 0")
     # These are the variables of Llama 3.1 and gpt-oss, in the SageMaker SDK's specifications.
     env = {
         "ENDPOINT_SERVER_TIMEOUT": "3600", "HF_MODEL_ID": "/opt/ml/model", "MAX_BATCH_SIZE": "16",
@@ -293,7 +293,7 @@ def test_jumpstart_goes_by_its_image_and_reads_an_s3_prefix(load, llama, own, s3
         "SAGEMAKER_MODEL_SERVER_WORKERS": "1", "SAGEMAKER_PROGRAM": "inference.py",
         "SAGEMAKER_SUBMIT_DIRECTORY": "/opt/ml/model/code",
     }  # fmt: skip
-    model = load("s3://models/inference-prepack/v2.0.0/", image=lmi.image(29), env=env)
+    model = load("s3://models/prepack/v2.0.0/", image=lmi.image(29), env=env)
     assert model({"inputs": "a"}).json == {"generated_text": own.text("a", 30)}
 
 
