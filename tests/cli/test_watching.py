@@ -32,7 +32,7 @@ def test_metrics_hold_every_replica_and_both_ways_in(pair):
     for sample in samples:
         by_status[sample.labels["status"]] += sample.value
     assert by_status == {"200": 10, "500": 2, "413": 2}
-    assert len({sample.labels["replica"] for sample in samples}) == 2
+    assert len({each.labels["replica"] for each in samples if each.labels["status"] == "200"}) == 2
     assert {"pair", "puppet"} <= {s.labels["model"] for s in families["rehost_queue_depth"].samples}
     assert families["rehost_stage_seconds"].type == "histogram"
 

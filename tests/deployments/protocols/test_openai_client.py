@@ -93,7 +93,7 @@ def test_an_application_gets_the_call_as_it_is(client):
     [
         ({"model": "chap"}, 404, "Did you mean 'chat'"),
         ({"model": "puppet"}, 404, "under the default hooks"),
-        ({"logprobs": 2}, 400, "cannot honour 'logprobs'"),
+        ({"logprobs": 2, "echo": True}, 400, "cannot honour 'echo'"),
         ({"prompt": "a" * 20_000}, 413, "max_body_mb"),
     ],
 )
