@@ -39,7 +39,7 @@ async function refresh() {
   try {
     // A name's page needs only the states from here, and reads its own figures.
     const window = current.place.name ? SHORTEST_WINDOW_S : current.place.window;
-    const figures = await call("control/figures", { window });
+    const figures = await call("control/figures", { window, name: current.place.name });
     if (own !== turn) return;
     showCaller(figures.caller);
     if (!current.element.isConnected) show(current.element, current.title);

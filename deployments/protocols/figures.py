@@ -1,6 +1,7 @@
 """The routes of the figures: their history, the requests that matter, and Prometheus's metrics."""
 
 import asyncio
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -23,10 +24,11 @@ class FiguresApi(Protocol):
     def __init__(self, router: Router, models: Models, history: History) -> None:
         self._router, self._models, self._history = router, models, history
         name, kind, window = "/control/names/{name}", {"kind": "query"}, {"window": "query"}
+        only = {"name": "query"}
         away, unknown = {503: "The reconciler is out of reach"}, {404: "No such name"}
         self.routes = [
             Route("GET", "/metrics", self._metrics, {200: "Prometheus's text format"}),
-            Route("GET", "/control/figures", self._overview, {200: "They"} | away, window),
+            Route("GET", "/control/figures", self._overview, {200: "They"} | away, window | only),
             Route(
                 "GET",
                 f"{name}/figures",
@@ -46,21 +48,23 @@ class FiguresApi(Protocol):
     async def _overview(self, caller: Caller, request: Request) -> Response:
         """Give each name's state and counts, and the unknown names that callers asked for."""
         rights, window_s = caller.rights, _window_s(request)
+        only = dict(parse_qsl(request.query)).get("name")
+
+        def shown(names: Iterable[str]) -> list[str]:
+            return [each for each in names if only in (None, each) and rights.covers(each)]
+
         states = {
-            **{("endpoint", e): self._of_endpoint(e, rights) for e in self._router.endpoints},
-            **{("model", each): self._of_model(each) for each in self._models.states},
+            ("endpoint", e): self._of_endpoint(e, rights) for e in shown(self._router.endpoints)
         }
-        keys = [key for key in states if rights.covers(key[1])]
-        found = await self._history.ask("overview", keys, window_s)
+        states |= {("model", each): self._of_model(each) for each in shown(self._models.states)}
+        found = await self._history.ask("overview", list(states), window_s)
         found["names"] = [
             {"kind": key[0], "name": key[1], **states[key], **counts}
             for key, counts in found["names"].items()
         ]
         unknown = [] if rights.is_anonymous else await self._history.ask("unknown_names")
         found["unknownNames"] = [
-            each
-            for each in unknown
-            if rights.covers(each["name"]) and not self._kinds(each["name"])
+            each for each in unknown if shown([each["name"]]) and not self._kinds(each["name"])
         ]
         found["caller"] = {
             "key": rights.key,

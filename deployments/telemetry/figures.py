@@ -56,14 +56,16 @@ class Figures:
         return None
 
     def as_data(self) -> list[Any]:
-        """For JSON, whose keys cannot be numbers."""
-        pairs = [[list(each), list(each.values())] for each in (self.statuses, self.latencies)]
-        return [*pairs, dict(self.sums)]
+        """For JSON. The buckets are the number of the first, and then each one's count."""
+        first, last = min(self.latencies, default=0), max(self.latencies, default=-1)
+        counts = [self.latencies[bucket] for bucket in range(first, last + 1)]
+        return [list(self.statuses.items()), first, counts, dict(self.sums)]
 
     @classmethod
     def of_data(cls, data: list[Any]) -> Self:
-        statuses, latencies = (Counter(dict(zip(*each, strict=True))) for each in data[:2])
-        return cls(statuses, latencies, Counter(data[2]))
+        statuses, first, counts, sums = data
+        latencies = {bucket: count for bucket, count in enumerate(counts, first) if count}
+        return cls(Counter(dict(statuses)), Counter(latencies), Counter(sums))
 
     def traffic(self, seconds: float) -> dict[str, Any]:
         """The requests of a span of this length, as the API shows them."""

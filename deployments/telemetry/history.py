@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .figures import Figures
+from .figures import REPLICA_GAUGES, STAGES, Figures
 from .reports import Delivery, Report
 from .request_log import Event
 
@@ -24,6 +24,10 @@ FINEST_S, DAY_S = min(KEPT_S), max(KEPT_S.values())
 SERVER: Key = "", ""  # Its figures count how often the gauges were read.
 KEPT_EVENTS = 100  # of each name's errors, and as many of its refusals and of its slow requests
 KEPT_UNKNOWN_NAMES = 1000
+
+# A row is too short to compress by itself, so zlib is told the names that most rows have.
+_NAMES = *STAGES, *REPLICA_GAUGES, "batches", "batched", "ready", "replicas", "wantedReplicas"
+_USUAL_TEXT = "".join(f',"{name}":' for name in _NAMES).encode()
 
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
@@ -164,8 +168,9 @@ class History:
 
 
 def _packed(value: Any) -> bytes:
-    return zlib.compress(json.dumps(value, separators=(",", ":")).encode(), 1)
+    packer = zlib.compressobj(zdict=_USUAL_TEXT)
+    return packer.compress(json.dumps(value, separators=(",", ":")).encode()) + packer.flush()
 
 
 def _unpacked(data: bytes) -> Any:
-    return json.loads(zlib.decompress(data))
+    return json.loads(zlib.decompressobj(zdict=_USUAL_TEXT).decompress(data))

@@ -24,7 +24,8 @@ def last_minute(history: History, key: Key, now: float) -> dict[int | None, dict
         since = min((at for at, _ in own), default=now)
         return total(each for _, each in own).traffic(max(now - since, 1))
 
-    return {each: traffic(each) for each in {None, *(number for _, number, _ in rows)}}
+    whole, revisions = traffic(None), {number for _, number, _ in rows}
+    return {None: whole} | {e: traffic(e) if len(revisions) > 1 else whole for e in revisions}
 
 
 def failing_since(history: History, key: Key, now: float) -> int | None:

@@ -73,6 +73,8 @@ def test_a_frozen_or_dead_node_holds_up_only_the_requests_that_it_had(tmp_path):
             for _ in range(20):
                 client.invoke("pair", {"raise": "no"}, {"X-Request-Id": "before-the-loss"})
             assert len(lines_of_failures(client)) == 20
+            for _ in range(4):  # Either ingress may answer, for both.
+                eventually(lambda: client.model("pair")["lastMinute"]["statuses"].get("500") == 20)
 
             frozen = [raylet, *raylet.children(recursive=True)]
             try:
