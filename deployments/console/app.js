@@ -10,7 +10,9 @@ import { here } from "./places.js";
 
 const EVERY_MS = 5000;
 const SHORTEST_WINDOW_S = 60;
-const [main, connection, who] = ["page", "connection", "caller"].map((id) => document.getElementById(id));
+const [main, connection, who] = ["page", "connection", "caller"].map((id) =>
+  document.getElementById(id),
+);
 let [page, timer, turn, shownAt] = [null, null, 0, null];
 
 function show(element, title) {
@@ -52,7 +54,11 @@ async function refresh() {
     if (error.status === 401) return askForKey(hasKey() && "That key is not one of this server's.");
     if (error.status === 403 && hasKey()) return askForKey(error.message);
     if (shownAt) fill(connection, problem(`${error.message} This is as of ${time(shownAt)}.`));
-    else fill(main, card("The console cannot read the server", problem(error.message), "It keeps trying."));
+    else
+      fill(
+        main,
+        card("The console cannot read the server", problem(error.message), "It keeps trying."),
+      );
   }
   if (!document.hidden) timer = setTimeout(refresh, EVERY_MS);
 }
@@ -78,7 +84,11 @@ function askForKey(refusal) {
     "form.card.stack.narrow",
     { onsubmit },
     h("h1", null, "Sign in"),
-    h("p.aside", null, "Use the key that you give the command line. It is kept until this tab closes."),
+    h(
+      "p.aside",
+      null,
+      "Use the key that you give the command line. It is kept until this tab closes.",
+    ),
     refusal && problem(refusal),
     field("API key", input),
     h("button.primary", null, "Sign in"),

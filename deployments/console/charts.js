@@ -13,7 +13,9 @@ function library() {
       loaded = null;
       reject(new Error("The chart library did not load."));
     };
-    document.head.append(h("script", { src: SCRIPT, onload: () => resolve(window.Plotly), onerror }));
+    document.head.append(
+      h("script", { src: SCRIPT, onload: () => resolve(window.Plotly), onerror }),
+    );
   });
   return loaded;
 }
@@ -48,7 +50,13 @@ export function erase(within) {
 
 function trace(x, { name, y, bars, dash, steps }, tint, stepS) {
   const common = { name, x, y, hovertemplate: "%{y:,.3~r}" };
-  if (bars) return { ...common, type: "bar", width: stepS * 1000, marker: { color: tint, line: { width: 0 } } };
+  if (bars)
+    return {
+      ...common,
+      type: "bar",
+      width: stepS * 1000,
+      marker: { color: tint, line: { width: 0 } },
+    };
   // A point with no neighbour would draw no line.
   const size = y.map((_, i) => (y[i - 1] == null && y[i + 1] == null ? 5 : 0));
   const line = { color: tint, width: 1.75, dash, shape: steps ? "hv" : "linear" };
@@ -58,12 +66,16 @@ function trace(x, { name, y, bars, dash, steps }, tint, stepS) {
 
 function layout(range, marks, small, series) {
   // On a linear axis, one slow request would flatten all else.
-  const scale = series.some((each) => each.isLogarithmic) ? { type: "log", dtick: "D2", tickformat: "~r" } : { nticks: 5 };
+  const scale = series.some((each) => each.isLogarithmic)
+    ? { type: "log", dtick: "D2", tickformat: "~r" }
+    : { nticks: 5 };
   const axis = { visible: !small, fixedrange: true, gridcolor: color("--line"), zeroline: false };
   const onTop = ({ at }) => ({ x: new Date(at * 1000), y: 1, yref: "paper" });
   const line = { color: color("--muted"), width: 1, dash: "dot" };
   return {
-    margin: small ? { l: 0, r: 0, t: 1, b: 0 } : { l: 44, r: 12, t: 18, b: series.length > 3 ? 70 : 52 },
+    margin: small
+      ? { l: 0, r: 0, t: 1, b: 0 }
+      : { l: 44, r: 12, t: 18, b: series.length > 3 ? 70 : 52 },
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
     font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: color("--muted") },
@@ -71,11 +83,32 @@ function layout(range, marks, small, series) {
     hovermode: "x unified",
     hoverlabel: { bgcolor: color("--card"), font: { color: color("--text") } },
     showlegend: !small,
-    legend: { orientation: "h", traceorder: "normal", x: 0, y: 0, yref: "container", yanchor: "bottom" },
+    legend: {
+      orientation: "h",
+      traceorder: "normal",
+      x: 0,
+      y: 0,
+      yref: "container",
+      yanchor: "bottom",
+    },
     uirevision: "kept",
-    xaxis: { ...axis, type: "date", range, showgrid: false, tickformat: "%H:%M", hoverformat: "%b %d, %H:%M:%S" },
+    xaxis: {
+      ...axis,
+      type: "date",
+      range,
+      showgrid: false,
+      tickformat: "%H:%M",
+      hoverformat: "%b %d, %H:%M:%S",
+    },
     yaxis: { ...axis, rangemode: "tozero", ...scale },
-    shapes: marks.map(onTop).map(({ x }) => ({ type: "line", x0: x, x1: x, y0: 0, y1: 1, yref: "paper", line })),
-    annotations: marks.map((each) => ({ ...onTop(each), text: each.text, showarrow: false, yanchor: "bottom" })),
+    shapes: marks
+      .map(onTop)
+      .map(({ x }) => ({ type: "line", x0: x, x1: x, y0: 0, y1: 1, yref: "paper", line })),
+    annotations: marks.map((each) => ({
+      ...onTop(each),
+      text: each.text,
+      showarrow: false,
+      yanchor: "bottom",
+    })),
   };
 }

@@ -19,14 +19,24 @@ export function details(place) {
 function text(value) {
   if (value == null || typeof value !== "object") return value?.toString();
   if (Array.isArray(value)) return value.map(text).join(", ");
-  return Object.entries(value).map(([key, each]) => `${key}: ${text(each)}`).join("; ");
+  return Object.entries(value)
+    .map(([key, each]) => `${key}: ${text(each)}`)
+    .join("; ");
 }
 
 function ofModel(model) {
   const section = (title, labels, ...more) =>
-    card(title, facts(Object.entries(labels).map(([key, label]) => [label, text(model[key])])), more);
+    card(
+      title,
+      facts(Object.entries(labels).map(([key, label]) => [label, text(model[key])])),
+      more,
+    );
   const libraries = Object.entries(model.libraries ?? {});
-  const workers = (model.workerProcesses ?? []).map((e) => [String(e.pid), count(e.requests), count(e.memoryMb)]);
+  const workers = (model.workerProcesses ?? []).map((e) => [
+    String(e.pid),
+    count(e.requests),
+    count(e.memoryMb),
+  ]);
   return [
     section("Contract", {
       contract: "Contract",
@@ -52,7 +62,12 @@ function ofModel(model) {
     ),
     section(
       "One replica",
-      { maxWorkers: "Most workers", workerRestarts: "Workers lost", multiModel: "Archives", lastError: "Last error" },
+      {
+        maxWorkers: "Most workers",
+        workerRestarts: "Workers lost",
+        multiModel: "Archives",
+        lastError: "Last error",
+      },
       workers.length > 0 && table("Workers", ["Worker", "Requests", "MB"], workers),
     ),
   ];

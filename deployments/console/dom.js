@@ -33,9 +33,17 @@ export function arrange(element, children) {
 }
 
 export function table(label, headings, rows) {
-  const head = h("tr", null, headings.map((each) => h("th", { scope: "col" }, each)));
+  const head = h(
+    "tr",
+    null,
+    headings.map((each) => h("th", { scope: "col" }, each)),
+  );
   const cells = (row) => row.map((cell) => h("td", null, cell ?? "–"));
-  const body = h("tbody", null, rows.map((row) => h("tr", null, cells(row))));
+  const body = h(
+    "tbody",
+    null,
+    rows.map((row) => h("tr", null, cells(row))),
+  );
   const region = { role: "region", "aria-label": label, tabindex: 0 };
   return h("div.scrolls", region, h("table", null, h("thead", null, head), body));
 }

@@ -17,6 +17,10 @@ export function share(part, total) {
   return total ? `${number((100 * part) / total)}%` : NONE;
 }
 
+export function errorsOf({ errors, requests }) {
+  return errors ? `${count(errors)} · ${share(errors, requests)}` : "0";
+}
+
 export function time(seconds) {
   const date = new Date(seconds * 1000);
   const isToday = date.toDateString() === new Date().toDateString();

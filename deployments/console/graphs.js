@@ -2,7 +2,7 @@
 
 import { draw } from "./charts.js";
 import { arrange, card, empty, fill, h, tile } from "./dom.js";
-import { count, duration, share } from "./format.js";
+import { count, duration, errorsOf } from "./format.js";
 import { comparison, readReleases } from "./releases.js";
 
 const STAGES = ["ingress", "queue", "decode", "model", "encode", "stream"];
@@ -18,7 +18,8 @@ const CHARTS = {
       if (status < 400) return "--soft";
       return status < 500 ? "--muted" : ERROR_COLORS[errors.indexOf(status) % ERROR_COLORS.length];
     };
-    const rate = (status) => (p) => p.requests && (p.requestsPerSecond * (p.statuses[status] ?? 0)) / p.requests;
+    const rate = (status) => (p) =>
+      p.requests && (p.requestsPerSecond * (p.statuses[status] ?? 0)) / p.requests;
     return statuses.map((each) => ({ ...of(each, rate(each)), bars: true, color: tint(each) }));
   },
   "Latency, ms": (_, of) => [
@@ -43,7 +44,10 @@ const CHARTS = {
     { ...of("Restarts", (p) => p.workerRestarts || null), bars: true, color: "--red" },
     { ...of("Failed", (p) => (p.state === "failed" ? 0 : null)), color: "--red" },
   ],
-  "Memory, MB": (_, of) => [of("Memory", (p) => p.memoryMb), of("GPU memory", (p) => p.gpuMemoryMb)],
+  "Memory, MB": (_, of) => [
+    of("Memory", (p) => p.memoryMb),
+    of("GPU memory", (p) => p.gpuMemoryMb),
+  ],
   "GPU use, %": (_, of) => [of("Busy", (p) => p.gpuPercent)],
 };
 
@@ -61,13 +65,16 @@ export function graphs(place) {
     fill(
       tiles,
       tile("Requests", count(summary.requests)),
-      tile("Errors", `${count(summary.errors)} · ${share(summary.errors, summary.requests)}`, summary.errors ? "bad" : ""),
+      tile("Errors", errorsOf(summary), summary.errors ? "bad" : ""),
       tile("Median", duration(summary.medianMs)),
       tile("p99", duration(summary.p99Ms)),
     );
     const times = Array.from({ length: (now - start) / stepS + 1 }, (_, i) => start + i * stepS);
     const points = new Map(figures.points.map((each) => [each.at, each]));
-    const of = (name, read) => ({ name, y: times.map((at) => (points.has(at) ? read(points.get(at)) : null) ?? null) });
+    const of = (name, read) => ({
+      name,
+      y: times.map((at) => (points.has(at) ? read(points.get(at)) : null) ?? null),
+    });
     const marks = (record?.revisions ?? [])
       .filter((each) => each.createdAt >= start)
       .map((each) => ({ at: each.createdAt, text: `rev ${Number(each.number)}` }));

@@ -6,9 +6,19 @@ import { empty, fill, h } from "./dom.js";
 const KEPT_LINES = 2000;
 
 export function logs(place) {
-  const output = h("pre.log", { tabindex: 0, role: "log", "aria-label": "Log", "aria-live": "off" });
+  const output = h("pre.log", {
+    tabindex: 0,
+    role: "log",
+    "aria-label": "Log",
+    "aria-live": "off",
+  });
   const none = h("div");
-  const id = h("input", { type: "search", value: place.id, placeholder: "Request or inference id", "aria-label": "Request or inference id" });
+  const id = h("input", {
+    type: "search",
+    value: place.id,
+    placeholder: "Request or inference id",
+    "aria-label": "Request or inference id",
+  });
   const errors = h("input", { type: "checkbox", onchange: search });
   const form = h(
     "form.actions",
@@ -57,5 +67,7 @@ function inOrder(replicas) {
   const tones = { ERROR: "bad", CRITICAL: "bad", WARNING: "warn" };
   return lines
     .sort((a, b) => (a.at > b.at) - (a.at < b.at))
-    .map((e) => h(`div.${tones[e.level] ?? ""}`, null, h("span.aside", null, `${e.source} `), e.text));
+    .map((e) =>
+      h(`div.${tones[e.level] ?? ""}`, null, h("span.aside", null, `${e.source} `), e.text),
+    );
 }

@@ -63,7 +63,11 @@ export function namePage(place) {
     const show = () => tab.element.isConnected || holder.replaceChildren(tab.element);
     try {
       const isBehindEndpoint = names.some((e) => e !== entry && e.name === entry.name);
-      await tab.refresh?.({ ...entry, isBehindEndpoint: isBehindEndpoint && entry.kind === "model" }, caller, show);
+      await tab.refresh?.(
+        { ...entry, isBehindEndpoint: isBehindEndpoint && entry.kind === "model" },
+        caller,
+        show,
+      );
       show();
     } catch (error) {
       // A refusal is the tab's whole content. After an outage, what was shown stays.

@@ -13,7 +13,15 @@ export function overview() {
   const [tiles, pager, unknown, none] = ["div.tiles", "div.pager", "div", "div"].map((t) => h(t));
   const chart = h("div.chart", { role: "img", "aria-label": "Requests to all models" });
   const body = h("tbody");
-  const head = h("thead", null, h("tr", null, COLUMNS.map((e) => h("th", { scope: "col" }, e))));
+  const head = h(
+    "thead",
+    null,
+    h(
+      "tr",
+      null,
+      COLUMNS.map((e) => h("th", { scope: "col" }, e)),
+    ),
+  );
   const search = h("input", {
     type: "search",
     placeholder: "Filter by name",
@@ -82,7 +90,11 @@ export function overview() {
 const keyOf = (entry) => `${entry.kind} ${entry.name}`;
 
 function emptyRow() {
-  const row = h("tr", null, COLUMNS.map(() => h("td")));
+  const row = h(
+    "tr",
+    null,
+    COLUMNS.map(() => h("td")),
+  );
   row.cells[2].append(h("div.spark", { "aria-hidden": "true" }));
   return row;
 }
@@ -99,7 +111,11 @@ function fillRow(row, entry, figures) {
     ],
     1: badge(health.word, health.tone),
     3: number(lastMinute.requestsPerSecond),
-    4: h(lastMinute.errors ? "strong.bad" : "span", null, share(lastMinute.errors, lastMinute.requests)),
+    4: h(
+      lastMinute.errors ? "strong.bad" : "span",
+      null,
+      share(lastMinute.errors, lastMinute.requests),
+    ),
     5: duration(lastMinute.medianMs),
     6: duration(lastMinute.p99Ms),
     7: entry.kind === "model" ? `${entry.replicas} of ${entry.wantedReplicas}` : "–",
@@ -117,7 +133,12 @@ function traffic({ requests, errors }, { start, stepS, now }) {
   const rate = (value, i) => value / Math.max(Math.min(stepS, now - times[i]), 1);
   const series = [
     { name: "Errors", y: errors.map(rate), color: "--red", bars: true },
-    { name: "Others", y: requests.map((all, i) => rate(all - errors[i], i)), color: "--soft", bars: true },
+    {
+      name: "Others",
+      y: requests.map((all, i) => rate(all - errors[i], i)),
+      color: "--soft",
+      bars: true,
+    },
   ];
   return { times, series, stepS };
 }

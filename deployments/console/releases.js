@@ -2,7 +2,7 @@
 
 import { control } from "./api.js";
 import { badge, card, empty, fill, h, problem, table } from "./dom.js";
-import { count, duration, number, share, time } from "./format.js";
+import { count, duration, errorsOf, number, time } from "./format.js";
 
 const TONES = { released: "good", failed: "bad", "rolled back": "warn", cancelled: "" };
 
@@ -21,7 +21,8 @@ export function releases(place) {
 
   async function refresh(entry, caller) {
     const { figures, record } = await readReleases(place);
-    if (!record) return fill(element, card("No history", empty("rehost did not deploy this model.")));
+    if (!record)
+      return fill(element, card("No history", empty("rehost did not deploy this model.")));
     fill(
       element,
       record.progress && h("p.notice.busy", null, record.progress),
@@ -42,7 +43,7 @@ export function comparison(place, record, figures, caller) {
   const percent = sides[1].percent ?? 0;
   const row = (label, read) => [h("span.aside", null, label), ...sides.map(read)];
   const errors = ({ summary }) =>
-    h(summary.errors ? "strong.bad" : "span", null, `${count(summary.errors ?? 0)} · ${share(summary.errors, summary.requests)}`);
+    h(summary.errors ? "strong.bad" : "span", null, errorsOf(summary));
   const rows = [
     row("Share", (_, i) => `${number(i ? percent : 100 - percent)}%`),
     row("Requests in this window", (e) => count(e.summary.requests ?? 0)),
@@ -57,8 +58,18 @@ export function comparison(place, record, figures, caller) {
     h(
       "div.actions",
       null,
-      act("Roll back", "rollback", {}, `Revision ${record.canary} stops, and revision ${record.serving} gets all requests.`),
-      act("Promote", "promote", {}, `Revision ${record.canary} replaces revision ${record.serving}, and gets all requests.`),
+      act(
+        "Roll back",
+        "rollback",
+        {},
+        `Revision ${record.canary} stops, and revision ${record.serving} gets all requests.`,
+      ),
+      act(
+        "Promote",
+        "promote",
+        {},
+        `Revision ${record.canary} replaces revision ${record.serving}, and gets all requests.`,
+      ),
     );
   return h(
     "section.card",
@@ -86,7 +97,9 @@ function history(place, record, caller) {
     String(each.number),
     time(each.createdAt),
     [
-      each.number === record.serving ? badge("serving", "good") : badge(each.outcome, each.outcome === "released" ? "" : (TONES[each.outcome] ?? "busy")),
+      each.number === record.serving
+        ? badge("serving", "good")
+        : badge(each.outcome, each.outcome === "released" ? "" : (TONES[each.outcome] ?? "busy")),
       each.error && h("p.reason.whole", null, each.error),
     ],
     each.via + (each.restores ? ` to ${each.restores}` : ""),
@@ -99,7 +112,8 @@ function history(place, record, caller) {
   return card("History", table("History", headings, record.revisions.toReversed().map(row)));
 }
 
-const stateOf = (record) => JSON.stringify([record.serving, record.canary, record.revisions.at(-1)?.number]);
+const stateOf = (record) =>
+  JSON.stringify([record.serving, record.canary, record.revisions.at(-1)?.number]);
 
 function button(place, record, label, action, body, effect) {
   const tone = action === "promote" ? "primary" : "";
@@ -124,7 +138,9 @@ function confirmChange(place, record, { label, action, body, effect }) {
   // A refresh may have replaced the button that opened the dialog.
   function leave() {
     dialog.remove();
-    const opener = [...document.querySelectorAll("main button")].find((e) => e.textContent === label);
+    const opener = [...document.querySelectorAll("main button")].find(
+      (e) => e.textContent === label,
+    );
     (opener ?? document.querySelector("main")).focus({ preventScroll: true });
   }
 

@@ -48,7 +48,11 @@ export function requests(place) {
     show();
   }
 
-  const element = h("div.stack", null, LISTS.map(([title], i) => card(title, lists[i])));
+  const element = h(
+    "div.stack",
+    null,
+    LISTS.map(([title], i) => card(title, lists[i])),
+  );
   return { element, refresh };
 }
 
@@ -57,7 +61,12 @@ function row(event) {
   const head = [h("time", null, time(event.time)), badge(String(event.status), tone)];
   const element =
     event.event === "thinned"
-      ? h("p.request", null, head, h("span.aside", null, `${count(event.leftOut)} more were counted, and not logged.`))
+      ? h(
+          "p.request",
+          null,
+          head,
+          h("span.aside", null, `${count(event.leftOut)} more were counted, and not logged.`),
+        )
       : h("details", null, h("summary.request", null, head, gist(event)), body(event));
   return Object.assign(element, { event });
 }
@@ -81,7 +90,10 @@ function body(event) {
       ["Key", event.key],
       ["Called as", event.called],
       ["Target model", event.targetModel],
-      ["Answered by", `${event.of.name}, ${event.replica ? `replica ${event.replica}` : "in the ingress"}`],
+      [
+        "Answered by",
+        `${event.of.name}, ${event.replica ? `replica ${event.replica}` : "in the ingress"}`,
+      ],
       ["Revision", event.revision],
       ["Stages", stages.join(" · ")],
       ["Trace", event.traceparent],

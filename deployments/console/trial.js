@@ -10,11 +10,17 @@ const SHOWN_BYTES = 200_000;
 export function trial(place) {
   const type = h("input", { value: "application/json", required: true });
   const accept = h("input", { placeholder: "The model's default" });
-  const target = h("input", { placeholder: "Only for a multi-model endpoint" });
+  const target = h("input", { placeholder: "For a multi-model" });
   const body = h("textarea", { rows: 9, spellcheck: "false", placeholder: '{"inputs": "…"}' });
-  const file = h("input", { type: "file", onchange: () => (body.disabled = file.files.length > 0) });
+  const file = h("input", {
+    type: "file",
+    onchange: () => (body.disabled = file.files.length > 0),
+  });
   const submit = h("button.primary", null, "Send");
-  const [reply, refusal] = [h("div", { "aria-live": "polite" }, empty("Nothing is sent yet.")), h("div")];
+  const [reply, refusal] = [
+    h("div", { "aria-live": "polite" }, empty("Nothing is sent yet.")),
+    h("div"),
+  ];
   let isWaiting = false;
 
   async function onsubmit(event) {
@@ -27,7 +33,11 @@ export function trial(place) {
     const began = performance.now();
     try {
       const path = `models/${encodeURIComponent(place.name)}/invoke`;
-      const found = await send(path, { method: "POST", headers, body: file.files[0] ?? body.value });
+      const found = await send(path, {
+        method: "POST",
+        headers,
+        body: file.files[0] ?? body.value,
+      });
       const bytes = await found.arrayBuffer();
       fill(reply, shown(place, found, bytes, performance.now() - began));
     } catch (error) {
@@ -42,7 +52,8 @@ export function trial(place) {
     fill(
       refusal,
       submit.disabled && problem(`The key ${caller.key} may not invoke.`),
-      entry.isBehindEndpoint && h("p.notice.warn", null, "An endpoint has this name too, and decides which model answers."),
+      entry.isBehindEndpoint &&
+        h("p.notice.warn", null, "An endpoint has this name too, and decides which model answers."),
     );
   }
 
@@ -53,7 +64,12 @@ export function trial(place) {
     h("div.pair", null, field("Content type", type), field("Accept", accept)),
     field("Body", body),
     h("div.pair", null, field("Or a file", file), field("Target model", target)),
-    h("div.actions", null, submit, h("span.aside", null, "It is a real request, and is counted as one.")),
+    h(
+      "div.actions",
+      null,
+      submit,
+      h("span.aside", null, "It is a real request, and is counted as one."),
+    ),
   );
   return { element: h("div.charts", null, card("Request", form), card("Reply", reply)), refresh };
 }
@@ -72,6 +88,7 @@ function shown(place, reply, bytes, ms) {
       ["Request id", reply.ok ? id : inLogs],
     ]),
     h("pre.reply", { tabindex: 0 }, new TextDecoder().decode(bytes.slice(0, SHOWN_BYTES))),
-    bytes.byteLength > SHOWN_BYTES && empty(`Only the first ${count(SHOWN_BYTES)} bytes are shown.`),
+    bytes.byteLength > SHOWN_BYTES &&
+      empty(`Only the first ${count(SHOWN_BYTES)} bytes are shown.`),
   ];
 }
