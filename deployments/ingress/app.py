@@ -65,7 +65,7 @@ class Ingress:
         control = ControlClient(handle, built_at)
         await control.started()
         self._set_up_protocols(control, settings)
-        self._reporting = spawn(self._models.telemetry.run())
+        self._models.telemetry.start()
 
     def _set_up_protocols(self, control: ControlClient, settings: IngressArgs) -> None:
         models = self._models = ModelRegistry(control)
@@ -140,7 +140,6 @@ class Ingress:
 
     async def _finish(self, router: EndpointRouter) -> None:
         await router.close()
-        self._reporting.cancel()
         await asyncio.gather(self._models.telemetry.close(), asyncio.to_thread(tracing.flush))
 
     def _record(self, pending: PendingRequest, error: RequestError, address: str | None) -> None:

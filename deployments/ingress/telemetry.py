@@ -40,6 +40,7 @@ class Telemetry:
         self._delivery: Delivery | None = None  # until control has it
         self._numbers, self._sending = itertools.count(), asyncio.Lock()
         self._has_peers = False
+        self._task: asyncio.Task[None] | None = None
         self._down: set[str] = set()  # the replicas that have no worker
 
     def answered_for(self, state: State, outcome: Outcome) -> None:
@@ -63,7 +64,10 @@ class Telemetry:
             self._unknown[name] = UnknownName(name, count, time.time(), key, address)
         metrics.own("unknown_name_requests").record(1, {})
 
-    async def run(self) -> None:
+    def start(self) -> None:
+        self._task = spawn(self._run())
+
+    async def _run(self) -> None:
         """A replica that had requests from here is asked each second, and every one each step."""
         for turn in itertools.count():
             await asyncio.sleep(_EVERY_S)
@@ -120,6 +124,8 @@ class Telemetry:
         return await asyncio.to_thread(series.as_text, by_replica, is_shown)
 
     async def close(self) -> None:
+        if self._task:
+            self._task.cancel()
         with suppress(Exception):  # Control may have stopped first.
             async with asyncio.timeout(_EVERY_S):
                 await self._gather(())

@@ -244,6 +244,7 @@ class Backlog:
             pending = self._pending(queued)
             try:
                 pending.request.body = await self._input(queued, hold)
+                pending.request.headers |= queued.headers  # The object's type may have been added.
                 return await self._invoke(queued, pending)
             except RequestError as error:
                 crashes += error.status == 502

@@ -3,11 +3,13 @@ from types import SimpleNamespace
 
 from rehost.deployments.cluster.stopping import Gate
 from rehost.deployments.ingress.app import Ingress
+from rehost.deployments.ingress.telemetry import Telemetry
 
 
 class Stopping(Ingress):
     def __init__(self, close):
         self._gate, self._router = Gate(), SimpleNamespace(close=close)
+        self._models = SimpleNamespace(telemetry=Telemetry(None, {}))
 
     def __del__(self):
         """Only Serve can await the ingress's own."""
