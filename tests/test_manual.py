@@ -79,6 +79,12 @@ def test_migrating_with_a_wheel_outside_the_checkout(tmp_path):
 
 
 @pytest.mark.ray
+def test_the_tutorial(tmp_path):
+    (tmp_path / "examples").symlink_to(REPOSITORY / "examples")
+    follow(steps("docs/tutorial.md"), tmp_path, ENVIRONMENT)
+
+
+@pytest.mark.ray
 def test_the_contracts_examples_in_one_server(tmp_path):
     (tmp_path / "examples").symlink_to(REPOSITORY / "examples")
     before, sources, ready, after = [], [], "", []

@@ -58,7 +58,8 @@ def request(body=b"", content_type=JSON, accept=None, headers=None, **fields):
 def _assembled(messages):
     """Through the wire's own encoding, so that what cannot travel fails here too."""
     sent = b"".join(protocol.encode(messages))
-    begun, head, *rest, finished = protocol.Decoder().feed(sent)
+    received = protocol.Decoder().feed(sent)
+    begun, head, *rest, finished = (e for e in received if not isinstance(e, protocol.Raised))
     assert (type(begun), type(finished)) == (protocol.Begun, protocol.Finished)
     chunks = [each.body for each in rest[:-1]]
     broken = rest[-1].error if head.streams else None
