@@ -11,6 +11,7 @@ from rehost.deployments.cluster.state import State
 from rehost.deployments.cluster.stopping import Gate
 from rehost.deployments.ingress.app import Ingress
 from rehost.deployments.protocols.access import Access, Network
+from rehost.deployments.protocols.console import ConsoleApi
 from rehost.deployments.protocols.container import ContainerApi
 from rehost.deployments.protocols.native import NativeApi
 from rehost.deployments.protocols.open_inference import OpenInferenceApi
@@ -65,6 +66,7 @@ class _Ingress(Ingress):
     def __init__(self, models, keys):
         self._access = Access(Network(lambda: ()), IngressArgs.parse({"keys": keys}).keys)
         self._budget, self._gate, self._models_routes = Budget(100), Gate(), OwnRoutes(models)
+        self._console = ConsoleApi(models)
         self._protocols = [
             NativeApi(models, models),
             RuntimeApi(models, models),
@@ -75,6 +77,9 @@ class _Ingress(Ingress):
 
     def __del__(self):
         """Only Serve can await the ingress's own."""
+
+    def _record(self, *_):
+        """There is no history here."""
 
     def _routes(self, below_key=""):
         """There is no proxy here, so the ingress always has the models' own routes."""
