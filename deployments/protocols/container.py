@@ -76,6 +76,9 @@ class ContainerApi(Protocol):
         # SageMaker loads no model into a multi-model container until it is healthy.
         if statuses & {"ready", "idle"} or self._loader.is_enabled:
             return healthy()
+        # The ingress may reach a new replica before control has told it the model's state.
+        if any(map(self._models.can_serve, self._models.states)):
+            return healthy()
         self._models.refresh_soon()
         raise Unavailable("No model can serve yet. GET /models shows the state of each.")
 

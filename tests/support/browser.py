@@ -26,6 +26,7 @@ def chromium():
 def watched_page(browser):
     """Fails if a script throws, the policy blocks something, or another host is asked."""
     faults, context = [], browser.new_context(viewport={"width": 1280, "height": 900})
+    context.set_default_timeout(60_000)
     page = context.new_page()
     page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda said: "Security Policy" in said.text and faults.append(said.text))

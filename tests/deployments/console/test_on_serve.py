@@ -141,4 +141,5 @@ def test_promote_and_roll_back_ask_first_and_work_by_keyboard(cluster, url, page
     eventually(lambda: revisions(cluster) == (3, None), 120)
     # The first revision's figures have outlived its replica.
     figures = cluster.get("/control/names/shown/figures").json
-    assert figures["revisions"][0]["summary"]["statuses"]["200"] >= 21
+    (first,) = [each for each in figures["revisions"] if each["number"] == 1]
+    assert first["summary"]["statuses"]["200"] >= 21
