@@ -37,7 +37,6 @@ export function releases(place) {
 export function comparison(place, record, figures, caller) {
   const sides = [record.serving, record.canary].map((wanted) => ({
     ...record.revisions.find((each) => each.number === wanted),
-    points: figures.revisions.find((each) => each.number === wanted)?.points ?? [],
     summary: figures.revisions.find((each) => each.number === wanted)?.summary ?? {},
   }));
   const percent = sides[1].percent ?? 0;

@@ -102,8 +102,8 @@ class ModelRegistry:
             for name in names
         ]
         found = await asyncio.gather(*described)
-        with suppress(Unavailable):  # Models serve without control, so they are still described.
-            if live:
+        if live:
+            with suppress(Unavailable):  # Models serve without control, so are still described.
                 keys = [("model", name) for name in names]
                 traffic = await self.telemetry.ask("last_minute", keys, about=names)
                 for description, by_revision in zip(found, traffic, strict=True):

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ...handlers import RequestError, secrets
+from ...handlers import RequestError
 from ...handlers.errors import Unavailable
 from ..channel.link import Link
 from ..cluster import peers
@@ -57,7 +57,7 @@ class Telemetry:
 
     def asked_for(self, name: str, key: str | None, address: str | None) -> None:
         """Notes a request for a name that does not exist."""
-        name = secrets.hidden(name)[:_LONGEST_NAME].encode(errors="replace").decode()
+        name = logs.excerpt(name, _LONGEST_NAME)
         earlier = self._unknown.get(name)
         if earlier or len(self._unknown) < _UNKNOWN_NAMES:
             count = earlier.count + 1 if earlier else 1
@@ -134,8 +134,8 @@ class Telemetry:
 
     def _recorder(self, kind: str, name: str, revision: int | None) -> Recorder:
         if not (found := self._recorders.get((kind, name, revision))):
-            exporter = metrics.Exporter if kind == "model" else metrics.EndpointExporter
-            found = self._recorders[kind, name, revision] = Recorder(name, revision, exporter(name))
+            exporter = metrics.Exporter(name, kind)
+            found = self._recorders[kind, name, revision] = Recorder(name, revision, exporter)
         return found
 
     async def _gather(self, names: Iterable[str], only_news: bool = False) -> None:

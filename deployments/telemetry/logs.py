@@ -40,6 +40,11 @@ def as_lines(label: str, level: int, at: float, text: str) -> list[str]:
     return _Formatter(_FORMAT).format(record).split("\n")
 
 
+def excerpt(text: str, longest: int) -> str:
+    """Of a caller's text. Secrets are hidden before it is cut, which could leave a part of one."""
+    return secrets.hidden(text)[:longest].encode(errors="replace").decode()
+
+
 def telemetry_failed(what: str, error: BaseException) -> None:
     """No request fails for this, and it may happen for each, so it is said only now and then."""
     if time.monotonic() - _warned_at.get(what, -math.inf) > _REPEATED_AFTER_S:

@@ -50,10 +50,10 @@ def own(name: str) -> Series:
 
 
 class Exporter:
-    """Passes a model's figures on."""
+    """Passes on the figures of a model or an endpoint."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, kind: str = "model") -> None:
+        self.name, self._kind = name, kind
 
     def export(
         self,
@@ -63,6 +63,9 @@ class Exporter:
         by_stage: Mapping[str, Sequence[float]],
         batch_sizes: Sequence[int],
     ) -> None:
+        if self._kind == "endpoint":  # The routing table counts its requests, by variant.
+            own("endpoint_request_seconds").observe(seconds, {"endpoint": self.name})
+            return
         labels = self._labels(revision)
         for status, count in statuses.items():
             own("requests").record(count, labels | {"status": str(status)})
@@ -81,20 +84,6 @@ class Exporter:
 
     def _labels(self, revision: int | None) -> dict[str, str]:
         return {"model": self.name, "revision": str(revision or "")}
-
-
-class EndpointExporter(Exporter):
-    """Only the latency. The routing table counts an endpoint's requests, by variant."""
-
-    def export(
-        self,
-        revision: int | None,
-        statuses: Mapping[int, int],
-        seconds: Sequence[float],
-        by_stage: Mapping[str, Sequence[float]],
-        batch_sizes: Sequence[int],
-    ) -> None:
-        own("endpoint_request_seconds").observe(seconds, {"endpoint": self.name})
 
 
 class UserMetrics(Metrics):

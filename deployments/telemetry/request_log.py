@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...handlers import secrets
+from . import logs
 from .outcomes import Outcome
 
 Event = dict[str, Any]
@@ -82,5 +83,4 @@ def text_of(event: Event) -> str:
 
 
 def _text(value: str | None) -> str | None:
-    """Secrets are hidden before the text is cut, which could leave a part of one."""
-    return value and secrets.hidden(value)[:_LONGEST_TEXT].encode(errors="replace").decode()
+    return value and logs.excerpt(value, _LONGEST_TEXT)

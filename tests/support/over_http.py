@@ -3,6 +3,7 @@
 import socket
 import threading
 from contextlib import contextmanager
+from functools import cache
 
 import uvicorn
 from rehost.configs import IngressArgs, ModelArgs
@@ -89,13 +90,19 @@ class _Ingress(Ingress):
             yield from protocol.routes
 
 
-@contextmanager
 def over_http(model, keys=None, **others):
-    """Yields the server's address. The first model is called `m`, and its own route is /m."""
+    """As `serving`. The first model is called `m`, and its own route is /m."""
     ingress = _Ingress(_Models({"m": model, **others}), keys or {})
+    return serving(lambda: ingress)
+
+
+@contextmanager
+def serving(make):
+    """Yields the address of an ingress, which is made within the server's event loop."""
+    made = cache(make)
 
     async def app(scope, receive, send):
-        await (await ingress(Request(scope, receive)))(scope, receive, send)
+        await (await made()(Request(scope, receive)))(scope, receive, send)
 
     server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None, loop="asyncio"))
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -1,37 +1,17 @@
 """The console in a real browser, on the real ingress with keys and a simulated Serve."""
 
-import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import pytest
-import uvicorn
 from playwright.sync_api import expect
-from starlette.requests import Request
-from support import eventually, free_port
 from support.keyed import Keyed
+from support.over_http import serving
 from support.simulated_serve import World, entry
 
 KEYS = {
     "reader": {"from_env": "READER", "may": ["read"], "names": ["churn*"]},
     "newcomer": {"from_env": "NEWCOMER", "may": ["read"], "names": ["none*"]},
 }
-
-
-@contextmanager
-def served(make):
-    made = []
-
-    async def app(scope, receive, send):
-        made.append(made[0] if made else make())
-        await (await made[0](Request(scope, receive)))(scope, receive, send)
-
-    config = uvicorn.Config(app, port=free_port(), lifespan="off", log_level="error")
-    server = uvicorn.Server(config)
-    (thread := threading.Thread(target=server.run)).start()
-    eventually(lambda: server.started)
-    yield f"http://127.0.0.1:{config.port}"
-    server.should_exit = True
-    thread.join()
 
 
 @pytest.fixture
@@ -46,7 +26,7 @@ def serve(tmp_path, monkeypatch):
             stack.callback(world.ledger.close)
             world.serve_deploy({}, **models)
             world.settle()
-            return stack.enter_context(served(lambda: Keyed(world, monkeypatch, keys=KEYS)))
+            return stack.enter_context(serving(lambda: Keyed(world, monkeypatch, keys=KEYS)))
 
         yield serve
 
