@@ -122,7 +122,7 @@ def test_a_lasting_fault_costs_the_worker_and_no_waiting_request(spawn, lookup):
 def test_running_out_of_memory_costs_one_request(spawn, lookup):
     model = spawn(lookup)
     failed, other = model.together([request({"index": 1, "bytes": n}) for n in (2**42, 1)])
-    assert failed.status == 500 and "out of memory" in failed.text
+    assert failed.status == 507 and "out of memory" in failed.text
     assert (other.json, model.description["workerRestarts"]) == ([1], 0)
 
 
