@@ -1,1 +1,1 @@
-"""Bodies to values and back. A body that cannot be read raises a 4xx that names the cause."""
+"""Decodes request bodies and encodes replies. A bad body raises a 4xx that names the cause."""

@@ -17,7 +17,10 @@ ENCODABLE = (media.JSON, media.CSV, media.NPY)
 
 
 def decode(body: text.Body, content_type: str | None, *, numeric: bool = False) -> Any:
-    """The generic toolkit's decoding. With `numeric`, JSON and CSV must hold only numbers."""
+    """Decode a body as the generic toolkit does.
+
+    With `numeric`, JSON and CSV must hold only numbers.
+    """
     kind = media.require(content_type, DECODABLE)
     if kind == media.JSON:
         return from_json(body, content_type, numeric=numeric)
@@ -107,7 +110,7 @@ def to_npy(value: Any) -> bytes:
 
 
 def _check_npy_header(stream: Any, size: int) -> None:
-    """numpy allocates what a header claims before it reads the data."""
+    """Validate the header first, because numpy allocates the size it claims before reading data."""
     npy = np.lib.format
     try:
         major, _ = npy.read_magic(stream)
@@ -119,7 +122,7 @@ def _check_npy_header(stream: Any, size: int) -> None:
         raise BadRequest(
             "The NPY body holds pickled objects, which are refused. Send plain values."
         )
-    if 0 in shape:  # It has no bytes, and still has rows.
+    if 0 in shape:  # An empty array takes no bytes, but can still claim a huge number of rows.
         limits.require(math.prod(filter(None, shape)), limits.MAX_ROWS, "rows")
     claimed = math.prod(shape) * max(dtype.itemsize, 1)
     if min(shape, default=0) < 0 or claimed > size - stream.tell():

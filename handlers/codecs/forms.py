@@ -17,18 +17,19 @@ from . import media
 
 
 class _InMemoryParser(MultiPartParser):
-    # A spooled upload would need an event loop, and the body is in memory already.
-    spool_max_size = max_file_size = 0  # The second is its name in the releases for Python 3.8.
+    # Never spool an upload to disk: that needs an event loop, and the body is in memory already.
+    # Starlette's releases for Python 3.8 use the name `max_file_size`.
+    spool_max_size = max_file_size = 0
 
 
 class _FileParser(_InMemoryParser):
-    """Takes every part for a file, and so leaves its bytes alone."""
+    """Treats every part as a file, so that Starlette does not decode its bytes as text."""
 
     def on_headers_finished(self) -> None:
         part: Any = self._current_part
         if b"filename" not in parse_options_header(part.content_disposition)[1]:
             part.content_disposition = (part.content_disposition or b"") + b'; filename="-"'
-            part.item_headers = []  # The servers give only a file a content type.
+            part.item_headers = []  # The original servers give a content type only to real files.
         super().on_headers_finished()
 
 
@@ -41,7 +42,7 @@ def looks_url_encoded(body: bytes) -> bool:
 
 
 def raw_fields(request: Request) -> dict[str, tuple[bytes, str | None]]:
-    """Each field's own bytes and content type, where `read` would make text of them."""
+    """Return each field's raw bytes and content type. `read` would decode the fields as text."""
     if media.essence(request.content_type) == media.FORM:
         pairs = parse_qsl(request.body.decode("latin-1"), True, encoding="latin-1")
         return {
@@ -66,7 +67,8 @@ def read(request: Request, multipart: type[MultiPartParser] = _InMemoryParser) -
     parser.max_part_size = len(request.body) + 1
     parsing = parser.parse()
     try:
-        parsing.send(None)  # It never waits, so one step runs it to its end.
+        # The parser never awaits I/O, so one step runs the coroutine to its end.
+        parsing.send(None)
     except StopIteration as finished:
         return finished.value
     except (MultiPartException, ValueError) as error:

@@ -8,12 +8,12 @@ from ..errors import BadRequest, TooLarge
 from .limits import MAX_PIXELS
 from .text import require_content
 
-# Pillow has many more, and one of them (EPS) runs another program on the body.
+# Pillow supports many more formats, but one of them (EPS) runs an external program on the body.
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP", "PPM")
 
 
 def decode(body: bytes | bytearray, mode: str | None = "RGB") -> Image.Image:
-    """With no mode, the image keeps its own, and its format."""
+    """Decode an image. If `mode` is None, the image keeps its own mode and its `format`."""
     require_content(body)
     try:
         image = Image.open(io.BytesIO(body), formats=_FORMATS)

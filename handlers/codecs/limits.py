@@ -1,4 +1,4 @@
-"""How far a body may expand as it is decoded. Each limit is checked before memory is taken."""
+"""Limits on how far a body may expand when decoded. Each is checked before memory is allocated."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Collection
 from ..errors import TooLarge
 
 MAX_BYTES = 1 << 30  # of an array
-MAX_VALUES = 1 << 24  # in JSON or a table, where each is a Python object for a while
+MAX_VALUES = 1 << 24  # in JSON or a table, where each value briefly becomes a Python object
 MAX_ROWS = 1 << 22
 MAX_COLUMNS = 1 << 26  # of a sparse matrix
 MAX_PIXELS = 89_000_000
@@ -20,7 +20,7 @@ def require(amount: int, limit: int, unit: str) -> None:
 
 
 def require_values(content: str, separators: str) -> None:
-    """Each of `separators` starts a value."""
+    """Limit the number of values in `content`, estimated by counting the `separators`."""
     if len(content) > MAX_VALUES:
         require(sum(map(content.count, separators)), MAX_VALUES, "values")
 
@@ -32,6 +32,9 @@ def require_table(content: str, separators: str) -> None:
 
 
 def require_text_array(cells: Collection[object]) -> None:
-    """numpy gives every cell the room of the longest, at four bytes a character."""
+    """Limit the size of a string array, in which numpy pads every cell to the longest.
+
+    Each character takes four bytes.
+    """
     longest = max((len(cell) for cell in cells if isinstance(cell, str)), default=0)
     require(4 * longest * len(cells), MAX_BYTES, "bytes")

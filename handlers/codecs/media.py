@@ -54,7 +54,7 @@ def require(header: str | None, supported: Collection[str]) -> str:
 
 
 def choose(accept: str | None, supported: Sequence[str]) -> str:
-    """The supported type that the caller likes best. Among wildcards the first supported wins."""
+    """Return the supported type that Accept prefers. A wildcard picks the first of `supported`."""
     if chosen := _best(accept or "*/*", tuple(supported)):
         return chosen
     raise NotAcceptable(
@@ -74,7 +74,8 @@ def label(accept: str, fallback: str) -> str:
 @lru_cache(256)
 def _best(accept: str, offered: tuple[str, ...]) -> str | None:
     accept = accept.lower()
-    # Among equals the toolkits took the first in the header, and mimeparse takes the last offered.
+    # On a tie the toolkits chose the type that comes first in the header. mimeparse chooses the
+    # last one offered, so offer them in reverse header order.
     ordered = sorted(offered, key=accept.find)[::-1]
     with suppress(mimeparse.MimeTypeParseException):
         return mimeparse.best_match(ordered, accept) if offered else None

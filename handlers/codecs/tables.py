@@ -1,4 +1,4 @@
-"""CSV as people save it."""
+"""Reads and writes CSV, including the variants that spreadsheets save."""
 
 from __future__ import annotations
 
@@ -14,41 +14,41 @@ import numpy as np
 from ..errors import BadRequest
 from . import limits, text
 
-# The limit is for the whole process, and bodies are already bounded by `max_body_mb`.
+# This limit is process-wide. Raising it is safe because `max_body_mb` already bounds a body.
 csv.field_size_limit(2**31 - 1)
 
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+([eE][+-]?\d+)?")
 _PLAIN = re.compile(r"[-+0-9.eE, \r\n]*")
-_EXCELS_HINT = re.compile(r"sep=(.)\r?\n")
+_EXCEL_SEP_LINE = re.compile(r"sep=(.)\r?\n")
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
 Row = Tuple[int, List[str]]  # a line number and its cells
 
 
 def rows(body: text.Body, content_type: str | None, others: str = ";\t") -> list[Row]:
-    """The rows that are not blank, split at commas.
+    """Return the rows that are not blank, split at commas.
 
-    One of the `others` is the separator only if it gives numbers and the comma does not.
+    A delimiter in `others` is used instead only if it yields numbers and the comma does not.
     """
     content = text.decode(body, content_type)
     text.require_content(content)
-    if hint := _EXCELS_HINT.match(content):
-        if not (table := _filled(split(content, hint[1]))):
+    if hint := _EXCEL_SEP_LINE.match(content):
+        if not (table := _without_blank_lines(split(content, hint[1]))):
             raise BadRequest("The CSV has no rows.")
         return table if hint[1] == "," else _with_decimal_points(table)
     try:
-        table = _filled(split(content, ","))
+        table = _without_blank_lines(split(content, ","))
     except _Malformed as error:
         table, failure = [], error
     else:
         failure = BadRequest("The CSV has no rows.")
-    # float() ignores a tab before a number, where it marks an empty first cell.
+    # A leading tab marks an empty first cell, but float() would ignore it and accept the number.
     starts_with_tab = "," not in content and any(row[0].startswith("\t") for _, row in table)
     if starts_with_tab or not (table and _are_numbers(table)):
         for delimiter in (each for each in others if each in content):
             with suppress(_Malformed):
-                other = _filled(split(content, delimiter))
-                # Its first row may be a header.
+                other = _without_blank_lines(split(content, delimiter))
+                # Skip the first row, which may be a header.
                 if _are_numbers(other[1:] or other, decimal_commas=True) and len(other[0][1]) > 1:
                     return _with_decimal_points(other)
     if not table:
@@ -57,8 +57,8 @@ def rows(body: text.Body, content_type: str | None, others: str = ";\t") -> list
 
 
 def split(content: str, delimiter: str) -> list[Row]:
-    """Every line but the empty ones."""
-    if hint := _EXCELS_HINT.match(content):
+    """Split `content` into rows of cells, skipping empty lines."""
+    if hint := _EXCEL_SEP_LINE.match(content):
         content = "\n" + content[hint.end() :]
     limits.require_table(content, delimiter)
     reader = csv.reader(io.StringIO(content, newline=""), delimiter=delimiter, strict=True)
@@ -75,8 +75,8 @@ class _Malformed(BadRequest):
     pass
 
 
-def _filled(table: list[Row]) -> list[Row]:
-    """Without lines of white space. A quoted empty cell is a row, whose value is missing."""
+def _without_blank_lines(table: list[Row]) -> list[Row]:
+    """Drop lines that are only white space. A quoted empty cell stays, as a missing value."""
     return [(line, row) for line, row in table if row and not (len(row) == 1 and row[0].isspace())]
 
 
@@ -101,7 +101,10 @@ def require_even(table: list[Row]) -> None:
 
 
 def require_filled(table: Iterable[Row]) -> None:
-    """A row of empty cells is either padding or all missing, and each gives another reply."""
+    """Reject a row of empty cells.
+
+    It could be padding or all missing values, and the two would get different replies.
+    """
     for line, cells in table:
         if not any(map(str.strip, cells)):
             raise BadRequest(
@@ -110,7 +113,7 @@ def require_filled(table: Iterable[Row]) -> None:
 
 
 def read_numbers(body: text.Body, content_type: str | None, others: str) -> list[list[float]]:
-    """Even rows of numbers, in which an empty cell is NaN."""
+    """Read rows of numbers, all of the same length. An empty cell is NaN."""
     table = rows(body, content_type, others)
     require_filled(table)
     require_even(table)
@@ -147,7 +150,8 @@ def read_array(body: text.Body, content_type: str | None = None, *, numeric: boo
     content = text.decode(body, content_type)
     if (plain := _plain_numbers(content)) is not None:
         return plain
-    # numpy.savetxt writes its header as a comment. In text, or in #N/A, a # is kept.
+    # numpy.savetxt writes its header as a comment. Strip comments only if that leaves a table of
+    # numbers, so that a # in text or in #N/A is kept.
     if "#" in content and (bare := re.sub(r"#(?!\S).*", "", content)).strip():
         with suppress(BadRequest):
             content = bare if _are_numbers(rows(bare, None)) else content
@@ -168,7 +172,10 @@ def read_array(body: text.Body, content_type: str | None = None, *, numeric: boo
 
 
 def _plain_numbers(content: str) -> np.ndarray | None:
-    """The usual body, quickly: even rows of numbers, some with a decimal point."""
+    """Quickly parse the common case: equally long rows of numbers, some with a decimal point.
+
+    Return None for any other body.
+    """
     if "." not in content or not _PLAIN.fullmatch(content):
         return None
     limits.require_table(content, ",")
@@ -198,7 +205,7 @@ def write_array(value: Any, fmt: str = "%s") -> str:
 
 
 def _with_decimal_points(table: list[Row]) -> list[Row]:
-    """Where commas do not separate cells, spreadsheets write 1.5 as 1,5."""
+    """Convert decimal commas: with another delimiter, spreadsheets may write 1.5 as 1,5."""
     commas = [(n, c) for n, row in table for c in row if _DECIMAL_COMMA.fullmatch(c.strip())]
     if not commas:
         return table

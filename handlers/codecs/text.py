@@ -48,7 +48,7 @@ def read_json(body: Body, content_type: str | None = None) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """`json.dumps`'s fallback, which reaches tensors and numpy values at any depth."""
+    """The `default` for `json.dumps`, which converts tensors, numpy values and dates."""
     if hasattr(value, "asnumpy"):
         value = value.asnumpy()
     if hasattr(value, "tolist"):
@@ -63,7 +63,7 @@ def write_json(value: Any, indent: int | None = None) -> str:
 
 
 def as_bytes(value: Any) -> bytes:
-    """What Multi Model Server sends for a handler's result."""
+    """Encode a handler's result as Multi Model Server does."""
     if isinstance(value, (bytes, bytearray, memoryview)):
         return bytes(value)
     return (value if isinstance(value, str) else write_json(value, indent=2)).encode()

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from ....configs import ConfigError
 
-# The names of their images.
+# Each algorithm is known by the name of its image.
 LINEAR, KMEANS, PCA, FACTORIZATION, KNN = ALGORITHMS = (
     "linear-learner",
     "kmeans",
@@ -15,13 +15,13 @@ LINEAR, KMEANS, PCA, FACTORIZATION, KNN = ALGORITHMS = (
     "knn",
 )
 
-# What k-NN's closed code does is not published, so the user says it.
+# SageMaker does not publish how k-NN breaks ties or reports distances, so the user must choose.
 TIES, DISTANCES = "REHOST_KNN_TIES", "REHOST_KNN_DISTANCES"
 CHOICES = {TIES: ("smallest", "nearest"), DISTANCES: ("squared", "euclidean")}
 
 
 def choice(env: Mapping[str, str], name: str) -> str:
-    """Empty if the variable is not set."""
+    """Return the validated value of the variable `name`, or "" if it is not set."""
     if (value := env.get(name, "")) not in ("", *CHOICES[name]):
         raise ConfigError(f"args.env.{name} must be {' or '.join(CHOICES[name])}.")
     return value

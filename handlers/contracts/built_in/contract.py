@@ -21,7 +21,7 @@ from . import (
     saved,
 )
 
-_WAYS_OUT = {
+_WORKAROUNDS = {
     "blazingtext": "Its .bin file is fastText's: remove `image`, and give a `script` that uses it.",
     "image-classification": "Its files are an MXNet checkpoint: set `image` to an mxnet-inference "
     "one, and give a `script` that resizes pictures as your training did.",
@@ -31,7 +31,9 @@ _AUTOPILOT = "selects outputs for Autopilot, which rehost cannot do for this alg
 
 class BuiltInContract(Contract):
     name = "built-in"
-    order = 650  # Before MXNet's: people unzip a Linear Learner's checkpoint beside it.
+    # Detect before MXNet: users often unzip a Linear Learner's MXNet checkpoint beside its model
+    # file.
+    order = 650
     conventions = Conventions(markers=("model_algo-1",), public_variables=tuple(CHOICES))
 
     def detect(self, archive: Archive) -> str | None:
@@ -69,7 +71,7 @@ class BuiltInContract(Contract):
         if (name := image.name.partition(":")[0]) not in ALGORITHMS:
             raise Unsupported(
                 f"args.image: {image.name} is a built-in algorithm whose code is closed, and that "
-                f"rehost does not serve. {_WAYS_OUT.get(name, saved.USE_A_SCRIPT)}"
+                f"rehost does not serve. {_WORKAROUNDS.get(name, saved.USE_A_SCRIPT)}"
             )
         return name
 

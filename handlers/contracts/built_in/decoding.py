@@ -1,4 +1,4 @@
-"""A request's body as rows, which have the model's number of features and only finite values."""
+"""Decodes a request body into rows, and checks their width and that all values are finite."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .rows import Rows, Sparse, ends_of, values_of
 TYPES = (media.JSON, media.JSON_LINES, media.RECORDIO, media.CSV)
 
 _LABEL_SIZE = re.compile(r";\s*label_size\s*=\s*(\d{1,9})\b", re.IGNORECASE)
-_IN_PLAIN_CSV = b"0123456789+-.eE, \r\n"
+_PLAIN_CSV_BYTES = b"0123456789+-.eE, \r\n"
 _ROW_FORMS = (
     'A dense row is {"features": [1.5, 2]}, and a sparse one {"data": {"features": {"keys": [3], '
     '"values": [1.5], "shape": [10]}}}.'
@@ -28,13 +28,14 @@ _ROW_FORMS = (
 
 def read(body: bytes, kind: str, content_type: str, features: int) -> Rows:
     text.require_content(body)
-    # A large body makes very many lists and no cycles, and scanning those doubles the time.
+    # A large body creates many lists and no cycles. Letting the garbage collector scan them would
+    # double the decoding time.
     with np.errstate(over="ignore"), rarely_collecting():
         if kind == media.CSV:
             rows = _without_labels(_table(body, content_type), content_type)
             _require_width(0, rows.shape[1], features)
         elif kind == media.RECORDIO:
-            rows = _fitted(recordio.read(body), features)
+            rows = _validated_rows(recordio.read(body), features)
         else:
             rows = _of_instances(_instances(body, kind, content_type), features)
     if not np.isfinite(values_of(rows)).all():
@@ -46,9 +47,9 @@ def read(body: bytes, kind: str, content_type: str, features: int) -> Rows:
 
 
 def _table(body: bytes, content_type: str) -> np.ndarray:
-    if not body.translate(None, _IN_PLAIN_CSV):
+    if not body.translate(None, _PLAIN_CSV_BYTES):
         limits.require_table(body.decode(), ",")
-        with suppress(ValueError):  # The usual body is read several times quicker as JSON.
+        with suppress(ValueError):  # Plain numeric CSV parses several times faster as JSON.
             as_json = b"[[%b]]" % b"],[".join(body.strip().splitlines())
             return np.array(orjson.loads(as_json), np.float32)
     return np.array(tables.read_numbers(body, content_type, ";\t"), np.float32)
@@ -74,7 +75,7 @@ def _instances(body: bytes, kind: str, content_type: str) -> list[Any]:
 def _parsed(content: str) -> Any:
     try:
         return orjson.loads(content)
-    except ValueError:  # The usual reader takes NaN too, and words the error.
+    except ValueError:  # The standard parser also accepts NaN, and words the error for the caller.
         return text.read_json(content)
 
 
@@ -86,7 +87,7 @@ def _refuse_configuration(holder: dict[str, Any]) -> None:
 def _of_instances(instances: list[Any], features: int) -> Rows:
     if not instances:
         raise BadRequest("The request has no rows.")
-    # Unlike numpy, these take no text, null or nested list for a number.
+    # Unlike numpy, `array` rejects a string, null or nested list in place of a number.
     values, keys, sizes = array("f"), array("Q"), array("Q")
     for number, instance in enumerate(instances, 1):
         try:
@@ -107,10 +108,10 @@ def _of_instances(instances: list[Any], features: int) -> Rows:
     table = np.array(sizes, np.uint64).reshape(-1, 3)
     value_counts, key_counts = table[:, :2].astype(np.int64).T
     found = Tensors(np.array(values), np.array(keys), value_counts, key_counts, table[:, 2])
-    return _fitted(found, features)
+    return _validated_rows(found, features)
 
 
-def _fitted(found: Tensors, features: int) -> Rows:
+def _validated_rows(found: Tensors, features: int) -> Rows:
     values, counts = found.values.astype(np.float32, copy=False), found.value_counts
     if not len(found.keys) and (counts == features).all():
         return values.reshape(-1, features)

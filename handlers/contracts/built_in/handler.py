@@ -73,7 +73,8 @@ class Algorithm(Handler):
 def _run(calls: list[tuple[Model, rows.Rows]]) -> list[Columns]:
     model, parts = calls[0][0], [part for _, part in calls]
     blocks = rows.blocks(rows.stacked(parts), model.per_row, model.per_entry)
-    with np.errstate(all="ignore"):  # `Model.check` finds an overflow, in its own request.
+    # `Model.check` reports an overflow later, to only the request that caused it.
+    with np.errstate(all="ignore"):
         results = list(map(model.predict, blocks))
     whole = results[0]
     if len(results) > 1:

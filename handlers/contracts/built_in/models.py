@@ -17,14 +17,14 @@ from .rows import Rows, Sparse, as_dense, as_sparse, product
 from .saved import MULTICLASS, REGRESSOR, Saved
 from .weights import Weights
 
-Columns = Dict[str, np.ndarray]  # a reply's keys, each with a number or a list for every row
+Columns = Dict[str, np.ndarray]  # maps each key of a reply to an array with one element per row
 
-_LEAST_PROBABILITY = np.float32(1e-10)
+_MIN_PROBABILITY = np.float32(1e-10)
 
 
 class Model(ABC):
-    outputs = 1  # about how many numbers it answers for a row
-    # How many intermediate numbers it needs for a row, and for each value in one.
+    outputs = 1  # roughly how many numbers the reply has per row
+    # How many intermediate numbers `predict` needs per row, and per value in a row.
     per_row = per_entry = 1
     makes_dense = False
 
@@ -35,11 +35,14 @@ class Model(ABC):
     def predict(self, rows: Rows) -> Columns: ...
 
     def verbose(self) -> Model:
-        """The model that answers `verbose=true`."""
+        """Return the variant of this model that answers requests with `verbose=true`."""
         return self
 
     def check(self, columns: Columns) -> None:
-        """Refuses one request's answers, after its batch has been taken apart."""
+        """Validate one request's results.
+
+        It runs after the batch is split, so only that request fails.
+        """
         if not all(np.isfinite(each).all() for each in columns.values()):
             raise BadRequest("The values are so large that the result overflows float32.")
 
@@ -47,7 +50,7 @@ class Model(ABC):
 class LinearLearner(Model):
     def __init__(self, saved: Saved, env: Mapping[str, str]) -> None:
         weights, self._saved = Weights(saved), saved
-        # Training has folded its normalisation into these.
+        # Training has already folded the feature normalisation into the weight and the bias.
         self._weight = weights.dense("arg:fc0_weight").astype(np.float64)
         self._bias = weights.dense("arg:fc0_bias")
         self.outputs = self.per_row = self.per_entry = self._bias.size
@@ -59,7 +62,7 @@ class LinearLearner(Model):
         if self._saved.predictor_type == MULTICLASS:
             powers = np.exp(sums.astype(np.float64) - sums.max(axis=1, keepdims=True))
             scores = (powers / powers.sum(axis=1, keepdims=True)).astype(np.float32)
-            scores = np.maximum(scores, _LEAST_PROBABILITY)
+            scores = np.maximum(scores, _MIN_PROBABILITY)
             return {"score": scores, "predicted_label": scores.argmax(axis=1)}
         scores = _sigmoid(sums[:, 0])
         is_above = scores.astype(np.float64) > self._saved.settings["threshold"]
@@ -89,7 +92,7 @@ class PrincipalComponents(Model):
         weights = Weights(saved)
         self._components = weights.dense("v").astype(np.float64)
         self.outputs = self.per_row = self.per_entry = self._components.shape[1]
-        # The mean is projected as a row is, so that sparse rows stay sparse.
+        # Project the mean separately and subtract it later, so that sparse rows stay sparse.
         mean = weights.dense("mean") if "mean" in saved.arrays else np.zeros(saved.features)
         self._origin = product(mean.reshape(1, -1), self._components)
 
@@ -151,7 +154,7 @@ class Neighbours(Model):
         super().check(columns)
 
     def _vote(self, labels: np.ndarray) -> np.ndarray:
-        """The commonest label of each row. It is NaN for a tie that nothing breaks."""
+        """Return the most common label of each row, or NaN for a tie if no tie rule is set."""
         ordered, places = np.sort(labels, axis=1), np.arange(labels.shape[1])
         is_first = np.ones(labels.shape, bool)
         is_first[:, 1:] = ordered[:, 1:] != ordered[:, :-1]
@@ -172,14 +175,17 @@ def _sigmoid(sums: np.ndarray) -> np.ndarray:
     return (1 / (1 + np.exp(-sums.astype(np.float64)))).astype(np.float32)
 
 
-def _terms(rows: Sparse, stored: np.ndarray, numbers: np.ndarray | None) -> np.ndarray:
-    """Each value times its feature's row of a matrix, of which only some rows may be stored."""
+def _terms(rows: Sparse, stored: np.ndarray, row_numbers: np.ndarray | None) -> np.ndarray:
+    """Multiply each value by its feature's row of a weight matrix.
+
+    If the matrix is row-sparse, `row_numbers` lists the rows in `stored`, and the others are zero.
+    """
     values, places = rows.values.astype(np.float64), rows.columns
     if not len(stored):
         return np.zeros((len(values), stored.shape[1]))
-    if numbers is not None:
-        places = np.minimum(numbers.searchsorted(rows.columns), len(numbers) - 1)
-        values *= numbers[places] == rows.columns
+    if row_numbers is not None:
+        places = np.minimum(row_numbers.searchsorted(rows.columns), len(row_numbers) - 1)
+        values *= row_numbers[places] == rows.columns
     return stored[places] * values[:, None]
 
 

@@ -12,50 +12,57 @@ _ARRAY_MAGIC, _ROW_SPARSE, _FLOAT32, _INT64 = 0xF993FAC9, 1, 0, 6
 
 
 class Array(NamedTuple):
-    """Where an array of float32 lies. A row-sparse one has only its rows that are not zero."""
+    """The location of a float32 array in the file. A row-sparse array stores only non-zero rows."""
 
     shape: tuple[int, ...]
     stored_shape: tuple[int, ...]
     values_at: int
-    row_numbers_at: int | None = None  # they are int64
+    row_numbers_at: int | None = None  # the offset of the int64 row numbers, if row-sparse
 
 
 def arrays(file: IO[bytes], size: int) -> dict[str, Array]:
-    """By name, or by position if they have none. Raises `ValueError` for another kind of file."""
+    """Return the file's arrays by name, or by position if they are unnamed.
 
-    def numbers(layout: str) -> tuple[Any, ...]:
-        return struct.unpack(f"<{layout}", file.read(within(struct.calcsize(f"<{layout}"))))
+    Raises `ValueError` if the file is in another format.
+    """
 
-    def within(length: int) -> int:
+    def unpack(layout: str) -> tuple[Any, ...]:
+        return struct.unpack(f"<{layout}", file.read(checked_length(struct.calcsize(f"<{layout}"))))
+
+    def checked_length(length: int) -> int:
         if not 0 <= length <= size - file.tell():
             raise ValueError("it is cut short")
         return length
 
     def skip(length: int) -> int:
-        return file.seek(within(length), os.SEEK_CUR) - length
+        return file.seek(checked_length(length), os.SEEK_CUR) - length
 
     def shape() -> tuple[int, ...]:
-        return numbers(f"{numbers('I')[0]}q")
+        return unpack(f"{unpack('I')[0]}q")
 
     def array() -> Array:
-        magic, storage = numbers("Ii")
+        magic, storage = unpack("Ii")
         if magic != _ARRAY_MAGIC or storage not in (0, _ROW_SPARSE):
             raise ValueError("an array is neither dense nor row-sparse")
         stored = shape()
-        whole = shape() if storage else stored
-        if not whole:  # MXNet writes nothing more of an array that was never filled.
+        full_shape = shape() if storage else stored
+        if (
+            not full_shape
+        ):  # For an uninitialised array, MXNet writes nothing after the empty shape.
             return Array((0,), (0,), file.tell())
-        if numbers("8xi") != (_FLOAT32,):
+        if unpack("8xi") != (_FLOAT32,):
             raise ValueError("an array is not of float32")
         if not storage:
-            return Array(whole, stored, skip(4 * math.prod(stored)))
-        if (numbers("i"), shape(), stored[1:]) != ((_INT64,), stored[:1], whole[1:]):
+            return Array(full_shape, stored, skip(4 * math.prod(stored)))
+        if (unpack("i"), shape(), stored[1:]) != ((_INT64,), stored[:1], full_shape[1:]):
             raise ValueError("a row-sparse array's shapes disagree")
-        return Array(whole, stored, skip(4 * math.prod(stored)), skip(8 * math.prod(stored[:1])))
+        return Array(
+            full_shape, stored, skip(4 * math.prod(stored)), skip(8 * math.prod(stored[:1]))
+        )
 
-    magic, count = numbers("8s8xQ")
+    magic, count = unpack("8s8xQ")
     if magic != MAGIC:
         raise ValueError("its weights are not in MXNet's format")
     found = [array() for _ in range(count)]
-    names = [file.read(within(*numbers("Q"))).decode() for _ in range(*numbers("Q"))]
+    names = [file.read(checked_length(*unpack("Q"))).decode() for _ in range(*unpack("Q"))]
     return dict(zip(names or map(str, range(count)), found))

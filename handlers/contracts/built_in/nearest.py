@@ -1,8 +1,9 @@
-"""Exact nearest points, in bounded memory.
+"""Exact nearest-neighbour search in bounded memory.
 
-A matrix product in float32 is quick, but loses digits where points lie close together, and rounds
-a row by its place in the batch. So it only rules out the points that are too far for any rounding
-error to matter. The distances to the others are computed from their differences, in float64.
+A float32 matrix product is fast, but it loses precision where points lie close together, and its
+rounding depends on a row's position in the batch. So it is used only to rule out points that are
+too far away for any rounding error to matter. The distances to the remaining points are computed
+from their differences, in float64.
 """
 
 from __future__ import annotations
@@ -13,10 +14,11 @@ import numpy as np
 
 from .rows import BLOCK
 
-_SCORES = 1 << 20  # in one product
-_MOST_QUERIES = 256  # of a large index, which then still has thousands of points in a product
+_SCORES = 1 << 20  # the most scores that one matrix product computes
+# Queries per block on a large index. Each matrix product then still covers thousands of points.
+_MAX_QUERIES = 256
 _GROUPS = 64
-_FEW = 1 << 13  # below this many differences, ruling points out takes longer than it saves
+_FEW = 1 << 13  # below this many differences, brute force is faster than pruning
 _EPSILON, _TINY, _HUGE = 2.0**-23, 1e-37, 1e37
 
 
@@ -26,18 +28,18 @@ class Index:
         self._centre = points.mean(axis=0, dtype=np.float64)
         origins = np.stack([self._centre, np.zeros_like(self._centre)])
         spreads, norms = (
-            self._squared(origins, np.full(len(points), each), np.arange(len(points)))
+            self._squared_distances(origins, np.full(len(points), each), np.arange(len(points)))
             for each in (0, 1)
         )
-        self._widest, self._longest = spreads.max(), np.sqrt(norms.max())
+        self._max_spread, self._max_norm = spreads.max(), np.sqrt(norms.max())
         with np.errstate(over="ignore"):
             self._spreads = spreads.astype(np.float32)
-        self.numbers_per_row = min(len(points), BLOCK // _MOST_QUERIES) + points.shape[1] + 8 * k
+        self.numbers_per_row = min(len(points), BLOCK // _MAX_QUERIES) + points.shape[1] + 8 * k
 
     def search(self, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The `k` nearest points of each query, and their squared distances, in ascending order.
+        """Return each query's `k` nearest points and their squared distances, nearest first.
 
-        Of points that are equally near, the earlier comes first.
+        Points at the same distance keep their order in the index.
         """
         queries, count = queries.astype(np.float64), len(queries)
         if count * self._points.size <= _FEW:
@@ -46,7 +48,7 @@ class Index:
             return nearest, squared[np.arange(count)[:, None], nearest]
         found, waiting = [], 0
         for rows, points in self._candidates(queries):
-            found.append((rows, points, self._squared(queries, rows, points)))
+            found.append((rows, points, self._squared_distances(queries, rows, points)))
             if (waiting := waiting + len(rows)) > BLOCK:
                 found, waiting = [self._best(found, count)], 0
         _, points, squared = self._best(found, count)
@@ -54,20 +56,22 @@ class Index:
 
     def _best(self, found: list[tuple[np.ndarray, ...]], count: int) -> tuple[np.ndarray, ...]:
         rows, points, squared = map(np.concatenate, zip(*found))
-        order = np.lexsort((squared, rows))  # It is stable.
+        # Lexsort is stable, so ties keep the order of the index.
+        order = np.lexsort((squared, rows))
         firsts = rows[order].searchsorted(np.arange(count))
         kept = order[np.arange(len(rows)) - firsts[rows[order]] < self._k]
         return rows[kept], points[kept], squared[kept]
 
     def _candidates(self, queries: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Pairs of a query and a point that may be among its nearest, a tile at a time."""
+        """Yield, tile by tile, the (query, point) pairs in which the point may be a neighbour."""
         # With c the centre, |q - p|² is the score |p - c|² - 2 (q - c)·p, plus a term without p.
         shifted = -2 * (queries - self._centre)
         lengths = np.linalg.norm(shifted, axis=1)
-        scale = lengths * self._longest
-        error = (queries.shape[1] + 4) * (_EPSILON * scale + _TINY * (1 + self._longest))
-        error += 2 * _EPSILON * self._widest
-        may_overflow = scale + lengths + self._widest > _HUGE  # Then no point is ruled out.
+        scale = lengths * self._max_norm
+        error = (queries.shape[1] + 4) * (_EPSILON * scale + _TINY * (1 + self._max_norm))
+        error += 2 * _EPSILON * self._max_spread
+        # No point is ruled out for a query whose scores may overflow float32.
+        may_overflow = scale + lengths + self._max_spread > _HUGE
         error[may_overflow], shifted[may_overflow] = np.inf, 0
         shifted, count, k = shifted.astype(np.float32), len(queries), self._k
         least = np.full((count, k), np.inf, np.float32)
@@ -75,7 +79,8 @@ class Index:
         for start in range(0, len(self._points), step):
             scores = shifted @ self._points[start : start + step].T
             scores += self._spreads[start : start + step]
-            # Any k scores bound the k-th least. Groups' minima give a close bound, and quickly.
+            # The largest of any k scores is an upper bound on the k-th smallest. Taking the minimum
+            # of each group is a cheap way to get a tight bound.
             groups = min(max(_GROUPS, 4 * k), scores.shape[1])
             grouped = scores[:, : scores.shape[1] // groups * groups].reshape(count, -1, groups)
             least = np.partition(np.hstack([least, grouped.min(axis=1)]), k - 1)[:, :k]
@@ -83,7 +88,9 @@ class Index:
             rows, points = np.divmod(np.flatnonzero(scores <= limits[:, None]), scores.shape[1])
             yield rows, points + start
 
-    def _squared(self, queries: np.ndarray, rows: np.ndarray, points: np.ndarray) -> np.ndarray:
+    def _squared_distances(
+        self, queries: np.ndarray, rows: np.ndarray, points: np.ndarray
+    ) -> np.ndarray:
         found, step = np.empty(len(rows)), max(BLOCK // queries.shape[1], 1)
         for start in range(0, len(rows), step):
             part = slice(start, start + step)

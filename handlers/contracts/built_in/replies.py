@@ -1,4 +1,4 @@
-"""The algorithms' replies. A number is written as Python writes that float."""
+"""Encodes the algorithms' replies. Numbers are formatted as Python's `repr` formats them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .models import Columns
 
 TYPES = (media.JSON, media.JSON_LINES, media.RECORDIO, media.CSV)
 
-_MANY = 64
+_MIN_VALUES_FOR_ORJSON = 64
 _DECIMALS = 15
 
 
@@ -33,7 +33,7 @@ def write(columns: Columns, kind: str, algorithm: str) -> bytes:
         items = ", ".join(_items(columns, ", ", ": "))
         return f'{{"{"projections" if algorithm == PCA else "predictions"}": [{items}]}}'.encode()
     if algorithm == LINEAR:
-        lines = _items(dict(sorted(columns.items())), ",", ":", _cut)
+        lines = _items(dict(sorted(columns.items())), ",", ":", _truncated)
     else:
         lines = _items(columns, ", ", ": ")
     return "\n".join([*lines, ""]).encode()
@@ -61,15 +61,15 @@ def _cells(column: np.ndarray, comma: str, edit: Callable[[str], str] | None = N
 
 def _texts(numbers: np.ndarray) -> list[str]:
     values = numbers.tolist()
-    if len(values) < _MANY:
+    if len(values) < _MIN_VALUES_FOR_ORJSON:
         return list(map(repr, values))
-    # orjson is many times quicker, and differs only where Python writes an exponent.
+    # orjson is many times faster than repr, and differs only where repr uses an exponent.
     texts, sizes = orjson.dumps(values)[1:-1].decode().split(","), np.abs(numbers)
     for place in np.flatnonzero(((sizes < 2e-4) & (sizes > 0)) | (sizes > 1e15)).tolist():
         texts[place] = repr(values[place])
     return texts
 
 
-def _cut(number: str) -> str:
-    """Linear Learner's JSON Lines leave out further decimals, without rounding."""
+def _truncated(number: str) -> str:
+    """Truncate the decimals without rounding, as Linear Learner does in JSON Lines."""
     return number if "e" in number else number[: number.find(".") + 1 + _DECIMALS]

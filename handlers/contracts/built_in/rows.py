@@ -1,4 +1,4 @@
-"""A request's rows, dense or sparse. Nothing that is done to one row depends on the others."""
+"""A request's rows, dense or sparse. No operation lets one row's result depend on other rows."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ BLOCK = 1 << 19  # the most numbers in an intermediate array, unless one row nee
 
 @dataclass(frozen=True)
 class Sparse:
-    """Row `n` has the entries from `ends[n]` to `ends[n + 1]`, in the order of their columns."""
+    """Rows in CSR format: row `n` has the entries `ends[n]` to `ends[n + 1]`, sorted by column."""
 
     values: np.ndarray
     columns: np.ndarray
@@ -28,7 +28,7 @@ class Sparse:
         return Sparse(self.values[entries], self.columns[entries], ends - ends[0])
 
     def sums(self, terms: np.ndarray) -> np.ndarray:
-        """Adds up each row's terms, of which there is one for each entry."""
+        """Sum `terms`, which has one element per entry, within each row."""
         starts = self.ends[:-1]
         is_filled = starts < self.ends[1:]
         found = np.zeros((len(self), *terms.shape[1:]))
@@ -63,7 +63,11 @@ def as_dense(rows: Rows, features: int) -> np.ndarray:
 
 
 def product(rows: Rows, matrix: np.ndarray) -> np.ndarray:
-    """In float64. BLAS would round a row's sums by its place in a matrix, so each goes alone."""
+    """Multiply `rows` by `matrix` in float64.
+
+    Each row is multiplied separately, because BLAS's rounding depends on a row's position in a
+    batch.
+    """
     if isinstance(rows, Sparse):
         return rows.sums(matrix[rows.columns] * rows.values[:, None])
     return np.matmul(rows.astype(np.float64)[:, None], matrix)[:, 0]
@@ -82,7 +86,10 @@ def stacked(parts: list[Any]) -> Rows:
 
 
 def blocks(rows: Rows, per_row: int, per_entry: int) -> Iterator[Rows]:
-    """Runs of rows that fit `BLOCK`, if each row and each entry needs that many numbers."""
+    """Split `rows` into blocks that each need at most `BLOCK` intermediate numbers.
+
+    A row needs `per_row` numbers, plus `per_entry` for each of its entries.
+    """
     count = len(rows)
     if count * per_row + values_of(rows).size * per_entry <= BLOCK:
         yield rows

@@ -1,6 +1,6 @@
-"""Tells from a training job's files which model they hold, and refuses what cannot be served.
+"""Identifies the model in a training job's files, and refuses one that cannot be served.
 
-It reads only headers and settings, so `rehost check` finds what a worker would.
+Only headers and settings are read, so `rehost check` can run the same checks as a worker.
 """
 
 from __future__ import annotations
@@ -26,10 +26,11 @@ USE_A_SCRIPT = (
     "`script` of yours that reads its files."
 )
 REGRESSOR, BINARY, MULTICLASS = "regressor", "binary_classifier", "multiclass_classifier"
-CLASSIFIER = "classifier"  # k-NN's
+CLASSIFIER = "classifier"  # only k-NN uses this predictor type
 
 _LOSSES = {BINARY: "logistic", MULTICLASS: "softmax_loss"}
-# Its type, features, rows, two unused numbers, whether it is trained, its metric, and its values.
+# The header of a FAISS flat index: type, feature count, row count, two unused numbers, whether it
+# is trained, metric, and value count.
 _FLAT_INDEX = struct.Struct("<4siq16x?iQ")
 
 
@@ -49,7 +50,7 @@ class Saved:
 
 
 def paths(root: Path) -> list[Path]:
-    """Each machine of a training job may have written one."""
+    """Return the model files. Each machine of a training job may have written its own."""
     named = (path for path in layout.entries(root) if re.fullmatch(r"model_algo-\d+", path.name))
     return sorted(filter(Path.is_file, named))
 
@@ -80,7 +81,7 @@ def read(root: Path) -> Saved:
         raise _damaged(path, cause) from None
     except (ValueError, TypeError, EOFError, struct.error, zipfile.BadZipFile, zlib.error) as error:
         raise _damaged(path, str(error)) from None
-    raise _another(path, "Random Cut Forest")
+    raise _unsupported_algorithm(path, "Random Cut Forest")
 
 
 def _damaged(path: Path, cause: str) -> LoadError:
@@ -89,7 +90,7 @@ def _damaged(path: Path, cause: str) -> LoadError:
     )
 
 
-def _another(path: Path, example: str) -> Unsupported:
+def _unsupported_algorithm(path: Path, example: str) -> Unsupported:
     return Unsupported(
         f"{path.name} is damaged, or from a built-in algorithm that rehost does not serve, such as "
         f"{example}. {USE_A_SCRIPT}"
@@ -110,7 +111,7 @@ def _zipped(path: Path) -> Saved:
             settings = dict(json.loads(zipped.read("meta.json"))).get("training_parameters", {})
             if "num_factors" in settings:
                 return _factorization(path, "params", arrays("params"), settings)
-    raise _another(path, "NTM")
+    raise _unsupported_algorithm(path, "NTM")
 
 
 def _linear(path: Path, member: str, arrays: dict[str, Array], settings: dict[str, Any]) -> Saved:
@@ -150,7 +151,7 @@ def _bare_arrays(path: Path) -> Saved:
     if arrays.keys() == {"0"}:
         return Saved(KMEANS, path, _matrix(arrays, "0")[1], arrays)
     if arrays.keys() - {"s", "mean"} != {"v"}:
-        raise _another(path, "LDA")
+        raise _unsupported_algorithm(path, "LDA")
     features, _ = _matrix(arrays, "v")
     if "mean" in arrays and arrays["mean"].shape == (0,):
         del arrays["mean"]

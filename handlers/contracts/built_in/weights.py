@@ -19,10 +19,10 @@ class Weights:
         self._saved = saved
 
     def stored(self, name: str) -> tuple[np.ndarray, np.ndarray | None]:
-        """The stored rows and, if the array is row-sparse, their numbers in ascending order."""
+        """Return an array's stored rows and, if it is row-sparse, their ascending row numbers."""
         array = self._saved.arrays[name]
         values = self._read(array.values_at, array.stored_shape, "<f4")
-        # Unlike isfinite, this needs no second array of the model's size.
+        # Unlike np.isfinite, a sum needs no second array of the model's size.
         if not math.isfinite(values.sum(dtype=np.float64)):
             raise self._unusable(f"its array {name} holds NaN or an infinite value")
         if array.row_numbers_at is None:
@@ -57,7 +57,8 @@ class Weights:
             if saved.member:
                 file = stack.enter_context(zipfile.ZipFile(file).open(saved.member))
             file.seek(offset)
-            # A zip's member is copied as it is read, which would double the memory.
+            # Read in blocks: zipfile copies what it reads, so a single read would double the
+            # memory.
             for start in range(0, len(found), BLOCK):
                 file.readinto(found[start : start + BLOCK].view(np.uint8))
         return found.reshape(shape)

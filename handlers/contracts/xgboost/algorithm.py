@@ -58,7 +58,7 @@ class Algorithm(Handler):
         timing.stage("model")
         try:
             given = self._shifted(given) if form == "libsvm" else given
-            predictions = self._predict(self._counted(given, form))
+            predictions = self._predict(self._check_feature_count(given, form))
         except BadRequest as error:
             raise BadRequest(f"Unable to evaluate payload provided: {error.message}") from None
         timing.stage("encode")
@@ -74,7 +74,8 @@ class Algorithm(Handler):
         }
 
     def error_response(self, error: RequestError, request: Request) -> Response:
-        # The container called this HTML, which would let a body's text become a page's.
+        # The container sent errors as HTML, which would let text from a request be rendered as a
+        # page.
         return Response.of_plain_error(error)
 
     def _decode(self, request: Request, form: str) -> Any:
@@ -92,13 +93,13 @@ class Algorithm(Handler):
             )
         return rows.counted_from_one(given) if self._shifts else given
 
-    def _counted(self, given: Any, form: str) -> Any:
-        """The container compared the number of features only for a pickled model."""
+    def _check_feature_count(self, given: Any, form: str) -> Any:
+        """Check the number of features, which the container did only for a pickled model."""
         columns, features = given.shape[1], self._first.features
         if not self._first.is_pickled:
             return given
         if form == "libsvm" and columns == features + 1 and self._image < (1, 2):
-            return given[:, :features]  # xgboost did not yet refuse a further column.
+            return given[:, :features]  # Older xgboost ignored an extra column.
         if form == "libsvm" and columns > features + 1:
             problem = "is larger than"
         elif form != "libsvm" and columns not in (features, features - 1):

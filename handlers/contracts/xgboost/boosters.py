@@ -45,7 +45,7 @@ class Model:
             self.objective = header.objective
 
     def stop_at_best_round(self, image: release.Version) -> None:
-        """The container left out later rounds if the loaded Booster had `best_ntree_limit`."""
+        """Limit prediction to the best round if the container's Booster had `best_ntree_limit`."""
         if self.is_pickled:
             limit = getattr(self.booster, "best_ntree_limit", 0)
         elif release.RESTORES_BEST_ROUND <= image < release.FORGETS_BEST_ROUND:
@@ -62,7 +62,10 @@ class Model:
         return self.booster.predict(matrix, validate_features=False, **self._options)
 
     def predict_in_place(self, array: np.ndarray) -> np.ndarray:
-        """The same bits, a quarter sooner. Not for a script, which may have replaced `predict`."""
+        """Predict without a DMatrix, which gives identical results in about a quarter less time.
+
+        Do not use this for a script's model, because the script may have replaced `predict`.
+        """
         return self.booster.inplace_predict(array, validate_features=False, **self._options)
 
 
@@ -74,7 +77,7 @@ def predict_each(models: list[Model], given: Any) -> list[np.ndarray]:
 
 
 class Batched:
-    """Calls `predict` with the rows of all waiting requests. Trees treat each row alone."""
+    """Batches the rows of all waiting requests. This is exact: trees score each row alone."""
 
     def __init__(self, predict: Callable[[Any], Any], features: int, max_rows: int | None) -> None:
         self._predict, self._features = predict, features
@@ -135,13 +138,14 @@ def require_readable(name: str, saved_by: str) -> None:
 
 
 def _read(content: bytes) -> Any:
-    """Not from the file, since xgboost would take the format from its name."""
+    """Load a Booster from bytes, because xgboost would infer a file's format from its name."""
     booster = xgb.Booster()
     if LIBRARY >= (1, 2):
         booster.load_model(bytearray(content))
         return booster
     suffix = ".json" if content.lstrip().startswith(b"{") else ".bin"
-    with tempfile.NamedTemporaryFile(suffix=suffix) as file:  # These read only files well.
+    # Releases before 1.2 load reliably only from a file.
+    with tempfile.NamedTemporaryFile(suffix=suffix) as file:
         Path(file.name).write_bytes(content)
         booster.load_model(file.name)
     return booster

@@ -19,16 +19,17 @@ class XgboostContract(Contract):
         if script is None:
             found = saved or files.by_name(archive)
             return f"{found[0].name} is an XGBoost model" if found else None
-        shown, text = outline.of(script), script.read_text(errors="replace")
-        if PACKAGE in shown.imports:
+        script_outline, text = outline.of(script), script.read_text(errors="replace")
+        if PACKAGE in script_outline.imports:
             return f"{script.name} imports {PACKAGE}"
-        has_booster = saved or ("xgboost" in shown.imports and "Booster" in text)
+        has_booster = saved or ("xgboost" in script_outline.imports and "Booster" in text)
         if not has_booster or re.search(r"XGB[A-Z]|inplace_predict", text):
             return None
-        # Otherwise the script needs none of this container's defaults, and may be from another.
-        needs_matrix = "input_fn" not in shown.names and "DMatrix" not in text
-        gives_matrix = "predict_fn" not in shown.names and "DMatrix" in text
-        if "transform_fn" not in shown.names and (needs_matrix or gives_matrix):
+        # Claim the script only if it relies on this container's default hooks for a DMatrix.
+        # Otherwise it may be from another container.
+        needs_matrix = "input_fn" not in script_outline.names and "DMatrix" not in text
+        gives_matrix = "predict_fn" not in script_outline.names and "DMatrix" in text
+        if "transform_fn" not in script_outline.names and (needs_matrix or gives_matrix):
             return f"{script.name} leaves a Booster's input to the default hooks"
         return None
 
@@ -49,7 +50,7 @@ class XgboostContract(Contract):
                 )
         else:
             recipe = _algorithm_recipe(archive)
-        if not recipe.packages.requirements_file:  # It may name another xgboost.
+        if not recipe.packages.requirements_file:  # A requirements file may pin another xgboost.
             recipe.report.problems += release.unreadable(archive, by_script=bool(script))
         if limit := variables.whole_number(archive.env, "MAX_CONTENT_LENGTH"):
             recipe.settings["max_body_mb"] = limit / 1e6
@@ -58,7 +59,7 @@ class XgboostContract(Contract):
 
 
 def _runs_a_script(archive: Archive) -> bool:
-    """The container ran one only if SAGEMAKER_PROGRAM named it."""
+    """Whether to use a script. The container ran one only if SAGEMAKER_PROGRAM named it."""
     if "SAGEMAKER_PROGRAM" in archive.env:
         return bool(archive.env["SAGEMAKER_PROGRAM"])
     is_named = archive.script and "SAGEMAKER_SUBMIT_DIRECTORY" not in archive.env
@@ -78,7 +79,7 @@ def _algorithm_recipe(archive: Archive) -> Recipe:
     try:
         if not archive.image_version:
             release.require_agreement(archive)
-        warnings = [*unused, *_doubts(archive)]
+        warnings = [*unused, *_algorithm_warnings(archive)]
     except LoadError as error:
         raise LoadError(" ".join([*unused, str(error)])) from None
     recipe = container_recipe(archive, "xgboost.algorithm", None)
@@ -87,7 +88,7 @@ def _algorithm_recipe(archive: Archive) -> Recipe:
     return recipe
 
 
-def _doubts(archive: Archive) -> list[str]:
+def _algorithm_warnings(archive: Archive) -> list[str]:
     served, found = files.served(archive), []
     if others := [path.name for path in files.at_top(archive) if path not in served]:
         found.append(

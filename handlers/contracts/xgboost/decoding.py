@@ -1,4 +1,4 @@
-"""A script's requests as a `DMatrix`, as the container's `encoder` module gave them."""
+"""Decodes a script's requests into a `DMatrix`, as the container's `encoder` module did."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Decoder:
         if self.shifts:
             return rows.zero_filled(rows.counted_from_one(rows.from_libsvm(body))), None
         found, labels = rows.from_libsvm_file(body)
-        # The images agree if every line has a label, and then every feature from index 0.
+        # The images agree only if every line has a label followed by every feature from index 0.
         pairs = text.decode(body).count(":")
         if self.shifts is None and not 0 < pairs == found.nnz == math.prod(found.shape):
             raise BadRequest(

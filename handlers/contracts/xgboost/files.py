@@ -22,19 +22,19 @@ def boosters(archive: Archive) -> list[Path]:
 
 
 def wrappers(archive: Archive) -> list[Path]:
-    """Pickles of objects that hold a Booster, if the archive has no Booster itself."""
+    """Return the pickles of objects that wrap a Booster, if the archive has no bare Booster."""
     pickles = [path for path in at_top(archive) if "xgboost" in provenance.read(path).modules]
     return [] if boosters(archive) else pickles
 
 
 def by_name(archive: Archive) -> list[Path]:
-    """Those named as built-in training names its models."""
+    """Return the files that have the name which built-in training gives its models."""
     return [path for path in at_top(archive) if path.name.startswith("xgboost-model")]
 
 
 def served(archive: Archive) -> list[Path]:
     found = boosters(archive)
-    # Without a damaged member, an ensemble would give other answers.
+    # Refuse a damaged file rather than skip it: an ensemble without it would answer differently.
     for path in by_name(archive) or ([] if found else wrappers(archive) or at_top(archive)):
         if path not in found:
             raise LoadError(_why_not(path))

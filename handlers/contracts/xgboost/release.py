@@ -1,4 +1,4 @@
-"""Which image a model is served as, and in which images a behaviour began."""
+"""Decides which XGBoost image to imitate, and records the image in which each behaviour began."""
 
 from __future__ import annotations
 
@@ -19,17 +19,18 @@ SET_IMAGE = "Set the model's `image` to the endpoint's, such as sagemaker-xgboos
 
 SELECTS_OUTPUT = (1, 0, 1)
 READS_ACCEPT = (1, 2, 2)
-RESTORES_BEST_ROUND = (1, 5, 1)  # from any file, and not only from a pickle
-FORGETS_BEST_ROUND = (3, 0, 5)  # unless the file is a pickle
+RESTORES_BEST_ROUND = (1, 5, 1)  # uses the best round of any file, not only of a pickle
+FORGETS_BEST_ROUND = (3, 0, 5)  # again uses the best round only of a pickle
 SHIFTS_LIBSVM = (3, 2, 0)
-# From this release of xgboost a file's base score is a list, which earlier ones misread in
-# silence. It also reads none of the old formats.
+# From this xgboost release, a file's base score is a list, which earlier releases silently misread.
+# This release also drops support for the old formats.
 LIST_SCORES = (3, 1)
 
 # The release of xgboost that changed JSON and pickles. Image 1.2-1 cannot read its JSON, and
 # image 3.2-0 cannot read earlier pickles.
 _NEW_FORMATS = (1, 6)
-# The likeliest image for a file that was saved before each release. It decides only layout.
+# Maps an xgboost release to the most likely image for a file saved before that release. The guess
+# affects only the format of replies.
 _GUESSES = {
     (1, 0): (0, 90, 2),
     (1, 1): (1, 0, 1),
@@ -48,14 +49,14 @@ def of(archive: Archive) -> Version:
 
 
 def shifts_libsvm(archive: Archive) -> bool | None:
-    """None if the images that could have served the archive disagree."""
+    """Whether libsvm indices may count from 1, or None if the possible images disagree."""
     if archive.image_version:
         return archive.image_version >= SHIFTS_LIBSVM
     return False if any(map(_has_old_format, files.boosters(archive))) else None
 
 
 def require_agreement(archive: Archive) -> None:
-    """Without `image`, the images that could have served the algorithm must give equal numbers."""
+    """Without `image`, refuse a model for which the possible images would predict differently."""
     served = files.served(archive)
     if early := [path.name for path in served if _has_rounds_after_its_best(path)]:
         doubt = f"{early[0]} stopped early: images 1.5 and 1.7 use its best round, and others all."
@@ -73,7 +74,10 @@ def require_agreement(archive: Archive) -> None:
 
 
 def unreadable(archive: Archive, by_script: bool) -> list[str]:
-    """Files that will fail the load on the image's own xgboost. A script may leave one unread."""
+    """Return a message for each file that the image's xgboost cannot load correctly.
+
+    With a script, files that are too old are not reported, because the script may never load them.
+    """
     image, options = archive.image_version, archive.options
     if not image or options.libraries == "server" or not isinstance(options.requirements, str):
         return []
@@ -114,7 +118,10 @@ def _binary_header(path: Path) -> provenance.BinaryHeader | None:
 
 
 def _has_rounds_after_its_best(path: Path) -> bool:
-    """Read from the bytes, since planning has no xgboost. All images agree about a pickle."""
+    """Whether the model has trees after its best round, read from the file without xgboost.
+
+    Pickles are not examined, because all images treat them alike.
+    """
     content = b"" if provenance.read(path).is_pickle else path.read_bytes()
 
     def stated(key: bytes) -> int:

@@ -84,7 +84,7 @@ class Replies:
         return {**found, **{key: math.nan for key in self._keys if key not in found}}
 
     def _outputs(self, value: Any) -> dict[str, Any]:
-        """In the order in which the container wrote them."""
+        """Return every selectable output, in the order in which the container wrote them."""
         objective = self._model.objective
         if objective in _REGRESSIONS:
             return {"predicted_score": value}

@@ -16,29 +16,31 @@ Rows = Union[np.ndarray, sparse.csr_matrix]  # NaN, or an absent entry, is a mis
 
 _DELIMITERS = ",;\t| "
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
-_MOST_COLUMNS = 2**31 - 1
+_MAX_COLUMNS = 2**31 - 1
 
 
 def from_csv(body: text.Body, content_type: str | None) -> np.ndarray:
-    content = text.decode(body, content_type).strip(" \r\n")  # A tab would mark an empty cell.
+    # Keep tabs, which may mark empty cells.
+    content = text.decode(body, content_type).strip(" \r\n")
     text.require_content(content)
     limits.require_table(content, _DELIMITERS)
     lines = content.splitlines()
     if len(lines) == 1 and "," in content:
-        with suppress(ValueError):  # The usual request, whose check is quicker without numpy.
+        # Fast path for a single row, which is quicker to validate without numpy.
+        with suppress(ValueError):
             row = list(map(float, content.split(",")))
             if sum(map(abs, row)) < _FLOAT32_MAX:
                 return np.array([row], np.float32)
-    if len(lines) == 1:  # The container dropped a last tab, also after the last feature.
+    if len(lines) == 1:  # The container dropped a trailing tab, even after the last feature.
         lines = [removesuffix(content, "\t")]
     delimiter = next((each for each in _DELIMITERS if each in lines[0]), ",")
-    with suppress(ValueError):  # As the container read it.
+    with suppress(ValueError):  # First split the lines as the container did.
         cells = [line.split(delimiter) for line in lines]
         if len(set(map(len, cells))) == 1:
             values = finite([[float(c) if c.strip() else np.nan for c in row] for row in cells])
             tables.require_filled(enumerate(cells, 1))
             return values
-    # That fails on what spreadsheets write, and does not say where.
+    # That split fails on spreadsheets' CSV, and does not say where. The full parser handles both.
     return finite(tables.read_numbers(content, None, ";\t| "))
 
 
@@ -61,12 +63,12 @@ def from_recordio(body: bytes) -> Rows:
 
 
 def counted_from_one(rows: Any) -> Any:
-    """As image 3.2-0 read libsvm, unless the request has an index 0."""
+    """Shift libsvm indices down by one unless the request has an index 0, as image 3.2-0 does."""
     return rows[:, 1:] if rows.indices.min() > 0 else rows
 
 
 def from_libsvm_file(body: text.Body) -> tuple[Any, list[float]]:
-    """As xgboost's own parser, to which a line's first item is its label, whatever its form."""
+    """Parse libsvm as xgboost's file parser does: a line's first item is always its label."""
     lines = list(filter(None, (line.partition("#")[0].split() for line in libsvm.lines(body))))
     try:
         labels = [float(line[0].partition(":")[0]) for line in lines]
@@ -78,7 +80,7 @@ def from_libsvm_file(body: text.Body) -> tuple[Any, list[float]]:
 
 def of_entries(count: int, rows: Any, columns: Any, values: Any, width: int = 0) -> Any:
     width = max(width, int(np.max(columns)) + 1 if len(columns) else 0)
-    if width > _MOST_COLUMNS:
+    if width > _MAX_COLUMNS:
         raise BadRequest(f"It has {width} columns, which no model takes.")
     return sparse.csr_matrix((finite(values), (rows, columns)), shape=(count, width))
 
@@ -94,11 +96,12 @@ def finite(values: Any) -> np.ndarray:
 
 
 def widened(rows: Any, width: int) -> Any:
-    """With missing values in the further columns, which xgboost 3.2 would not assume."""
+    """Widen `rows` to `width` with missing values, which xgboost 3.2 does not do itself."""
     count, columns = rows.shape
     if columns >= width:
         return rows
-    if isinstance(rows, np.ndarray):  # Padding could make a small request huge.
+    # Make the rows sparse, because dense padding could make a small request huge.
+    if isinstance(rows, np.ndarray):
         parts = rows.ravel(), np.tile(np.arange(columns), count), np.arange(count + 1) * columns
     else:
         parts = rows.data, rows.indices, rows.indptr

@@ -1,4 +1,4 @@
-"""Script mode, which is the scikit-learn container's with other defaults."""
+"""Script mode, which works as in the scikit-learn container but has other default hooks."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class XgboostDefaults(SklearnDefaults):
 
     def predict_fn(self, data: Any, model: Any) -> Any:
         if self._batched:
-            return self._batched(data).copy()  # The script's output_fn may change it.
+            return self._batched(data).copy()  # The script's output_fn may modify the result.
         return model.predict(data, validate_features=False)
 
     def output_fn(self, prediction: Any, accept: str) -> Any:

@@ -19,7 +19,7 @@ def json_to_jsonlines(json_data: Any) -> bytes:
 
 
 def _for_training(name: str) -> Any:
-    """Scripts that also train import such names, and do not call them when they serve."""
+    """Return a stub for a training function, which a script may import but not call in serving."""
     if name.startswith("__") or name.isupper():
         refuse(PACKAGE, name)
     return partial(_refuse_training, name)
