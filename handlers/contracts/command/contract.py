@@ -35,7 +35,7 @@ class CommandContract(Contract):
         script = next(filter(words.is_python, files.values()), None)
         recipe = own_container_recipe(archive, "command.handler", code, script)
         program, warnings = command[0], recipe.report.warnings
-        # The server's own PATH has Ray's `serve`, which is not the one meant.
+        # Do not let `serve` be looked up on PATH, where it would find Ray's command of that name.
         if 0 not in files and (Path(program).name == program == "serve" or program.startswith(".")):
             raise ConfigError(
                 f"args.command: {program} is not among the model's files. Give its folder as "

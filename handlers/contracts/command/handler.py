@@ -16,7 +16,7 @@ from ..container import own
 from ..container.process import enter_container
 from .program import start
 
-_AT_ONCE = 64
+_DEFAULT_CONCURRENCY = 64
 
 
 def load(given: LoadInputs) -> Handler:
@@ -29,18 +29,19 @@ def load(given: LoadInputs) -> Handler:
 
 class Supervisor(own.OwnServer):
     starts_a_program = True
-    stop_s = 30  # as SageMaker allows
+    stop_s = 30  # SageMaker's grace period between SIGTERM and SIGKILL
 
     def __init__(self, program: Program, archive: Archive) -> None:
         self._program, self._timeout_s = program, archive.options.timeout_s
-        self.threads = archive.options.batch.max_size or _AT_ONCE
+        self.threads = archive.options.batch.max_size or _DEFAULT_CONCURRENCY
         self.batching = f"left to the program, which gets up to {self.threads} requests at once"
 
     def host(self, serve: Callable[[], None]) -> None:
         self._program.host(serve)
 
     def handle(self, request: Request) -> Response:
-        # Just within `timeout_s`, past which one slow request would end the program for all.
+        # Time out just before `timeout_s`. Past it, one slow request would get the program killed,
+        # failing every other request too.
         connection = self._program.connection(max(self._timeout_s - 0.25, self._timeout_s / 2))
         with ExitStack() as stack, self._program.failures_named():
             stack.enter_context(closing(connection))

@@ -20,7 +20,7 @@ _USUAL_PORT = 8080
 
 
 def start(archive: Archive, fixed_paths: FixedPaths) -> Program:
-    """Returns once the program is healthy."""
+    """Start the program, and return once it is healthy."""
     given = list(COMMAND.of(archive) or ())
     program = Program(Path(given[0]).name, "/ping", archive.options.timeout_s)
     folder, files = words.own_files(archive)
@@ -70,15 +70,18 @@ def _wait_for_its_own_port(program: Program) -> None:
 
 
 def _make_runnable(path: Path, fixed_paths: FixedPaths) -> None:
-    """Zip files and S3 keep no permission to execute, and only .py files have new paths."""
+    """Make a file executable, and rewrite the container's paths in it if it is a script.
+
+    Zip files and S3 lose the execute permission, and so far only .py files have been rewritten.
+    """
     if words.is_script(path):
         content = path.read_bytes().replace(b"\r\n", b"\n")
         if words.is_python(path):
-            # The container's Python is now the model's own, which is first on PATH.
+            # Replace the container's interpreter with the model's, which is first on PATH.
             content = re.sub(rb"\A#!/\S*python[\d.]*", b"#!/usr/bin/env python", content)
             content = content if path.suffix == ".py" else fixed_paths.in_source(content, path.name)
         else:
             content = os.fsencode(fixed_paths.in_text(os.fsdecode(content)))
-        path.unlink()  # It may be a link.
+        path.unlink()  # The file may be a link, whose target must not change.
         path.write_bytes(content)
     path.chmod(0o700)

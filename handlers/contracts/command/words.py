@@ -1,4 +1,4 @@
-"""What the words of `command` name among the model's files."""
+"""Finds the model's files that the arguments of `command` refer to."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ _CODE_FOLDER = re.compile(rf"^({entry.MODEL_DIR}|{entry.CODE_DIR}|/opt/program)/
 
 
 def own_files(archive: Archive) -> tuple[Path, dict[int, Path]]:
-    """The folder that the program runs in, and the files there that words name, by position."""
+    """Return the program's working folder, and the files in it that `command` names.
+
+    The files are keyed by their position in `command`.
+    """
     folders = own.code_folders(archive)
     names = [_CODE_FOLDER.sub("", word) for word in COMMAND.of(archive) or ()]
     for folder in folders:

@@ -1,1 +1,1 @@
-"""What the models that ran in a SageMaker container share: a script's hooks, and its context."""
+"""Code shared by the contracts for SageMaker's containers, such as script hooks and the context."""

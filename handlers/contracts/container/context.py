@@ -15,8 +15,8 @@ from .metrics import MetricsStore
 from .partial import Partial
 
 
-class _AnyCase(Dict[str, str]):
-    """Headers, found under any spelling: the sender's own does not survive the proxy."""
+class _CaseInsensitiveHeaders(Dict[str, str]):
+    """Headers with case-insensitive lookup, because the proxy loses the sender's capitalisation."""
 
     def __missing__(self, key: str) -> str:
         if key == key.lower() or not super().__contains__(key.lower()):
@@ -31,7 +31,7 @@ class _AnyCase(Dict[str, str]):
 
 
 class Exchange(Partial):
-    """One request and its reply so far. User code knows it as a request processor."""
+    """One request and its reply so far. The original servers call this a request processor."""
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -42,7 +42,7 @@ class Exchange(Partial):
 
     @cached_property
     def _request_headers(self) -> dict[str, Any]:
-        return _AnyCase(self.request.headers)
+        return _CaseInsensitiveHeaders(self.request.headers)
 
     def response(self) -> Response:
         """The status and headers that user code has set so far."""
@@ -84,7 +84,7 @@ def _sequence_header(part: str) -> str:
 
 
 class Context(Partial):
-    """One object serves the model's whole life, since a script may keep it."""
+    """The same context serves every request, because a script may keep a reference to it."""
 
     def __init__(
         self,
@@ -106,11 +106,11 @@ class Context(Partial):
             "server_version": "1.1.11",
             "limit_max_image_pixels": limits_pixels,
         }
-        self.stopping_criteria = None  # Only continuous batching acts on it, and that is refused.
+        self.stopping_criteria = None  # Only continuous batching reads this, and rehost refuses it.
         self.header_key_sequence_id = _sequence_header("id")
         self.header_key_sequence_start = _sequence_header("start")
         self.header_key_sequence_end = _sequence_header("end")
-        self._own: ContextVar[Sequence[Exchange]] = ContextVar("exchanges")
+        self._current_exchanges: ContextVar[Sequence[Exchange]] = ContextVar("exchanges")
         self.latest: Sequence[Exchange] = ()
 
     def begin(self, requests: Sequence[Request]) -> Sequence[Exchange]:
@@ -119,12 +119,13 @@ class Context(Partial):
 
     def stand_for(self, exchanges: Sequence[Exchange]) -> None:
         self.latest = exchanges
-        self._own.set(exchanges)
+        self._current_exchanges.set(exchanges)
 
     @property
     def request_processor(self) -> Sequence[Exchange]:
-        # A paused request keeps its own. A thread that the script starts sees the latest.
-        return self._own.get(self.latest)
+        # A request that paused for a batch still sees its own exchanges. A thread that the script
+        # starts has none, and sees those of the latest request.
+        return self._current_exchanges.get(self.latest)
 
     @property
     def request_ids(self) -> dict[int, str]:
@@ -155,7 +156,7 @@ class Context(Partial):
         return self.get_response_headers(idx).get("content-type")
 
     def set_response_status(self, code: int = 200, phrase: str = "", idx: int = 0) -> None:
-        if self.request_processor:  # There is none while the model loads.
+        if self.request_processor:  # There is no request while the model loads.
             self.request_processor[idx].report_status(code, phrase)
 
     def set_all_response_status(self, code: int = 200, phrase: str = "") -> None:

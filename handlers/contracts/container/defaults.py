@@ -1,4 +1,4 @@
-"""The generic toolkit's default hooks and habits. Each family overrides what it does otherwise."""
+"""The generic toolkit's default hooks and behaviour. Each framework's contract subclasses them."""
 
 from __future__ import annotations
 
@@ -21,8 +21,10 @@ from .hooks import Hook
 class Defaults:
     # Set by `adopt` when the default `predict_fn` batches the calls of concurrent requests.
     batching: str | None = None
-    counts_parameters = False  # whether a hook's one further parameter is the context by any name
-    unpacks_tuples = True  # whether any tuple that has a text second is (body, content_type)
+    # Whether a hook's only extra parameter gets the context, whatever the parameter is called.
+    counts_parameters = False
+    # Whether every tuple whose second item is a string is read as (body, content_type).
+    unpacks_tuples = True
     own: Collection[str] = ()  # the names of the script's hooks
 
     def __init__(self, archive: Archive, placement: Placement) -> None:
@@ -41,11 +43,15 @@ class Defaults:
         return self.decode(body, content_type)
 
     def decode(self, body: text.Body, content_type: str | None, float32: bool = False) -> Any:
-        """An array. With `float32`, JSON and CSV must hold numbers, and get that type."""
+        """Decode a body as an array.
+
+        With `float32`, JSON and CSV must be numeric and become float32.
+        """
         array = arrays.decode(body, content_type, numeric=float32)
         if media.essence(content_type) not in (media.JSON, media.CSV):
             return array
-        # The default predict_fn ties a model to one container, and a script's own does not.
+        # With a default predict_fn, the model shows which container it ran in. With the script's
+        # own it does not, so refuse input that the containers would round differently.
         if self.is_guess and "predict_fn" in self.own:
             guess.refuse_rounding(array)
         return array.astype("float32") if float32 else array
@@ -58,7 +64,10 @@ class Defaults:
         return arrays.encode(prediction, chosen), chosen
 
     def adopt(self, model: Any, own: Mapping[str, Hook]) -> None:
-        """Learns the loaded model and the hooks that the script has. It may refuse them."""
+        """Inspect the loaded model and the script's hooks.
+
+        Raises `LoadError` if they cannot be served.
+        """
         if (
             type(self).predict_fn is Defaults.predict_fn
             and not {"predict_fn", "transform_fn"} & own.keys()
@@ -69,7 +78,7 @@ class Defaults:
             )
 
     def stacked(self, predict: Hook) -> Hook:
-        """`predict`, taking the rows of concurrent requests as one array under `batch.merge`."""
+        """With `batch.merge`, wrap `predict` to take concurrent requests' rows as one array."""
         batch = self.archive.options.batch
         if not batch.merge:
             return predict
@@ -80,21 +89,24 @@ class Defaults:
         return stacking
 
     def hook_arguments(self, name: str, hook: Hook) -> Hook:
-        """A script's hook, adapted if this family calls it with other arguments."""
+        """Adapt a script's hook, if this container calls it with different arguments."""
         return hook
 
     def hook_input(self, request: Request) -> tuple[text.Body, str | None]:
-        """The body and content type as hooks get them: text for two exact types only."""
+        """Return the body and content type to pass to the hooks.
+
+        The body is decoded to text only if the type is exactly application/json or text/csv.
+        """
         if request.content_type in (media.JSON, media.CSV):
             return text.decode(request.body), request.content_type
         return bytearray(request.body), request.content_type
 
     def around(self, request: Request) -> AbstractContextManager[Any]:
-        """What the original server had in place while a request's hooks ran."""
+        """Return a context manager that sets up the state the original server gave the hooks."""
         return nullcontext()
 
     def unpacked(self, result: Any, accept: str) -> tuple[Any, str | None]:
-        """A hook's result as its body, and the content type if it states one."""
+        """Split a hook's result into its body and its content type, if it states one."""
         if isinstance(result, tuple) and len(result) > 1 and isinstance(result[1], str):
             is_pair = len(result) == 2 and (result[1] == accept or media.is_media_type(result[1]))
             if is_pair or self.unpacks_tuples:
@@ -102,12 +114,12 @@ class Defaults:
         return result, None
 
     def finish(self, result: Any, accept: str, response: Response) -> None:
-        """Writes a hook's result that states no type of its own into the response."""
+        """Write a hook's result into the response, with a content type derived from `accept`."""
         response.body = text.as_bytes(result)
         response.content_type = media.label(accept, self.accept)
 
     def as_data(self, result: Any) -> Any:
-        """A hook's JSON reply, parsed."""
+        """Encode a hook's result as a JSON reply, and return that reply parsed."""
         response = Response()
         self.finish(result, media.JSON, response)
         return text.read_json(response.body)

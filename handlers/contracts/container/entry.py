@@ -1,4 +1,4 @@
-"""Finds an archive's script. One that is there is never overlooked."""
+"""Finds a model's entry script. Hooks in an unexpected file raise an error and are not ignored."""
 
 from __future__ import annotations
 
@@ -12,35 +12,41 @@ from ...planning.archive import Archive
 from ...planning.detection import outline
 
 MODEL_DIR = "/opt/ml/model"
-CODE_DIR = "/opt/ml/code"  # where a script from outside the archive was put
+CODE_DIR = "/opt/ml/code"  # where the container put a script from outside the archive
 REQUEST_HOOKS = ("input_fn", "predict_fn", "output_fn")
-REPLACED_HOOKS = (*REQUEST_HOOKS, "predict_batch_fn")  # by transform_fn
+REPLACED_HOOKS = (*REQUEST_HOOKS, "predict_batch_fn")  # the hooks that transform_fn replaces
 HOOKS = ("pre_model_fn", "model_fn", "model_warmup_fn", *REPLACED_HOOKS, "transform_fn")
 
 
 def peek(archive: Archive) -> Path | None:
     """The script, if it is in one of the usual places."""
-    found = next(filter(Path.is_file, _places(archive)), None)
+    found = next(filter(Path.is_file, _candidate_paths(archive)), None)
     if found or not archive.script or archive.env.get("SAGEMAKER_PROGRAM"):
         return found
-    # `script` says that the code is there, and a training job names it as it likes.
-    with_hooks = _elsewhere(archive)
+    # `script` points at the code, but a training job's entry point can have any name. Accept the
+    # only file that defines hooks.
+    with_hooks = _files_with_hooks(archive)
     return with_hooks[0] if len(with_hooks) == 1 else None
 
 
 def find(archive: Archive) -> Path | None:
-    """The script. None means that the model has none, not that it is somewhere else."""
+    """Return the script, or None if the model has none. Raises `LoadError` if it is misplaced."""
     if script := peek(archive):
         return script
-    if archive.script or archive.env.get("SAGEMAKER_PROGRAM") or _elsewhere(archive):
-        raise LoadError(_missing(archive))
+    if archive.script or archive.env.get("SAGEMAKER_PROGRAM") or _files_with_hooks(archive):
+        raise LoadError(_not_found_message(archive))
     return None
 
 
 def lacking(archive: Archive, family: str, *needed: Sequence[str]) -> list[str]:
-    """For a family with no default for these hooks. Of each group, the script must have one."""
+    """Return a message for each group in `needed` of which the script defines no hook.
+
+    This is for containers that have no default for those hooks.
+    """
     if (script := find(archive)) is None:
-        raise LoadError(f"A {family} model needs a script with model_fn. {_missing(archive)}")
+        raise LoadError(
+            f"A {family} model needs a script with model_fn. {_not_found_message(archive)}"
+        )
     return [
         f"{script.name} must define {' or '.join(hooks)}: the {family} contract has no default. "
         "For another framework's defaults, set `image` or `contract`."
@@ -49,9 +55,11 @@ def lacking(archive: Archive, family: str, *needed: Sequence[str]) -> list[str]:
     ]
 
 
-def _missing(archive: Archive) -> str:
-    searched = ", ".join(dict.fromkeys(_shown(path, archive) for path in _places(archive)))
-    if others := [_shown(path, archive) for path in _elsewhere(archive)]:
+def _not_found_message(archive: Archive) -> str:
+    searched = ", ".join(
+        dict.fromkeys(_display_path(path, archive) for path in _candidate_paths(archive))
+    )
+    if others := [_display_path(path, archive) for path in _files_with_hooks(archive)]:
         advice = f"Hooks are defined in {', '.join(others)}: set SAGEMAKER_PROGRAM in `env` to it."
     elif archive.script or archive.env.get("SAGEMAKER_PROGRAM"):
         advice = "Correct `script` or SAGEMAKER_PROGRAM; for a model without one, set neither."
@@ -69,25 +77,25 @@ def check_combination(hooks: Collection[str], file_name: str) -> None:
 
 
 def code_files(archive: Archive) -> list[Path]:
-    """The Python files of the outside script if there is one, else of the archive."""
+    """Return the Python files under `script` if it is set, or else those in the archive."""
     if archive.script and archive.script.is_file():
         return [archive.script]
     return [path for path in layout.files(archive.script or archive.root) if path.suffix == ".py"]
 
 
-def _places(archive: Archive) -> list[Path]:
+def _candidate_paths(archive: Archive) -> list[Path]:
     if archive.script and archive.script.is_file():
         return [archive.script]
     base = archive.script or archive.root
-    name = _inside(archive.env.get("SAGEMAKER_PROGRAM") or "inference.py", archive)
+    name = _relative_to_archive(archive.env.get("SAGEMAKER_PROGRAM") or "inference.py", archive)
     folders = [base / "code", base]
     if (submitted := archive.env.get("SAGEMAKER_SUBMIT_DIRECTORY")) and not archive.script:
-        folders.insert(0, base / _inside(removeprefix(submitted, "file://"), archive))
+        folders.insert(0, base / _relative_to_archive(removeprefix(submitted, "file://"), archive))
     return [folder / f"{removesuffix(name, '.py')}.py" for folder in folders]
 
 
-def _inside(path: str, archive: Archive) -> str:
-    """A path of the container, or of the private copy, as one relative to the archive."""
+def _relative_to_archive(path: str, archive: Archive) -> str:
+    """Make a path in the container, or in rehost's copy of the model, relative to the archive."""
     for prefix in (str(archive.root), MODEL_DIR, "/opt/ml"):
         path = removeprefix(path, prefix)
     if ".." in Path(path).parts:
@@ -95,11 +103,11 @@ def _inside(path: str, archive: Archive) -> str:
     return path.lstrip("/")
 
 
-def _elsewhere(archive: Archive) -> list[Path]:
-    signs = {*HOOKS, "neo_preprocess", "neo_postprocess"}
-    return [path for path in code_files(archive) if signs & outline.of(path).functions]
+def _files_with_hooks(archive: Archive) -> list[Path]:
+    hook_names = {*HOOKS, "neo_preprocess", "neo_postprocess"}
+    return [path for path in code_files(archive) if hook_names & outline.of(path).functions]
 
 
-def _shown(path: Path, archive: Archive) -> str:
+def _display_path(path: Path, archive: Archive) -> str:
     base = archive.script or archive.root
     return str(path.relative_to(base)) if path != base else path.name

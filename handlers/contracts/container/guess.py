@@ -1,4 +1,7 @@
-"""Without `image` or `contract` a script's family is a guess, which must not decide a number."""
+"""Refuses cases in which the answer depends on which container a script was written for.
+
+Without `image` or `contract`, rehost can only guess the container.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,10 @@ def is_guess(archive: Archive) -> bool:
 
 
 def refuse_numbers(data: Any) -> None:
-    """Bare numbers are the only body that both of these containers' default input_fn can read."""
+    """Refuse bare numbers, which PyTorch's and Hugging Face's input_fn decode differently.
+
+    They are the only body that both defaults can read.
+    """
     first = data
     while isinstance(first, list) and first:
         first = first[0]
@@ -33,7 +39,7 @@ def refuse_numbers(data: Any) -> None:
 
 
 def refuse_rounding(array: Any) -> None:
-    """Above 2**24 a float32 loses whole units, so an id or a timestamp becomes another."""
+    """Refuse values above 2**24 that float32 would change, such as ids and timestamps."""
     for value in array[abs(array) > 2**24].tolist() if array.dtype.kind in "iuf" else ():
         mantissa, exponent = math.frexp(value)
         if math.isfinite(value) and math.ldexp(round(mantissa * 2**24), exponent - 24) != value:
@@ -52,10 +58,15 @@ def refuse_two_ways_to_predict(model: Any) -> None:
 
 
 def refuse_array_or_tensor(script: Path | None) -> None:
-    """These methods divide by n on an array, and by n - 1 on a tensor."""
-    shown = outline.of(script)
-    is_torchs = "torch" in shown.imports and not {"sklearn", "joblib"} & shown.imports
-    if is_torchs or "input_fn" in shown.names:
+    """Refuse a predict_fn that calls `std` or `var` on an input that may be an array or a tensor.
+
+    These methods divide by n on an array, and by n - 1 on a tensor.
+    """
+    script_outline = outline.of(script)
+    is_pytorch = (
+        "torch" in script_outline.imports and not {"sklearn", "joblib"} & script_outline.imports
+    )
+    if is_pytorch or "input_fn" in script_outline.names:
         return
     data, nodes = predict_fn_of(script)
     for node in nodes:
@@ -68,7 +79,10 @@ def refuse_array_or_tensor(script: Path | None) -> None:
 
 
 def predict_fn_of(script: Path | None) -> tuple[str, list[ast.AST]]:
-    """The name of its first parameter, and its code. No code if it assigns to that name."""
+    """Return the name of predict_fn's first parameter, and the function's AST nodes.
+
+    The list of nodes is empty if the function reassigns that parameter.
+    """
     function = signatures.definition(outline.parse_or_empty(script), "predict_fn")
     if not (function and function.args.args):
         return "", []

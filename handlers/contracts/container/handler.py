@@ -1,4 +1,4 @@
-"""Serves a script's hooks, with a family's defaults for those it leaves out."""
+"""Serves a script's hooks, with the container's defaults for those that it leaves out."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class ScriptHandler(Handler):
             self._decode = hooks.as_decoder("input_fn", own["input_fn"])
         self._predict = own.get("predict_fn", defaults.predict_fn)
         self._encode = own.get("output_fn", defaults.output_fn)
-        self._transform = self._own_transform if "transform_fn" in own else self._three_steps
+        self._transform = self._own_transform if "transform_fn" in own else self._default_transform
         self.batched, self.batching = self._choose_batching(archive.options.batch.merge)
         self.is_tabular = self.batched and self._speedup.stacks_rows and own.keys() <= {"model_fn"}
         opted_in = archive.options.batch.merge or "predict_batch_fn" in own
@@ -91,17 +91,20 @@ class ScriptHandler(Handler):
     def error_response(self, error: RequestError, request: Request) -> Response:
         return self._defaults.error_response(error, request)
 
-    def _three_steps(self, body: text.Body, content_type: str | None, accept: str) -> Any:
+    def _default_transform(self, body: text.Body, content_type: str | None, accept: str) -> Any:
         data = self._decode(body, content_type)
         timing.stage("model")
         prediction = self._predict(data, self._model)
         timing.stage("encode")
-        if self._guards_output:  # It may call the model, also later as a generator.
+        # The script's output_fn may call the model, even later as a generator, so the request must
+        # not pause for another batch.
+        if self._guards_output:
             scheduler.never_pause_again()
         try:
             return self._encode(prediction, accept)
         except UnsupportedContentType as error:
-            error.status = 406  # The toolkits have one exception for both directions.
+            # The toolkits raise the same exception for a bad Accept and a bad Content-Type.
+            error.status = 406
             raise
 
     def _own_transform(self, body: text.Body, content_type: str | None, accept: str) -> Any:
@@ -115,7 +118,7 @@ class ScriptHandler(Handler):
 
     def _reply(self, result: Any, accept: str, exchange: Exchange) -> Response:
         result, content_type = self._defaults.unpacked(result, accept)
-        # The first chunk is made here, so that an early failure still gets its status.
+        # Produce the first chunk now, so that an early failure can still set the status.
         first = list(islice(result, 1)) if isinstance(result, Iterator) else None
         response = exchange.response()
         if first is None:
@@ -127,7 +130,11 @@ class ScriptHandler(Handler):
         return response
 
     def _choose_batching(self, merge: bool) -> tuple[bool, str]:
-        """Unasked, a request pauses only before any of the script's code has seen it."""
+        """Return whether to batch, and a description of the decision.
+
+        Unless the user opts in, a request may pause for a batch only before any of the script's
+        code has seen it.
+        """
         if "predict_batch_fn" in self._own:
             return True, "the script's predict_batch_fn takes the items of several requests"
         own = [name for name in (*entry.REQUEST_HOOKS, "transform_fn") if name in self._own]

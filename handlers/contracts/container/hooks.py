@@ -15,8 +15,8 @@ from .context import Context, Exchange
 
 Hook = Callable[..., Any]
 
-# When decoding raises one of these, no other request would have fared better.
-_NOT_THE_CALLERS = (
+# These errors during decoding are not blamed on the request body, and pass through unchanged.
+_NOT_CLIENT_ERRORS = (
     RequestError, MemoryError, NameError, ImportError,
     FileNotFoundError, PermissionError, ConnectionError, TimeoutError,
 )  # fmt: skip
@@ -26,7 +26,7 @@ _MODELS_FAULT = re.compile(
 
 
 def bind(name: str, hook: Any, context: object, by_any_name: bool = False) -> Hook:
-    """`hook` as a function of the contract's arguments alone, with the context filled in."""
+    """Wrap `hook` to take only the standard arguments, passing the context if it accepts one."""
     if not callable(hook) or inspect.iscoroutinefunction(hook):
         raise signatures.not_plain(name)
     try:
@@ -39,8 +39,8 @@ def bind(name: str, hook: Any, context: object, by_any_name: bool = False) -> Ho
     return (lambda *values: hook(*values, context)) if place else hook
 
 
-def as_decoder(name: str, hook: Hook, passing: tuple[type, ...] = _NOT_THE_CALLERS) -> Hook:
-    """`hook`, with its failures put down to the request that it could not read."""
+def as_decoder(name: str, hook: Hook, passing: tuple[type, ...] = _NOT_CLIENT_ERRORS) -> Hook:
+    """Wrap a decoding hook so that its failures become a 400, unless they are the model's fault."""
 
     def decode(*values: Any) -> Any:
         try:
@@ -56,14 +56,15 @@ def as_decoder(name: str, hook: Hook, passing: tuple[type, ...] = _NOT_THE_CALLE
 
 
 def one_at_a_time(predict_batch: Hook, batch: BatchOptions, context: Context) -> Hook:
-    """A `predict_fn` whose concurrent calls reach `predict_batch_fn` together."""
-    # This hook is rehost's own, and a script that defines it accepts that a failed batch is halved.
+    """Return a `predict_fn` whose concurrent calls are batched into one `predict_batch_fn` call."""
+    # Retrying a failed batch in halves is on by default, because predict_batch_fn is rehost's own
+    # hook and a script that defines it accepts retries.
     retry = batch.retry is not False
 
     def run(calls: list[tuple[Any, Any, Exchange]]) -> Any:
         items = [item for item, _, _ in calls]
         context.stand_for([exchange for _, _, exchange in calls])
-        if retry and len(items) > 1:  # The hook may edit its items before it fails.
+        if retry and len(items) > 1:  # The hook may modify its items before it fails.
             items = copy.deepcopy(items)
         results = predict_batch(items, calls[0][1])
         if isinstance(results, (str, bytes, dict)) or not hasattr(results, "__len__"):
@@ -75,7 +76,7 @@ def one_at_a_time(predict_batch: Hook, batch: BatchOptions, context: Context) ->
 
 
 def stated(error: Exception) -> RequestError | None:
-    """The status that a `PredictionException` of the `mms` or `ts` package asks for."""
+    """Convert an `mms` or `ts` `PredictionException` to a `RequestError` with the same status."""
     if any(cls.__name__ == "PredictionException" for cls in type(error).__mro__):
         return RequestError(
             str(getattr(error, "message", error)), getattr(error, "error_code", 500)

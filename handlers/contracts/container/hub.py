@@ -1,6 +1,6 @@
-"""The model that a variable such as HF_MODEL_ID names: a folder, a Hub repository or an S3 prefix.
+"""Resolves a variable such as HF_MODEL_ID, which names a folder, Hub repository or S3 prefix.
 
-A worker's download runs on the server's Python, since an image's own Hub client may be years older.
+A worker downloads with the server's Python, because its image's Hub client may be years older.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ SCRIPTS = ("code/inference.py", "handler.py", "pipeline.py")
 
 
 def config(folder: Path, name: str = "config.json") -> dict[str, Any]:
-    """One of a model's JSON files, which is empty if it is missing or unreadable."""
+    """Read one of a model's JSON files. Return {} if it is missing or unreadable."""
     try:
         found = json.loads((folder / name).read_bytes())
     except (OSError, ValueError):
@@ -40,7 +40,7 @@ def config(folder: Path, name: str = "config.json") -> dict[str, Any]:
 
 
 def require_weights(folder: Path, advice: str) -> None:
-    """Refuses a folder that transformers cannot load. `advice` is for one without a config."""
+    """Refuse a folder that transformers cannot load. `advice` is shown if the config is missing."""
     if not config(folder) and (folder / "adapter_config.json").is_file():
         raise LoadError(
             "adapter_config.json shows that this is an adapter. Merge it into its base model "
@@ -56,14 +56,16 @@ def require_weights(folder: Path, advice: str) -> None:
         if (folder / name).is_file():
             return
         if isinstance(shards, dict):
-            if lost := next((s for s in shards.values() if not (folder / str(s)).is_file()), None):
-                raise LoadError(f"{name}.index.json lists {lost}, which is missing. Add it.")
+            if missing := next(
+                (s for s in shards.values() if not (folder / str(s)).is_file()), None
+            ):
+                raise LoadError(f"{name}.index.json lists {missing}, which is missing. Add it.")
             return
 
 
 def addresses(env: Mapping[str, str], variable: str = "HF_MODEL_ID") -> Iterator[tuple[str, str]]:
-    """For `Conventions.read_addresses`."""
-    from ...planning.addresses import is_outside  # Only the server's Python can import it.
+    """Yield the address that `variable` makes rehost read, for `Conventions.read_addresses`."""
+    from ...planning.addresses import is_outside  # Not importable on a worker's Python.
 
     name = env.get(variable, "")
     if is_outside(name):
@@ -73,7 +75,10 @@ def addresses(env: Mapping[str, str], variable: str = "HF_MODEL_ID") -> Iterator
 
 
 def is_repository(archive: Archive, name: str | None) -> bool:
-    """On a multi-model endpoint each archive holds its own model, whatever the variable says."""
+    """Whether `name` refers to a remote model that must be downloaded.
+
+    On a multi-model endpoint it never does, because each archive holds its own model.
+    """
     if not name or is_multi_model(archive.env):
         return False
     return not name.startswith(("/", ".")) and not (archive.root / name).is_dir()
@@ -86,17 +91,18 @@ def local(archive: Archive, name: str | None) -> Path:
     if not name or is_multi_model(archive.env):
         return archive.root
     path = Path(name)
-    for top in (Path(MODEL_DIR), archive.root):  # A worker without mounts is told the latter.
+    # A worker without mounts sees `archive.root` in place of /opt/ml/model.
+    for top in (Path(MODEL_DIR), archive.root):
         path = path.relative_to(top) if is_relative_to(path, top) else path
-    # The variable names an archive's lone folder, which `root` has stepped into.
+    # If the variable names the archive's only folder, `root` already points inside that folder.
     return archive.root if path.parts == archive.stepped_into else archive.root / path
 
 
 def pinned(archive: Archive, name: str | None) -> dict[str, Any]:
-    """The settings with which every replica loads the commit that the repository has now."""
+    """Return the settings that pin every replica to the repository's current commit."""
     # A rollback has set the variable already.
     if is_repository(archive, name) and sources.HUB_COMMIT_VARIABLE not in archive.env:
-        with suppress(LoadError):  # The load meets the same failure, and reports it.
+        with suppress(LoadError):  # Loading will hit the same failure and report it.
             return {"env": {sources.HUB_COMMIT_VARIABLE: sources.version(local(archive, name))}}
     return {}
 
@@ -104,7 +110,7 @@ def pinned(archive: Archive, name: str | None) -> dict[str, Any]:
 def model_dir(
     given: LoadInputs, name: str | None, runs_code: bool = False, pickles: bool = False
 ) -> Path:
-    """The model's folder in a worker. With no name it is the archive's."""
+    """Return the model's folder in a worker. Without `name`, this is the archive's root."""
     archive, workspace = given.archive, given.workspace
     if not name or is_multi_model(archive.env):
         return archive.root
@@ -117,7 +123,10 @@ def model_dir(
 
 
 def replicas_copy(address: str, runs_code: bool, pickles: bool) -> Path:
-    """The first worker makes it for all, since a script must not write to the Hub's cache."""
+    """Return the replica's copy of a downloaded model, which its first worker makes for all.
+
+    A copy is needed because a script must not write to the Hub's cache.
+    """
     copy: Callable[[Path, Path], object] = layout.copy_file if runs_code else link
     shared = Path(os.environ[SHARED_FOLDER_VARIABLE], "hub")
     shared.mkdir(exist_ok=True)
@@ -125,12 +134,12 @@ def replicas_copy(address: str, runs_code: bool, pickles: bool) -> Path:
         if not (shared / "whole").exists():
             command = [os.environ[SERVER_PYTHON_VARIABLE], "-Pm", __name__, address]
             run = subprocess.run(command + ["pickles"] * pickles, stdout=subprocess.PIPE)
-            said = run.stdout.decode().strip()
+            output = run.stdout.decode().strip()
             if run.returncode:
-                raise LoadError(said or f"{address} cannot be fetched. The log has the cause.")
+                raise LoadError(output or f"{address} cannot be fetched. The log has the cause.")
             partial = tempfile.mkdtemp(dir=shared)
             shutil.copytree(
-                said,
+                output,
                 partial,
                 copy_function=lambda *paths: copy(*map(Path, paths)),
                 dirs_exist_ok=True,
@@ -140,10 +149,14 @@ def replicas_copy(address: str, runs_code: bool, pickles: bool) -> Path:
 
 
 def _fetch(address: str, env: Mapping[str, str], max_bytes: int) -> Path:
-    """A Hub address holds its commit. An S3 prefix must still have the version that was planned."""
+    """Download the model at its pinned version.
+
+    A Hub address includes its commit. An S3 prefix does not, so its version is compared with the
+    one that was deployed.
+    """
     wanted = env.get(sources.HUB_COMMIT_VARIABLE) if Address(address).is_s3 else None
-    kept = sources.fetch_version(address, wanted, env, SCRIPTS) if wanted else None
-    found = kept or sources.fetch(address, env, max_bytes, SCRIPTS)
+    cached = sources.fetch_version(address, wanted, env, SCRIPTS) if wanted else None
+    found = cached or sources.fetch(address, env, max_bytes, SCRIPTS)
     if wanted and sources.version(found) != wanted:
         raise LoadError(
             f"{address} has changed since the deploy, and this node has no copy of version "

@@ -11,7 +11,7 @@ from ...planning.archive import Archive
 from ...runtimes.generation.settings import ENGINE_VARIABLE, refuse_quantized, uses_vllm
 from . import hub
 
-# How the names of images, handlers and backends spell what is bound to one maker's hardware.
+# Substrings of image, handler and backend names that mean a vendor-specific runtime.
 _ACCELERATORS = {
     "tensorrt": "TensorRT-LLM",
     "trtllm": "TensorRT-LLM",
@@ -22,7 +22,7 @@ _TOKENIZER_FILE = re.compile(r"tokenizer|vocab|tekken|\.(model|spm|tiktoken)$")
 
 
 def accelerator_in(name: str) -> str | None:
-    return next((shown for sign, shown in _ACCELERATORS.items() if sign in name), None)
+    return next((label for marker, label in _ACCELERATORS.items() if marker in name), None)
 
 
 def refuse_accelerator_image(archive: Archive, example: str) -> None:
@@ -59,7 +59,10 @@ def device_warnings(archive: Archive, server: str) -> list[str]:
 
 
 def memory_share(value: str | None, name: str) -> float | None:
-    """The share of a GPU that the setting `name` gives the model. vLLM cannot take all of one."""
+    """Parse the setting `name` as a fraction of GPU memory.
+
+    Return None for 1, because vLLM cannot take all of a GPU's memory.
+    """
     try:
         share = float(value or 1)
     except ValueError:

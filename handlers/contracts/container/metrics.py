@@ -33,7 +33,8 @@ class CachedMetric(Partial):
 class MetricsStore(Partial):
     def __init__(self, metrics: Metrics, model_name: str) -> None:
         self._metrics, self.model_name = metrics, model_name
-        self.request_ids: Any = None  # Handlers set it, for a log format that is not kept.
+        # Handlers set this for a log format that rehost does not write.
+        self.request_ids: Any = None
         self._cached: dict[str, CachedMetric] = {}
 
     def add_metric_to_cache(
@@ -48,7 +49,7 @@ class MetricsStore(Partial):
         return made
 
     def get_metric(self, metric_name: str, metric_type: Any = "counter") -> CachedMetric:
-        """Also one that only the old server's metrics.yaml defined."""
+        """Return a metric, creating it if needed: it may be one from the old metrics.yaml."""
         known = self._cached.get(f"{_kind(metric_type)}:{metric_name}")
         return known or self.add_metric_to_cache(metric_name, metric_type=metric_type)
 

@@ -1,4 +1,4 @@
-"""Tells in planning that a script imports a module of a toolkit for which there is no stand-in."""
+"""Detects, before loading, imports of toolkit modules for which rehost has no stand-in."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the contracts for people's own containers share: their folders, and HTTP's own headers."""
+"""Code shared by the contracts for custom containers: finding their code, and passing headers."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any
 from ...interface import OPENAI_PATHS, Handler, Request, Response
 from ...planning.archive import Archive
 
-# These describe one connection or one server, and the caller has another.
+# These headers describe a single connection or server, so they are not forwarded.
 _NOT_PASSED_ON = {
     "connection", "content-length", "date", "expect", "host", "keep-alive", "server", "te",
     "transfer-encoding", "upgrade",
@@ -21,7 +21,7 @@ _NOT_PASSED_ON = {
 
 
 class OwnServer(Handler):
-    """A model that has routes of its own, of which callers reach /invocations and OpenAI's."""
+    """A model with its own HTTP routes. Callers can reach only /invocations and OpenAI's routes."""
 
     facts: dict[str, Any] = {}
 
@@ -29,13 +29,16 @@ class OwnServer(Handler):
         return method == "POST" and path in ("", *OPENAI_PATHS)
 
     def get(self, path: str) -> Response:
-        """While it loads."""
+        """Send the model a GET and return the whole reply. This is used only during loading."""
         reply = self.handle(Request(method="GET", path=path))
         reply.body += b"".join(reply.chunks) if isinstance(reply.chunks, Iterable) else b""
         return reply
 
     def ask_for_parameters(self, env: Mapping[str, str]) -> None:
-        """As SageMaker does before a batch transform. Most have no such route."""
+        """Query /execution-parameters, as SageMaker does before a batch transform.
+
+        Most models have no such route, so failures are ignored.
+        """
         if env.get("SAGEMAKER_BATCH") != "true":
             return
         with suppress(Exception):
@@ -84,7 +87,9 @@ def environ_of(request: Request) -> dict[str, Any]:
         "wsgi.run_once": False,
     }
     for name, value in headers_of(request):
-        if "_" not in name:  # As nginx does, since it could pass for the name with a hyphen.
+        # Drop names with underscores, as nginx does: in WSGI they could spoof the hyphenated
+        # header.
+        if "_" not in name:
             key = name.upper().replace("-", "_")
             found[key if key in ("CONTENT_TYPE", "CONTENT_LENGTH") else f"HTTP_{key}"] = value
     return found

@@ -1,4 +1,4 @@
-"""Stand-ins have the members that serving needs. Using any other fails with its name."""
+"""Helpers for stand-ins that implement only part of an API. Using the rest raises a clear error."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def refuse(owner: str, name: str) -> NoReturn:
 
 
 def modules(package: str, content: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    """A table for `imports.stand_in`. A member that is a `property` is computed when it is used."""
+    """Build the module table for `imports.stand_in`. A `property` member is computed on access."""
     table = {}
     for name, members in content.items():
         plain = {key: value for key, value in members.items() if not isinstance(value, property)}

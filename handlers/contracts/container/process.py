@@ -25,6 +25,7 @@ def enter_container(given: LoadInputs) -> None:
     if level := whole_number(archive.env, "SAGEMAKER_CONTAINER_LOG_LEVEL"):
         logging.getLogger().setLevel(level)
     usercode.lead_import_path(script.parent if script else code, code, archive.root)
-    if script:  # The servers exported it too, so a process that the script starts finds its code.
+    # The original servers also set PYTHONPATH, so that the script's subprocesses find its code.
+    if script:
         paths = [str(script.parent), os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

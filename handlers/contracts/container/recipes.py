@@ -1,4 +1,4 @@
-"""The part of a recipe that all the SageMaker families have in common."""
+"""The part of a recipe that all the SageMaker contracts share."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -53,7 +53,8 @@ _TOOLKITS = (
     "sagemaker-xgboost-container",
 )
 
-_INSTALL_THE_CODE = ("sklearn.", "xgboost.")  # Their containers ran `pip install .` beside it.
+# These containers ran `pip install .` in the script's folder.
+_INSTALL_THE_CODE = ("sklearn.", "xgboost.")
 
 
 def container_recipe(archive: Archive, loader: str, script: Path | None) -> Recipe:
@@ -72,25 +73,26 @@ def container_recipe(archive: Archive, loader: str, script: Path | None) -> Reci
 
 
 def script_recipe(archive: Archive, loader: str) -> Recipe:
-    """For a script with `model_fn` and the other hooks, or a model that needs none."""
+    """Return the recipe for a script with hooks such as `model_fn`, or a model with no script."""
     variables.refuse_for_scripts(archive.env)
     script = entry.find(archive)
-    shown = outline.of(script)
+    script_outline = outline.of(script)
     if script:
-        entry.check_combination(shown.functions, script.name)
+        entry.check_combination(script_outline.functions, script.name)
     recipe = container_recipe(archive, loader, script)
-    recipe.report.hooks = [hook for hook in entry.HOOKS if hook in shown.names]
-    recipe.has_execution_parameters = "execution_parameters_fn" in shown.names
+    recipe.report.hooks = [hook for hook in entry.HOOKS if hook in script_outline.names]
+    recipe.has_execution_parameters = "execution_parameters_fn" in script_outline.names
     if script and loader.startswith(_INSTALL_THE_CODE) and (script.parent / "setup.py").is_file():
         recipe.packages.project = archive.portable(script.parent)
     return recipe
 
 
 def own_container_recipe(archive: Archive, loader: str, code: Path, script: Path | None) -> Recipe:
-    """For code from the folder `code` that brings its own web application or server."""
+    """Return the recipe for a model whose folder `code` has its own web application or server."""
     recipe = container_recipe(archive, loader, script)
     place = str(archive.portable(code))
-    # Such code often joins "/opt/ml/" and "model", which is its name in a worker's folder too.
+    # Such code often joins "/opt/ml/" and "model". Mapping /opt/ml to the parent folder works
+    # because the worker's model folder is also named "model".
     recipe.fixed_paths |= {"/opt/ml": f"{MODEL}/..", entry.CODE_DIR: place, "/opt/program": place}
     recipe.has_execution_parameters = True
     if (code / "requirements.txt").is_file():
@@ -100,7 +102,7 @@ def own_container_recipe(archive: Archive, loader: str, code: Path, script: Path
 
 def _requirements_file(archive: Archive, script: Path | None) -> Path | None:
     folders = [archive.root / "code", archive.root]
-    # A lone script often lies in a project whose requirements are for development.
+    # Ignore the requirements beside a single-file `script`: they are often for development only.
     if script and script != archive.script:
         folders.insert(0, script.parent)
     return next(filter(Path.is_file, (folder / "requirements.txt" for folder in folders)), None)

@@ -10,9 +10,10 @@ from ...interface import Request
 
 
 def parts(request: Request, whole: str = "body") -> dict[str, tuple[bytes, str | None]]:
-    """The fields of a form, or else the body under the name `whole`, each with its content type."""
+    """Return a form's fields, each with its content type. Any other body is one field, `whole`."""
     kind = media.essence(request.content_type)
-    # curl labels any body as a URL-encoded form, so that counts only when it looks like one.
+    # curl labels any body as a URL-encoded form by default, so trust that type only if the body
+    # looks like a form.
     if forms.is_form(kind) and (kind != media.FORM or forms.looks_url_encoded(request.body)):
         return forms.raw_fields(request)
     return {whole: (request.body, request.content_type)}

@@ -1,4 +1,4 @@
-"""What TorchServe sends for a handler's result."""
+"""Encodes a handler's result as TorchServe does."""
 
 from __future__ import annotations
 

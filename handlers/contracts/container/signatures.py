@@ -1,4 +1,4 @@
-"""How a script's hooks are called, decided alike from its text and from the imported functions."""
+"""Decides how to call a script's hooks, by the same rules for source text and live functions."""
 
 from __future__ import annotations
 
@@ -23,14 +23,18 @@ ARGUMENTS = {
 
 
 def context_place(name: str, signature: Signature, by_any_name: bool = False) -> str | bool:
-    """The keyword that the context goes by, or else whether it follows the other arguments."""
+    """Decide how a hook takes the context.
+
+    Return the keyword to pass it by, True to pass it as the last positional argument, or False if
+    the hook does not take it.
+    """
     arguments = ARGUMENTS[name]
     is_only_extra = by_any_name and len(signature.parameters) == len(arguments) + 1
     for extra in list(signature.parameters.values())[len(arguments) :]:
-        says_so = is_only_extra or extra.name.lower().rpartition("_")[2] in ("context", "ctx")
+        means_context = is_only_extra or extra.name.lower().rpartition("_")[2] in ("context", "ctx")
         is_named = extra.kind in (extra.POSITIONAL_OR_KEYWORD, extra.KEYWORD_ONLY)
-        may_be = says_so and is_named and extra.default in (None, extra.empty)
-        if may_be and _accepts(signature, arguments, [extra.name]):
+        is_candidate = means_context and is_named and extra.default in (None, extra.empty)
+        if is_candidate and _accepts(signature, arguments, [extra.name]):
             return extra.name
     if _accepts(signature, arguments):
         return False
@@ -47,7 +51,7 @@ def not_plain(name: str) -> LoadError:
 
 
 def problems(script: Path | None) -> list[str]:
-    """Why binding the hooks will fail, as far as the script's text makes that certain."""
+    """Return the errors in the hooks' signatures that the script's source makes certain."""
     found, tree = [], outline.parse_or_empty(script)
     for name in ARGUMENTS:
         try:

@@ -1,4 +1,4 @@
-"""The server settings among a SageMaker endpoint's variables."""
+"""Reads the server settings from a SageMaker endpoint's environment variables."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _KEYS = {
     "SAGEMAKER_MODEL_SERVER_WORKERS": "workers",
     "SAGEMAKER_TS_MIN_WORKERS": "workers",
 }
-_FACTORS = {"MMS_DEFAULT_RESPONSE_TIMEOUT": 60}  # It counts minutes.
+_FACTORS = {"MMS_DEFAULT_RESPONSE_TIMEOUT": 60}  # This variable is in minutes.
 _BATCH_KEYS = {
     "SAGEMAKER_TS_BATCH_SIZE": "max_size",
     "SAGEMAKER_TS_MAX_BATCH_DELAY": "max_wait_ms",
@@ -41,7 +41,7 @@ _REFUSED_BY_SERVERS = {
 
 
 def settings(env: Mapping[str, str]) -> dict[str, Any]:
-    whole_number(env, "SAGEMAKER_CONTAINER_LOG_LEVEL")  # The worker would fail on a bad one.
+    whole_number(env, "SAGEMAKER_CONTAINER_LOG_LEVEL")  # Validate now, before a worker fails on it.
     found: dict[str, Any] = _read(env, _KEYS)
     if batch := _read(env, _BATCH_KEYS):
         found["batch"] = batch
@@ -60,13 +60,16 @@ def fetch_settings(env: Mapping[str, str]) -> dict[str, Any]:
 
 
 def outside_script(env: Mapping[str, str]) -> str:
-    """Empty for a path in the container, which is one in the archive."""
+    """Return the address of code outside the archive, or "" for a path under /opt/ml."""
     address = removeprefix(env.get("SAGEMAKER_SUBMIT_DIRECTORY", ""), "file://")
     return "" if address.startswith("/opt/ml/") else address
 
 
 def refuse(env: Mapping[str, str], reasons: Mapping[str, str]) -> None:
-    """Fails for an unsupported variable that is turned on. Each reason follows its name."""
+    """Raise `ConfigError` if a variable in `reasons` is turned on.
+
+    The message is the variable's name followed by its reason.
+    """
     for name, reason in reasons.items():
         if env.get(name, "").strip().lower() not in ("", "0", "false"):
             raise ConfigError(f"args.env.{name} {reason}")

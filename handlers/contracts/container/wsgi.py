@@ -1,4 +1,4 @@
-"""Calls a WSGI application as one of gunicorn's workers did: a request at a time."""
+"""Calls a WSGI application one request at a time, as a gunicorn worker does."""
 
 from __future__ import annotations
 
@@ -30,7 +30,8 @@ class Wsgi(own.OwnServer):
             return written.append
 
         chunks = _chunks(self._app(own.environ_of(request), start_response))
-        written.append(next(chunks, b""))  # An application may start its response only now.
+        # An application may delay start_response until its first chunk.
+        written.append(next(chunks, b""))
         if not head:
             raise RequestError("The application returned without starting a response.")
         response = own.response_of(*head)

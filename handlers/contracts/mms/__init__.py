@@ -16,8 +16,8 @@ _SENDERS = ("ts.handler_utils.utils", "ts.protocol.otf_message_handler")
 
 def prepare_imports() -> None:
     for name in _SENDERS:
-        imports.after_import(name, _let_it_stream)
+        imports.after_import(name, _patch_streaming)
 
 
-def _let_it_stream(module: Any) -> None:
+def _patch_streaming(module: Any) -> None:
     module.send_intermediate_predict_response = import_module(".streaming", __package__).send

@@ -35,7 +35,7 @@ class MmsContract(Contract):
             return f"the archive has {manifest.PATH}"
         if archive.from_hub:
             return None
-        # A toolkit's own service only runs the script's hooks.
+        # Ignore a toolkit's own handler service, which only runs the script's hooks.
         if (named := archive.env.get("SAGEMAKER_HANDLER")) and not _TOOLKITS_OWN.match(named):
             return "SAGEMAKER_HANDLER is set"
         script = entry.peek(archive)

@@ -1,4 +1,4 @@
-"""Why a handler will not load, as far as the archive's files make that certain."""
+"""Finds the reasons why a handler is certain to fail at load, from the archive's files alone."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ _BASES = {"BaseHandler", "ImageClassifier", "ImageSegmenter", "ObjectDetector", 
 
 def of(archive: Archive, point: manifest.EntryPoint) -> list[str]:
     if not point.file:
-        return _of_weights(archive) if point.module.startswith("ts.torch_handler.") else []
-    code, shown = point.file.read_text(errors="replace"), outline.of(point.file)
+        return _weights_problems(archive) if point.module.startswith("ts.torch_handler.") else []
+    code, script_outline = point.file.read_text(errors="replace"), outline.of(point.file)
     classes = [n for n in outline.parse_or_empty(point.file).body if isinstance(n, ast.ClassDef)]
     if point.function or not re.search(r"\bclass\b", code):
         if outline.may_define(point.file, point.function or "handle"):
@@ -26,15 +26,19 @@ def of(archive: Archive, point: manifest.EntryPoint) -> list[str]:
         return []
     serving = [n for n in classes if "handle" in [getattr(each, "name", "") for each in n.body]]
     cannot_serve = not (outline.may_define(point.file, "handle") or any(n.bases for n in classes))
-    if "handle" not in shown.names and (len(serving) > 1 or cannot_serve):
+    if "handle" not in script_outline.names and (len(serving) > 1 or cannot_serve):
         return [str(manifest.no_service(point.module, None, len(serving)))]
     bases = {getattr(base, "id", "") for node in classes for base in node.bases} - {"ABC"}
-    inherits = bases and bases <= _BASES and "ts" in shown.imports
-    return _of_weights(archive) if inherits and not re.search(r"initialize\b|_load_", code) else []
+    inherits = bases and bases <= _BASES and "ts" in script_outline.imports
+    return (
+        _weights_problems(archive)
+        if inherits and not re.search(r"initialize\b|_load_", code)
+        else []
+    )
 
 
-def _of_weights(archive: Archive) -> list[str]:
-    """What BaseHandler's own `initialize` needs."""
+def _weights_problems(archive: Archive) -> list[str]:
+    """Check for the files that BaseHandler's own `initialize` needs."""
     model = manifest.read(archive)["model"]
     for key in ("serializedFile", "modelFile"):
         if model.get(key) and not (archive.root / model[key]).exists():

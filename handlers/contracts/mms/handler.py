@@ -27,7 +27,7 @@ from . import ENVELOPE, RAW_BODY, manifest, streaming
 
 def load(given: LoadInputs) -> Handler:
     script = given.script
-    # The handler may be a toolkit's service, which goes on to look for the script with the hooks.
+    # The handler may be a toolkit's service, which will then look for the script with the hooks.
     enter_container(replace(given, script=entry.peek(given.archive) or script))
     usercode.lead_import_path(*([script.parent] if script else []))
     return ServiceHandler(given.archive, given.placement)
@@ -43,7 +43,7 @@ class _Decoded:
 
 class ServiceHandler(Handler):
     def __init__(self, archive: Archive, placement: Placement) -> None:
-        # Many handlers read data[0] alone, so both servers batch only when asked to.
+        # Many handlers read only data[0], so both servers batch only when configured to.
         size = archive.options.batch.max_size or 1
         envelope = ENVELOPE.of(archive)
         # KServe's envelopes read the first request of a batch, and drop the others.
@@ -77,22 +77,27 @@ class ServiceHandler(Handler):
             wrappers = importlib.import_module(f"ts.torch_handler.request_envelope.{envelope}")
             self._service = _own_classes(wrappers)[0](self._service).handle
         self._speedup = acceleration.accelerate(owner, archive.options, module)
-        # TorchServe's built-in handlers have no side effects.
+        # TorchServe's built-in handlers have no side effects, so a failed batch is safe to retry.
         is_built_in = not point.file and point.module.startswith("ts.torch_handler.")
         self._batched = BatchedCall(
             self._run, size, retry=archive.options.batch.retry or is_built_in
         )
 
     def handle(self, request: Request) -> Response:
-        # BaseHandler explains or describes for a whole batch if its first request asks for that.
+        # BaseHandler applies the first request's `explain` or `describe` header to its whole batch,
+        # so such a request must run alone.
         is_special = "True" in (request.headers.get("explain"), request.headers.get("describe"))
         if self.batched and not is_special:
             timing.stage("decode")
             decoded = self._decode(request)
             timing.stage("model")
             # A malformed body will likely fail the handler, so it gets a batch of its own.
-            return _raised(self._batched(decoded, key=object() if decoded.is_malformed else None))
-        return streaming.run(lambda: _raised(self._run([self._decode(request)])[0]), self._context)
+            return _response_or_raise(
+                self._batched(decoded, key=object() if decoded.is_malformed else None)
+            )
+        return streaming.run(
+            lambda: _response_or_raise(self._run([self._decode(request)])[0]), self._context
+        )
 
     def describe(self) -> dict[str, Any]:
         name = f"{self._point.module}:{self._point.function or 'handle'}"
@@ -103,7 +108,7 @@ class ServiceHandler(Handler):
 
     def _decode(self, request: Request) -> _Decoded:
         found = _Decoded(request)
-        # Both servers pass each parameter of the query on as they do a field of a form.
+        # Both servers pass query parameters to the handler like form fields.
         query = parse_qsl(request.query, keep_blank_values=True)
         parts: dict[str, Any] = {name: (value.encode(), None) for name, value in query}
         if request.body or request.headers.get("describe") != "True":
@@ -112,7 +117,7 @@ class ServiceHandler(Handler):
             found.content_types[name] = (content_type or "").partition(";")[0]
             try:
                 found.data[name] = request_data.decoded(content, content_type, bool(self._raw))
-            except BadRequest:  # TorchServe leaves such a body to the handler.
+            except BadRequest:  # TorchServe passes an undecodable body to the handler as bytes.
                 found.data[name], found.is_malformed = bytearray(content), True
         return found
 
@@ -122,7 +127,8 @@ class ServiceHandler(Handler):
             for name, content_type in each.content_types.items():
                 exchange.get_request_properties().setdefault(name, {"content-type": content_type})
         data = [each.data for each in requests]
-        if self._batched.retry and len(data) > 1:  # The handler may edit its data before it fails.
+        # The handler may modify its data before it fails.
+        if self._batched.retry and len(data) > 1:
             data = copy.deepcopy(data)
         try:
             results = self._service(data, self._context)
@@ -139,14 +145,14 @@ class ServiceHandler(Handler):
         return list(map(_encoded, exchanges, results))
 
 
-def _raised(outcome: Response | Exception) -> Response:
+def _response_or_raise(outcome: Response | Exception) -> Response:
     if isinstance(outcome, Exception):
         raise outcome
     return outcome
 
 
 def _encoded(exchange: Exchange, result: Any) -> Response | Exception:
-    """An error is returned, so that a result which cannot be sent fails only its own request."""
+    """Encode one result. An error is returned, not raised, so that it fails only this request."""
     try:
         response = exchange.response()
         response.body = encoded(result)
@@ -154,7 +160,8 @@ def _encoded(exchange: Exchange, result: Any) -> Response | Exception:
         return error
     if not (isinstance(result, (str, bytes, bytearray)) or is_tensor(result)):
         response.content_type = response.content_type or media.JSON
-    if exchange.sent_ahead:  # In a batch they cannot leave before the others are done.
+    # In a batch, intermediate responses are held back until the whole batch is done.
+    if exchange.sent_ahead:
         response.body, response.chunks = b"", iter([*exchange.sent_ahead, response.body])
     return response
 
@@ -176,7 +183,7 @@ def _start(
 
 
 def _own_classes(module: ModuleType) -> list[Any]:
-    """Those that it defines, and that have a `handle`."""
+    """Return the classes that `module` itself defines and that have a `handle` method."""
     return [
         value
         for value in vars(module).values()

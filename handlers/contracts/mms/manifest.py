@@ -1,4 +1,4 @@
-"""A .mar's manifest, and the handler that it or a plain folder names."""
+"""Reads a .mar's manifest, and finds the handler in a .mar or a plain folder."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class EntryPoint:
 
 def read(archive: Archive) -> dict[str, Any]:
     if not (archive.root / PATH).is_file():
-        # BaseHandler looks for its weights here.
+        # BaseHandler finds its weights through the manifest, so make one up.
         weights = archive.with_suffix(".pt", ".onnx")
         return {"model": {"serializedFile": weights[0].name} if len(weights) == 1 else {}}
     try:
@@ -55,13 +55,17 @@ def yaml_config(archive: Archive) -> dict[str, Any]:
 
 
 def defines_handle(path: Path) -> bool:
-    shown = outline.of(path)
-    if {*entry.HOOKS, "neo_preprocess"} & shown.names:
+    script_outline = outline.of(path)
+    if {*entry.HOOKS, "neo_preprocess"} & script_outline.names:
         return False
     if any(map(_takes_no_context, outline.parse_or_empty(path).body)):
         return False
-    inherits = shown.classes and {"ts", "mms"} & shown.imports
-    return bool("handle" in shown.names or {"handle", "initialize"} <= shown.methods or inherits)
+    inherits = script_outline.classes and {"ts", "mms"} & script_outline.imports
+    return bool(
+        "handle" in script_outline.names
+        or {"handle", "initialize"} <= script_outline.methods
+        or inherits
+    )
 
 
 def _takes_no_context(node: ast.AST) -> bool:

@@ -15,7 +15,7 @@ from ..container.results import encoded
 
 
 class _Handling(greenlet):
-    """Runs a handler, which pauses at each part until that is sent."""
+    """Runs a handler, pausing it at each intermediate response until that response is sent."""
 
 
 def run(handle: Callable[[], Response], context: Context) -> Response:

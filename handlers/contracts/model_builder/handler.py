@@ -49,9 +49,10 @@ class BuilderHandler(Handler):
         )
         self._is_translated = self._encoder is getattr(schema, "custom_output_translator", None)
         self._spec: Any = subject if _is_spec(subject) else None
-        # The SDK's script for XGBoost's image, and its older ones, never call these two.
+        # The SDK's script for the XGBoost image, and its older scripts, never call `preprocess` or
+        # `postprocess`.
         script = archive.root / "code/inference.py"
-        self._has_steps = not script.is_file() or b"preprocess" in script.read_bytes()
+        self._calls_processing_hooks = not script.is_file() or b"preprocess" in script.read_bytes()
         if self._spec:
             model = self._spec.load(str(archive.root))
             self._predict: Callable[[Any], Any] = lambda data: self._spec.invoke(data, model=model)
@@ -66,7 +67,7 @@ class BuilderHandler(Handler):
     def handle(self, request: Request) -> Response:
         # The schema fixes both formats, whatever the request's headers say.
         timing.stage("decode")
-        data = self._through(
+        data = self._apply_hook(
             "preprocess", self._decode(io.BytesIO(request.body), request.content_type)
         )
         timing.stage("model")
@@ -74,15 +75,15 @@ class BuilderHandler(Handler):
         timing.stage("encode")
         accept = media.label(request.headers.get("accept") or media.JSON, media.JSON)
         body = self._encoder.serialize(
-            self._through("postprocess", prediction), *([accept] if self._is_translated else [])
+            self._apply_hook("postprocess", prediction), *([accept] if self._is_translated else [])
         )
         return Response(text.as_bytes(body), accept)
 
     def describe(self) -> dict[str, Any]:
         return {"hooks": {self._serving: "script"}, **self._speedup.describe()}
 
-    def _through(self, name: str, value: Any) -> Any:
-        hook = self._has_steps and getattr(self._spec, name, None)
+    def _apply_hook(self, name: str, value: Any) -> Any:
+        hook = self._calls_processing_hooks and getattr(self._spec, name, None)
         result = hook(value) if hook else None
         return value if result is None else result
 
@@ -108,11 +109,11 @@ def _bare_model(subject: Any, archive: Archive) -> Any:
 
 
 def _preload(folder: Path) -> None:
-    """Loads native libraries into this process, where the SDK copies them into /lib."""
+    """Load native libraries into this process. The SDK copies them into /lib instead."""
     waiting = (
         [path for path in layout.files(folder) if ".so" in path.name] if folder.is_dir() else []
     )
-    # They may need each other, in an order that only trying reveals.
+    # The libraries may depend on each other, so retry the failures until none makes progress.
     while waiting:
         failures = {path: error for path in waiting if (error := _load_library(path))}
         if len(failures) == len(waiting):

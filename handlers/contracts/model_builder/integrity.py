@@ -1,4 +1,4 @@
-"""What must hold before serve.pkl is unpickled."""
+"""The checks that serve.pkl must pass before it is unpickled."""
 
 from __future__ import annotations
 
@@ -44,18 +44,21 @@ def minor(version: object) -> str | None:
 
 
 def holds_bytecode(content: bytes) -> bool:
-    """cloudpickle names the code type when it stores a function by value."""
+    """Whether the pickle names CodeType, as it does when cloudpickle stores a function by value."""
     return any(argument == "CodeType" for _, argument, _ in pickletools.genops(content))
 
 
 def holds_only_a_schema(content: bytes) -> bool:
-    """The SDK pickles a model or a spec as a pair with the schema."""
+    """Whether the pickle lacks a model.
+
+    The SDK pickles a model or spec in a pair with its schema.
+    """
     steps = [step.name for step, _, _ in pickletools.genops(content) if step.name != "MEMOIZE"]
     return steps[-2] != "TUPLE2"
 
 
 def other_bytecode(built: str, running: str | None) -> LoadError:
-    """Running it could crash the process, or compute something else."""
+    """The error for bytecode of another Python version, which could crash or give wrong results."""
     return LoadError(
         f"{PICKLE} holds bytecode of Python {built}, which Python {running} cannot run. Leave "
         "`python` unset to run it on its own version (3.8 or later), or build again with the "

@@ -1,4 +1,4 @@
-"""Stand-ins for the SDK classes that serve.pkl names, in both of the SDK's generations."""
+"""Stand-ins for the classes of SageMaker SDK 2 and 3 that serve.pkl refers to."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class CustomPayloadTranslator:
 
 
 class SchemaBuilder(Partial):
-    """Only attributes: the samples, and a codec or translator for each direction."""
+    """Holds only attributes: the samples, and a codec or translator for each direction."""
 
 
 class Framework:
@@ -133,7 +133,8 @@ class StringSerializer:
 class DataSerializer:
     def serialize(self, data: Any) -> bytes:
         data = data.get("data", data) if isinstance(data, dict) else data
-        # The SDK opens a text result as a file path, which would let a model's input read files.
+        # The SDK opens a string result as a file path. rehost does not, because a caller could then
+        # read files through the model.
         if not isinstance(data, (bytes, bytearray, str)):
             raise TypeError(
                 f"the schema promises bytes, but the prediction is a {type(data).__name__}"
@@ -147,7 +148,7 @@ class CSVSerializer:
             return data.read()
         if hasattr(data, "columns"):
             return data.to_csv(header=False, index=False)
-        # A list of texts is a column, and any other flat sequence is one row.
+        # A list of strings is one column, and any other flat sequence is one row.
         has_rows = hasattr(data, "__setitem__") and hasattr(next(iter(data), None), "__iter__")
         return "\n".join(map(_csv_row, data if has_rows else [data]))
 

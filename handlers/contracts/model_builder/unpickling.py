@@ -16,7 +16,7 @@ from . import sdk
 
 def load(content: bytes, rewrite: Callable[[str], str]) -> Any:
     if importlib.util.find_spec("sagemaker") is None:
-        # For specs kept in modules of their own, which import the SDK's base classes.
+        # A spec that lives in its own module imports the SDK's base classes.
         imports.stand_in("sagemaker", sdk.__name__)
     return _Unpickler(content, rewrite).load()
 
@@ -43,7 +43,7 @@ class _Unpickler(pickle.Unpickler):
         return found
 
     def _rewritten(self, value: Any) -> Any:
-        """Code that was pickled by value has no source file in which to replace fixed paths."""
+        """Rewrite container paths in the constants of pickled code, which has no source file."""
         if isinstance(value, CodeType):
             return value.replace(co_consts=tuple(map(self._rewritten, value.co_consts)))
         return self._rewrite(value) if isinstance(value, str) else value

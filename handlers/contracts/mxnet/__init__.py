@@ -1,4 +1,4 @@
-"""The MXNet container's family of the script contract."""
+"""SageMaker script hooks, with the MXNet container's defaults."""
 
 from __future__ import annotations
 

@@ -11,12 +11,12 @@ from ...planning.archive import Archive
 
 CHECKPOINT = ("model-symbol.json", "model-0000.params", "model-shapes.json")
 
-# These read their second input, the label, only in training.
+# These operators read their second input, the label, only in training.
 _LOSSES = (
     "LinearRegressionOutput", "LogisticRegressionOutput", "MAERegressionOutput", "SVMOutput",
     "Softmax", "SoftmaxOutput",
 )  # fmt: skip
-_MOST_NAME_BYTES = 1 << 24
+_MAX_NAME_BYTES = 1 << 24
 
 
 def require_checkpoint(archive: Archive) -> None:
@@ -28,15 +28,16 @@ def require_checkpoint(archive: Archive) -> None:
             )
     graph, params, shapes = (archive.root / name for name in CHECKPOINT)
     inputs = [name for name, _ in read_shapes(shapes)]
-    with params.open("rb") as file:  # It ends with the names, each after its length.
-        file.seek(max(params.stat().st_size - _MOST_NAME_BYTES, 0))
+    # The file ends with the arrays' names, each prefixed with its length.
+    with params.open("rb") as file:
+        file.seek(max(params.stat().st_size - _MAX_NAME_BYTES, 0))
         ending = file.read()
 
     def is_stored(name: str) -> bool:
         keys = (f"{kind}:{name}".encode() for kind in ("arg", "aux"))
         return any(ending.rfind(struct.pack("<Q", len(key)) + key) >= 0 for key in keys)
 
-    # MXNet would take zeros for them, and say nothing.
+    # MXNet would silently use zeros for missing weights.
     if lacking := [name for name in _needed(graph) if name not in inputs and not is_stored(name)]:
         raise LoadError(
             f"The outputs of {graph.name} need {', '.join(lacking[:10])}, which {params.name} "
@@ -62,7 +63,8 @@ def _needed(path: Path) -> list[str]:
     try:
         graph = json.loads(path.read_bytes())
         nodes, reached = graph["nodes"], {head[0] for head in graph["heads"]}
-        for number, node in reversed(list(enumerate(nodes))):  # A node follows its inputs.
+        # Nodes are in topological order, so one backward pass reaches every input.
+        for number, node in reversed(list(enumerate(nodes))):
             if number in reached:
                 used = node["inputs"][:1] if node["op"] in _LOSSES else node["inputs"]
                 reached.update(each[0] for each in used)

@@ -20,7 +20,7 @@ _CONSTANTS = {
     "NAN": nan,
     "NaN": nan,
 }
-# The import only looks these up.
+# MXNet looks these functions up on import, but does not call them.
 _FUNCTIONS = (
     "alltrue", "sometrue", "product", "round_", "in1d", "msort", "trapz",
     "mirr", "npv", "pmt", "ppmt", "pv", "rate",
@@ -38,12 +38,12 @@ def old_numpy_names(_: ModuleType | None) -> Iterator[None]:
     import numpy
 
     names: Any = vars(numpy)
-    lent = {
+    added = {
         k: v
         for k, v in {**_CONSTANTS, **dict.fromkeys(_FUNCTIONS, _removed)}.items()
         if k not in names
     }
-    names.update(lent)
+    names.update(added)
     try:
         yield
     except OSError as error:
@@ -52,5 +52,5 @@ def old_numpy_names(_: ModuleType | None) -> Iterator[None]:
             "apt-get install libgomp1 libquadmath0"
         ) from None
     finally:
-        for name in lent:
+        for name in added:
             del names[name]

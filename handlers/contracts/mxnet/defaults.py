@@ -42,7 +42,8 @@ class MxnetDefaults(Defaults):
         names, stored = [name for name, _ in shapes], {**weights, **states}
         module = mx.mod.Module(symbol, data_names=names, label_names=None, context=mx.cpu())
         module.bind([(name, tuple(shape)) for name, shape in shapes], for_training=False)
-        module.set_params(stored, stored, allow_missing=True, allow_extra=True)  # Labels have none.
+        # Label variables have no stored values.
+        module.set_params(stored, stored, allow_missing=True, allow_extra=True)
         self._is_on_cpu = True
         return module
 
@@ -61,10 +62,10 @@ class MxnetDefaults(Defaults):
             raise LoadError(
                 f"The model has the inputs {model.data_names}. Define input_fn or transform_fn."
             )
-        # A Module rebinds itself to each new shape, so the declared one is kept here.
-        self._bound: tuple[int, ...] = tuple(model.data_shapes[0].shape)
+        # A Module rebinds itself to each new input shape, so remember the declared shape.
+        self._input_shape: tuple[int, ...] = tuple(model.data_shapes[0].shape)
         self._iterates = "predict_fn" in own
-        if not self._iterates and rowwise.holds_for(model, self._bound):
+        if not self._iterates and rowwise.holds_for(model, self._input_shape):
             self._batched = BatchedCall(
                 self._forward, self.archive.options.batch.max_size or _MAX_ROWS
             )
@@ -118,20 +119,21 @@ class MxnetDefaults(Defaults):
         return (media.JSON, media.CSV, media.NPY) if self._is_module else (media.JSON, media.NPY)
 
     def _read_csv(self, body: text.Body, content_type: str | None) -> np.ndarray:
-        """Line breaks mean nothing: the values fill rows of the bound shape."""
+        """Read CSV values into rows of the model's input shape, ignoring line breaks."""
         values = [
             v for row in tables.rows(body, content_type) for v in tables.numbers(row, missing=False)
         ]
-        width = math.prod(self._bound[1:])
+        width = math.prod(self._input_shape[1:])
         if len(values) % width:
             raise BadRequest(
                 f"The CSV has {len(values)} values, and the model takes {width} a row."
             )
-        return np.reshape(values, (-1, *self._bound[1:]))
+        return np.reshape(values, (-1, *self._input_shape[1:]))
 
     def _iterator(self, rows: np.ndarray) -> Any:
-        # NDArrayIter pads by wrapping round once, which falls short below half a batch.
-        size, count = self._bound[0], len(rows)
+        # NDArrayIter pads by wrapping around only once, which is not enough for less than half a
+        # batch.
+        size, count = self._input_shape[0], len(rows)
         name = self._model.data_names[0]
         if count >= size:
             return mx.io.NDArrayIter(rows, batch_size=size, data_name=name, last_batch_handle="pad")
@@ -154,7 +156,10 @@ class MxnetDefaults(Defaults):
 
 
 def _computed(call: Callable[[], Any]) -> Any:
-    """MXNet computes lazily, so a failure must be collected before the next request."""
+    """Run `call` and wait for it.
+
+    MXNet is lazy, so an error could otherwise hit a later request.
+    """
     try:
         result = call()
         mx.nd.waitall()

@@ -1,4 +1,4 @@
-"""Runs a Module on any number of rows, where that gives each row the answer it gets alone."""
+"""Runs a Module on any number of rows, and tests whether batching changes a row's result."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def forward(module: Any, rows: np.ndarray) -> list[np.ndarray]:
 
 
 def holds_for(module: Any, bound: tuple[int, ...]) -> bool:
-    """False for a graph that fixes its batch size or mixes rows, as a probe shows."""
+    """Probe whether the graph can be batched: it must not fix its batch size or mix rows."""
     rows = np.random.default_rng(0).random((3, *bound[1:]), np.float32)
     try:
         together = forward(module, rows)

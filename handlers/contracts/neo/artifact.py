@@ -21,9 +21,9 @@ _PROCESSORS = {3: "x86", 40: "arm", 62: "x86_64", 183: "aarch64", 243: "riscv64"
 @dataclass(frozen=True)
 class Artifact:
     kind: Literal["graph", "vm", "trees"]
-    device: str | None  # what it was compiled for, if it says
+    device: str | None  # the device that the model was compiled for, if recorded
     tensors: dict[str, tuple[str, list[int]]] = field(default_factory=dict)  # name: dtype, shape
-    is_sparse: bool = False  # whether trees were compiled to take 0 for a missing value
+    is_sparse: bool = False  # whether the trees were compiled to treat 0 as a missing value
 
 
 def libraries(archive: Archive) -> list[Path]:

@@ -20,15 +20,17 @@ class NeoContract(Contract):
     overrides_image = True
 
     def detect(self, archive: Archive) -> str | None:
-        shown = outline.of(entry.peek(archive))
+        script_outline = outline.of(entry.peek(archive))
         if archive.from_hub:
             return None
-        if "neo_preprocess" in shown.names and not shown.names & set(entry.HOOKS):
+        if "neo_preprocess" in script_outline.names and not script_outline.names & set(entry.HOOKS):
             return "the script defines neo_preprocess"
         libraries = artifact.libraries(archive)
         # A script with SageMaker's hooks may ship a native library of its own.
-        own_library = shown.names & set(entry.HOOKS) and not shown.names & set(HOOKS)
-        if shown.imports & _LATER_IMAGES or (libraries and not own_library):
+        own_library = script_outline.names & set(entry.HOOKS) and not script_outline.names & set(
+            HOOKS
+        )
+        if script_outline.imports & _LATER_IMAGES or (libraries and not own_library):
             return (
                 f"the archive has the compiled library {libraries[0].name}"
                 if libraries
@@ -38,8 +40,8 @@ class NeoContract(Contract):
 
     def recipe(self, archive: Archive) -> Recipe:
         script = _script(archive)
-        shown = outline.of(script)
-        if later := shown.imports & _LATER_IMAGES:
+        script_outline = outline.of(script)
+        if later := script_outline.imports & _LATER_IMAGES:
             raise LoadError(
                 f"The script imports {min(later)}, which exists only in Neo's later images. "
                 f"rehost serves scripts with {' and '.join(HOOKS)}."
@@ -51,7 +53,7 @@ class NeoContract(Contract):
         recipe = container_recipe(archive, "neo.handlers", script)
         recipe.packages.needed = ["dlr==1.6.0", "pillow", *FORM_PACKAGES]
         recipe.packages.replaced.append("dlr")
-        recipe.report.hooks = [hook for hook in HOOKS if hook in shown.names]
+        recipe.report.hooks = [hook for hook in HOOKS if hook in script_outline.names]
         return recipe
 
 

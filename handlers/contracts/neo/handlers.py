@@ -25,7 +25,8 @@ from .runtime import CompiledModel
 
 _CLIENT_ERROR = "ClientError:"
 _LIBSVM = ("text/libsvm", "text/x-libsvm")
-_ALWAYS_THE_MODELS = (RequestError, MemoryError)  # The container blamed the caller for the rest.
+# The container reported every other exception as the caller's fault.
+_NOT_CLIENT_ERRORS = (RequestError, MemoryError)
 _MAX_TREE_ROWS = 4096
 
 
@@ -84,7 +85,7 @@ class ScriptedModel(_NeoHandler):
         if missing := [name for name in HOOKS if not callable(getattr(script, name, None))]:
             raise LoadError(f"{script.__name__}.py must define {' and '.join(missing)}.")
         self._preprocess = hooks.as_decoder(
-            "neo_preprocess", script.neo_preprocess, _ALWAYS_THE_MODELS
+            "neo_preprocess", script.neo_preprocess, _NOT_CLIENT_ERRORS
         )
         self._postprocess = script.neo_postprocess
         self._raw = bool(RAW_BODY.of(archive))
@@ -166,5 +167,5 @@ def _read_libsvm(request: Request) -> np.ndarray:
     limits.require(4 * shape[0] * shape[1], limits.MAX_BYTES, "bytes")
     dense = np.full(shape, np.nan, np.float32)
     dense[rows, columns] = 0
-    np.add.at(dense, (rows, columns), values)  # The container added a repeated index's values.
+    np.add.at(dense, (rows, columns), values)  # The container summed repeated indices.
     return dense

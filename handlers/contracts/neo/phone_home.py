@@ -1,4 +1,7 @@
-"""dlr reports every import and model load to Amazon, and has no switch that works in time."""
+"""Disables dlr's telemetry, which reports every import and model load to Amazon.
+
+dlr's own switch cannot be set early enough.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ from __future__ import annotations
 class _PhoneHome:
     @staticmethod
     def disable_feature() -> None:
-        """Scripts call this, and it is already so."""
+        """Do nothing: scripts call this, but telemetry is already off."""
 
 
 _SILENT = {"call_phone_home": lambda function: function, "PhoneHome": _PhoneHome}

@@ -18,10 +18,11 @@ from ...planning.archive import Archive
 from ...worker.placement import Placement
 from . import artifact
 
-# DLR 1.6 to 1.8 take every 0 for a missing value. Trees ask `value < threshold`, and so send this
-# the same way as 0. A smaller, subnormal number would be 0 to a processor in flush-to-zero mode.
+# DLR 1.6 to 1.8 treat every 0 as a missing value, so 0 is replaced with this number. Trees test
+# `value < threshold`, so it takes the same branch as 0. A smaller, subnormal number would be read
+# as 0 by a processor in flush-to-zero mode.
 _NEARLY_ZERO = np.finfo(np.float32).tiny
-_TOO_WIDE = ". Send no label column and no separator at the end of a line."
+_TOO_WIDE_ADVICE = ". Send no label column and no separator at the end of a line."
 
 
 class CompiledModel:
@@ -55,9 +56,10 @@ class CompiledModel:
         try:
             return self._model._impl.run(named)
         except Exception as error:
-            # A graph's inputs are checked above; other kinds tell theirs only by failing.
+            # A graph model's inputs were validated above. Other kinds of model reveal a wrong input
+            # only by failing.
             if self.kind != "graph" and (isinstance(error, ValueError) or "ismatch" in str(error)):
-                advice = _TOO_WIDE if self.kind == "trees" else ""
+                advice = _TOO_WIDE_ADVICE if self.kind == "trees" else ""
                 raise BadRequest(
                     f"The model cannot take this input: {_first_line(str(error))}{advice}"
                 ) from None
@@ -74,8 +76,11 @@ class CompiledModel:
         return rows
 
     def _named(self, inputs: Any) -> dict[str, np.ndarray]:
-        """Exactly the model's inputs: DLR reuses the last value of a missing one, and lets a
-        weight's name overwrite the weight."""
+        """Return exactly the model's inputs, by name.
+
+        DLR would reuse the previous value of a missing input, and would overwrite a weight if an
+        input had its name.
+        """
         names = self.input_names
         if isinstance(inputs, (np.ndarray, np.generic)):
             if len(names) != 1:
@@ -101,7 +106,11 @@ class CompiledModel:
             raise BadRequest(f"An input is not an array: {error}") from None
 
     def _repair(self, impl: Any) -> None:
-        """dlr 1.6.0 bounds input numbers by the output count, and sorts names but not dtypes."""
+        """Work around two bugs in dlr 1.6.0.
+
+        It checks an input's index against the number of outputs, and it sorts the inputs' names but
+        not their dtypes.
+        """
         if self.kind == "graph":
             impl.input_dtypes = [self._tensors[name][0] for name in self.input_names]
         impl.get_input_dtype = lambda index: impl.input_dtypes[index]

@@ -1,4 +1,4 @@
-"""The PyTorch container's family of the script contract."""
+"""SageMaker script hooks, with the PyTorch container's defaults."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ from ..container.process import enter_container
 from ..container.results import encoded
 from .files import saved_model
 
-# torch has one exception type for a wrong input and for its own faults.
+# torch raises the same exception type for bad input and for internal errors, so match the message.
 _WRONG_INPUT = re.compile(
     r"shape|size|dimension|dtype|scalar type|channels|out of range|expected \d+d", re.IGNORECASE
 )

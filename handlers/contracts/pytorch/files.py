@@ -28,7 +28,7 @@ def saved_model(folder: Path) -> Path:
 
 
 def is_torchscript(path: Path) -> bool:
-    """torch.save writes a zip too, but torch.jit.load needs this member."""
+    """Whether the file is TorchScript. torch.save also writes a zip, but without constants.pkl."""
     with suppress(zipfile.BadZipFile, IsADirectoryError), zipfile.ZipFile(path) as saved:
         return any(name.endswith("/constants.pkl") for name in saved.namelist())
     return False

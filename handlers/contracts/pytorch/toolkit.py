@@ -45,7 +45,7 @@ _CONTENT = {
         "DEFAULT_MODEL_FILENAME": "model.pt",
         "ModelLoadError": LoadError,
     },
-    # These start the server. A file may import them and never use them as a handler.
+    # These modules only start the server. They are empty, so that a handler can still import them.
     **{name: {} for name in ("serving", "torchserve", "ts_environment", "ts_parameters")},
 }
 MODULES = modules("sagemaker_pytorch_serving_container", _CONTENT)

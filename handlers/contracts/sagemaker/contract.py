@@ -10,7 +10,7 @@ from ...planning.plan import Recipe
 from ..container import entry, guess, signatures
 from ..container.recipes import CONVENTIONS, script_recipe
 
-# The stand-ins that planning can look into, since they import no model library.
+# The stand-in modules that can be inspected before loading, because they import no model library.
 _STAND_INS = {
     "sagemaker_containers": "..sklearn.toolkit",
     "sagemaker_inference": ".toolkit",
@@ -34,7 +34,10 @@ class GenericContract(Contract):
 
 
 def family_recipe(archive: Archive, loader: str, needed: list[str], problems: list[str]) -> Recipe:
-    """For the three families whose default input_fn gives an array or a tensor."""
+    """Return the recipe for a generic, PyTorch or scikit-learn script.
+
+    These are the three containers whose default input_fn returns an array or a tensor.
+    """
     recipe = script_recipe(archive, loader)
     script = archive.located(recipe.script)
     if guess.is_guess(archive):

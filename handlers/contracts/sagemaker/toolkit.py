@@ -113,7 +113,8 @@ class Transformer(Partial):
         request = context.request_processor[index].request
         accept = request.headers.get("accept", "")
         accept = Environment().default_accept if accept in ("", "*/*") else accept
-        # The service may have replaced the body. A form has none, and is passed on whole.
+        # The service may have replaced the body. A form has no "body" field, so its raw bytes are
+        # used.
         body, kind = item.get("body", bytearray(request.body)), request.content_type
         if kind in (media.JSON, media.CSV):
             body = text.decode(body if isinstance(body, (bytes, bytearray, str)) else request.body)
@@ -207,12 +208,12 @@ _CONTENT = {
     },
     "logging": {
         "get_logger": lambda: logging.getLogger("sagemaker-inference"),
-        "configure_logger": lambda: None,  # The worker has given every logger a handler.
+        "configure_logger": lambda: None,  # The worker has already configured logging.
     },
     "default_inference_handler": by_name(DefaultInferenceHandler),
     "transformer": by_name(Transformer),
     "default_handler_service": by_name(DefaultHandlerService),
-    # A file that can also start the server imports these, and does not use them as a handler.
+    # These modules only start the server. They are empty, so that a handler can still import them.
     "model_server": {},
     "parameters": {},
 }

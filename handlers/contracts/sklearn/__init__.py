@@ -1,4 +1,4 @@
-"""The scikit-learn container's family of the script contract."""
+"""SageMaker script hooks, with the scikit-learn container's defaults."""
 
 from __future__ import annotations
 

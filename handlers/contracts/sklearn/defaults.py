@@ -28,8 +28,8 @@ from ..container.partial import Partial
 from ..container.process import enter_container
 from ..container.variables import is_multi_model
 
-# A dict or tuple of models is one of the builtins.
-_TAKING_TABLES = ("builtins", "catboost", "imblearn", "lightgbm", "sklearn", "xgboost")
+# The packages whose models need 2-D input. "builtins" covers a dict or tuple of models.
+_PACKAGES_NEEDING_2D = ("builtins", "catboost", "imblearn", "lightgbm", "sklearn", "xgboost")
 _METHODS = ("decision_function", "predict", "predict_log_proba", "predict_proba", "transform")
 
 
@@ -41,7 +41,7 @@ def load(given: LoadInputs) -> Handler:
 class FlaskResponse(Partial):
     """What scripts know as `worker.Response`. It needs no Flask."""
 
-    # Setting any other of Flask's attributes must fail, as it would have no effect.
+    # With slots, setting any other Flask attribute fails instead of being silently ignored.
     __slots__ = ("data", "headers", "mimetype", "status_code")
 
     def __init__(
@@ -53,7 +53,7 @@ class FlaskResponse(Partial):
         mimetype: str | None = None,
         direct_passthrough: bool = False,
     ) -> None:
-        if isinstance(response, (Iterator, io.IOBase)) or _are_pieces(response):
+        if isinstance(response, (Iterator, io.IOBase)) or _is_chunk_list(response):
             response = b"".join(map(text.as_bytes, response))
         self.data = b"" if response is None else response
         self.status_code = int(status.split()[0] if isinstance(status, str) else status)
@@ -71,8 +71,8 @@ class FlaskResponse(Partial):
         return body.decode() if as_text else body
 
 
-def _are_pieces(body: Any) -> bool:
-    """Flask sends a list of texts one after the other, and not as JSON."""
+def _is_chunk_list(body: Any) -> bool:
+    """Whether `body` is a list of str or of bytes, which Flask sends as chunks and not as JSON."""
     return isinstance(body, list) and {*map(type, body)} in ({str}, {bytes})
 
 
@@ -81,12 +81,12 @@ class SklearnDefaults(Defaults):
 
     @property
     def _multi_model(self) -> bool:
-        """That mode ran on Multi Model Server, and the other on Flask."""
+        """In multi-model mode the container ran Multi Model Server, and otherwise Flask."""
         return is_multi_model(self.archive.env)
 
     @cached_property
     def _flask(self) -> Any:
-        """An application, if the script may use Flask's `request` or `jsonify`."""
+        """A Flask application, if the script may use Flask's `request` or `jsonify`."""
         script = entry.peek(self.archive)
         if "flask" in outline.imported_through(script) and find_spec("flask"):
             return import_module("flask").Flask("script")
@@ -101,11 +101,14 @@ class SklearnDefaults(Defaults):
 
     def predict_fn(self, data: Any, model: Any) -> Any:
         if getattr(model, "n_features_in_", None) == 1 and getattr(data, "shape", ())[:1] == (1,):
-            data = data.reshape(-1, 1) if isinstance(data, np.ndarray) else data  # One column.
+            # A model with one feature takes the values as a column.
+            data = data.reshape(-1, 1) if isinstance(data, np.ndarray) else data
         try:
             return self._predict(data)
         except ValueError as error:
-            if isinstance(error, AttributeError):  # NotFittedError is both.
+            # NotFittedError is both a ValueError and an AttributeError, and is not the caller's
+            # fault.
+            if isinstance(error, AttributeError):
                 raise
             message = f"The model cannot take this input: {str(error)[:600]}"
             is_table = isinstance(data, np.ndarray) and data.ndim == 2 and data.dtype.kind == "f"
@@ -118,16 +121,18 @@ class SklearnDefaults(Defaults):
         return encode(prediction, chosen), chosen
 
     def adopt(self, model: Any, own: Mapping[str, Hook]) -> None:
-        # The container left a single row flat, except in multi-model mode. It becomes a table
-        # here only where an estimator would have refused it, so no answer of the container changes.
+        # The container left a single row 1-D, except in multi-model mode. rehost makes it 2-D only
+        # where an estimator would have rejected it, so none of the container's answers change.
         kind = type(model).__module__
-        needs_table = kind.partition(".")[0] in _TAKING_TABLES and kind != "sklearn.isotonic"
-        goes_there = "predict_fn" not in self.own or _hands_data_on(entry.peek(self.archive))
+        needs_table = kind.partition(".")[0] in _PACKAGES_NEEDING_2D and kind != "sklearn.isotonic"
+        reaches_estimator = "predict_fn" not in self.own or _passes_data_to_estimator(
+            entry.peek(self.archive)
+        )
         is_batched = self.archive.options.batch.merge or "predict_batch_fn" in own
-        self._wants_rows = self._multi_model or is_batched or (needs_table and goes_there)
+        self._wants_rows = self._multi_model or is_batched or (needs_table and reaches_estimator)
         if {"predict_fn", "transform_fn"} & own.keys():
-            # Handing the default input to an estimator is what this container is for.
-            self.is_guess &= not (needs_table and goes_there)
+            # A script that passes the default input to an estimator was written for this container.
+            self.is_guess &= not (needs_table and reaches_estimator)
             return
         if not hasattr(model, "predict"):
             raise LoadError(
@@ -147,7 +152,7 @@ class SklearnDefaults(Defaults):
 
     def unpacked(self, result: Any, accept: str) -> tuple[Any, str | None]:
         body, content_type = super().unpacked(result, accept)
-        is_joined = content_type and not self._multi_model and _are_pieces(body)
+        is_joined = content_type and not self._multi_model and _is_chunk_list(body)
         return FlaskResponse(body).data if is_joined else body, content_type
 
     def finish(self, result: Any, accept: str, response: Response) -> None:
@@ -166,7 +171,7 @@ class SklearnDefaults(Defaults):
             response.body, response.content_type = text.write_json(result).encode(), media.JSON
 
 
-def _hands_data_on(script: Path | None) -> bool:
+def _passes_data_to_estimator(script: Path | None) -> bool:
     data, nodes = guess.predict_fn_of(script)
     return any(
         getattr(node.func, "attr", "") in _METHODS and getattr(node.args[0], "id", "") == data
@@ -176,7 +181,7 @@ def _hands_data_on(script: Path | None) -> bool:
 
 
 def encode(value: Any, content_type: str) -> str | bytes:
-    """As the generic toolkit, except that CSV cells are quoted."""
+    """Encode as the generic toolkit does, except that CSV cells are quoted where needed."""
     array = np.atleast_1d(np.asarray(value)) if media.essence(content_type) == media.CSV else None
     if array is None or array.ndim > 2:
         return arrays.encode(value, content_type)

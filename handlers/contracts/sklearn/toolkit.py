@@ -15,7 +15,7 @@ from .defaults import FlaskResponse, encode
 
 
 class _ToolkitError(Exception):
-    """Stands for each of the packages' own exceptions, which all gave status 500."""
+    """The base of the stand-ins for the toolkit's exceptions, which all gave status 500."""
 
     def __init__(self, message: Any = None, caused_by: Exception | None = None) -> None:
         self.message, self.caused_by = message or str(caused_by), caused_by
@@ -69,7 +69,7 @@ _FRAMEWORK = {
     "transformer": {"default_input_fn": _decode, "default_output_fn": _output_fn},
     "logging": {"get_logger": lambda: logging.getLogger("sagemaker-containers")},
 }
-# These train or start the server. Scripts import them, and do not use them to answer a request.
+# These modules train or start the server. Scripts import them, but do not use them for requests.
 _UNUSED = "entry_point files functions mapping modules mpi params process runner server trainer"
 _FRAMEWORK.update({name: {} for name in _UNUSED.split()})
 _CONTAINER = {
@@ -84,7 +84,7 @@ _CONTAINER = {
     },
     **{name: {} for name in ("handler_service", "serving_mms", "training")},
 }
-# A script that also trains imports this by its name.
+# A script that is also used for training imports `training_env` by name.
 _TRAINING = {"training_env": lambda *_: refuse("sagemaker_containers", "training_env")}
 MODULES = {
     "sagemaker_containers": _TRAINING,

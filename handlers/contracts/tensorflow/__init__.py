@@ -1,1 +1,1 @@
-"""The TensorFlow Serving container, with its models in the worker and no such server."""
+"""Stands in for the TensorFlow Serving container, running its SavedModels inside the worker."""

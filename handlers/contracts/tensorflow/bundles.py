@@ -12,12 +12,12 @@ DEFAULT_VARIABLE = "SAGEMAKER_TFS_DEFAULT_MODEL_NAME"
 
 
 def folders(archive: Archive) -> list[Path]:
-    """Also those that lack a version."""
+    """Return every SavedModel folder, including those that are not in a version folder."""
     return [path.parent for path in layout.files(archive.root) if path.name == "saved_model.pb"]
 
 
 def find(archive: Archive) -> dict[str, dict[int, Path]]:
-    """By name and version."""
+    """Return the SavedModel folders by model name and version."""
     found: dict[str, dict[int, Path]] = {}
     homes: dict[str, str] = {}
     for folder in folders(archive):
@@ -40,7 +40,11 @@ def find(archive: Archive) -> dict[str, dict[int, Path]]:
 
 
 def default_name(archive: Archive, names: list[str]) -> str | None:
-    """None where the container's choice depended on the order of its file system."""
+    """Return the default model's name.
+
+    Return None if there are several and none is set: the container's choice then depended on the
+    order of its file system.
+    """
     name = archive.env.get(DEFAULT_VARIABLE) or (names[0] if len(names) == 1 else None)
     if name not in (*names, None):
         raise LoadError(f"{DEFAULT_VARIABLE} must be one of the archive's: {', '.join(names)}.")

@@ -18,7 +18,7 @@ _UNIVERSAL = ("SAGEMAKER_MULTI_MODEL_UNIVERSAL_BUCKET", "SAGEMAKER_MULTI_MODEL_U
 
 
 def _fetch_settings(env: Mapping[str, str]) -> dict[str, Any]:
-    """The script that a multi-model endpoint's archives share."""
+    """Set `script` to the code that a multi-model endpoint's archives share, if there is any."""
     bucket, prefix = map(env.get, _UNIVERSAL)
     return {"script": f"s3://{bucket}/{prefix}"} if bucket and prefix else {}
 
@@ -52,13 +52,13 @@ class TensorFlowContract(Contract):
     def recipe(self, archive: Archive) -> Recipe:
         script = _script(archive)
         if not script and archive.script and not _fetch_settings(archive.env):
-            entry.find(archive)  # It says where it looked.
+            entry.find(archive)  # Raises an error that lists the paths searched.
         _check_hooks(archive, script)
         models = bundles.find(archive)
         is_ambiguous = bundles.default_name(archive, list(models)) is None
         graphs = [folder for versions in models.values() for folder in versions.values()]
         ops = {package for folder in graphs for package in custom_ops.packages(folder)}
-        # A multi-model container installed the shared requirements, whichever script then ran.
+        # A multi-model container installed the shared requirements, even for a model's own script.
         code = archive.script if _shares_code(archive) else script and script.parent
         recipe = container_recipe(archive, "tensorflow.handler", script)
         if code and (code / "requirements.txt").is_file():
@@ -88,7 +88,8 @@ def _check_hooks(archive: Archive, script: Path | None) -> None:
     if script and (has_one or all(has_pair)):
         _check_calls(script)
         return
-    # With a SavedModel and no script, other files are a training job's, which the image ignored.
+    # Beside a SavedModel with no script, other Python files are left over from training, and the
+    # image ignored them.
     suspects = [script] if script else [] if bundles.folders(archive) else entry.code_files(archive)
     for path in suspects:
         if hooks := sorted(outline.of(path).functions & set(entry.HOOKS)):
@@ -105,7 +106,7 @@ def _check_hooks(archive: Archive, script: Path | None) -> None:
 
 
 def _check_calls(script: Path) -> None:
-    """Refuses the ways to TensorFlow Serving that lead nowhere here."""
+    """Refuse a script that calls TensorFlow Serving by gRPC or on the fixed port 8501."""
     code = re.sub(r"(?m)(^|\s)#.*", "", script.read_text(errors="replace"))
     imports = outline.imported_through(script)
     if "tensorflow_serving" in imports or (

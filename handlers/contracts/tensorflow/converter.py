@@ -1,4 +1,4 @@
-"""What the container's nginx made of a body before TensorFlow Serving saw it."""
+"""Converts a request body as the container's nginx did before passing it to TensorFlow Serving."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def to_request(body: bytes, content_type: str | None) -> Any:
         raise UnsupportedContentType(f"Unsupported Media Type: {content_type or 'Unknown'}")
     first, *others = values = json_values(body, content_type)
     if isinstance(first, dict) and first.keys() & _REQUEST_KEYS:
-        if others:  # TensorFlow Serving answered the first, and dropped the rest in silence.
+        if others:  # TensorFlow Serving answered the first request and silently dropped the rest.
             raise BadRequest(
                 "The body holds several whole requests. Send one, or one instance a line."
             )
@@ -37,13 +37,13 @@ def json_values(body: text.Body, content_type: str | None = None) -> list[Any]:
     if not content:
         raise BadRequest("JSON Parse error: The document is empty")
     limits.require_values(content, ",[{:\n")
-    found, at = [], 0
+    found, offset = [], 0
     try:
-        while at < len(content):
-            value, end = decoder.raw_decode(content, at)
-            at = _SPACE.match(content, end).end()  # pyright: ignore[reportOptionalMemberAccess]
-            # Otherwise "1-2" and "01" would be two numbers.
-            if at == end < len(content) and not isinstance(value, (list, dict)):
+        while offset < len(content):
+            value, end = decoder.raw_decode(content, offset)
+            offset = _SPACE.match(content, end).end()  # pyright: ignore[reportOptionalMemberAccess]
+            # Require white space after a scalar, or "1-2" and "01" would each parse as two numbers.
+            if offset == end < len(content) and not isinstance(value, (list, dict)):
                 raise json.JSONDecodeError("Extra data", content, end)
             found.append(value)
     except (ValueError, RecursionError) as error:
@@ -59,5 +59,5 @@ def _from_csv(body: bytes, content_type: str | None) -> list[Any]:
 
 
 def _cell(cell: str) -> Any:
-    """A number if it is spelt as JSON spells one."""
+    """Return the cell as a number if it is a valid JSON number, and otherwise as a string."""
     return json.loads(cell.strip()) if _NUMBER.fullmatch(cell) else cell

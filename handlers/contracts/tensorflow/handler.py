@@ -1,4 +1,4 @@
-"""The container's two paths: the converter, and Python with or without a script's handlers."""
+"""The container's request paths: nginx's converter, or Python with or without a script."""
 
 from __future__ import annotations
 
@@ -43,7 +43,8 @@ def load(given: LoadInputs) -> Handler:
         return (PassThrough if is_python or is_multi_model(archive.env) else Converter)(
             serving, archive
         )
-    # After TensorFlow's import, since in the container it did not see these packages.
+    # Add lib/ only after TensorFlow is imported: in the container, TensorFlow Serving did not see
+    # these packages.
     usercode.lead_import_path(*([archive.script / "lib"] if archive.script else []), code / "lib")
     enter_container(given)
     return Script(serving, archive, script)
@@ -87,7 +88,8 @@ class _Base(Handler):
         """The model's name, version and method, where the caller chose them."""
         found = dict(re.findall(r"tfs-([a-z-]+)=([^,]+)", request.headers.get(_ATTRIBUTES, "")))
         if is_multi_model(self._archive.env) and len(self._serving.models) == 1:
-            found["model-name"] = self._serving.default_name  # TargetModel has chosen it.
+            # TargetModel has already chosen the model.
+            found["model-name"] = self._serving.default_name
         return found.get("model-name"), found.get("model-version"), found.get("method")
 
     def _target(self, request: Request) -> tuple[str, str | None, str]:
@@ -109,7 +111,7 @@ class Converter(_Base):
         body, label = self._serving.call(*self._target(request), converted), media.JSON
         accepted = request.headers.get("accept", "").replace(" ", "").split(",")
         if {media.JSON, media.JSON_LINES} & set(accepted):
-            body = body.replace(b"\n", b"")  # Batch transform expects a line a request.
+            body = body.replace(b"\n", b"")  # A batch transform expects one line per request.
             if self._archive.image_version <= _LAST_TO_ECHO_ACCEPT:
                 label = media.label(accepted[0], media.JSON)
         return Response(body, label)
@@ -131,7 +133,7 @@ class Script(_Base):
         os.environ["TFS_DEFAULT_MODEL_NAME"] = str(serving.default_name)
         instances = whole_number(archive.env, "SAGEMAKER_TFS_INSTANCE_COUNT") or 1
         self._wait_s = whole_number(archive.env, "SAGEMAKER_TFS_WAIT_TIME_SECONDS", 55 // instances)
-        # A proxy could not reach this port.
+        # Exempt localhost from any HTTP proxy, which could not reach the listener.
         direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")  # noqa: SIM112
         if direct != "*":
             os.environ["no_proxy"] = ",".join(filter(None, [direct, "localhost"]))  # noqa: SIM112
@@ -189,9 +191,10 @@ class Script(_Base):
         timing.stage("decode")
         given = self._script.input_handler(data, context)
         timing.stage("model")
-        # What `requests.post` would send, without the trip through the listener.
+        # Build the body that `requests.post` would send, but skip the trip through the listener.
         sent: Any = requests.Request("POST", context.rest_uri, data=given).prepare().body or b""
-        if not isinstance(sent, (bytes, bytearray, str)):  # It is a file or a generator.
+        # The script returned a file or a generator.
+        if not isinstance(sent, (bytes, bytearray, str)):
             sent = b"".join(map(text.as_bytes, sent))
         response = requests.Response()
         response.status_code, body = self._serving.answer(

@@ -33,7 +33,7 @@ class Listener:
             do_GET = do_POST = answer
 
             def log_message(self, format: str, *args: Any) -> None:
-                """There is no access log."""
+                """Suppress the access log."""
 
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Exchange)
         self.port = self._server.server_address[1]

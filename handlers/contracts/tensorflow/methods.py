@@ -1,4 +1,4 @@
-"""TensorFlow Serving's three methods: a request's JSON becomes tensors, and the outputs a reply."""
+"""TensorFlow Serving's predict, classify and regress methods, from request JSON to reply JSON."""
 
 from __future__ import annotations
 
@@ -98,7 +98,7 @@ def _by_column(instances: Any, signature: Signature) -> dict[str, Any]:
 
 
 def _in_instance(number: int, key: str | None, problem: str) -> BadRequest:
-    """In the server's words, which callers match."""
+    """Word an instance's error as TensorFlow Serving does, because callers match on the text."""
     place = f"{number} key: {key}" if key else number
     return BadRequest(
         f"Failed to process element: {place} of 'instances' list. Error: Invalid argument: "
@@ -107,7 +107,8 @@ def _in_instance(number: int, key: str | None, problem: str) -> BadRequest:
 
 
 def _on_examples(request: dict[str, Any], signature: Signature, run: Run, method: str) -> Arrays:
-    if list(signature.inputs) != ["inputs"]:  # The server does not look at its method_name.
+    # TensorFlow Serving does not check the signature's method_name.
+    if list(signature.inputs) != ["inputs"]:
         raise BadRequest(f"To {method}, a signature must have one input, named inputs.")
     examples, context = request.get("examples"), request.get("context", {})
     if type(examples) is not list or not examples or not all(map(_is_object, [*examples, context])):

@@ -39,7 +39,7 @@ class Serving:
         )
 
     def call(self, name: str, version: str | None, method: str, request: Any) -> bytes:
-        """Raises `RequestError`."""
+        """Run predict, classify or regress, and return the reply's body. Raises `RequestError`."""
         if method not in methods.BY_NAME:
             raise BadRequest(f"The method must be one of {', '.join(methods.BY_NAME)}.")
         number = self._version(name, version)
@@ -57,9 +57,9 @@ class Serving:
         )
         ((label, value),) = reply.items()
         written = json.dumps(value, ensure_ascii=False)
-        if label == "predictions":  # The server closes this list on a line of its own.
+        if label == "predictions":  # TensorFlow Serving closes this list on a new line.
             written = f"{written[:-1]}\n    ]"
-        # A string that is not UTF-8 goes out as the bytes that it is, as from the server.
+        # As in TensorFlow Serving, a string that is not UTF-8 is sent as its raw bytes.
         return f'{{\n    "{label}": {written}\n}}'.encode(errors="surrogateescape")
 
     def answer(self, verb: str, path: str, body: bytes) -> tuple[int, bytes]:

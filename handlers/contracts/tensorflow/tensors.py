@@ -13,8 +13,8 @@ import numpy as np
 from ...errors import BadRequest, RequestError
 
 _FLOATS = {"float32": "float", "float64": "double"}
-_WHOLE = ("int8", "int16", "int32", "int64", "uint8", "uint32", "uint64")
-_MOST_AXES = 32
+_INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint32", "uint64")
+_MAX_AXES = 32
 _JSON_TYPES = {str: "String", dict: "Object", list: "Array", int: "Number", float: "Number"}
 
 
@@ -22,7 +22,7 @@ class WrongType(BadRequest):
     def __init__(self, value: Any, expected: str, row: int) -> None:
         kind = _JSON_TYPES.get(type(value)) or json.dumps(value).title()
         super().__init__(
-            f"JSON Value: {_shown(value)} Type: {kind} is not of expected type: {expected}"
+            f"JSON Value: {_excerpt(value)} Type: {kind} is not of expected type: {expected}"
         )
         self.row = row
 
@@ -35,11 +35,13 @@ def as_bytes(value: Any) -> bytes:
     try:
         if not is_bytes(value):
             return value.encode()
-        # The server skips white space, such as MIME's line breaks, and needs no padding.
+        # TensorFlow Serving skips white space, such as MIME's line breaks, and needs no padding.
         digits = "".join(value["b64"].split())
         return base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
     except (ValueError, AttributeError):
-        raise BadRequest(f"JSON Value: {_shown(value)} is neither valid text nor base64.") from None
+        raise BadRequest(
+            f"JSON Value: {_excerpt(value)} is neither valid text nor base64."
+        ) from None
 
 
 def read(value: Any, name: str, dtype: str) -> np.ndarray:
@@ -49,7 +51,7 @@ def read(value: Any, name: str, dtype: str) -> np.ndarray:
         return np.array(list(map(as_bytes, values)), object).reshape(shape)
     if dtype in _FLOATS:
         _require(values, (float, int), shape, _FLOATS[dtype])
-    elif dtype in _WHOLE:
+    elif dtype in _INTEGERS:
         _require(values, (int,), shape, dtype)
         limits = np.iinfo(dtype)
         if values and not limits.min <= min(values) <= max(values) <= limits.max:
@@ -80,7 +82,7 @@ def write(array: np.ndarray, name: str = "") -> Any:
         return array.tolist()
     if array.dtype.kind == "c":
         raise RequestError(f"The output {name} is complex, which JSON cannot hold.", 501)
-    # Six digits where they give the value back, and else nine.
+    # Write six significant digits if they round-trip to the same float32, and otherwise nine.
     exact = array.astype(np.float32).ravel()
     digits = np.array([float(f"{each:.6g}") for each in exact.tolist()])
     inexact = digits.astype(np.float32) != exact
@@ -92,8 +94,8 @@ def _flattened(value: Any, name: str) -> tuple[list[int], list[Any]]:
     shape, level = [], [value]
     while level and type(level[0]) is list:
         shape.append(len(level[0]))
-        if len(shape) > _MOST_AXES:
-            raise BadRequest(f"The input {name} has more than {_MOST_AXES} axes.")
+        if len(shape) > _MAX_AXES:
+            raise BadRequest(f"The input {name} has more than {_MAX_AXES} axes.")
         if any(type(each) is not list or len(each) != shape[-1] for each in level):
             raise BadRequest(
                 f"The lists of the input {name} differ in length at axis {len(shape) - 1}."
@@ -108,5 +110,5 @@ def _require(values: list[Any], types: tuple[type, ...], shape: list[int], expec
         raise WrongType(values[index], expected, index // math.prod(shape[1:]))
 
 
-def _shown(value: Any) -> str:
+def _excerpt(value: Any) -> str:
     return json.dumps(value)[:60]

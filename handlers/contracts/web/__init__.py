@@ -1,4 +1,4 @@
-"""The WSGI or ASGI application of someone's own container, called in the worker."""
+"""Runs a custom container's WSGI or ASGI application inside the worker."""
 
 from __future__ import annotations
 

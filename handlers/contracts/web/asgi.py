@@ -26,26 +26,28 @@ class Asgi(own.OwnServer):
 
     def __init__(self, app: Any, loop: asyncio.AbstractEventLoop) -> None:
         self._app, self._loop = app, loop
-        asyncio.set_event_loop(loop)  # An asyncio.run() during the import has unset it.
+        asyncio.set_event_loop(loop)  # An asyncio.run() during the import may have unset the loop.
         self._state: dict[str, Any] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._orders: asyncio.Queue[Message] = asyncio.Queue()
-        self._outcomes: asyncio.Queue[Message] = asyncio.Queue()
-        self._lifespan = self._loop.create_task(self._live())
-        outcome = self._order("startup")
+        self._lifespan_events: asyncio.Queue[Message] = asyncio.Queue()
+        self._lifespan_replies: asyncio.Queue[Message] = asyncio.Queue()
+        self._lifespan = self._loop.create_task(self._run_lifespan())
+        outcome = self._send_lifespan_event("startup")
         if outcome.get("type") == "lifespan.startup.failed":
             lines = str(outcome.get("message", "")).strip().splitlines()
             log.error("%s", "\n".join(lines))
             raise LoadError(f"The application's start-up failed. {''.join(lines[-1:])}")
 
     def host(self, serve: Callable[[], None]) -> None:
-        self._beside_loop(serve)
+        self._run_in_thread_with_loop(serve)
 
     def handle(self, request: Request) -> Response:
         return self._call(request, own.path_of(request))
 
     def get(self, path: str) -> Response:
-        return self._beside_loop(lambda: self._call(Request(method="GET"), path, streams=False))
+        return self._run_in_thread_with_loop(
+            lambda: self._call(Request(method="GET"), path, streams=False)
+        )
 
     def pause(self, seconds: float) -> None:
         self._loop.run_until_complete(asyncio.sleep(seconds))
@@ -54,28 +56,29 @@ class Asgi(own.OwnServer):
         return {"interface": "ASGI", **self.facts}
 
     def close(self) -> None:
-        if self._tasks:  # Work that follows a response.
+        if self._tasks:  # Wait for background tasks that outlive their response.
             self._loop.run_until_complete(asyncio.wait(self._tasks, timeout=self.stop_s / 2))
-        self._order("shutdown")
+        self._send_lifespan_event("shutdown")
 
-    def _beside_loop(self, work: Callable[[], Any]) -> Any:
+    def _run_in_thread_with_loop(self, work: Callable[[], Any]) -> Any:
         with ThreadPoolExecutor(1) as thread:
             return self._loop.run_until_complete(self._loop.run_in_executor(thread, work))
 
-    async def _live(self) -> None:
+    async def _run_lifespan(self) -> None:
         scope = {"type": "lifespan", "asgi": {"version": "3.0"}, "state": self._state}
         try:
-            await self._app(scope, self._orders.get, self._outcomes.put)
-        except Exception:  # By the standard, that is how an application says that it has none.
+            await self._app(scope, self._lifespan_events.get, self._lifespan_replies.put)
+        except Exception:
+            # In ASGI, an application raises to say that it does not support the lifespan protocol.
             log.debug("The lifespan has ended.", exc_info=True)
         finally:
-            self._outcomes.put_nowait({})
+            self._lifespan_replies.put_nowait({})
 
-    def _order(self, phase: str) -> Message:
+    def _send_lifespan_event(self, phase: str) -> Message:
         if self._lifespan.done():
             return {}
-        self._orders.put_nowait({"type": f"lifespan.{phase}"})
-        return self._loop.run_until_complete(self._outcomes.get())
+        self._lifespan_events.put_nowait({"type": f"lifespan.{phase}"})
+        return self._loop.run_until_complete(self._lifespan_replies.get())
 
     def _call(self, request: Request, path: str, streams: bool = True) -> Response:
         exchange = _Exchange(self._loop, request.body)
@@ -127,7 +130,7 @@ class _Exchange:
         try:
             await app(scope, self._receive, self._send)
         except BaseException as error:
-            if self._is_over.done():  # Nobody waits to report it.
+            if self._is_over.done():  # The response is over, so no request will report the error.
                 log.error("The application failed.", exc_info=error)
             self._sent.put(error)
         else:
@@ -166,4 +169,6 @@ class _Exchange:
         if message["type"] == "http.response.body" and not message.get("more_body"):
             self._end()
         elif message.get("more_body"):
-            await asyncio.sleep(0)  # Lets a caller's leaving reach a stream that never waits.
+            # Yield to the loop, so that a stream that never awaits still sees the client
+            # disconnect.
+            await asyncio.sleep(0)

@@ -14,7 +14,7 @@ from . import APP
 from .module import locate
 
 _FRAMEWORKS = ("Flask", "FastAPI", "Starlette", "Quart")
-_STARTERS = ("wsgi.py", "serve", "Dockerfile")
+_STARTUP_FILES = ("wsgi.py", "serve", "Dockerfile")
 _MAX_FILES = 200
 
 
@@ -70,8 +70,8 @@ class WebContract(Contract):
 
 
 def _applications(path: Path) -> list[tuple[str, str]]:
-    """The framework and name of each that the file makes, or else of each factory for one."""
-    makers, made, factories = {name: name for name in _FRAMEWORKS}, {}, {}
+    """Return the framework and name of each application in the file, or else of each factory."""
+    makers, instances, factories = {name: name for name in _FRAMEWORKS}, {}, {}
     for statement in outline.parse_or_empty(path).body:
         called = [_called(node) for node in ast.walk(statement)]
         if not (framework := next((makers[name] for name in called if name in makers), None)):
@@ -81,17 +81,17 @@ def _applications(path: Path) -> list[tuple[str, str]]:
             if len(statement.args.args) == len(statement.args.defaults):
                 factories[f"{statement.name}()"] = framework
         elif isinstance(statement, ast.Assign):
-            made[ast.unparse(statement.targets[0])] = framework
+            instances[ast.unparse(statement.targets[0])] = framework
         elif isinstance(statement, ast.AnnAssign):
-            made[ast.unparse(statement.target)] = framework
-    return [(framework, name) for name, framework in (made or factories).items()]
+            instances[ast.unparse(statement.target)] = framework
+    return [(framework, name) for name, framework in (instances or factories).items()]
 
 
 def _started(apps: list[str], folders: list[Path]) -> list[str]:
-    """Those whose module the container's own start-up files name."""
-    files = [folder / name for folder in folders for name in _STARTERS]
-    said = "\n".join(file.read_text(errors="replace") for file in files if file.is_file())
-    modules = re.findall(r"(?:import|from) ([\w.]+)|([\w.]+):[a-z_]", said)
+    """Return the applications whose module is named in the container's start-up files."""
+    files = [folder / name for folder in folders for name in _STARTUP_FILES]
+    startup_text = "\n".join(file.read_text(errors="replace") for file in files if file.is_file())
+    modules = re.findall(r"(?:import|from) ([\w.]+)|([\w.]+):[a-z_]", startup_text)
     return [app for app in apps if any(app.partition(":")[0] in pair for pair in modules)]
 
 

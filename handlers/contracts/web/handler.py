@@ -24,8 +24,9 @@ from . import APP
 from .asgi import Asgi
 from .module import locate
 
-# 503 says that it is still loading. Any other failure is given this long to pass.
-_PATIENCE_S = 5
+# A 503 from /ping means that the application is still loading. Any other status than 200 fails the
+# load after this many seconds.
+_PING_GRACE_S = 5
 
 
 def load(given: LoadInputs) -> Handler:
@@ -47,7 +48,7 @@ def load(given: LoadInputs) -> Handler:
         app = loop.run_until_complete(_imported_in_loop(address, given.script))
     is_async = any(map(inspect.iscoroutinefunction, (app, type(app).__call__)))
     handler = Asgi(app, loop) if is_async else Wsgi(app)
-    deadline = time.monotonic() + _PATIENCE_S
+    deadline = time.monotonic() + _PING_GRACE_S
     while (response := handler.get("/ping")).status != 200:
         if response.status != 503 and time.monotonic() > deadline:
             raise LoadError(
@@ -65,7 +66,7 @@ async def _imported_in_loop(address: str, script: Path | None) -> Any:
 
 def _imported(address: str, script: Path | None) -> Any:
     module_name, _, name = address.partition(":")
-    # As a file, it also finds the classes that were pickled when it ran as __main__.
+    # Import by file where possible, so that pickles can find classes saved from __main__.
     is_file = script and script.stem == module_name
     module = usercode.import_file(script) if script and is_file else import_module(module_name)
     try:

@@ -10,7 +10,7 @@ from . import APP
 
 
 def locate(archive: Archive) -> tuple[Path, Path | None]:
-    """The folder that it is imported from, and its file, unless it is an installed package."""
+    """Return the folder to import the module from, and its file (None for an installed package)."""
     stem = str(APP.of(archive)).partition(":")[0].replace(".", "/")
     folders = own.code_folders(archive)
     for folder in folders:
