@@ -1,4 +1,4 @@
-"""LMI's async mode, which turns every request into one of vLLM's completions or chats."""
+"""LMI's async mode, which turns every request into a vLLM completion or chat request."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _RENAMED = {
     "top_n_tokens": "n",
     "ignore_eos_token": "ignore_eos",
 }
-_USUAL_TOKENS = 30
+_DEFAULT_MAX_TOKENS = 30
 
 
 def load(given: LoadInputs) -> Handler:
@@ -51,34 +51,34 @@ class Asynchronous(Generating):
         greedy = {} if parameters.get("do_sample", True) else {"temperature": 0}
         options = Options({"stream": body.get("stream"), **renamed, **parameters, **greedy})
         streams, has_details = options.flag("stream"), bool(options.take("details"))
-        # Of several texts LMI sends only the first, but in a stream it mixes them.
+        # With n > 1, LMI returns only the first sequence, but a stream interleaves them all.
         if options.number("n", 1, 1, 128, whole=True) > 1 and streams:
             raise BadRequest("A stream has one text. Leave out `n` and `top_n_tokens`.")
         prompt = self.engine.encode(text, options.take("add_special_tokens") is not False)
         prompt = openai.truncated(prompt, options)
-        length = options.number("max_tokens", _USUAL_TOKENS, 1, 1e9, whole=True)
+        length = options.number("max_tokens", _DEFAULT_MAX_TOKENS, 1, 1e9, whole=True)
         fields = {**self._vllm.sampling(options, False), "logprobs": streams or has_details}
         request, start = GenerationRequest(prompt, length, **fields), text * options.flag("echo")
         timing.stage("model")
         tokens = self.engine.generate(request)
         if streams:
             return streamed(_lines(tokens, request, start, has_details), LINES)
-        made = list(tokens)
-        reply: dict[str, Any] = {"generated_text": start + text_of(made)}
+        generated = list(tokens)
+        reply: dict[str, Any] = {"generated_text": start + text_of(generated)}
         if has_details:
             has_prefill = bool(options.take("decoder_input_details"))
             read = self.engine.prefill(prompt) if start or has_prefill else []
             reply["details"] = {
-                # LMI gives vLLM's stop reason here, which is null unless a stop was met.
-                "finish_reason": openai.stop_reason(made[-1]),
-                "generated_tokens": len(made),
+                # LMI reports vLLM's stop_reason here, which is null unless a stop matched.
+                "finish_reason": openai.stop_reason(generated[-1]),
+                "generated_tokens": len(generated),
                 "seed": request.seed,
-                "prefill": self._shown(read[1:] if has_prefill else []),
-                "tokens": self._shown([*read, *made] if start else made),
+                "prefill": self._token_details(read[1:] if has_prefill else []),
+                "tokens": self._token_details([*read, *generated] if start else generated),
             }
         return Response(line(reply), media.JSON)
 
-    def _shown(self, tokens: Sequence[Token]) -> list[dict[str, Any]]:
+    def _token_details(self, tokens: Sequence[Token]) -> list[dict[str, Any]]:
         decode = self.engine.decode
         return [{"id": t.id, "text": decode([t.id], False), "logprob": t.logprob} for t in tokens]
 
@@ -92,9 +92,11 @@ def _lines(
             details = {
                 "finish_reason": "length" if token.finish == "length" else "stop",
                 "seed": request.seed,
-                "generated_tokens": count + 1,  # LMI counts one too many.
+                "generated_tokens": count + 1,  # LMI's count is one too high.
                 "input_length": len(request.prompt),
             }
-        shown = {"id": token.id, "text": token.added, "logprob": token.logprob}
+        token_details = {"id": token.id, "text": token.added, "logprob": token.logprob}
         whole = text if token.finish else None
-        yield line({"index": 0, "token": shown, "generated_text": whole, "details": details})
+        yield line(
+            {"index": 0, "token": token_details, "generated_text": whole, "details": details}
+        )

@@ -1,4 +1,4 @@
-"""Refuses, from the files alone, what would fail to load or would answer otherwise than LMI."""
+"""Checks a model's files, and refuses one that would fail to load or would differ from LMI."""
 
 from __future__ import annotations
 

@@ -14,8 +14,14 @@ from ..container.recipes import FORM_PACKAGES, container_recipe
 from . import checks, modes, options, properties
 from .properties import EXAMPLE, FILE, SCRIPT, Properties
 
-_SIGNS = ("OPTION_MODEL_ID", "OPTION_ROLLING_BATCH", "OPTION_ASYNC_MODE", "OPTION_ENTRYPOINT")
-# A built-in handler's requirements often upgrade these, whose job the server's libraries do.
+_DETECTING_VARIABLES = (
+    "OPTION_MODEL_ID",
+    "OPTION_ROLLING_BATCH",
+    "OPTION_ASYNC_MODE",
+    "OPTION_ENTRYPOINT",
+)
+# A built-in handler's requirements often upgrade these packages. rehost skips them, because the
+# server's own libraries run the model.
 _ENGINE_PACKAGES = ["accelerate", "deepspeed", "flash-attn", "torch", "transformers", "vllm"]
 
 
@@ -51,8 +57,8 @@ class LmiContract(Contract):
     )
 
     def detect(self, archive: Archive) -> str | None:
-        if sign := next(filter(archive.env.get, _SIGNS), None):
-            return f"{sign} is set"
+        if variable := next(filter(archive.env.get, _DETECTING_VARIABLES), None):
+            return f"{variable} is set"
         top = archive.script or archive.root
         if archive.from_hub and not archive.script:
             return None
@@ -81,8 +87,9 @@ class LmiContract(Contract):
         listed = code / "requirements.txt"
         recipe.packages.requirements_file = archive.portable(listed) if listed.is_file() else None
         recipe.packages.needed = ["javaproperties", *FORM_PACKAGES]
-        recipe.settings.pop("batch", None)  # It came from TorchServe's variables.
-        if "SAGEMAKER_NUM_MODEL_WORKERS" not in archive.env:  # DJL Serving reads only this one.
+        recipe.settings.pop("batch", None)  # Any batch settings came from TorchServe's variables.
+        # DJL Serving reads no other SageMaker variable for the number of workers.
+        if "SAGEMAKER_NUM_MODEL_WORKERS" not in archive.env:
             recipe.settings.pop("workers", None)
         recipe.settings |= options.settings(found)
         if script:
@@ -115,7 +122,7 @@ def _add_built_in(recipe: Recipe, archive: Archive, found: Properties) -> None:
     recipe.loader, recipe.parsed = f"lmi.{mode}", {"backend": backend}
     recipe.packages.why_servers = "rehost's own code stands in for LMI's built-in handler"
     recipe.packages.replaced += _ENGINE_PACKAGES
-    if not found.is_on("trust_remote_code"):  # Then none of the model's code runs.
+    if not found.is_on("trust_remote_code"):  # Without it, none of the model's code runs.
         recipe.files.read_only, recipe.packages.requirements_file = True, None
     recipe.report.problems += unread_settings(config)
     if mode == "pipeline":
@@ -144,7 +151,7 @@ def _add_built_in(recipe: Recipe, archive: Archive, found: Properties) -> None:
 
 
 def _weights(recipe: Recipe, archive: Archive, found: Properties) -> Path:
-    """Fetches them, and has every replica load the version that was fetched."""
+    """Download the weights, pin every replica to that version, and return their folder."""
     if not found.model_id:
         return found.folder
     if not Address(found.model_id).is_local and not Address(found.model_id).is_s3:
@@ -160,7 +167,10 @@ def _weights(recipe: Recipe, archive: Archive, found: Properties) -> Path:
 
 
 def _refuse_another_revision(found: Properties, archive: Archive) -> None:
-    """A Hub `source` is fetched before the options are read."""
+    """Refuse options that name another model or revision than a Hub `source` does.
+
+    The source is downloaded before the options are read, so they cannot change it.
+    """
     env, source = archive.env, Address(archive.options.source)
     if not archive.from_hub:
         return

@@ -1,4 +1,4 @@
-"""What `handle` is given and what it returns, with the names that djl_python has for them."""
+"""The `Input` and `Output` of a script's `handle`, with the same API as in djl_python."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ..container.partial import Partial
 from . import ndlist
 
 MAX_BATCH = 1000
-# In a batch, each request's keys and properties start with its place.
+# In a batch, each request's keys and properties are prefixed with its index.
 IN_BATCH = re.compile(r"batch_(\d+)\.(.*)", re.DOTALL)
 _SCALARS = {str, int, float, bool, type(None)}
 
@@ -91,7 +91,7 @@ class Input(Partial):
     def get_batches(self) -> list[Input]:
         if not self.is_batch():
             return [self]
-        if self.get_batch_size() > MAX_BATCH:  # A caller's header can set it too.
+        if self.get_batch_size() > MAX_BATCH:  # A caller can also set batch_size, in a header.
             raise ValueError(f"A batch has at most {MAX_BATCH} requests.")
         batch = [Input() for _ in range(self.get_batch_size())]
         for key, value in self.properties.items():
@@ -163,17 +163,17 @@ class Input(Partial):
 
 
 def as_bytes(value: Any) -> bytearray:
-    """Text and bytes as they are, and anything else as JSON."""
+    """Encode text as UTF-8, keep bytes unchanged, and encode anything else as JSON."""
     if isinstance(value, (bytes, bytearray)):
         return bytearray(value)
     return bytearray((value if type(value) is str else _json(value)).encode())
 
 
 def _json(value: Any, margin: str = "\n") -> str:
-    """Indented by 2, with no space after a colon.
+    """Write JSON indented by 2, with no space after a colon.
 
-    Asked to indent, `json` leaves its C encoder. So it is given each flat list or object whole,
-    with the indent as its separator.
+    With `indent`, the json module falls back to its slow Python encoder. To keep the C encoder,
+    each flat list or object is encoded in one call, with the indentation as its item separator.
     """
     if not isinstance(value, (dict, list, tuple, *_SCALARS)):
         value = text.plain(value)
@@ -202,7 +202,7 @@ def _line(item: Any) -> bytearray:
 
 
 class Output(Partial):
-    _failure = "invoke handler failure"  # The handler replaces it for an older release.
+    _failure = "invoke handler failure"  # `Service` replaces this for older releases.
 
     def __init__(self, code: int = 200, message: str = "OK") -> None:
         self.code, self.message = code, message

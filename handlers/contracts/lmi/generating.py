@@ -53,7 +53,7 @@ class Generating(GenerationHandler):
 
     @abstractmethod
     def invoke(self, body: dict[str, Any]) -> Response:
-        """Answers on /invocations."""
+        """Answer a request to /invocations."""
 
     def describe(self) -> dict[str, Any]:
         release = self.properties.release
@@ -64,7 +64,7 @@ class Generating(GenerationHandler):
         if request.path:
             return super().error_response(error, request)
         status = service.FAILED if error.status == 500 else error.status
-        # A message may quote half of a surrogate pair.
+        # The message may quote a lone surrogate from the request, which UTF-8 cannot encode.
         message = error.message.encode(errors="replace").decode()
         return Response(line({"code": status, "error": message}, ""), media.JSON, status)
 
@@ -75,7 +75,7 @@ def unreadable(reason: str) -> RequestError:
 
 def prompt_and_parameters(body: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     prompt, parameters = body.get("inputs"), body.get("parameters") or {}
-    if isinstance(prompt, list) and len(prompt) == 1:  # As text/plain is read.
+    if isinstance(prompt, list) and len(prompt) == 1:  # A text/plain body decodes to such a list.
         (prompt,) = prompt
     if not (prompt and isinstance(prompt, str)):
         raise unreadable("`inputs` must be one text, which is not empty.")

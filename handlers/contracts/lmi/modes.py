@@ -1,4 +1,4 @@
-"""Which code answers for a model: its script, or one of LMI's three built-in ways."""
+"""Chooses what serves a model: its script, or LMI's pipeline, rolling batch or async mode."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from .properties import EXAMPLE, SCRIPT, Properties
 _USUAL, _ASYNC = "djl_python.huggingface", "djl_python.lmi_vllm.vllm_async_service"
 _BACKENDS = ("vllm", "lmi-dist", "scheduler")
 _GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-# Up to 0.29, `auto` chose lmi-dist for the models that LMI listed, and its own scheduler for the
-# rest. Up to 0.27 it listed architectures, which counted under MPI, and from 0.27 model types.
-# Each name is under the release that added it.
+# Up to 0.29, `rolling_batch=auto` chose lmi-dist for the models on LMI's lists, and LMI's own
+# scheduler for the rest. Up to 0.27 there was a list of architectures, used only under MPI, and
+# from 0.27 a list of model types. Each key is the release that added those names.
 _LISTED_ARCHITECTURES = {
     23: "GPTNeoXForCausalLM LlamaForCausalLM RWForCausalLM T5ForConditionalGeneration",
     24: "FalconForCausalLM GPTBigCodeForCausalLM MPTForCausalLM",
@@ -47,8 +47,8 @@ def refuse_other_engines(found: Properties, archive: Archive) -> None:
         )
     engine = [*named.split(":"), "", ""][2] or found.values.get("engine") or "Python"
     if engine not in ("Python", "MPI"):
-        way_out = _ENGINES.get(engine, "Set engine=Python, and load the model in a model.py")
-        raise LoadError(f"rehost cannot run DJL's engine {engine}. {way_out}.")
+        advice = _ENGINES.get(engine, "Set engine=Python, and load the model in a model.py")
+        raise LoadError(f"rehost cannot run DJL's engine {engine}. {advice}.")
     language_models.refuse_accelerator_image(archive, EXAMPLE)
     for name in ("entryPoint", "rolling_batch"):
         value = found.option(name) or ""
@@ -63,7 +63,7 @@ def refuse_other_engines(found: Properties, archive: Archive) -> None:
 
 
 def script(found: Properties, archive: Archive) -> Path | None:
-    """The user's file that LMI would import, whether or not it has the function."""
+    """Return the user's file that LMI would import, even if it lacks the handler function."""
     name = found.option("entryPoint")
     if archive.script and archive.script.is_file():
         return archive.script
@@ -87,7 +87,7 @@ def script(found: Properties, archive: Archive) -> Path | None:
 
 
 def is_the_handler(path: Path, found: Properties) -> bool:
-    """LMI falls back to a built-in handler if a model.py lacks the function."""
+    """Whether the script serves requests. If it lacks the function, LMI uses a built-in handler."""
     if (name := found.option("entryPoint")) == _USUAL:
         return False
     return name not in (None, _ASYNC) or outline.may_define(
@@ -96,7 +96,7 @@ def is_the_handler(path: Path, found: Properties) -> bool:
 
 
 def built_in(found: Properties, config: Mapping[str, Any]) -> tuple[str, str | None]:
-    """The module that serves, and for rolling batch the backend that LMI would have used."""
+    """Return the module that serves the model and, for rolling batch, LMI's choice of backend."""
     asked = found.option("rolling_batch")
     if found.is_on("async_mode") or found.option("entryPoint") == _ASYNC:
         return "asynchronous", None
@@ -127,10 +127,10 @@ def uses_mpi(found: Properties) -> bool:
 
 
 def _backend(found: Properties, config: Mapping[str, Any]) -> str:
-    if found.release and found.release >= 33:  # The others were removed.
+    if found.release and found.release >= 33:  # 0.33 removed the other backends.
         return "vllm"
     if (backend := found.option("rolling_batch")) not in _BACKENDS:
-        backend = "lmi-dist" if _is_listed(found, config) else "scheduler"
+        backend = "lmi-dist" if _defaults_to_lmi_dist(found, config) else "scheduler"
     if backend == "scheduler" and found.is_before(25):
         raise LoadError(
             "This model ran on LMI's scheduler, which before 0.25 could lose the spaces between "
@@ -139,7 +139,7 @@ def _backend(found: Properties, config: Mapping[str, Any]) -> str:
     return backend
 
 
-def _is_listed(found: Properties, config: Mapping[str, Any]) -> bool:
+def _defaults_to_lmi_dist(found: Properties, config: Mapping[str, Any]) -> bool:
     def holds(table: Mapping[int, str], name: object) -> bool:
         return any(name in table[since].split() for since in table if not found.is_before(since))
 

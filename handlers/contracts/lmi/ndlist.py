@@ -39,10 +39,10 @@ def from_nd_list(encoded: bytes | bytearray) -> list[np.ndarray]:
         if (text(), number(4)) != (_MARK, _VERSION):
             raise ValueError(f"The body is not an NDList of version {_VERSION}.")
         if number(1) == 1:
-            text()  # The array's name.
+            text()  # Skip the array's name.
         _, kind = text(), text().lower()
         shape = [number(8) for _ in range(number(4))]
-        take(2 * number(4))  # What each axis means.
+        take(2 * number(4))  # Skip the layout, which labels each axis.
         if not kind.isalnum():
             raise ValueError("The NDList has an array of an unknown type.")
         dtype = np.dtype(kind).newbyteorder(">" if take(1) == b">" else "<")

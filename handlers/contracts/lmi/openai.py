@@ -1,4 +1,4 @@
-"""OpenAI's requests as vLLM reads them. `parameters` has the same sampling keys."""
+"""Reads OpenAI requests as vLLM does. LMI's `parameters` uses the same sampling keys."""
 
 from __future__ import annotations
 
@@ -15,14 +15,15 @@ from ...runtimes.openai.options import Options
 from ...runtimes.openai.replies import Reply
 
 LINES = "application/jsonlines"
-# vLLM's other keys that change the text. LMI drops a key of `parameters` that vLLM does not know.
+# vLLM keys that would change the output, and that rehost refuses. Keys unknown to vLLM are ignored,
+# as LMI ignores them in `parameters`.
 UNSUPPORTED = (
     "allowed_token_ids", "bad_words", "extra_args", "guided_choice", "guided_decoding",
     "guided_grammar", "guided_json", "guided_regex", "logits_processors", "prompt_embeds",
     "repetition_detection", "response_format", "structured_outputs", "suffix", "use_beam_search",
     "vllm_xargs",
 )  # fmt: skip
-_GREEDY_BELOW, _COLDEST = 1e-5, 1e-2
+_GREEDY_BELOW, _MIN_TEMPERATURE = 1e-5, 1e-2
 
 
 class VllmReply(Reply):
@@ -31,9 +32,10 @@ class VllmReply(Reply):
 
 
 class Vllm(Completions):
-    """`usual` holds the model's defaults, by the names of generation_config.json.
+    """OpenAI's completions and chat, with vLLM's sampling keys and defaults.
 
-    `ends` holds the tokens that end a text.
+    `usual` holds the model's sampling defaults, named as in generation_config.json. `ends` holds
+    the ids of the end-of-sequence tokens.
     """
 
     max_stops, reply_class = 64, VllmReply
@@ -62,10 +64,10 @@ class Vllm(Completions):
         ignores_end, stop_ids = options.flag("ignore_eos"), options.take("stop_token_ids", [])
         if not (isinstance(stop_ids, list) and all(type(each) is int for each in stop_ids)):
             raise BadRequest("stop_token_ids must be a list of whole numbers.")
-        options.take("spaces_between_special_tokens")  # It has no bearing on a fast tokenizer.
+        options.take("spaces_between_special_tokens")  # A fast tokenizer ignores this key.
         return {
             **super().sampling(options, is_chat),
-            "temperature": 0 if temperature < _GREEDY_BELOW else max(temperature, _COLDEST),
+            "temperature": 0 if temperature < _GREEDY_BELOW else max(temperature, _MIN_TEMPERATURE),
             "top_p": top_p,
             "top_k": max(number("top_k", 0, -1, 1e9, whole=True), 0) or None,
             "min_p": number("min_p", 0, 0, 1),
@@ -97,7 +99,7 @@ def truncated(prompt: list[int], options: Options) -> list[int]:
 
 
 def stop_reason(last: Token) -> str | int | None:
-    """The stop that ended the text. For the model's own end, vLLM names none."""
+    """Return the stop string or token id that ended generation. Like vLLM, give None for EOS."""
     return last.stop or (last.id if last.finish == "eos" and not last.special else None)
 
 

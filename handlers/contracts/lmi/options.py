@@ -1,4 +1,4 @@
-"""What each key of serving.properties means here: it is read, has no bearing, or is refused."""
+"""Classifies each key of serving.properties as read, ignored or refused."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .properties import OPTION, Properties
 _MERGE = "needs adapters. Merge the adapter into its base model, serve that, and remove the key."
 _JAVA = "is for DJL's Java engines. Remove it, and serve the model with a model.py."
 _SERVER = "names a program of the image. Remove it, and set `python` if another is needed."
-# These are refused under any handler, unless they are turned off.
+# These options are refused for every handler, unless they are set to false.
 REFUSED = {
     "enable_lora": _MERGE,
     "is_peft_model": _MERGE,
@@ -26,7 +26,7 @@ REFUSED = {
     "translator": _JAVA,
     "translatorFactory": _JAVA,
 }
-# The rest is for the built-in handlers, since a script is given every key.
+# These options are refused only for the built-in handlers, because a script receives every key.
 REFUSED_WITHOUT_SCRIPT = {
     "bedrock_compat": "asks for Bedrock's inner format. Remove it.",
     "enable_auto_tool_choice": "needs a tool parser, which rehost lacks. Remove it.",
@@ -50,7 +50,7 @@ READ = {
     "rolling_batch", "s3url", "served_model_name", "task", "tensor_parallel_degree",
     "tensor_parallel_size", "tgi_compat", "trust_remote_code",
 }  # fmt: skip
-# These change how fast an answer comes, or what is logged, and never the answer.
+# These options are ignored: they affect only speed or logging, never the output.
 WITHOUT_BEARING = {
     "chat_template_content_format", "cluster_size", "device", "device_map", "disable_flash_attn",
     "disable_log_requests", "disable_log_stats", "draft_model_id", "draft_model_tp_size",
@@ -66,10 +66,10 @@ WITHOUT_BEARING = {
     "ngram_prompt_lookup_max", "ngram_prompt_lookup_min", "num_scheduler_steps",
     "num_speculative_tokens", "speculative_config", "speculative_draft_tensor_parallel_size",
     "speculative_max_model_len", "speculative_model",
-    # The SageMaker SDK and JumpStart write these two misspelt, so LMI does not read them.
+    # The SageMaker SDK and JumpStart misspell these two, so LMI ignores them as well.
     "enable_chuncked_prefill", "prediction_timeout",
 }  # fmt: skip
-# As those, but vLLM is given them where it is the engine.
+# These options do not affect the output either, but are passed on when vLLM is the engine.
 TUNING = {
     "block_size", "cpu_offload_gb", "disable_custom_all_reduce", "enable_chunked_prefill",
     "enable_prefix_caching", "enforce_eager", "swap_space", "async_scheduling",
@@ -92,14 +92,17 @@ def refuse(found: Properties, reasons: Mapping[str, str]) -> None:
 
 
 def unknown(found: Properties) -> list[str]:
-    """LMI would give these to vLLM if it knew them, so they may bear on the answers."""
+    """Return the options that rehost does not know.
+
+    LMI passes such options to vLLM if vLLM knows them, so they may affect the output.
+    """
     known = {*READ, *WITHOUT_BEARING, *TUNING, *REFUSED, *REFUSED_WITHOUT_SCRIPT}
     names = (key[len(OPTION) :] for key in found.values if key.startswith(OPTION))
     return [name for name in names if name not in known and found.option(name)]
 
 
 def settings(found: Properties) -> dict[str, Any]:
-    """The keys of `args` that stand for DJL Serving's own."""
+    """Translate DJL Serving's server settings into keys of `args`."""
     workers = ("gpu.maxWorkers", "maxWorkers", "gpu.minWorkers", "minWorkers")
     made = {
         "timeout_s": found.count("predict_timeout"),
@@ -112,7 +115,7 @@ def settings(found: Properties) -> dict[str, Any]:
 
 
 def batch_size(found: Properties) -> int:
-    """An option of that name is the script's own, and not the server's."""
+    """Return the server's batch size. `option.batch_size` is the script's, and is not read."""
     names = ("max_dynamic_batch_size", "batch_size", "default_batch_size")
     return _first_count(found, *(name for name in names if name in found.values)) or 1
 
@@ -129,7 +132,7 @@ def engine_settings(found: Properties, env: Mapping[str, str], gpus: float) -> E
     degree = "tensor_parallel_degree"
     is_every_gpu = found.option(degree) == "max"
     shards = None if is_every_gpu else _first_count(found, degree, "tensor_parallel_size")
-    share = "gpu_memory_utilization"
+    memory_option = "gpu_memory_utilization"
     quantize = "quantize" if found.option("quantize") else "quantization"
     return EngineSettings(
         dtype=dtype(found),
@@ -140,8 +143,8 @@ def engine_settings(found: Properties, env: Mapping[str, str], gpus: float) -> E
         max_prefill_tokens=_first_count(
             found, "max_rolling_batch_prefill_tokens", "max_num_batched_tokens"
         ),
-        gpu_memory_share=memory_share(found.option(share), found.name(share)),
-        # How the weights are spread has no bearing on the text, and transformers takes one GPU.
+        gpu_memory_share=memory_share(found.option(memory_option), found.name(memory_option)),
+        # Sharding does not affect the output, and the transformers engine uses one GPU.
         gpus=max(shards or int(gpus), 1) if uses_vllm(env) else 1,
         quantize=found.option(quantize),
         vllm_arguments={name: str(found.option(name)) for name in passed},
@@ -150,7 +153,7 @@ def engine_settings(found: Properties, env: Mapping[str, str], gpus: float) -> E
 
 
 def usual_sampling(found: Properties, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """What vLLM's OpenAI code takes from generation_config.json, where a request is silent."""
+    """Return the sampling defaults that vLLM's OpenAI server takes from generation_config.json."""
     if (source := found.option("generation_config") or "auto") not in ("auto", "vllm"):
         raise LoadError(f"{found.name('generation_config')} must be auto or vllm.")
     try:
@@ -163,7 +166,7 @@ def usual_sampling(found: Properties, saved: Mapping[str, Any]) -> dict[str, Any
 
 
 def chat_template(found: Properties) -> str | None:
-    """The option is the template itself, or names its file."""
+    """Return the chat template. The option holds either the template or the path of its file."""
     if not (given := found.option("chat_template")) or "{" in given:
         return given
     path = found.folder / removeprefix(given, f"{MODEL_DIR}/")

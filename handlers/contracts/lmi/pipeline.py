@@ -18,10 +18,11 @@ from .properties import SET_IMAGE
 from .streaming import StreamingUtils
 
 _TEXT_TO_TEXT = ("text2text-generation", "summarization", "translation")
-_MAX_TEXTS = 1024  # that one request may have in progress, beams included
-_USUAL_CONTEXT = 8192  # of a model such as T5, whose config sets none
+_MAX_TEXTS = 1024  # the most sequences that one request may generate at once, counting beams
+_DEFAULT_CONTEXT = 8192  # the context length of a model, such as T5, whose config sets none
 _RELEASES_THAT_DIFFER = (29, 30, 33, 34)
-# What a caller may pass to `generate`. Its other arguments can fetch code or allocate any amount.
+# The arguments that a caller may pass to `generate`. Its other arguments can download code or
+# allocate unbounded memory.
 _FOR_GENERATE = {
     "bad_words_ids", "begin_suppress_tokens", "bos_token_id", "do_sample", "early_stopping",
     "encoder_no_repeat_ngram_size", "encoder_repetition_penalty", "eos_token_id", "epsilon_cutoff",
@@ -89,7 +90,7 @@ class PipelineService(service.Service):
                 parameters = self._for_generate(rows, parameters)
             is_listed = not self.properties.is_before(23)
             prediction = pipelines.call(self._pipeline, rows if is_listed else given, parameters)
-        # LMI gives each request as many results as it had inputs, even where a pipeline gave more.
+        # LMI returns one result per input, even if the pipeline produced more.
         if isinstance(prediction, list) and not self.properties.is_before(23):
             prediction = prediction[: len(rows)]
         formats.encode(output, prediction, accept)
@@ -99,10 +100,10 @@ class PipelineService(service.Service):
         _refuse_other_arguments(parameters)
         model, tokenizer = self._pipeline.model, self._pipeline.tokenizer
         prompts = tokenizer(rows, padding=True, return_tensors="pt").to(model.device)
-        made = model.generate(
+        generated = model.generate(
             input_ids=prompts.input_ids, attention_mask=prompts.attention_mask, **parameters
         )
-        texts = tokenizer.batch_decode(made, skip_special_tokens=True)
+        texts = tokenizer.batch_decode(generated, skip_special_tokens=True)
         return [{"generated_text": each} for each in texts]
 
     def _stream(self, rows: list[Any], parameters: dict[str, Any]) -> Response:
@@ -115,29 +116,29 @@ class PipelineService(service.Service):
         model, tokenizer = self._pipeline.model, self._pipeline.tokenizer
         steps = make(model, tokenizer, rows, None, **self._for_generate(rows, parameters))
         output = Output().add_property("content-type", "application/jsonlines")
-        # The first step is taken here, so that a bad request still gets its status.
+        # Run the first step now, so that a bad request can still get an error status.
         return service.response(output.add_stream_content(chain(list(islice(steps, 1)), steps)))
 
     def _for_generate(self, rows: list[Any], parameters: dict[str, Any]) -> dict[str, Any]:
-        """The parameters with the defaults that the image's transformers had, within bounds."""
+        """Add the defaults of the image's transformers to `parameters`, and check the limits."""
         model, release = self._pipeline.model, self.properties.release
         by_task = (getattr(model.config, "task_specific_params", None) or {}).get(self._task) or {}
         own = model.generation_config.to_diff_dict()
 
-        def completed(release: int) -> dict[str, Any]:
+        def with_defaults(release: int) -> dict[str, Any]:
             if self._task.startswith(_TEXT_TO_TEXT):
-                usual = _usual(release, True, {**own, **by_task, **parameters})
-                return {**usual, **parameters}  # The pipeline applies the task's settings.
+                defaults = _transformers_defaults(release, True, {**own, **by_task, **parameters})
+                return {**defaults, **parameters}  # The pipeline applies `by_task` itself.
             # Until transformers 4.45, building a pipeline wrote the task's settings into the model.
             given = {**(by_task if release < 30 and self._streams == "false" else {}), **parameters}
-            if "max_new_tokens" in given:  # It wins over the other.
+            if "max_new_tokens" in given:  # It takes precedence over max_length.
                 given.pop("max_length", None)
-            return {**_usual(release, False, {**own, **given}), **given}
+            return {**_transformers_defaults(release, False, {**own, **given}), **given}
 
-        first, *others = map(completed, [release] if release else _RELEASES_THAT_DIFFER)
+        first, *others = map(with_defaults, [release] if release else _RELEASES_THAT_DIFFER)
         if keys := {k for each in others for k in {*first, *each} if first.get(k) != each.get(k)}:
-            shown = ", ".join(sorted({"max_new_tokens" if k == "max_length" else k for k in keys}))
-            raise BadRequest(f"LMI's releases differ on the default. Send {shown}. {SET_IMAGE}")
+            names = ", ".join(sorted({"max_new_tokens" if k == "max_length" else k for k in keys}))
+            raise BadRequest(f"LMI's releases differ on the default. Send {names}. {SET_IMAGE}")
         _require_bounds(self._pipeline, rows, {**own, **by_task, **first})
         return first
 
@@ -147,15 +148,17 @@ def _refuse_other_arguments(parameters: dict[str, Any]) -> None:
         raise BadRequest(f"This model cannot honour {min(others)[:200]!r}. Leave it out.")
 
 
-def _usual(release: int, is_text_to_text: bool, given: dict[str, Any]) -> dict[str, int]:
+def _transformers_defaults(
+    release: int, is_text_to_text: bool, given: dict[str, Any]
+) -> dict[str, int]:
     """transformers' defaults for what neither the model nor the request has set."""
     if is_text_to_text and release >= 34:
-        usual = {"max_new_tokens": 256, "num_beams": 4}
+        defaults = {"max_new_tokens": 256, "num_beams": 4}
     else:
-        usual = {"max_length" if release < 33 else "max_new_tokens": 20, "num_beams": 1}
+        defaults = {"max_length" if release < 33 else "max_new_tokens": 20, "num_beams": 1}
     has_length = given.get("max_new_tokens") or given.get("max_length")
     is_set = {"num_beams": "num_beams" in given}
-    return {key: value for key, value in usual.items() if not is_set.get(key, has_length)}
+    return {key: value for key, value in defaults.items() if not is_set.get(key, has_length)}
 
 
 def _require_bounds(pipeline: Any, rows: list[Any], settings: dict[str, Any]) -> None:
@@ -165,7 +168,7 @@ def _require_bounds(pipeline: Any, rows: list[Any], settings: dict[str, Any]) ->
     copies = max(settings.get(key) or 1 for key in ("num_beams", "num_return_sequences"))
     if len(rows) * copies > _MAX_TEXTS:
         raise BadRequest(f"A request may have up to {_MAX_TEXTS} texts and beams. Send fewer.")
-    context = getattr(config, "max_position_embeddings", None) or _USUAL_CONTEXT
+    context = getattr(config, "max_position_embeddings", None) or _DEFAULT_CONTEXT
     truncates = config.is_encoder_decoder and bool(settings.get("truncation"))
     prompt = max(map(len, pipeline.tokenizer(rows, truncation=truncates).input_ids))
     before, new = 1 if config.is_encoder_decoder else prompt, settings.get("max_new_tokens")

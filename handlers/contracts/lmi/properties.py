@@ -1,4 +1,4 @@
-"""serving.properties, and the variables that fill in what it leaves out."""
+"""Reads serving.properties, and the environment variables that supply the keys it leaves out."""
 
 from __future__ import annotations
 
@@ -16,11 +16,13 @@ from ..container import hub
 from ..container.variables import is_multi_model
 
 FILE, SCRIPT, OPTION = "serving.properties", "model.py", "option."
-NEWEST = 36  # The releases are 0.19 to 0.36, and this package calls each by its second number.
+# LMI's releases run from 0.19 to 0.36. This package identifies each by its minor version.
+NEWEST = 36
 EXAMPLE = "djl-inference:0.31.0-lmi13.0.0-cu124"
 SET_IMAGE = "Or set the model's `image` to the endpoint's."
 
-# These count only where neither the file nor an OPTION_ variable sets the key. The earlier wins.
+# These variables apply only if neither the file nor an OPTION_ variable sets the key. Where two set
+# the same key, the first listed wins.
 VARIABLES = {
     "HF_MODEL_ID": "option.model_id",
     "DJL_ENTRY_POINT": "option.entryPoint",
@@ -36,7 +38,7 @@ VARIABLES = {
     "SERVING_MAX_REQUEST_SIZE": "max_request_size",
     "SERVING_MIN_WORKERS": "minWorkers",
     "SERVING_MAX_WORKERS": "maxWorkers",
-    # TGI's, which the image's start script translates.
+    # These are TGI's variables, which the LMI image's start script translates.
     "HF_MODEL_QUANTIZE": "option.quantize",
     "HF_MODEL_TRUST_REMOTE_CODE": "option.trust_remote_code",
     "SM_NUM_GPUS": "option.tensor_parallel_degree",
@@ -45,7 +47,8 @@ VARIABLES = {
     "MAX_BATCH_SIZE": "option.max_rolling_batch_size",
     "CUDA_MEMORY_FRACTION": "option.gpu_memory_utilization",
 }
-# For a Hub name in HF_MODEL_ID, LMI writes a file of these, which so win over OPTION_ variables.
+# When HF_MODEL_ID is a Hub name, LMI writes these variables into a properties file, so they take
+# precedence over the OPTION_ variables.
 FOR_THE_HUB = {
     "HF_MODEL_ID": "option.model_id",
     "HF_REVISION": "option.revision",
@@ -56,14 +59,17 @@ _SPELLINGS = {"option.entrypoint": "option.entryPoint", "option.engine": "engine
 
 @dataclass(frozen=True)
 class Properties:
-    folder: Path  # the one that scripts know as `model_dir`
-    release: int | None  # None if the image does not tell
+    folder: Path  # the folder that scripts receive as `model_dir`
+    release: int | None  # None if `image` does not name a known release
     values: Mapping[str, str]
     names: Mapping[str, str]  # the key or variable by which the user set each value
 
     @property
     def options(self) -> dict[str, str]:
-        """What a handler is given: every key without its prefix, the options winning."""
+        """Return the properties as a handler gets them, without the `option.` prefix.
+
+        If a key is set both with and without the prefix, the prefixed value wins.
+        """
         keys = sorted(self.values, key=lambda key: key.startswith(OPTION))
         return {removeprefix(key, OPTION): self.values[key] for key in keys}
 
@@ -105,21 +111,21 @@ def read(archive: Archive) -> Properties:
     for name, key, value in [*_in_file(archive, folder), *in_variables(archive.env, archive)]:
         if key not in values:
             values[key], names[key] = value.strip(), name
-    if archive.from_hub:  # `source` has taken the place of the variable.
+    if archive.from_hub:  # `source` replaces the model_id option.
         values.pop("option.model_id", None)
     release = archive.image_version[1] if archive.image_version else None
     return Properties(folder, release if release and release <= NEWEST else None, values, names)
 
 
 def for_fetching(archive: Archive, found: Properties) -> Archive:
-    """The archive with variables by which `container.hub` fetches the model that LMI would."""
+    """Return `archive` with its variables set so that `container.hub` fetches LMI's revision."""
     revision = found.option("revision") or ""
     changed = {"HF_MODEL_REVISION": revision, "HF_REVISION": "", "SAGEMAKER_MULTI_MODEL": ""}
     return replace(archive, env={**archive.env, **changed})
 
 
 def weights(given: LoadInputs, found: Properties, runs_code: bool) -> Path:
-    """In a worker, the folder of `option.model_id`, or else the model's own."""
+    """In a worker, return the folder of `option.model_id`, or the model's folder if it is unset."""
     if not found.model_id:
         return found.folder
     fetching = replace(given, archive=for_fetching(given.archive, found))
@@ -127,7 +133,7 @@ def weights(given: LoadInputs, found: Properties, runs_code: bool) -> Path:
 
 
 def model_folder(archive: Archive) -> Path:
-    """The archive's top, or the one folder in it that holds a model."""
+    """Return the archive's root, or its only subfolder that holds a model."""
     top = archive.root
     if archive.from_hub:
         return top
@@ -148,7 +154,7 @@ def model_folder(archive: Archive) -> Path:
 def in_variables(
     env: Mapping[str, str], archive: Archive | None = None
 ) -> Iterator[tuple[str, str, str]]:
-    """Each variable's name, key and value. Of several for one key, the first counts."""
+    """Yield each variable's name, property key and value, in order of precedence."""
     model = env.get("HF_MODEL_ID", "")
     is_on_hub = (archive and archive.from_hub) or (model and not re.match("[/.]|s3://", model))
     keys = list(FOR_THE_HUB.items()) if is_on_hub else []
@@ -158,7 +164,8 @@ def in_variables(
             key = key.lower() if name.isupper() else key
             keys.append((name, _SPELLINGS.get(key, key)))
     keys += VARIABLES.items()
-    if is_multi_model(env):  # There it names one more model, and not the archives'.
+    # On a multi-model endpoint, these variables describe an extra model rather than the archives.
+    if is_multi_model(env):
         keys = [pair for pair in keys if pair[0] not in FOR_THE_HUB]
     return ((name, key, env[name]) for name, key in keys if env.get(name))
 
@@ -170,7 +177,7 @@ def listed_variables(text: str) -> dict[str, str]:
 
 
 def _in_file(archive: Archive, folder: Path) -> list[tuple[str, str, str]]:
-    # LMI reads none of a Hub repository's files as settings or as code.
+    # LMI never reads settings or code from a Hub repository.
     if not (folder / FILE).is_file() or archive.from_hub:
         return []
     import javaproperties

@@ -19,10 +19,10 @@ from .properties import SET_IMAGE
 from .rolling_chat import RollingChat
 
 _RENAMED = {"stop_sequences": "stop", "ignore_eos_token": "ignore_eos", "top_n_tokens": "logprobs"}
-# Each with the value that turns it off.
+# The sampling filters, each with the value that turns it off.
 _FILTERS = {"temperature": 1, "top_k": 0, "top_p": 1, "typical_p": 1}
-_OF_OLD_LMI_DIST = (*_FILTERS, "repetition_penalty", "seed", "stop_sequences", "ignore_eos_token")
-_OLD_TRUNCATE = 1000  # Before 0.25, lmi-dist read only this many tokens at the prompt's end.
+_OLD_LMI_DIST_KEYS = (*_FILTERS, "repetition_penalty", "seed", "stop_sequences", "ignore_eos_token")
+_OLD_TRUNCATE = 1000  # Before 0.25, lmi-dist kept only this many tokens from the end of a prompt.
 _MAX_TEXTS = 128
 
 
@@ -64,27 +64,29 @@ class Rolling(Generating):
         return super().error_response(error, request)
 
     def _request(self, text: str, parameters: dict[str, Any]) -> tuple[GenerationRequest, int]:
-        """The request for one text, and how many texts are asked for."""
+        """Return the request for one sequence, and the number of sequences to generate."""
         given, prompt = Options(parameters), self.engine.encode(text)
         if given.number("num_beams", 1, 1, 1e9, whole=True) > 1:
             raise BadRequest("This model cannot honour 'num_beams'. Leave it out.")
         samples, own = self._samples(parameters), {}
-        if self._backend == "scheduler":  # It read no stop or penalty, and hid no token.
+        # LMI's scheduler ignored stops and penalties, and kept special tokens.
+        if self._backend == "scheduler":
             parameters = {"skip_special_tokens": False}
         elif self._is_old and self._backend == "lmi-dist":
             kept = _OLD_TRUNCATE if self.properties.is_before(25) else 0
             prompt = prompt[-given.number("truncate", kept, 0, 1e9, whole=True) :]
             own = {"stops_at_token_end": True, "typical_p": given.number("typical_p", 1, 1e-9, 1)}
-            parameters = {key: parameters[key] for key in _OF_OLD_LMI_DIST if key in parameters}
+            parameters = {key: parameters[key] for key in _OLD_LMI_DIST_KEYS if key in parameters}
         openai.refuse_unsupported(parameters)
         renamed = {new: parameters[old] for old, new in _RENAMED.items() if old in parameters}
         options = Options({**parameters, **renamed, **({} if samples else {"temperature": 0})})
         prompt = openai.truncated(prompt, options)
         is_old_vllm = self._is_old and self._backend == "vllm"
-        usual = given.number("max_tokens", 16, 1, 1e9, whole=True) if is_old_vllm else 30
-        asked = given.number("max_new_tokens", usual, 1, 1e9, whole=True)
+        default_length = given.number("max_tokens", 16, 1, 1e9, whole=True) if is_old_vllm else 30
+        asked = given.number("max_new_tokens", default_length, 1, 1e9, whole=True)
         counts = [options.number(name, 1, 1, _MAX_TEXTS, whole=True) for name in ("n", "best_of")]
-        # The backends end a text where the context does, and refuse only a prompt that fills it.
+        # LMI's backends stop generating when the context is full, and refuse a request only if its
+        # prompt alone fills the context.
         length = max(min(asked, self.engine.room(prompt)), 1)
         fields = {**self._vllm.sampling(options, False), **own}
         return GenerationRequest(prompt, length, **fields), max(counts)
@@ -114,7 +116,7 @@ class Rolling(Generating):
 
 
 def _refuse_for_scheduler(body: dict[str, Any]) -> None:
-    """The scheduler's greedy text is the model's own, but its other searches are not."""
+    """Allow only greedy decoding: rehost cannot reproduce the scheduler's other searches."""
     given = body["parameters"] if isinstance(body.get("parameters"), dict) else {}
     asked = {
         "do_sample": str(given.get("do_sample")).lower() == "true",

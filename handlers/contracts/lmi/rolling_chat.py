@@ -1,4 +1,4 @@
-"""Chat under rolling batch, which LMI read with its own code until vLLM's took over in 0.32."""
+"""Chat under rolling batch. LMI parsed chats itself until 0.32, and uses vLLM's parser since."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from . import layouts
 from .openai import VllmLines
 from .properties import SET_IMAGE, Properties
 
-_OWN_LENGTH = 30
-# LMI's own code passed none of these on.
-_ONLY_VLLMS = (
+_LMI_DEFAULT_MAX_TOKENS = 30
+# LMI's own chat parser dropped these keys.
+_VLLM_ONLY_KEYS = (
     "top_k", "min_p", "repetition_penalty", "logit_bias", "min_tokens", "stop_token_ids",
     "max_completion_tokens", "chat_template_kwargs", "add_generation_prompt",
     "continue_final_message", "skip_special_tokens", "truncate_prompt_tokens",
@@ -25,12 +25,12 @@ _ONLY_VLLMS = (
 
 class _Reply(Reply):
     def whole(self, starts: Sequence[str], made: Sequence[Sequence[Token]]) -> dict[str, Any]:
-        return super().whole(starts, [list(_uncut(tokens)) for tokens in made])
+        return super().whole(starts, [list(_with_whole_tokens(tokens)) for tokens in made])
 
     def events(
         self, starts: Sequence[str], made: Sequence[Iterable[Token]], with_usage: bool
     ) -> Iterator[dict[str, Any]]:
-        return super().events(starts, list(map(_uncut, made)), with_usage=False)
+        return super().events(starts, list(map(_with_whole_tokens, made)), with_usage=False)
 
     def finish_reason(self, last: Token) -> str:
         return layouts.finish_reason(last)
@@ -47,36 +47,39 @@ class RollingChat(VllmLines):
         found: Properties,
         backend: str,
     ) -> None:
-        is_vllms = backend == "vllm" and not found.is_before(32)
-        super().__init__(engine, "", usual if is_vllms else {}, ends)
-        self._is_vllms, self._found = is_vllms, found
-        self._differs = bool(usual or engine.encode(""))
-        if not is_vllms:
-            self.usual_chat_tokens = _OWN_LENGTH
+        uses_vllm_parser = backend == "vllm" and not found.is_before(32)
+        super().__init__(engine, "", usual if uses_vllm_parser else {}, ends)
+        self._uses_vllm_parser, self._found = uses_vllm_parser, found
+        self._releases_differ = bool(usual or engine.encode(""))
+        if not uses_vllm_parser:
+            self.usual_chat_tokens = _LMI_DEFAULT_MAX_TOKENS
 
     def answer(self, body: Any, is_chat: bool) -> Any:
         given = {key for key, value in body.items() if value is not None}
         if self._found.release is None and (
-            self._differs or "max_tokens" not in given or given & {*_ONLY_VLLMS}
+            self._releases_differ or "max_tokens" not in given or given & {*_VLLM_ONLY_KEYS}
         ):
-            way_out = "" if self._differs else " Send max_tokens and only OpenAI's sampling keys."
+            advice = (
+                "" if self._releases_differ else " Send max_tokens and only OpenAI's sampling keys."
+            )
             raise BadRequest(
-                f"LMI's releases read this chat differently. Call /v1/chat/completions.{way_out} "
+                f"LMI's releases read this chat differently. Call /v1/chat/completions.{advice} "
                 f"{SET_IMAGE}"
             )
-        if not self._is_vllms:
-            body = {key: value for key, value in body.items() if key not in _ONLY_VLLMS}
-            body["add_special_tokens"] = True  # It gave the backend text, which added them again.
+        if not self._uses_vllm_parser:
+            body = {key: value for key, value in body.items() if key not in _VLLM_ONLY_KEYS}
+            # LMI passed the rendered chat as text, so the backend added the special tokens again.
+            body["add_special_tokens"] = True
             body["add_generation_prompt"] = not self._found.is_before(29)
-        return super().answer({**body, "n": 1}, is_chat)  # Of several texts, LMI sent one.
+        return super().answer({**body, "n": 1}, is_chat)  # LMI returned only one sequence.
 
     def length(self, prompt: list[int], asked: int | None) -> int:
         wanted = super().length(prompt, asked)
-        return wanted if self._is_vllms else max(min(wanted, self.engine.room(prompt)), 1)
+        return wanted if self._uses_vllm_parser else max(min(wanted, self.engine.room(prompt)), 1)
 
     def head(self, options: Options, is_chat: bool) -> dict[str, Any]:
         return {k: v for k, v in super().head(options, is_chat).items() if k != "model"}
 
 
-def _uncut(tokens: Iterable[Token]) -> Iterator[Token]:
+def _with_whole_tokens(tokens: Iterable[Token]) -> Iterator[Token]:
     return (replace(token, added=layouts.own_text(token)) for token in tokens)

@@ -44,15 +44,20 @@ class ScriptService(service.Service):
         self._name = f"{given.script.name}:{self._function}"
         if not callable(getattr(module, self._function, None)):
             raise LoadError(f"{given.script.name} has no {self._function}(inputs). Define it.")
-        self._module, self._always = module, _for_every_call(given, found, self._function)
+        self._module, self._common_properties = (
+            module,
+            _properties_for_every_call(given, found, self._function),
+        )
         first = Input()
         first.properties = found.options
-        # LMI leaves a Hub name to the script, which may do more with it than load it.
+        # Like LMI, pass a Hub name on unchanged: the script may use it for more than loading.
         if given.archive.from_hub or (found.model_id or "").startswith(("s3://", "/")):
             first.properties["model_id"] = str(properties.weights(given, found, runs_code=True))
         if (loaded := self._invoke(first)).code >= 300:
-            said = bytes(main_part(loaded.content) or b"").decode(errors="replace")
-            raise LoadError(f"The first call of {self._name} failed: {said or loaded.message}")
+            error_text = bytes(main_part(loaded.content) or b"").decode(errors="replace")
+            raise LoadError(
+                f"The first call of {self._name} failed: {error_text or loaded.message}"
+            )
         options = given.archive.options
         self._speedup = acceleration.accelerate(None, options, module)
         size = min(options.batch.max_size or 1, MAX_BATCH)
@@ -68,8 +73,8 @@ class ScriptService(service.Service):
         inputs = service.read(request)
         if not self.batched:
             return service.response(self._run([inputs])[0])
-        # A malformed body will likely fail the script, so it gets a batch of its own. So does a
-        # large one, which would cost more to check than a batch saves.
+        # A malformed body will probably make the script fail, so it runs in a batch of its own. So
+        # does a large body, because validating it would cost more than batching saves.
         is_alone = len(request.body) > _MAX_BATCHED_BYTES or _is_malformed(request)
         return service.response(self._batch(inputs, key=is_alone and object()))
 
@@ -83,12 +88,13 @@ class ScriptService(service.Service):
             raise service.failure(error) from error
         if len(requests) == 1:
             return [output]
-        if output.code >= 300:  # Its text may quote one caller, so the others must not get it.
+        # The error may quote one caller's input, so the other callers must not receive it.
+        if output.code >= 300:
             raise _BatchFailed(f"{self._name} gave {output.code}: {main_part(output.content)}")
-        return _parted(output, len(requests))
+        return _split_batch(output, len(requests))
 
     def _invoke(self, inputs: Input) -> Output:
-        inputs.properties.update(self._always)
+        inputs.properties.update(self._common_properties)
         inputs.function_name = self._function
         output = getattr(self._module, self._function)(inputs)
         if not (output is None or isinstance(output, Output)):
@@ -102,25 +108,27 @@ class ScriptService(service.Service):
             prefix = f"batch_{index:0{digits}}."
             batch.properties.update({prefix + key: v for key, v in each.properties.items()})
             for key, value in zip(each.content.keys, each.content.values):
-                batch.content.add(prefix + key, value.copy())  # A retry needs it unchanged.
+                batch.content.add(prefix + key, value.copy())  # A retry needs the original.
         return batch
 
 
 def _imported(script: Path, found: properties.Properties) -> Any:
-    """A module of a package is imported by its name, so that its relative imports work."""
+    """Import the script. A module in a package is imported by name, so relative imports work."""
     name = found.option("entryPoint") or ""
     if "." in name and not name.endswith(".py"):
         return importlib.import_module(name)
     return usercode.import_file(script)
 
 
-def _for_every_call(given: LoadInputs, found: properties.Properties, name: str) -> dict[str, str]:
+def _properties_for_every_call(
+    given: LoadInputs, found: properties.Properties, name: str
+) -> dict[str, str]:
     gpus = given.placement.gpus
-    always = {"model_dir": str(found.folder), "device_id": "0" if gpus else "-1", "handler": name}
+    common = {"model_dir": str(found.folder), "device_id": "0" if gpus else "-1", "handler": name}
     degree = found.option("tensor_parallel_degree")
     if degree == "max" or (gpus and not degree and not found.is_before(27)):
         degree = str(gpus)
-    return {**always, "tensor_parallel_degree": degree} if degree else always
+    return {**common, "tensor_parallel_degree": degree} if degree else common
 
 
 def _is_malformed(request: Request) -> bool:
@@ -132,7 +140,7 @@ def _is_malformed(request: Request) -> bool:
     return False
 
 
-def _parted(output: Output, count: int) -> list[Output]:
+def _split_batch(output: Output, count: int) -> list[Output]:
     found = [IN_BATCH.fullmatch(key or "") for key in output.content.keys]
     places = [int(each[1]) for each in found if each]
     if sorted(places) != list(range(count)) or len(found) != count:

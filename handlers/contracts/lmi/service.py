@@ -36,7 +36,7 @@ def read(request: Request) -> Input:
     parts = request_data.parts(request, whole="data")
     for name, (content, _) in parts.items():
         inputs.content.add(name, bytearray(content))
-    # Scripts look headers up as SageMaker spells them.
+    # Scripts look up headers with SageMaker's capitalisation.
     for name, value in request.headers.items():
         if name != _ATTRIBUTES:
             inputs.properties[name.title().replace("Sagemaker", "SageMaker")] = value
@@ -58,21 +58,23 @@ def read(request: Request) -> Input:
 def response(output: Output) -> Response:
     headers = [(str(name), str(value)) for name, value in output.properties.items()]
     kind = next((value for name, value in headers[::-1] if name.lower() == "content-type"), None)
-    made = Response(bytes(main_part(output.content) or b""), kind, output.code, headers)
+    reply = Response(bytes(main_part(output.content) or b""), kind, output.code, headers)
     if output.stream_content is not None:
-        made.body, made.chunks = b"", _chunks(output.stream_content, output)
+        reply.body, reply.chunks = b"", _chunks(output.stream_content, output)
     if output.finalize_function:
-        made.afterwards = [output.execute_finalize]
-    return made
+        reply.afterwards = [output.execute_finalize]
+    return reply
 
 
 def failure(error: Exception) -> RequestError:
-    """LMI has one status for whatever a handler raises, but for a lack of memory."""
+    """Convert a handler's exception as LMI does: 507 if memory ran out, and otherwise 424."""
     if isinstance(error, TooLarge):
         return error
     message = text_of(error) or type(error).__name__
-    is_full = as_request_error(error).status == 507 or any(s in message for s in _OUT_OF_MEMORY)
-    return RequestError(message, 507 if is_full else FAILED)
+    is_out_of_memory = as_request_error(error).status == 507 or any(
+        s in message for s in _OUT_OF_MEMORY
+    )
+    return RequestError(message, 507 if is_out_of_memory else FAILED)
 
 
 def accepted(inputs: Input) -> str:

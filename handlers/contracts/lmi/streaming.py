@@ -1,4 +1,4 @@
-"""djl_python's StreamingUtils, over the model's own `generate`."""
+"""A stand-in for djl_python's StreamingUtils, built on the model's own `generate`."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from typing import Any
 
 from ..container.partial import Partial
 
-# In the order in which LMI applies them, each with the value that turns it off.
+# The sampling filters in the order that LMI applies them, each with the value that turns it off.
 _FILTERS = {
     "temperature": ("TemperatureLogitsWarper", 1),
     "top_p": ("TopPLogitsWarper", 1),
     "top_k": ("TopKLogitsWarper", 0),
     "typical_p": ("TypicalLogitsWarper", 1),
 }
-# LMI's own loop reads nothing of the model's generation_config.
+# LMI's own decoding loop ignores the model's generation_config, so these values override it.
 _PLAIN = {
     "num_beams": 1, "num_return_sequences": 1, "min_length": 0, "no_repeat_ngram_size": 0,
     "forced_bos_token_id": None, "forced_eos_token_id": None, "bad_words_ids": None,
@@ -31,7 +31,7 @@ class StreamingUtils(Partial):
     def use_hf_default_streamer(
         model: Any, tokenizer: Any, inputs: Any, device: Any = None, **kwargs: Any
     ) -> Iterator[list[str]]:
-        """The prompts, and then each step's token for each of them."""
+        """Yield the prompts, and then at each step the new token of each sequence."""
         for ids in _steps(model, tokenizer, inputs, device, kwargs):
             rows = ids if ids.dim() > 1 else [ids]
             yield [tokenizer.decode(row, skip_special_tokens=True) for row in rows]

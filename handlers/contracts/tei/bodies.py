@@ -1,4 +1,4 @@
-"""A request's JSON, read as strictly as TEI reads it. Keys that TEI does not know mean nothing."""
+"""Parses a request's JSON as strictly as TEI does. Like TEI, it ignores unknown keys."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def read(request: Request, release: Release) -> Body:
 class Body:
     def __init__(self, given: Any, release: Release) -> None:
         if not isinstance(given, dict):
-            raise _misshapen("expected an object")
+            raise _schema_error("expected an object")
         self._given, self._release = release.reads(given), release
 
     def part(self, name: str, is_required: bool) -> Body:
@@ -41,7 +41,7 @@ class Body:
         return self._get(name, "a whole number", lambda v: type(v) is int and v >= 0, True)
 
     def choice(self, name: str, choices: tuple[str, ...]) -> str:
-        """The first is the default."""
+        """Return the field's value, which must be one of `choices`. The first is the default."""
         return self._get(name, " or ".join(choices), choices.__contains__, True) or choices[0]
 
     def text(self, name: str, is_optional: bool = False) -> Any:
@@ -86,7 +86,7 @@ class Body:
         value = self._given.get(name)
         if (value is None and is_optional) or fits(value):
             return value
-        raise _misshapen(
+        raise _schema_error(
             f"`{name}` must be {shape}" if name in self._given else f"missing field `{name}`"
         )
 
@@ -102,5 +102,5 @@ def _list_of(fits: Callable[[Any], bool]) -> Callable[[Any], bool]:
 _is_ids = _list_of(lambda value: type(value) is int and 0 <= value < 1 << 32)
 
 
-def _misshapen(cause: str) -> BadRequest:
+def _schema_error(cause: str) -> BadRequest:
     return BadRequest(f"Failed to deserialize the JSON body into the target type: {cause}", 422)

@@ -8,7 +8,7 @@ from ..container import entry, hub
 from ..container.variables import refuse
 from . import settings
 
-# No other container reads these.
+# No other container reads these variables, so any of them identifies a TEI model.
 _OWN_VARIABLES = (
     "AUTO_TRUNCATE", "DEFAULT_PROMPT", "DEFAULT_PROMPT_NAME", "DENSE_PATH", "MAX_BATCH_REQUESTS",
     "MAX_BATCH_TOKENS", "POOLING",
@@ -41,7 +41,7 @@ class TeiContract(Contract):
         return None
 
     def advice(self, archive: Archive) -> str | None:
-        """The same files serve Hugging Face's toolkit, which gives other answers."""
+        """Suggest TEI for an embedding model: Hugging Face's toolkit would answer differently."""
         options, names = archive.options, hub.config(archive.root).get("architectures")
         is_bare = isinstance(names, list) and all(str(name).endswith("Model") for name in names)
         if options.image or options.contract or not (archive.root / "1_Pooling").is_dir():
@@ -57,7 +57,7 @@ class TeiContract(Contract):
         if (is_unpinned or hub.is_repository(archive, name)) and "HF_MODEL_REVISION" not in env:
             refuse(env, {"REVISION": "is not read. Rename it HF_MODEL_REVISION."})
         found = settings.of(archive, hub.local(archive, name))
-        # One worker's batches fill the cores.
+        # One worker is enough, because its batches use all the cores.
         given: dict[str, Any] = {
             "workers": 1,
             "max_body_mb": settings.positive(env, "PAYLOAD_LIMIT", 2000000) / 2**20,

@@ -17,7 +17,7 @@ def invalid(release: Release, message: str, error_type: str = "Validation") -> R
 
 
 def empty(release: Release, name: str) -> Refusal:
-    """For an input with no characters or ids."""
+    """The error for an input that has no characters or token ids."""
     error_type = "Empty" if release.since(1, 8, 3) else "Validation"
     return invalid(release, f"`{name}` cannot be empty", error_type)
 

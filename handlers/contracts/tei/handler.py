@@ -53,7 +53,7 @@ class _Handler(Handler):
             **dict.fromkeys(_OPENAI_ROUTES, self._openai),
         }
         self._routes[""] = self._routes["/"] = self._routes[self._settings.route]
-        # A model that cannot run fails its load, as in TEI, and not its first request.
+        # Run the model once, so that a broken one fails at load, as in TEI, and not on a request.
         self._model.pooled([Tokens([0], [0])])
 
     def serves(self, method: str, path: str) -> bool:
@@ -68,9 +68,9 @@ class _Handler(Handler):
         return _json(self._routes[request.path](bodies.read(request, self._release)))
 
     def error_response(self, error: RequestError, request: Request) -> Response:
-        is_ours = error.status >= 500
-        status = self._release.status("Backend") if is_ours else error.status
-        kind = getattr(error, "error_type", "Backend" if is_ours else "Validation")
+        is_server_error = error.status >= 500
+        status = self._release.status("Backend") if is_server_error else error.status
+        kind = getattr(error, "error_type", "Backend" if is_server_error else "Validation")
         if request.path in _OPENAI_ROUTES:
             return _json({"message": error.message, "code": status, "type": kind}, status)
         return _json({"error": error.message, "error_type": kind}, status)
@@ -121,7 +121,9 @@ class _Handler(Handler):
         source, others = given.text("source_sentence"), given.texts("sentences")
         options = self._options(body.part("parameters", False))
         self._check_count(others, "inputs.sentences")
-        vectors = self._finite(_unit(self._vectors([source, *others], options, False, None)[0]))
+        vectors = self._finite(
+            _normalized(self._vectors([source, *others], options, False, None)[0])
+        )
         return vectors[1:] @ vectors[0]
 
     def _predict(self, body: Body) -> Any:
@@ -185,7 +187,7 @@ class _Handler(Handler):
     def _vectors(
         self, inputs: Sequence[Input], options: Options, normalizes: bool, size: int | None
     ) -> tuple[Any, int]:
-        """The pooled vectors, and the number of tokens that they took."""
+        """Return the pooled vectors and the total number of input tokens."""
         self._require_embedder()
         is_allowed = not (normalizes and self._is_splade)
         self._require(is_allowed, "`normalize` is not available for SPLADE models")
@@ -198,7 +200,7 @@ class _Handler(Handler):
             raise errors.invalid(self._release, message)
         vectors = numpy.ascontiguousarray(vectors[:, :size])
         count = sum(len(each.ids) for each in texts)
-        return self._finite(_unit(vectors) if normalizes else vectors), count
+        return self._finite(_normalized(vectors) if normalizes else vectors), count
 
     def _scores(self, body: Body, inputs: Sequence[Input]) -> Any:
         is_raw = body.flag("raw_scores", False)
@@ -252,12 +254,12 @@ class _Handler(Handler):
         return values
 
 
-def _unit(vectors: Any) -> Any:
+def _normalized(vectors: Any) -> Any:
     return vectors / numpy.linalg.norm(vectors, axis=1, keepdims=True)
 
 
 def _best_first(scores: Any) -> list[int]:
-    """TEI reverses a stable sort, so the later of two equals comes first."""
+    """Rank scores from highest to lowest. As in TEI, the later of two equal scores comes first."""
     return scores.argsort(kind="stable")[::-1].tolist()
 
 

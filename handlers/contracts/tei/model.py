@@ -1,4 +1,4 @@
-"""Runs the model on each text's own tokens, so that no answer depends on padding or a neighbour."""
+"""Runs the model without padding, so that no result depends on the other texts in its batch."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from ...runtimes import sentence_models
 from .settings import POOLINGS, Settings, weights
 from .tokenizing import Tokens
 
-_MAX_STOCK_TOKENS = 2048  # in one call of a model that has no fast path
+_MAX_STOCK_TOKENS = 2048  # the most tokens in one forward pass of a model that is not accelerated
 
 
 class Model:
@@ -72,7 +72,7 @@ class Model:
         if not self._fast:
             length = len(tokens.ids)
             return self._stacked(inputs, key=(length, len(inputs)), tokens=length)
-        # The fast path packs this call with others itself, and on a GPU it moves the tensors.
+        # An accelerated model batches this call with others, and moves the tensors to its GPU.
         with torch.no_grad():
             return self._model(**inputs)[0][0].float().cpu()
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-# The release that first read each variable or request key. Earlier ones passed over it.
+# The first release that read each variable or request key. Earlier releases ignore it.
 _FIRST_READ = {
     "DEFAULT_PROMPT": (1, 3),
     "DEFAULT_PROMPT_NAME": (1, 3),
@@ -22,10 +22,14 @@ _FIRST_READ = {
 
 @dataclass(frozen=True)
 class Release:
-    version: tuple[int, ...]  # empty if no image names it
+    version: tuple[int, ...]  # empty if `image` names no release
 
     def since(self, *version: int) -> bool:
-        """An unknown release counts as the newest, so this must not decide a number for it."""
+        """Whether this release is at least `version`.
+
+        An unknown release counts as the newest. That is a guess, so do not let it decide a numeric
+        result.
+        """
         return not self.version or self.version >= version
 
     def reads(self, given: Mapping[str, Any]) -> dict[str, Any]:

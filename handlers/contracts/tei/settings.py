@@ -1,4 +1,4 @@
-"""What TEI makes of a model's files and its variables. The server and the worker both read it."""
+"""Derives TEI's settings from a model's files and variables, in both the server and the worker."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Settings:
     truncates: bool
     prompts: Mapping[str, str]
     default_prompt: str | None
-    route: str  # the one that answers /invocations
+    route: str  # the route that /invocations maps to
 
 
 def of(archive: Archive, folder: Path) -> Settings:
@@ -112,7 +112,7 @@ def _config(folder: Path, release: Release) -> dict[str, Any]:
 
 
 def _unlike_transformers(config: Mapping[str, Any], release: Release) -> str | None:
-    """TEI has its own code for each architecture, which for some is not what transformers has."""
+    """Return why transformers would compute this model differently from TEI's own code, if so."""
     kind = config["model_type"]
     if any(name.startswith("AutoModel") for name in config.get("auto_map") or ()):
         return "has code of its own, which `auto_map` names"
@@ -120,16 +120,16 @@ def _unlike_transformers(config: Mapping[str, Any], release: Release) -> str | N
         return "is set up as a decoder, or has one"
     if unread_settings(config) or config.get("position_embedding_type") == "alibi":
         return "has pruned heads, or positions that are not absolute"
-    is_both_ways = config.get("use_bidirectional_attention") or config.get("is_causal") is False
+    is_bidirectional = config.get("use_bidirectional_attention") or config.get("is_causal") is False
     if kind == "qwen2" and not (release.version and release.since(1, 9)):
         return "attends in both directions in TEI before 1.9, and `image` names no later one"
-    if is_both_ways and kind != "gemma3_text":
+    if is_bidirectional and kind != "gemma3_text":
         return "attends in both directions"
     return None
 
 
 def _pooling(folder: Path, config: Mapping[str, Any], chosen: str | None) -> str | None:
-    """None for a classifier or a reranker, which has a head in its place."""
+    """Return the pooling, or None for a classifier or reranker, which has a head instead."""
     if chosen is not None and chosen not in POOLINGS:
         raise ConfigError(f"args.env.POOLING: {chosen!r} is unknown. {suggest(chosen, POOLINGS)}")
     for name in config["architectures"]:
@@ -160,7 +160,7 @@ def _pooling(folder: Path, config: Mapping[str, Any], chosen: str | None) -> str
 
 
 def _labels(config: Mapping[str, Any]) -> tuple[str, ...]:
-    # transformers does not save its default of two labels.
+    # transformers omits id2label when a model has the default two labels.
     named = config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
     if named.keys() != set(map(str, range(len(named)))):
         raise LoadError("The keys of `id2label` in config.json must count from 0.")
@@ -173,7 +173,7 @@ def _dense(archive: Archive, folder: Path, release: Release, named: str | None) 
     listed = [path for kind, path in modules if kind == "Dense"]
     name = archive.env.get("HF_MODEL_ID", "")
     from_hub = archive.from_hub or (hub.is_repository(archive, name) and not Address(name).is_s3)
-    # Releases that read modules.json give up on one that has any other module.
+    # TEI ignores modules.json altogether if it lists any other kind of module.
     is_read = {kind for kind, _ in modules} <= {"Transformer", "Pooling", "Dense", "Normalize"}
     if named == "" or not release.since(1, 8):
         return ()
@@ -207,18 +207,18 @@ def _dense(archive: Archive, folder: Path, release: Release, named: str | None) 
 
 def _max_tokens(folder: Path, config: Mapping[str, Any]) -> int:
     stated = (read(folder, f"sentence_{name}_config.json") for name in _LENGTH_FILES)
-    most = next(filter(None, stated), {}).get("max_seq_length")
-    if most is None:
-        # RoBERTa's positions start after the id of its padding.
+    limit = next(filter(None, stated), {}).get("max_seq_length")
+    if limit is None:
+        # RoBERTa's position ids start after its padding token's id.
         is_roberta = config["model_type"] in ("roberta", "xlm-roberta", "camembert")
         skipped = (config.get("pad_token_id") or 0) + 1 if is_roberta else 0
-        most = (config.get("max_position_embeddings") or 0) - skipped
-    if not (isinstance(most, int) and most > 0):
+        limit = (config.get("max_position_embeddings") or 0) - skipped
+    if not (isinstance(limit, int) and limit > 0):
         raise LoadError(
             "The model's files do not say how many tokens it takes. Give `max_seq_length` in "
             "sentence_bert_config.json."
         )
-    return most
+    return limit
 
 
 def _truncates(env: Mapping[str, str], release: Release) -> bool:

@@ -1,4 +1,4 @@
-"""The model's tokenizer.json, used as TEI uses it: no padding, and the model's own length."""
+"""Tokenizes as TEI does: with tokenizer.json, no padding, and the model's maximum length."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from . import errors
 from .bodies import Input
 from .settings import Settings
 
-_CHARACTERS_A_TOKEN = 250  # Longer inputs are refused or cut before they are tokenized.
+# An input with more characters per allowed token is refused or cut before it is tokenized.
+_MAX_CHARACTERS_PER_TOKEN = 250
 
 
 class Tokens(NamedTuple):
@@ -29,29 +30,29 @@ class Tokenizer:
     def __init__(self, folder: Path, settings: Settings) -> None:
         import tokenizers
 
-        self._release, self._most = settings.release, settings.max_tokens
+        self._release, self._max_tokens = settings.release, settings.max_tokens
         content = (folder / "tokenizer.json").read_text("utf-8-sig")
         try:
-            self._stock = tokenizers.Tokenizer.from_str(content)
+            self._tokenizer = tokenizers.Tokenizer.from_str(content)
         except Exception as error:  # The library raises no narrower type.
             raise LoadError(f"tokenizer.json cannot be read: {error}. Save it again.") from None
-        self._stock.no_padding()
-        self._stock.no_truncation()
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
 
     def encode(self, item: Input, options: Options) -> Tokens:
         encoding, _ = self._tokenize(item, options, True)
         ids, types, count = encoding.ids, encoding.type_ids, len(encoding)
         if not count:
             raise errors.empty(self._release, "inputs")
-        if count <= self._most:
+        if count <= self._max_tokens:
             return Tokens(ids, types)
         if not options.truncates:
-            raise self._too_long(self._most, "tokens", count)
-        kept = truncated(encoding.sequence_ids, self._most, options.keeps_end)
+            raise self._too_long(self._max_tokens, "tokens", count)
+        kept = truncated(encoding.sequence_ids, self._max_tokens, options.keeps_end)
         return Tokens([ids[place] for place in kept], [types[place] for place in kept])
 
     def pieces(self, text: str, prompt: str | None, adds_special: bool) -> list[dict[str, Any]]:
-        """Each token, with its place in the text. TEI counts in bytes."""
+        """Return each token with its offsets in the text, which TEI counts in bytes."""
         encoding, whole = self._tokenize(text, Options(prompt), adds_special)
         places = [0, *accumulate(len(character.encode()) for character in whole)]
         return [
@@ -70,29 +71,33 @@ class Tokenizer:
     def decode(self, ids: list[int], skips_special: bool) -> str:
         if not ids:
             raise errors.empty(self._release, "input_ids")
-        return self._stock.decode(ids, skips_special)
+        return self._tokenizer.decode(ids, skips_special)
 
     def _tokenize(self, item: Input, options: Options, adds_special: bool) -> tuple[Any, str]:
         """The encoding, and the first text as it was tokenized."""
         parts: list[Any] = list(item) if isinstance(item, tuple) else [item]
-        size, limit = sum(map(len, parts)), self._most * _CHARACTERS_A_TOKEN
+        size, limit = sum(map(len, parts)), self._max_tokens * _MAX_CHARACTERS_PER_TOKEN
         if not size:
             raise errors.empty(self._release, "inputs")
         if size > limit and not options.truncates:
             raise self._too_long(limit, "characters", size)
-        if isinstance(item, list):  # TEI turns ids into text, and tokenizes that again.
+        if isinstance(item, list):  # TEI decodes token ids to text, and tokenizes that text again.
             adds_special = options.prompt is not None
-            parts = [self._stock.decode(item, adds_special)]
+            parts = [self._tokenizer.decode(item, adds_special)]
         elif size > limit:
             parts = [self._cut(part, limit // len(parts), options.keeps_end) for part in parts]
         if options.prompt is not None:
             if len(parts) > 1:
                 raise errors.invalid(self._release, "`prompt_name` cannot be set with dual inputs")
             parts = [options.prompt + parts[0]]
-        return self._stock.encode(*parts, add_special_tokens=adds_special), parts[0]
+        return self._tokenizer.encode(*parts, add_special_tokens=adds_special), parts[0]
 
     def _cut(self, text: str, limit: int, keeps_end: bool) -> str:
-        """From 1.5.1 TEI keeps the first bytes in either direction, if that splits no letter."""
+        """Shorten an oversized text before it is tokenized.
+
+        From 1.5.1, TEI keeps the first `limit` bytes whatever the truncation direction, unless that
+        would split a character.
+        """
         raw = text.encode()
         if self._release.since(1, 5, 1) and len(raw) > limit and raw[limit] & 0xC0 != 0x80:
             return raw[:limit].decode()
@@ -105,15 +110,16 @@ class Tokenizer:
         return errors.invalid(self._release, message)
 
 
-def truncated(owners: list[int | None], most: int, keeps_end: bool) -> list[int]:
-    """The places of the tokens that the longest-first strategy keeps.
+def truncated(sequence_ids: list[int | None], most: int, keeps_end: bool) -> list[int]:
+    """Return the positions of the tokens that longest-first truncation keeps.
 
-    `owners` has each token's text, 0 or 1, or None for a token that the tokenizer added. Its own
-    truncation also builds every pairing of the two texts' left-over pieces, which for a pair of
-    long texts takes gigabytes.
+    `sequence_ids` gives each token's text, 0 or 1, or None for a token that the tokenizer added.
+    The tokenizer's own truncation is not used because it also builds every pairing of the two
+    texts' overflowing pieces, which takes gigabytes for two long texts.
     """
     first, second, added = (
-        [place for place, owner in enumerate(owners) if owner == wanted] for wanted in (0, 1, None)
+        [place for place, sequence_id in enumerate(sequence_ids) if sequence_id == wanted]
+        for wanted in (0, 1, None)
     )
     room = max(most - len(added), 0)
     shorter, longer = sorted((first, second), key=len)

@@ -1,1 +1,1 @@
-"""Text Generation Inference (TGI), as a dialect of the generation engine."""
+"""The API of Text Generation Inference (TGI), served by rehost's generation engine."""

@@ -1,4 +1,4 @@
-"""Reads a JSON body into TGI's types. As in TGI, a key that the release lacks is passed over."""
+"""Reads a JSON body into TGI's types. As in TGI, keys that the release lacks are ignored."""
 
 from __future__ import annotations
 
@@ -52,7 +52,8 @@ GENERATE = {
     "stream": _FLAG,
 }
 PARAMETERS = {
-    "adapter_id": Field(STRING, (2, 1)),  # TGI takes the base model for one that it has not loaded.
+    # TGI falls back to the base model for an adapter that it has not loaded.
+    "adapter_id": Field(STRING, (2, 1)),
     "best_of": Field(U64),
     "decoder_input_details": Field(BOOLEAN, (0, 9), nullable=False),
     "details": _FLAG,
@@ -94,7 +95,7 @@ COMPLETION = {
 }
 CHAT = {
     **_OPENAI,
-    "logit_bias": Field(_list_of(F32)),  # TGI reads this and `n`, and uses neither.
+    "logit_bias": Field(_list_of(F32)),  # TGI validates this and `n`, but uses neither.
     "logprobs": Field(BOOLEAN),
     "max_completion_tokens": Field(U32, (3, 0, 2)),
     "messages": Field(OBJECTS, nullable=False, required=True),
@@ -135,7 +136,7 @@ def parse(request: Request) -> dict[str, Any]:
 def read(
     given: Mapping[str, Any], fields: Mapping[str, Field], release: Release, place: str = ""
 ) -> dict[str, Any]:
-    """The fields that have a value."""
+    """Validate `given`, and return the fields that this release knows and that are not null."""
     found = {}
     for name, field in fields.items():
         if field.required and name not in given:

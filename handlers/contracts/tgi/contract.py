@@ -8,9 +8,14 @@ from ..container.variables import outside_script, whole_number
 from . import files, launcher
 from .releases import EXAMPLE, Release
 
-# No server but TGI reads these.
-_SIGNS = ("MAX_INPUT_LENGTH", "MAX_INPUT_TOKENS", "MAX_TOTAL_TOKENS", "MESSAGES_API_ENABLED")
-_USUAL_PAYLOAD = 2**21
+# No other server reads these variables, so any of them identifies a TGI model.
+_DETECTING_VARIABLES = (
+    "MAX_INPUT_LENGTH",
+    "MAX_INPUT_TOKENS",
+    "MAX_TOTAL_TOKENS",
+    "MESSAGES_API_ENABLED",
+)
+_DEFAULT_PAYLOAD_LIMIT = 2**21
 
 
 class TgiContract(Contract):
@@ -22,13 +27,13 @@ class TgiContract(Contract):
     )
 
     def detect(self, archive: Archive) -> str | None:
-        sign = next(filter(archive.env.get, _SIGNS), None)
+        variable = next(filter(archive.env.get, _DETECTING_VARIABLES), None)
         has_model = archive.env.get("HF_MODEL_ID") or hub.config(archive.root)
-        # A script may read a variable of that name for its own ends.
+        # A script may use a variable of the same name for its own purposes.
         has_script = (
             archive.script or any(archive.root.glob("code/*.py")) or archive.with_suffix(".py")
         )
-        return f"{sign} is set" if sign and has_model and not has_script else None
+        return f"{variable} is set" if variable and has_model and not has_script else None
 
     def recipe(self, archive: Archive) -> Recipe:
         env, release = archive.env, Release(archive.image_version)
@@ -55,7 +60,9 @@ class TgiContract(Contract):
         recipe = Recipe(
             "tgi.handler", {entry.MODEL_DIR: f"{MODEL}/."}, settings=hub.pinned(archive, name)
         )
-        recipe.settings["max_body_mb"] = whole_number(env, "PAYLOAD_LIMIT", _USUAL_PAYLOAD) / 2**20
+        recipe.settings["max_body_mb"] = (
+            whole_number(env, "PAYLOAD_LIMIT", _DEFAULT_PAYLOAD_LIMIT) / 2**20
+        )
         launcher.engine_settings(env, gpus, limits.max_total_tokens).add_to(recipe, env)
         recipe.packages.why_servers = "TGI is not a Python program"
         recipe.files.read_only = not launcher.trusts_remote_code(env)

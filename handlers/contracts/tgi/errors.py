@@ -14,7 +14,7 @@ class Refused(BadRequest):
 
 
 class Unreadable(BadRequest):
-    """TGI's web framework refuses these bodies, in plain text."""
+    """A body that TGI's web framework rejects, with a plain-text error instead of JSON."""
 
 
 def invalid(message: str) -> Refused:

@@ -9,12 +9,15 @@ from ....configs import LoadError
 from ..container import hub
 from .releases import Release, Undecided, Version
 
-# Their classes leave spaces alone in every release of transformers.
+# These tokenizer classes do not clean up spaces by default in any release of transformers.
 _PLAIN_TOKENIZERS = ("CodeLlama", "Gemma", "Llama", "Qwen2")
 
 
 def listed_end_ids(folder: Path, release: Release) -> list[int]:
-    """The list of end tokens that replaces the tokenizer's one, if this release reads it."""
+    """Return generation_config.json's list of EOS token ids, if this release reads it.
+
+    The list replaces the tokenizer's single EOS token.
+    """
     listed = hub.config(folder, "generation_config.json").get("eos_token_id")
     is_llama = hub.config(folder).get("model_type") == "llama"
 

@@ -1,4 +1,4 @@
-"""One request of TGI's, as the engine's requests, and its tokens as TGI reports them."""
+"""Translates a TGI request into engine requests, and reports their tokens as TGI does."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from .launcher import Limits
 from .releases import Release, Undecided, Version, default_length
 
 _REASONS = {"length": "length", "eos": "eos_token", "stop": "stop_sequence"}
-_STOP_WINDOW = 300  # TGI looks for a stop in this many characters at the text's end.
+_STOP_WINDOW = 300  # TGI looks for a stop sequence in this many characters at the end of the text.
 
 
 @dataclass
 class Generation:
-    """One text, which fills in as it is generated."""
+    """One sequence, whose fields are filled in as it is generated."""
 
     request: GenerationRequest
     stops: Sequence[str]
@@ -60,7 +60,10 @@ class Model:
         streams: bool = False,
         messages: Sequence[Mapping[str, str]] | None = None,
     ) -> Generation:
-        """Checks a request. For a chat, `inputs` is the text of its `messages`."""
+        """Validate a request and build its `Generation`.
+
+        For a chat, `inputs` is the rendered text.
+        """
         validation.check(inputs, parameters, self.limits, streams)
         get, tokenize = parameters.get, lru_cache(None)(self.engine.encode)
 
@@ -97,7 +100,7 @@ class Model:
         return Generation(request, get("stop", ()))
 
     def finish(self, generations: Sequence[Generation]) -> None:
-        """Generates whole texts, together."""
+        """Run the generations to completion, in one batch."""
         with self._admitted(len(generations)):
             map_batched(list, [self._tokens(each) for each in generations])
 
@@ -106,7 +109,10 @@ class Model:
             yield from self._tokens(generation)
 
     def prefill(self, generation: Generation) -> list[dict[str, Any]]:
-        """For a model with an encoder, TGI reports the token that starts the decoder."""
+        """Return the prompt's tokens.
+
+        For an encoder-decoder, TGI gives the decoder's start token.
+        """
         ids = self._decoder_start() or generation.request.prompt
         return [
             {"id": token.id, "text": token.text, "logprob": token.logprob}
@@ -130,11 +136,12 @@ class Model:
                 if not generation.tokens and (start := self._decoder_start()):
                     token.text = self._after(start, [token.id], skips_special=False)
                 token.text = self._clean(token.text)
-                for each in token.top:  # TGI decodes these without the text before them.
+                for each in token.top:  # TGI decodes top tokens without the preceding text.
                     each.text = self.engine.decode([each.id], False)
                 generation.tokens.append(token)
                 ending = (ending + token.text)[-_STOP_WINDOW:]
-                # TGI's pattern ends in `$`, which also matches before a final line break.
+                # TGI matches stops with a regex that ends in `$`, which also matches before a final
+                # newline.
                 if any(ending.endswith((stop, stop + "\n")) for stop in generation.stops):
                     token.finish = "eos" if token.finish == "eos" else "stop"
                 if len(generation.tokens) == request.max_new_tokens:
@@ -152,7 +159,10 @@ class Model:
         return self._after(self._decoder_start() or generation.request.prompt[-1:], ids)
 
     def _after(self, before: Sequence[int], ids: Sequence[int], skips_special: bool = True) -> str:
-        """The text that `ids` add, which for many tokenizers starts with a space only then."""
+        """Return the text that `ids` add after the tokens `before`.
+
+        Many tokenizers drop the leading space if `ids` are decoded alone.
+        """
         start, whole = (
             self._clean(self.engine.decode(each, skips_special))
             for each in (before, [*before, *ids])

@@ -62,7 +62,7 @@ class TgiHandler(GenerationHandler):
                 "model_sha": commit,
                 "model_pipeline_tag": task,
                 **asdict(limits),
-                "max_input_length": limits.max_input_tokens,  # its name in older releases
+                "max_input_length": limits.max_input_tokens,  # the key's name in older releases
                 "version": release.name,
             },
         }
@@ -85,7 +85,7 @@ class TgiHandler(GenerationHandler):
         return replies.failure(as_tgi_error(error))
 
     def _invoke(self, body: Mapping[str, Any]) -> Response:
-        """Before 2.4, a variable chose what /invocations took. Since then the body does."""
+        """Route /invocations: by MESSAGES_API_ENABLED before 2.4, and by the body's keys since."""
         if not self._model.release.since(2, 4):
             if self._is_chat_only:
                 return self._openai.chat(body)

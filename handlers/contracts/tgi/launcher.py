@@ -1,4 +1,4 @@
-"""The variables of TGI's launcher. The server reads them too, so that `check` can refuse them."""
+"""Reads the variables of TGI's launcher, in the worker and also for `rehost check`."""
 
 from __future__ import annotations
 
@@ -39,18 +39,18 @@ _REFUSED = {
     "tokenizer_config.json.",
     "WEIGHTS_CACHE_OVERRIDE": "is not read. Remove it, and give that folder as `source`.",
 }
-# vLLM's names for the methods that it shares with TGI.
+# Maps TGI's quantization methods to vLLM's names, for those that both have.
 _QUANTIZATIONS = {
     **{name: name for name in ("awq", "compressed-tensors", "fp8", "gptq", "marlin")},
     "bitsandbytes-nf4": "bitsandbytes",
 }
 _SHARE = "CUDA_MEMORY_FRACTION"
-_USUAL_CONTEXT = 4096
+_DEFAULT_CONTEXT = 4096
 
 
 @dataclass(frozen=True)
 class Limits:
-    """Named as in TGI's /info."""
+    """The server's limits, named as in TGI's /info."""
 
     max_best_of: int
     max_client_batch_size: int
@@ -62,13 +62,13 @@ class Limits:
 
 
 def limits(env: Mapping[str, str], config: Mapping[str, Any], release: Release) -> Limits:
-    usual_input, usual_total = _usual_lengths(config, release)
-    total = whole_number(env, "MAX_TOTAL_TOKENS", usual_total)
+    default_input, default_total = _default_lengths(config, release)
+    total = whole_number(env, "MAX_TOTAL_TOKENS", default_total)
     names = ("MAX_INPUT_TOKENS",) * release.since(2) + ("MAX_INPUT_LENGTH",)
     given = {whole_number(env, name) for name in names if name in env}
     if len(given) > 1:
         raise ConfigError("args.env.MAX_INPUT_LENGTH contradicts MAX_INPUT_TOKENS. Remove it.")
-    longest = given.pop() if given else min(usual_input or total, total - 1)
+    longest = given.pop() if given else min(default_input or total, total - 1)
     if not 0 < longest < total:
         raise ConfigError(
             f"args.env.MAX_TOTAL_TOKENS is {total}, and must be above the {longest} tokens that a "
@@ -110,7 +110,7 @@ def flag(env: Mapping[str, str], name: str, default: bool = False) -> bool:
 
 
 def _shards(env: Mapping[str, str], gpus: float) -> int:
-    """Shards change no answer, so an engine that has none runs the model on its one device."""
+    """Return the number of shards. Sharding changes no output, so without vLLM this is 1."""
     name, present = _first_set(env, "SM_NUM_GPUS", "NUM_SHARD"), max(math.ceil(gpus), 1)
     usual = present if flag(env, "SHARDED", True) else 1
     wanted = whole_number(env, name) if env.get(name) else usual
@@ -121,17 +121,23 @@ def _shards(env: Mapping[str, str], gpus: float) -> int:
     return max(wanted, 1)
 
 
-def _usual_lengths(config: Mapping[str, Any], release: Release) -> tuple[int | None, int]:
-    """Of a prompt, if that has a default of its own, and of a prompt with its answer."""
+def _default_lengths(config: Mapping[str, Any], release: Release) -> tuple[int | None, int]:
+    """Return the default input-token and total-token limits.
+
+    The first is None in releases where the input has no default limit of its own.
+    """
     if not release.since(2):
         return (1024, 2048) if release.since(0, 9) else (1000, 1512)
     keys = ("max_position_embeddings", "max_seq_len") + ("n_positions",) * release.since(2, 0, 4)
-    context = next(filter(None, map(config.get, keys)), _USUAL_CONTEXT)
+    context = next(filter(None, map(config.get, keys)), _DEFAULT_CONTEXT)
     if release.since(2, 4, 1):
         return None, context
-    return min(context, _USUAL_CONTEXT) - 1, min(context, _USUAL_CONTEXT)
+    return min(context, _DEFAULT_CONTEXT) - 1, min(context, _DEFAULT_CONTEXT)
 
 
 def _first_set(env: Mapping[str, str], *names: str) -> str:
-    """SageMaker's entry point copies its own variable over the launcher's."""
+    """Return the first of `names` that is set.
+
+    Pass SageMaker's name first, because its entry point copies that variable over the launcher's.
+    """
     return next(filter(env.get, names), names[0])

@@ -15,7 +15,11 @@ from .generating import Generation, Model, described
 def answer(
     model: Model, body: Mapping[str, Any], streams: bool | None = None, echoes: bool = False
 ) -> Response:
-    """Where the route does not say whether it streams, the body does, and a reply is a list."""
+    """Answer a generation request.
+
+    `streams` is None on /invocations, where the body's `stream` decides and a reply that is not
+    streamed is wrapped in a list.
+    """
     fields = bodies.read(body, bodies.GENERATE, model.release)
     # From 1.4, a body with no `parameters` at all is sampled.
     given = fields.get("parameters", {"do_sample": model.release.since(1, 4)})
@@ -47,7 +51,10 @@ def answer(
 
 
 def tokenize(model: Model, text: str, add_special_tokens: bool = True) -> list[dict[str, Any]]:
-    """TGI counts a token's place in bytes, where the tokenizer counts characters."""
+    """Return the tokens with their offsets in bytes, as TGI does.
+
+    The tokenizer counts characters.
+    """
     ids, tokenizer = model.engine.encode(text, add_special_tokens), model.engine.tokenizer
     spans = [(0, 0)] * len(ids)
     if tokenizer.is_fast:

@@ -28,25 +28,27 @@ class OpenAi:
         named = fields.get("model", "tgi")
         name = named if named != "tgi" and self._release.since(3) else self._model_id
 
-        def choice(key: str, text: str, tokens: Sequence[Token], made: Generation) -> Any:
+        def choice(key: str, text: str, tokens: Sequence[Token], generation: Generation) -> Any:
             logprobs = {"content": list(map(_logprob, tokens))} if fields.get("logprobs") else None
             message = {"role": "assistant", "content": text}
-            return {"index": 0, key: message, "logprobs": logprobs, **self._finish(made)}
+            return {"index": 0, key: message, "logprobs": logprobs, **self._finish(generation)}
 
         def chunks() -> Iterator[dict[str, Any]]:
-            made = self._model.prepare(prompt, parameters, messages=messages)
-            for token in self._model.stream(made):
-                delta = choice("delta", "" if token.special else token.text, [token], made)
+            generation = self._model.prepare(prompt, parameters, messages=messages)
+            for token in self._model.stream(generation):
+                delta = choice("delta", "" if token.special else token.text, [token], generation)
                 yield self._reply("chat.completion.chunk", [delta], name=name)
             if fields.get("stream_options", {}).get("include_usage"):
-                yield self._reply("chat.completion.chunk", [], [made], name)
+                yield self._reply("chat.completion.chunk", [], [generation], name)
 
         if fields.get("stream"):
             return replies.events(chunks(), self._release, is_openai=True)
-        made = self._model.prepare(prompt, parameters, messages=messages)
-        self._model.finish([made])
-        choices = [choice("message", made.text, made.tokens, made)]
-        return replies.whole(self._reply("chat.completion", choices, [made], name), [made])
+        generation = self._model.prepare(prompt, parameters, messages=messages)
+        self._model.finish([generation])
+        choices = [choice("message", generation.text, generation.tokens, generation)]
+        return replies.whole(
+            self._reply("chat.completion", choices, [generation], name), [generation]
+        )
 
     def complete(self, body: Mapping[str, Any]) -> Response:
         fields = bodies.read(body, bodies.COMPLETION, self._release)
@@ -54,25 +56,27 @@ class OpenAi:
         if "suffix" in fields:
             message = "Suffix is not supported and can be achieved by preprocessing the prompt."
             raise Refused(message, "suffix not supported")
-        if len(texts) > (most := self._model.limits.max_client_batch_size):
-            message = f"Number of prompts exceeds the maximum allowed batch size of {most}"
+        if len(texts) > (limit := self._model.limits.max_client_batch_size):
+            message = f"Number of prompts exceeds the maximum allowed batch size of {limit}"
             raise Refused(message, "batch size exceeded")
         parameters = self._parameters(fields)
 
         def chunks() -> Iterator[dict[str, Any]]:
-            for index, made in enumerate([self._model.prepare(t, parameters) for t in texts]):
-                for token in self._model.stream(made):
+            for index, generation in enumerate([self._model.prepare(t, parameters) for t in texts]):
+                for token in self._model.stream(generation):
                     choice = {"index": index, "text": token.text, "logprobs": None}
-                    choice["finish_reason"] = made.finish_reason or ""
-                    yield self._reply("text_completion", [choice], [made] if token.finish else [])
+                    choice["finish_reason"] = generation.finish_reason or ""
+                    yield self._reply(
+                        "text_completion", [choice], [generation] if token.finish else []
+                    )
 
         if fields.get("stream"):
             return replies.events(chunks(), self._release, is_openai=True)
         generations = [self._model.prepare(text, parameters) for text in texts]
         self._model.finish(generations)
         choices = [
-            {"index": index, "text": made.text, "logprobs": None, **self._finish(made)}
-            for index, made in enumerate(generations)
+            {"index": index, "text": generation.text, "logprobs": None, **self._finish(generation)}
+            for index, generation in enumerate(generations)
         ]
         return replies.whole(self._reply("text_completion", choices, generations), generations)
 
@@ -112,9 +116,9 @@ class OpenAi:
             del found["temperature"]
         return found
 
-    def _finish(self, made: Generation) -> dict[str, str | None]:
-        is_renamed = made.finish_reason == "eos_token" and self._release.since(2, 3)
-        return {"finish_reason": "stop" if is_renamed else made.finish_reason}
+    def _finish(self, generation: Generation) -> dict[str, str | None]:
+        is_renamed = generation.finish_reason == "eos_token" and self._release.since(2, 3)
+        return {"finish_reason": "stop" if is_renamed else generation.finish_reason}
 
     def _reply(
         self, kind: str, choices: list[Any], counted: Sequence[Generation] = (), name: str = ""

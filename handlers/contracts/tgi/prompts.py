@@ -1,4 +1,4 @@
-"""The tokens that each release of TGI makes of a text or a chat."""
+"""Builds a prompt's tokens from a text or a chat, as each release of TGI does."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ _BLOCK_START, _BLOCK_END = re.compile(r"(\{[%#])(?![-+])"), re.compile(r"(?<![-+
 
 
 def fitted(engine: Engine, version: Version, ids: list[int], truncate: int | None) -> list[int]:
-    """The tokens that the model gets, of those that the tokenizer made."""
+    """Truncate the prompt's tokens, and drop a doubled BOS token, as this release does."""
     if truncate and len(ids) > truncate:
-        if version < (2,):  # The router cut the tokens, and passed their text on.
+        if version < (2,):  # TGI's router truncated the tokens, and passed them on as text.
             ids = engine.encode(engine.decode(ids[-truncate:], skip_special_tokens=False))
-        # What the tokenizer puts in front of any text stays there.
+        # Keep the special tokens, such as BOS, that the tokenizer puts at the start.
         is_added = engine.tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
         front = min(is_added.index(0), truncate)
         ids = ids[:front] + ids[front + max(len(ids) - truncate, 0) :]
@@ -32,9 +32,11 @@ def of_chat(engine: Engine, version: Version, messages: Sequence[Mapping[str, st
     template: Any = engine.tokenizer.chat_template
     if not (template := template.get("default") if isinstance(template, dict) else template):
         raise Refused("Template error: template not found", "template_error")
-    # TGI keeps the white space around a block, which transformers trims unless a plus forbids it.
+    # TGI keeps the white space around a Jinja block. transformers trims it unless the tag has a
+    # plus.
     template = _BLOCK_END.sub(r"+\1", _BLOCK_START.sub(r"\1+", template))
-    if version < (3, 1, 1):  # Templates then use a fixed date, for want of this function.
+    # Earlier releases lack strftime_now, so templates fall back to a fixed date.
+    if version < (3, 1, 1):
         template = "{% set strftime_now = undefined %}" + template
     try:
         text = engine.chat_text(

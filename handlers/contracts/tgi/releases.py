@@ -10,8 +10,9 @@ T = TypeVar("T")
 
 OLDEST, LATEST = (0, 6, 0), (3, 3, 7)
 EXAMPLE = "huggingface-pytorch-tgi-inference:2.4.0-tgi3.0.1"
-# Between these, a prompt's tokens, the default length or the end tokens changed.
-_TURNING_POINTS = ((1, 1, 0), (1, 4, 1), (2, 0, 0), (2, 3, 0), LATEST)
+# Sample releases to compare. Between each and the next, a prompt's tokens, the default length or
+# the EOS tokens changed.
+_DISTINCT_RELEASES = ((1, 1, 0), (1, 4, 1), (2, 0, 0), (2, 3, 0), LATEST)
 
 
 class Undecided(Exception):
@@ -21,7 +22,7 @@ class Undecided(Exception):
 class Release:
     def __init__(self, version: Sequence[int]) -> None:
         self.is_known = tuple(version) >= OLDEST and tuple(version[:2]) <= LATEST[:2]
-        # Where it is not known, the latest decides only how replies are laid out.
+        # An unknown release counts as the latest, but only for the format of replies.
         self.version: Version = (*version, 0)[:3] if self.is_known else LATEST
         self.name = ".".join(map(str, self.version))
 
@@ -29,8 +30,12 @@ class Release:
         return self.version >= version
 
     def decide(self, rule: Callable[[Version], T], subject: str) -> T:
-        """The rule's result for this release, or else the one on which all releases agree."""
-        first, *others = map(rule, [self.version] if self.is_known else _TURNING_POINTS)
+        """Return the rule's result for this release.
+
+        If the release is unknown, all releases must agree on the result, or this raises
+        `Undecided`.
+        """
+        first, *others = map(rule, [self.version] if self.is_known else _DISTINCT_RELEASES)
         if any(other != first for other in others):
             raise Undecided(
                 f"TGI's releases differ in {subject}. Set `image` to the endpoint's, such as "
@@ -40,7 +45,7 @@ class Release:
 
 
 def default_length(version: Version) -> int | None:
-    """None stands for all that fits."""
+    """Return the default max_new_tokens. None means as many as fit in the context."""
     if version < (1, 1, 1):
         return 20
     return 100 if (1, 3, 3) <= version < (3,) else None

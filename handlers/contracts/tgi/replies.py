@@ -30,7 +30,10 @@ def failure(error: Refused) -> Response:
 
 
 def events(values: Iterable[Any], release: Release, is_openai: bool = False) -> Response:
-    """As in TGI, the status is 200 and any error is an event, even a request's own fault."""
+    """Stream events.
+
+    As in TGI, the status is 200, and even a validation error is sent as an event.
+    """
     start = b"data: " if release.since(2, 1) else b"data:"
 
     def chunks() -> Iterator[bytes]:
@@ -43,7 +46,7 @@ def events(values: Iterable[Any], release: Release, is_openai: bool = False) -> 
                 found = {"error": {"message": found["error"], "http_status_code": 422}}
             yield start + _json(found) + b"\n\n"
             if not isinstance(error, BadRequest):
-                raise  # The worker logs and counts it.
+                raise  # Let the worker log and count the failure.
         if is_openai and release.since(2, 2):
             yield start + b"[DONE]\n\n"
 

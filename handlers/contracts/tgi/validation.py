@@ -60,8 +60,8 @@ def check(inputs: str, parameters: Mapping[str, Any], limits: Limits, streams: b
             f"Given: {truncate}",
         ),
         *(
-            (get(name), f"`{name}` is not supported by rehost. {way_out}")
-            for name, way_out in _UNSUPPORTED.items()
+            (get(name), f"`{name}` is not supported by rehost. {advice}")
+            for name, advice in _UNSUPPORTED.items()
         ),
     ]
     for is_at_fault, message in faults:
