@@ -85,7 +85,7 @@ class Submissions(Handler):
             return _dry_run(items)
         identity = cache.digest(repr((self._api.name, self._api.code, self._api.models)))
         spec = {
-            # Newer jobs sort first.
+            # The id decreases with time, so that newer jobs sort first.
             "job_id": f"{2**63 - 1 - time.time_ns():016x}",
             "api_name": self._api.name,
             "kind": "BatchAPI",

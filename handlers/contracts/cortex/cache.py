@@ -1,4 +1,4 @@
-"""Model versions on disk and in memory. Room is made before a load, so no limit is ever passed."""
+"""A cache of model versions on disk and in memory. It evicts before loading, to stay in bounds."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from .versions import Version, stamp_of
 log = logging.getLogger("rehost")
 
 _RETRY_BROKEN_S = 30
-_HELPER_PATIENCE_S = 30
+_HELPER_TIMEOUT_S = 30
 
 
 class BrokenVersion(RequestError):
@@ -34,9 +34,9 @@ class _Entry:
     folder: Path
     model: Any = None
     loaded: bool = False
-    proven: bool = False  # it has loaded at some time
-    busy: bool = False  # one thread is fetching or loading it
-    users: set[int] = field(default_factory=set)  # threads that hold it
+    proven: bool = False  # whether the model has ever loaded successfully
+    busy: bool = False  # whether a thread is fetching or loading the model
+    users: set[int] = field(default_factory=set)  # the threads that are using the model
 
     @property
     def is_free(self) -> bool:
@@ -63,7 +63,7 @@ class ModelCache:
         self._numbers = itertools.count()
 
     def get(self, version: Version, *, load: bool = True) -> Any:
-        """The model, which stays loaded while this thread is `holding`."""
+        """Return the model, loading it if needed. Inside `holding`, it cannot then be evicted."""
         asked_at = time.monotonic()
         with self._changed:
             while True:
@@ -102,7 +102,11 @@ class ModelCache:
 
     @contextmanager
     def holding(self) -> Iterator[None]:
-        """Other threads, such as a predictor's own, hold nothing: they would never let go."""
+        """Protect the models that this thread gets from eviction until the block ends.
+
+        Other threads, such as those a predictor starts, protect nothing: they would never release
+        it.
+        """
         self._holders.add(threading.get_ident())
         try:
             yield
@@ -111,15 +115,16 @@ class ModelCache:
             self._release()
 
     def _wait(self, since: float, for_load: bool) -> None:
-        # The request that started this thread may hold all the room, and be waiting for it.
+        # A thread that a predictor started must time out: its request may hold every slot of the
+        # cache while waiting for this thread.
         is_helper = threading.get_ident() not in self._holders
-        if is_helper and not for_load and time.monotonic() - since > _HELPER_PATIENCE_S:
+        if is_helper and not for_load and time.monotonic() - since > _HELPER_TIMEOUT_S:
             raise RequestError("Every model in the cache is in use. Raise cache_size.")
-        if not self._release():  # Waiting while holding others could deadlock.
+        if not self._release():  # Waiting while holding other models could deadlock.
             self._changed.wait(1)
 
     def _release(self) -> bool:
-        """Lets go of the models that this thread holds. Tells whether there were any."""
+        """Release the models that this thread holds, and return whether there were any."""
         thread = threading.get_ident()
         with self._changed:
             held = [entry for entry in self._entries.values() if thread in entry.users]
@@ -130,7 +135,10 @@ class ModelCache:
             return bool(held)
 
     def earlier_states(self, version: Version) -> list[Version]:
-        """What is still here of this version from before it changed, most recently used first."""
+        """Return the cached copies of this version from before its files changed.
+
+        The most recently used copy comes first.
+        """
         with self._changed:
             return [
                 v
@@ -139,7 +147,7 @@ class ModelCache:
             ]
 
     def forget_all_but(self, current: Collection[Version]) -> None:
-        """Drops versions that are gone, and earlier states whose successor has loaded."""
+        """Drop versions that no longer exist, and outdated copies whose replacement has loaded."""
         successors = {(version.name, version.number): version for version in current}
         with self._changed:
             for version, entry in list(self._entries.items()):
@@ -159,7 +167,7 @@ class ModelCache:
         return self._entries[version].model
 
     def _make_room(self, version: Version) -> bool:
-        # The same model's other versions go last: they serve if this one turns out broken.
+        # Evict this model's other versions last: they are the fallback if this one is broken.
         free = sorted(
             (v for v, e in self._entries.items() if e.is_free), key=lambda v: v.name == version.name
         )
@@ -176,7 +184,8 @@ class ModelCache:
 
     def _fetch(self, version: Version, folder: Path) -> None:
         stamp = version.stamp
-        # It changed since it was listed, so an upload may be under way.
+        # If the files changed since they were listed, an upload may be under way. Wait for it to
+        # end.
         while (files := self._storage.files(version.address)) and stamp_of(files) != stamp:
             stamp = stamp_of(files)
             time.sleep(self._settle_s)

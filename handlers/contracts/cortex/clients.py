@@ -1,4 +1,4 @@
-"""What the model clients share: named models and versions that follow their source."""
+"""Base classes for the model clients, which look up model versions and poll for updates."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _LAYOUTS = {
     "tensorflow": "saved_model.pb and variables/",
 }
 
-# Members that reached TensorFlow Serving's own process.
+# In Cortex, these members exposed the TensorFlow Serving process, which rehost does not run.
 _NOT_OFFERED = ("stub", "tf_serving_url", "sync_models")
 
 VersionName = Union[str, int, None]
@@ -57,8 +57,9 @@ class Client(ABC):
             POLL_S.of(archive),
         )
         self._stopped = threading.Event()
-        self._last_latest: dict[str, int] = {}  # by model, the version that last answered for it
-        self._mirror()
+        # For each model, the version that last served a request for "latest".
+        self._last_latest: dict[str, int] = {}
+        self._download_versions()
         if api.dialect.reloads and not api.is_batch:
             threading.Thread(target=self._watch, args=[POLL_S.of(archive)], daemon=True).start()
 
@@ -94,7 +95,10 @@ class Client(ABC):
         self._stopped.set()
 
     def _get(self, name: str | None, number: VersionName) -> Any:
-        """The version asked for. If an update is broken, what answered before it stays."""
+        """Return the requested model version.
+
+        If an update is broken, fall back to the previous one.
+        """
         reason, (wanted, *older) = "", self._candidates(name, number)
         before = [each for each in older if each.number == self._last_latest.get(each.name)]
         for version in (wanted, *before):
@@ -127,7 +131,7 @@ class Client(ABC):
             return found
         raise NotFound(f"model {name} of version {str(number)[:200]} wasn't found")
 
-    def _mirror(self) -> None:
+    def _download_versions(self) -> None:
         if self.caching:
             return
         for versions in self._versions.current.values():
@@ -139,7 +143,7 @@ class Client(ABC):
         while not self._stopped.wait(interval_s):
             try:
                 self._versions.refresh()
-                self._mirror()
+                self._download_versions()
                 self._cache.forget_all_but(
                     {v for each in self._versions.current.values() for v in each}
                 )
@@ -161,7 +165,7 @@ class PythonClient(Client):
 
 
 class RuntimeClient(Client):
-    """A client whose models rehost itself runs. Each has `input_signatures`."""
+    """A client for models that rehost runs itself. Each model has `input_signatures`."""
 
     @property
     def input_signature(self) -> dict[str, Any]:
@@ -183,7 +187,7 @@ class RuntimeClient(Client):
         return self.input_signature if key == "model_signature" else self.input_signatures
 
     def preload(self) -> None:
-        """Loads each model's latest version, so that a lone broken model fails now."""
+        """Load each model's latest version. If the API's only model is broken, fail now."""
         names = [] if self.caching else list(self._versions.current)
         for name in names:
             try:

@@ -14,7 +14,7 @@ from ...runtimes import TENSORFLOW_PACKAGES
 from . import API, MOUNTS, POLL_S, RELEASE
 from .project import api_of, yaml_file, yaml_files
 
-# A command that gets system packages in any version, which decides no answer.
+# Matches shell commands that only install unpinned system packages, and so pin no library.
 _APT = re.compile(r"set -\w+|(sudo )?apt(-get)? ([\w\s.+-]|\\\n)+|rm -rf /var/lib/apt/lists/\*")
 _RUNTIMES = {"python": [], "onnx": ["onnxruntime"], "tensorflow": TENSORFLOW_PACKAGES}
 
@@ -47,11 +47,13 @@ class CortexContract(Contract):
             raise LoadError("A Cortex project's YAML names its code. Remove `script`.")
         api = api_of(archive)
         script = _script(archive, api)
-        shown = outline.of(script)
-        hooks = {"init", "predict", "pre_inference", "post_inference"} & shown.functions
-        hooks |= {name for name in shown.classes if name.endswith(("Predictor", "Handler"))}
-        requirements = _given(archive, api.requirements)
-        # Every Cortex image had these, so projects seldom list them.
+        script_outline = outline.of(script)
+        hooks = {"init", "predict", "pre_inference", "post_inference"} & script_outline.functions
+        hooks |= {
+            name for name in script_outline.classes if name.endswith(("Predictor", "Handler"))
+        }
+        requirements = _project_file(archive, api.requirements)
+        # Every Cortex image had these packages, so projects seldom list them.
         packages = ["boto3", "pyyaml", "requests", "starlette", "python-multipart"]
         if api.dialect.json_tricks:
             packages.append("json-tricks")
@@ -61,15 +63,15 @@ class CortexContract(Contract):
             script=archive.portable(script),
             settings=api.settings | {"env": api.settings["env"] | _dotenv(archive)},
             runs_jobs=api.is_batch,
-            # Constructors download to /tmp/model and its like.
-            files=Files(left_out=_left_out(archive), keeps_tmp_content=False),
+            # Predictors' constructors download to paths such as /tmp/model.
+            files=Files(left_out=_ignore_patterns(archive), keeps_tmp_content=False),
             packages=Packages(packages + _RUNTIMES[api.runtime], archive.portable(requirements)),
             report=Report(
                 name=api.name,
                 route_prefix=api.endpoint,
                 is_asynchronous=api.is_async,
                 hooks=sorted(hooks),
-                warnings=[*_system_packages(archive, api), *_unread(api)],
+                warnings=[*_system_packages(archive, api), *_ignored_key_warnings(api)],
             ),
         )
 
@@ -82,16 +84,16 @@ def _script(archive: Archive, api: cortex.Api) -> Path | None:
     return archive.root / api.code
 
 
-def _left_out(archive: Archive) -> list[str]:
+def _ignore_patterns(archive: Archive) -> list[str]:
     path = archive.root / ".cortexignore"
     if not path.is_file():
         return []
     return [*path.read_text("utf-8-sig").splitlines(), f"!/{yaml_file(archive).name}"]
 
 
-def _given(archive: Archive, name: str) -> Path | None:
-    """The project's file, unless .cortexignore kept it from the container."""
-    is_left_out = GitIgnoreSpec.from_lines(_left_out(archive)).match_file(name)
+def _project_file(archive: Archive, name: str) -> Path | None:
+    """Return a file of the project, or None if it is missing or .cortexignore excludes it."""
+    is_left_out = GitIgnoreSpec.from_lines(_ignore_patterns(archive)).match_file(name)
     return archive.root / name if (archive.root / name).is_file() and not is_left_out else None
 
 
@@ -102,14 +104,14 @@ def _code_of(path: Path | None) -> str:
 
 
 def _dotenv(archive: Archive) -> dict[str, dict[str, str] | str]:
-    path = _given(archive, ".env")
+    path = _project_file(archive, ".env")
     if found := re.search(r"(?m)(\w+)=[^'\n]*(\$[\w(]|`)", _code_of(path)):
         raise LoadError(
             f"In .env, {found[1]} needs a shell to expand it, and rehost runs none. Write its "
             "value out, in single quotes if it holds a $, or name a variable as ${NAME}."
         )
     values = dotenv_values(path, encoding="utf-8-sig") if path else {}
-    return {  # USE_GPU is read before any secret is.
+    return {  # USE_GPU stays in plain text because it is read before secrets are resolved.
         name: value if name == "USE_GPU" else {"hidden": value}
         for name, value in values.items()
         if value is not None
@@ -117,14 +119,17 @@ def _dotenv(archive: Archive) -> dict[str, dict[str, str] | str]:
 
 
 def _system_packages(archive: Archive, api: cortex.Api) -> list[str]:
-    """Refuses what else could choose a library's version, and warns of a plain apt script."""
+    """Refuse a shell script, conda file or custom image that could set library versions.
+
+    A script that only runs apt gets a warning instead.
+    """
     if archive.options.requirements != "auto":
         return []
-    script = _code_of(_given(archive, api.shell_file))
+    script = _code_of(_project_file(archive, api.shell_file))
     commands = filter(None, map(str.strip, re.split(r"&&|;|(?<!\\)\n", script)))
     unused = {
         api.shell_file: not all(_APT.fullmatch(each.lstrip("\\\n\t ")) for each in commands),
-        api.conda_file: _code_of(_given(archive, api.conda_file)),
+        api.conda_file: _code_of(_project_file(archive, api.conda_file)),
         f"the image {api.image}": api.image and "cortexlabs/" not in api.image,
     }
     if name := next(filter(unused.get, unused), None):
@@ -136,7 +141,7 @@ def _system_packages(archive: Archive, api: cortex.Api) -> list[str]:
     return [f"The nodes need the system packages of {api.shell_file}."] if script else []
 
 
-def _unread(api: cortex.Api) -> list[str]:
+def _ignored_key_warnings(api: cortex.Api) -> list[str]:
     return [f"These keys have no meaning here: {', '.join(api.ignored)}."] if api.ignored else []
 
 

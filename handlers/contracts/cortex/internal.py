@@ -1,4 +1,4 @@
-"""A stand-in for the one module of Cortex's own that predictors import."""
+"""A stand-in for `cortex_internal.lib.log`, the only Cortex module that predictors import."""
 
 import logging
 

@@ -82,7 +82,7 @@ def positive(fields: dict[str, Any], key: str, place: str = "") -> int:
 
 
 def _check_prefix(prefix: Any, storage: Storage) -> None:
-    """A caller names the files, so local ones must lie in the project or a mounted folder."""
+    """Validate a caller's prefix. A local path must be inside the project or a mounted folder."""
     if not isinstance(prefix, str) or "\0" in prefix:
         raise BadRequest("s3_paths must be a list of addresses")
     try:

@@ -76,7 +76,8 @@ def _converted(value: Any, declared: Any) -> Any:
         raise BadRequest(
             f"the input '{declared.name}' must be {dtype}: {str(error)[:200]}"
         ) from None
-    # Cortex counts an unnamed dimension as 1, which fails on several rows; then it counts as any.
+    # Cortex treats an unnamed dimension as 1, which fails for several rows. Try that first, and
+    # then let the dimension have any size.
     for unnamed in (1, -1):
         shape = [d if isinstance(d, int) else unnamed if d is None else -1 for d in declared.shape]
         if shape.count(-1) > 1 or (not shape and array.size != 1):

@@ -1,4 +1,4 @@
-"""Payloads by content type, and replies by return type."""
+"""Decodes payloads by their content type, and encodes replies by the predictor's return type."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class MalformedJson(BadRequest):
 
 
 def arguments(request: Request, names: frozenset[str], dialect: Dialect) -> dict[str, Any]:
-    """The arguments in `names`. The body is parsed only if it is asked for."""
+    """Build the predictor's arguments in `names`. The body is parsed only if `payload` is one."""
     found: dict[str, Any] = {"batch_id": None}
     if "payload" in names:
         found["payload"] = _payload(request, dialect)
@@ -62,7 +62,7 @@ def reply(result: Any, dialect: Dialect) -> Response:
     if isinstance(result, str) and dialect.raw_replies:
         return Response(result.encode(), "text/plain; charset=utf-8", headers=[CORS])
     if dialect.json_tricks:
-        import json_tricks  # Only these releases' workers have it.
+        import json_tricks  # It is installed only for the Cortex releases that used it.
 
         written: Any = json_tricks.dumps(result, primitives=True, allow_nan=True)
         return Response(written.encode(), media.JSON, headers=[CORS])
@@ -89,12 +89,12 @@ def _from_starlette(built: responses.Response) -> Response:
 def _chunks(stream: AsyncIterable[Any]) -> Iterator[bytes]:
     iterator = stream.__aiter__()
 
-    async def following() -> Any:
+    async def next_chunk() -> Any:
         return await iterator.__anext__()
 
     with closing(asyncio.new_event_loop()) as loop, suppress(StopAsyncIteration):
         try:
             while True:
-                yield text.as_bytes(loop.run_until_complete(following()))
+                yield text.as_bytes(loop.run_until_complete(next_chunk()))
         finally:
             loop.run_until_complete(loop.shutdown_asyncgens())

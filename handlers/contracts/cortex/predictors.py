@@ -1,4 +1,4 @@
-"""Builds the user's code, of any generation, into one `Predictor`."""
+"""Builds a `Predictor` from user code written for any Cortex release."""
 
 from __future__ import annotations
 
@@ -39,8 +39,8 @@ class Predictor:
     post_predict: Method | None = None
     on_job_complete: Callable[[], Any] | None = None
     returns_callbacks: bool = False
-    owner: object = None  # what holds the user's models
-    module: Any = None  # whose globals may hold more
+    owner: object = None  # the object that holds the user's models
+    module: Any = None  # the user's module, whose globals may hold more models
     hooks: tuple[str, ...] = ()
 
     def holding_models(self) -> AbstractContextManager[None]:
@@ -86,7 +86,7 @@ def _client(
     else:
         from ...runtimes.saved_model import use_device
         from .tensorflow_client import TensorFlowClient as Runtime
-    # Now, since a cached model is loaded only when it is first asked for.
+    # Select the device now, because a cached model is not loaded until its first request.
     use_device(placement)
     client = Runtime(api, storage, archive, placement, folder)
     client.preload()
@@ -129,14 +129,14 @@ def _from_class(
             for verb in _VERBS
             if hasattr(cls, f"handle_{verb.lower()}")
         }
-    takes = {
+    declared_arguments = {
         name: method(name, (), (*REQUEST, "request_id" if api.is_async else "batch_id"))
         for name in (verbs or {"POST": "handle_post"}).values()
     }
     optional = {"post_predict": ("response", *REQUEST), "on_job_complete": ()}
     for name, arguments in optional.items():
         if hasattr(cls, name):
-            takes[name] = method(name, (), arguments)
+            declared_arguments[name] = method(name, (), arguments)
 
     offered = {
         "config": config,
@@ -145,7 +145,7 @@ def _from_class(
     }
     required = ("config",)
     if client and api.runtime == "python":
-        takes["load_model"] = method("load_model", ("model_path",))
+        declared_arguments["load_model"] = method("load_model", ("model_path",))
         offered.update(python_client=client, model_client=client)
         required += () if is_handler else ("python_client",)
     elif client:
@@ -153,12 +153,15 @@ def _from_class(
         required += (f"{api.runtime}_client",)
     wanted = method("__init__", required, tuple(name for name in offered if name not in required))
 
-    # In two steps, so that the constructor can already ask its client for a model.
+    # Call __new__ and __init__ separately, so that the client has `load_model` by the time the
+    # constructor asks it for a model.
     instance: Any = cls.__new__(cls)  # pyright: ignore[reportCallIssue]
-    if "load_model" in takes:
+    if "load_model" in declared_arguments:
         client.set_load_method(instance.load_model)
     instance.__init__(**{name: offered[name] for name in wanted})
-    bound = {name: Method(getattr(instance, name), names) for name, names in takes.items()}
+    bound = {
+        name: Method(getattr(instance, name), names) for name, names in declared_arguments.items()
+    }
     return Predictor(
         methods={verb: bound[name] for verb, name in verbs.items()},
         client=client,
@@ -166,7 +169,7 @@ def _from_class(
         on_job_complete=bound.get("on_job_complete"),
         returns_callbacks=is_handler,
         owner=instance,
-        hooks=tuple(f"{class_name}.{name}" for name in takes),
+        hooks=tuple(f"{class_name}.{name}" for name in declared_arguments),
     )
 
 
@@ -191,7 +194,7 @@ def _from_request_handler(
         function = getattr(module, name, None)
         if function is None:
             return lambda value: value
-        # Up to 0.9 the second argument is called metadata, but is the signature.
+        # Up to Cortex 0.9, the second argument is named `metadata` but receives the signature.
         count = positional_count(
             function, f"{api.code}: {name}", (first, "signature", "metadata"), (first, "metadata")
         )

@@ -17,7 +17,10 @@ def api_of(archive: Archive) -> cortex.Api:
 
 
 def yaml_files(archive: Archive) -> list[Path]:
-    """Other products use the usual name too, and projects use other names, so content decides."""
+    """Return the project's Cortex YAML files, judged by their content.
+
+    The name is not enough: other products also use cortex.yaml, and projects use other names.
+    """
     candidates = [
         path for path in archive.with_suffix(".yaml", ".yml") if path.stat().st_size < 1 << 20
     ]
@@ -26,7 +29,7 @@ def yaml_files(archive: Archive) -> list[Path]:
 
 
 def _is_surely_cortex(path: Path) -> bool:
-    """So that a mistake in it is reported, and the file is not passed over."""
+    """Whether the file is clearly Cortex's, so that an error in it is reported, not skipped."""
     return path.name.lower() in _USUAL_NAMES and bool(
         re.search(rb"predictor:|handler:|kind:", path.read_bytes())
     )

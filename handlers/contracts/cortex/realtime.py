@@ -27,7 +27,7 @@ class RealtimeHandler(Handler):
         self._info_route = ("GET", "/info" if api.style == "handler" else "")
         self._routes = {(verb, "") for verb in (*predictor.methods, "OPTIONS")} | {self._info_route}
         self._speedup = acceleration.accelerate(predictor.owner, archive.options, predictor.module)
-        self._lists: BatchedCall[Request, tuple[Any, dict[str, Any]]] | None = None
+        self._batched_predict: BatchedCall[Request, tuple[Any, dict[str, Any]]] | None = None
         size = archive.options.batch.max_size or 1
         if not api.batches_requests and self._speedup.merging:
             self.batched, self.batching = True, self._speedup.merging
@@ -40,7 +40,7 @@ class RealtimeHandler(Handler):
         else:
             self.batched = True
             retry = bool(archive.options.batch.retry)
-            self._lists = BatchedCall(self._predict_lists, size, retry=retry)
+            self._batched_predict = BatchedCall(self._predict_lists, size, retry=retry)
             self.batching = f"server-side: the predictor gets lists of up to {size}"
         after = predictor.post_predict.names if predictor.post_predict else frozenset()
         self._wanted = {verb: method.names | after for verb, method in predictor.methods.items()}
@@ -84,8 +84,8 @@ class RealtimeHandler(Handler):
         timing.stage("decode")
         arguments = self._arguments(request)
         timing.stage("model")
-        if self._lists and request.method == "POST":
-            result, arguments = self._lists(request)
+        if self._batched_predict and request.method == "POST":
+            result, arguments = self._batched_predict(request)
         else:
             result = predictor.methods[request.method](**arguments)
         timing.stage("encode")
@@ -113,7 +113,7 @@ class RealtimeHandler(Handler):
         return {**found, "request_id": request.id} if self._api.is_async else found
 
     def _predict_lists(self, requests: list[Request]) -> list[tuple[Any, dict[str, Any]]]:
-        # Parsed afresh for each try, since the predictor may change a payload in place.
+        # Parse the requests again on each retry, because the predictor may modify a payload.
         each = [self._arguments(request) for request in requests]
         results = self._predictor.methods["POST"](
             **{name: [one[name] for one in each] for name in each[0]}

@@ -1,4 +1,4 @@
-"""Checks the user's methods at load, and calls each with only what it declares."""
+"""Validates the user's methods at load, and passes each only the arguments that it declares."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ class Method:
 def declared(
     function: Any, place: str, required: Collection[str] = (), optional: Collection[str] = ()
 ) -> frozenset[str]:
-    """The contract's arguments that an unbound method takes. `place` names it in errors."""
+    """Return the names of Cortex's arguments that an unbound method declares.
+
+    `place` identifies the method in error messages.
+    """
     if not callable(function) or inspect.iscoroutinefunction(function):
         raise LoadError(f"error in {place}: it must be a plain method")
     parameters = list(inspect.signature(function).parameters.values())
@@ -46,7 +49,7 @@ def declared(
 
 
 def positional_count(function: Any, place: str, *forms: tuple[str, ...]) -> int:
-    """How many arguments a module's function takes: the length of the first form that fits."""
+    """Return how many arguments `function` takes: the length of the first form that it accepts."""
     for form in forms:
         try:
             inspect.signature(function).bind(*form)

@@ -1,4 +1,4 @@
-"""Lists and reads the places that a Cortex project names: S3, or folders that stand in for it."""
+"""Lists and reads the locations that a Cortex project names, on S3 or in local folders."""
 
 from __future__ import annotations
 
@@ -19,18 +19,18 @@ from . import MOUNTS
 
 @dataclass(frozen=True, order=True)
 class File:
-    name: str  # below the address that was listed; empty if that is the file itself
+    name: str  # relative to the listed address, or empty if that address is the file itself
     size: int
-    tag: str  # changes with the content
+    tag: str  # changes when the content changes
     modified: float
 
 
 @dataclass
 class Storage:
-    project: Path  # the user's own folder, where changes show, not the private copy
+    project: Path  # the user's own folder, where updates appear, rather than rehost's copy
     mounts: Mapping[str, str]
     env: Mapping[str, str] = field(repr=False)
-    snapshot: Path | None = None  # the private copy, for an API that must not see changes
+    snapshot: Path | None = None  # rehost's copy, for an API that must not see updates
 
     @classmethod
     def of(cls, archive: Archive, is_live: bool = True) -> Storage:

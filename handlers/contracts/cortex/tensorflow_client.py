@@ -1,4 +1,4 @@
-"""SavedModels in this process, answering as Cortex's client of TensorFlow Serving did."""
+"""Runs SavedModels in this process, and answers as Cortex's TensorFlow Serving client did."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from .clients import RuntimeClient, VersionName
 from .storage import Storage
 from .versions import Version
 
-_Order = Tuple[Optional[str], VersionName, Arrays]
+_Call = Tuple[Optional[str], VersionName, Arrays]
 _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 
@@ -39,11 +39,11 @@ class TensorFlowClient(RuntimeClient):
         self, model_input: Any, model_name: str | None = None, model_version: VersionName = "latest"
     ) -> dict[str, list[Any]]:
         arrays = _converted(model_input, self._get(model_name, model_version))
-        order = (model_name, model_version, arrays)
+        call = (model_name, model_version, arrays)
         if self._api.batches_requests and (batch := saved_model.batch_of(arrays)):
-            outputs = self._batched(order, key=(model_name, model_version, batch[0]), rows=batch[1])
+            outputs = self._batched(call, key=(model_name, model_version, batch[0]), rows=batch[1])
         else:
-            (outputs,) = self._run([order])
+            (outputs,) = self._run([call])
         return {name: _flattened(array) for name, array in outputs.items()}
 
     def handler_signatures(self) -> tuple[Any, Any]:
@@ -54,16 +54,16 @@ class TensorFlowClient(RuntimeClient):
     def metadata(self) -> dict[str, Any]:
         if self.caching:
             return super().metadata
-        shown = ("disk_path", "signature_def", "signature_key", "input_signatures")
+        fields = ("disk_path", "signature_def", "signature_key", "input_signatures")
         return {
-            f"{name}-{number}": {field: self._get(name, number)[field] for field in shown}
+            f"{name}-{number}": {field: self._get(name, number)[field] for field in fields}
             for name, known in super().metadata.items()
             for number in known["versions"]
         }
 
-    def _run(self, orders: list[_Order]) -> list[Arrays]:
-        name, version, _ = orders[0]
-        calls = [arrays for _, _, arrays in orders]
+    def _run(self, batch_calls: list[_Call]) -> list[Arrays]:
+        name, version, _ = batch_calls[0]
+        calls = [arrays for _, _, arrays in batch_calls]
         return saved_model.run_together(self._get(name, version)["signature"], calls)
 
     def _load(self, folder: Path, version: Version) -> dict[str, Any]:

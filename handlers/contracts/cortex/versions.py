@@ -1,4 +1,4 @@
-"""Which versions of which models exist upstream, and are whole."""
+"""Tracks which model versions exist in storage, and which of them are completely uploaded."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from .storage import File, Storage
 
 @dataclass(frozen=True)
 class Version:
-    """One state of one version. A changed file makes another `Version`."""
+    """A snapshot of one model version. If a file changes, the result is a different `Version`."""
 
     name: str
     number: int
     address: str
     signature_key: str | None
-    stamp: int  # of its files' names, sizes and tags
+    stamp: int  # a hash of the files' names, sizes and tags
     modified: float = field(compare=False)
     is_whole: bool = field(compare=False)
 
@@ -29,7 +29,7 @@ def stamp_of(files: list[File]) -> int:
 
 
 class Versions:
-    """Takes up a change only when two listings in a row agree, so an upload can finish."""
+    """Accepts a change only when two listings in a row agree, so that an upload can finish."""
 
     def __init__(self, api: Api, storage: Storage) -> None:
         self._api, self._storage = api, storage
@@ -89,7 +89,7 @@ class Versions:
 
 
 def _by_model(versions: Iterable[Version]) -> dict[str, list[Version]]:
-    """Newest first."""
+    """Group versions by model name, with the highest version number first."""
     models = defaultdict(list)
     for version in sorted(versions, key=lambda version: (version.name, -version.number)):
         models[version.name].append(version)
@@ -97,7 +97,7 @@ def _by_model(versions: Iterable[Version]) -> dict[str, list[Version]]:
 
 
 def _by_folder(files: list[File]) -> dict[str, list[File]]:
-    """Files by their first folder; those in none are under the empty name."""
+    """Group files by their top-level folder. Files in no folder go under the key ""."""
     folders = defaultdict(list)
     for file in files:
         first, slash, rest = file.name.partition("/")

@@ -1,1 +1,1 @@
-"""A folder with an MLmodel file, answered by its own MLflow's scoring code."""
+"""Serves a folder with an MLmodel file, using the scoring code of the model's MLflow release."""

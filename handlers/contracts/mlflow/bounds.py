@@ -1,4 +1,4 @@
-"""Refuses a small body that pandas or numpy would pad to a huge table. MLflow has no limit."""
+"""Refuses a small body that pandas or numpy would pad to a huge table. MLflow has no such limit."""
 
 from __future__ import annotations
 
@@ -12,20 +12,21 @@ from typing import Any
 from ...codecs import limits
 
 _MAX_CELLS = limits.MAX_BYTES // 8
-# A body of n bytes has at most n/4 rows of n/4 cells, or n/6 texts of 4 * n/2 bytes.
+# A body up to this size needs no check: n bytes expand to at most n/4 rows of n/4 cells, or to n/6
+# strings that each take 4 * n/2 bytes.
 SMALL_BODY = 40_000
 _FIRST_LINE = re.compile(rb'(?:"[^"]*"|[^"\r\n]+)*')
 
 
 def check_csv(body: bytes) -> None:
-    """Every row is padded to the header's width."""
+    """Limit the number of cells, given that pandas pads every row to the header's width."""
     header = _FIRST_LINE.match(body.lstrip())
     rows = max(body.count(b"\n"), body.count(b"\r"))
     limits.require(header[0].count(b",") * rows if header else 0, _MAX_CELLS, "cells")
 
 
 def check_parquet(body: bytes) -> None:
-    with suppress(ImportError, ValueError, OSError):  # MLflow reports these.
+    with suppress(ImportError, ValueError, OSError):  # MLflow reports these errors itself.
         from pyarrow import parquet
 
         file = parquet.read_metadata(io.BytesIO(body))
@@ -34,7 +35,8 @@ def check_parquet(body: bytes) -> None:
         limits.require(sum(values), _MAX_CELLS, "cells")
         size = sum(each.total_byte_size for each in groups)
         limits.require(size, limits.MAX_BYTES, "bytes")
-        # A repeated value is stored once. Read as a dictionary, it is counted without copies.
+        # Parquet stores a repeated value once. Reading the column as a dictionary measures its
+        # expanded size without expanding it.
         columns = [file.schema.column(n) for n in range(file.num_columns)]
         for n, column in enumerate(columns):
             size += column.length * sum(each.column(n).num_values for each in groups)
@@ -58,7 +60,10 @@ def _repeated_bytes(array: Any) -> int:
 
 
 def check_json(value: Any, depth: int = 2) -> None:
-    """Tables lie at the top, under a key such as `inputs`, or under an input's name below that."""
+    """Limit the size of the tables in a JSON body.
+
+    A table may be at the top level, under a key such as `inputs`, or under an input's name there.
+    """
     if isinstance(value, dict) and depth >= 0:
         index, columns = (value.get(key) for key in ("index", "columns"))
         if isinstance(index, list) and isinstance(columns, list):
@@ -74,7 +79,7 @@ def check_json(value: Any, depth: int = 2) -> None:
 
 
 def _check_texts(cells: list[Any]) -> None:
-    """Nested lists become one array, and objects one for each key."""
+    """Limit the size of string arrays: nested lists become one array, and objects one per key."""
     kinds = set(map(type, cells))
     if str in kinds:
         limits.require_text_array(cells)

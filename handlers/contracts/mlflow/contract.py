@@ -16,8 +16,9 @@ _FILE = "MLmodel"
 _NEED_JAVA = ("mlflow.h2o", "mlflow.johnsnowlabs", "mlflow.spark")
 # The keys of the python_function flavor that name what its loader opens.
 _PATH_KEYS = ("data", "model_path", "python_model")
-# With one of these, code/inference.py is a server's script, and not just code that the model uses.
-_SIGNS_OF_SCRIPT = {*entry.HOOKS, "handle", "handler", "input_handler"}
+# If code/inference.py defines one of these names, it is a script for another server rather than
+# code that the MLflow model uses.
+_SCRIPT_HOOKS = {*entry.HOOKS, "handle", "handler", "input_handler"}
 
 
 class MlflowContract(Contract):
@@ -28,13 +29,13 @@ class MlflowContract(Contract):
 
     def detect(self, archive: Archive) -> str | None:
         name, has_file = archive.options.image, (archive.root / _FILE).is_file()
-        is_clients = bool(name) and variables.are_of_client(archive.env)
-        if archive.from_hub or archive.script or not (has_file or is_clients):
+        is_from_mlflow_client = bool(name) and variables.are_of_client(archive.env)
+        if archive.from_hub or archive.script or not (has_file or is_from_mlflow_client):
             return None
         family = images.read(name, contract_is_named=True).contract if name else None
-        if family not in (None, self.name):  # That image served the same files in its own way.
+        if family not in (None, self.name):  # Another contract's image served this model.
             return None
-        is_sure = has_file and (is_clients or family)
+        is_sure = has_file and (is_from_mlflow_client or family)
         if not is_sure and self._fits_another_server(archive):
             return None
         return f"the archive has {_FILE}" if has_file else "MLflow's client made the endpoint"
@@ -81,13 +82,11 @@ class MlflowContract(Contract):
 def _has_script(archive: Archive) -> bool:
     if not (script := entry.peek(archive)):
         return False
-    return bool(_SIGNS_OF_SCRIPT & outline.of(script).names) or outline.may_define(
-        script, "model_fn"
-    )
+    return bool(_SCRIPT_HOOKS & outline.of(script).names) or outline.may_define(script, "model_fn")
 
 
 def _read(archive: Archive) -> dict[str, Any]:
-    """The MLmodel file of a model that MLflow's Python server can load."""
+    """Read the MLmodel file, and check that MLflow's Python server can load the model."""
     if not (archive.root / _FILE).is_file():
         raise LoadError(
             f"An MLflow model has the file {_FILE} at its top, and {archive.options.source} lacks "
@@ -122,7 +121,8 @@ def _read(archive: Archive) -> dict[str, Any]:
 
 def _named_files(flavor: dict[str, Any]) -> Iterator[str]:
     yield from (str(flavor[key]) for key in _PATH_KEYS if flavor.get(key))
-    if code := flavor.get("model_code_path"):  # This is its path on the machine that saved it.
+    # The recorded path is from the machine that saved the model, so use only its file name.
+    if code := flavor.get("model_code_path"):
         yield PurePosixPath(code).name
     if isinstance(artifacts := flavor.get("artifacts"), dict):
         yield from (e["path"] for e in artifacts.values() if isinstance(e, dict) and "path" in e)

@@ -35,16 +35,17 @@ class Scoring(Handler):
         self._model = load_model(str(archive.root))
         self._speedup = acceleration.accelerate(self._model, archive.options)
         self._schema = self._model.metadata.get_input_schema()
-        # With names, MLflow itself refuses a body whose first line is a row of values.
+        # If the schema names its inputs, MLflow itself refuses a CSV that has no header.
         has_names = self._schema and self._schema.has_input_names()
         self._checks_header = archive.env.get("SAGEMAKER_BATCH") == "true" and not has_names
         self._flask = None
         if given.parsed["uses_flask"]:
             app = server.init(self._model)
-            app.config["PROPAGATE_EXCEPTIONS"] = True  # Flask's own page would hide the cause.
+            app.config["PROPAGATE_EXCEPTIONS"] = True  # Flask's error page would hide the cause.
             self._flask = Wsgi(app)
         else:
-            # `init` would set this too, but some releases' application fails on today's Starlette.
+            # `server.init` would set this variable, but it is not called, because the application
+            # that some releases build fails on current Starlette.
             os.environ["_MLFLOW_IS_IN_SERVING_ENVIRONMENT"] = "true"
 
     def serves(self, method: str, path: str) -> bool:
@@ -64,7 +65,7 @@ class Scoring(Handler):
             response = self._flask.handle(request)
         else:
             response = self._invoke(data, request.content_type)
-        if response.status >= 400:  # It may quote the model's exception.
+        if response.status >= 400:  # The body may quote the model's exception.
             response.body = secrets.for_caller(response.body.decode(errors="replace")).encode()
         return response
 
@@ -75,7 +76,10 @@ class Scoring(Handler):
         return Response(json.dumps(body).encode(), media.JSON, error.status)
 
     def _checked(self, body: bytes, kind: str) -> Any:
-        """Returns the body, or the JSON object in it, which spares MLflow parsing that twice."""
+        """Validate the body.
+
+        Return its JSON object if it was parsed, so MLflow need not parse it.
+        """
         is_large = len(body) > bounds.SMALL_BODY
         if kind == media.PARQUET:
             bounds.check_parquet(body)
@@ -85,7 +89,7 @@ class Scoring(Handler):
             if is_large:
                 bounds.check_csv(body)
         elif kind.startswith(media.JSON) and (is_large or not self._flask):
-            with suppress(ValueError):  # MLflow reports it in its own words.
+            with suppress(ValueError):  # MLflow reports bad JSON in its own words.
                 value = json.loads(body)
                 if is_large:
                     bounds.check_json(value)
@@ -104,11 +108,12 @@ class Scoring(Handler):
 
 
 def _require_header(body: bytes) -> None:
-    """A transform would lose a file's first row unnoticed."""
+    """Refuse a CSV with no header, or a batch transform would silently lose its first row."""
     line = body.lstrip().partition(b"\n")[0].decode("utf-8-sig", errors="replace")
     cells = next(csv.reader(line.splitlines()), [])
-    cells = cells[1:] if cells[:1] == [""] else cells  # The index has no name.
-    # pandas numbers columns that have no names. A row of one or two values may look the same.
+    cells = cells[1:] if cells[:1] == [""] else cells  # Skip the unnamed index column.
+    # pandas writes 0,1,2,... as the header of unnamed columns. With only one or two columns, that
+    # could just as well be a row of values.
     is_numbered = len(cells) > 2 and cells == list(map(str, range(len(cells))))
     if any(map(tables.is_number, cells)) and not is_numbered:
         raise BadRequest(

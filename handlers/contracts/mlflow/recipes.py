@@ -1,4 +1,4 @@
-"""Reads what an MLflow model records of itself, and chooses its Python and packages."""
+"""Chooses an MLflow model's Python and packages from the environment that it recorded."""
 
 from __future__ import annotations
 
@@ -20,19 +20,20 @@ from . import variables
 _FULL, _SKINNY = "mlflow", "mlflow-skinny"
 _BUILD_TOOLS = {"python", "pip", "setuptools", "wheel"}
 _EXACT_PYTHON = re.compile(r"([\w-]+::)?python\s*=*\s*\d+\.\d")
-# A tag outside this range is the user's own numbering.
+# An image tag outside this range is the user's own version number, not an MLflow release.
 _OLDEST_TAG, _NEWEST_TAG = (1, 10), (4,)
-# Earlier releases pass a JSON body to pandas as text, and pandas opens a text that is an address.
+# Earlier releases pass a JSON body to pandas as a string, and pandas opens it if it is a path or
+# URL.
 _OLDEST_SERVED = (1, 20, 2)
-# For each package, its limit under the releases before each version. mlflow-skinny leaves these
-# out, and an old release admits versions that came after it and break it.
+# Packages that mlflow-skinny leaves out, as {package: {MLflow release: limit before that release}}.
+# The limits are needed because old MLflow releases allow later versions that break them.
 _COMPANIONS = {
     "flask": {(2, 8): "<3", (2, 21): "<4"},
     "numpy": {(2, 16): "<2"},
     "pandas": {(2, 2): "<2", (3, 11): "<3", (99,): ""},
     "protobuf": {(1, 27): "<3.21"},
     "scipy": {(99,): ""},
-    "setuptools": {(99,): "<81"},  # The last with pkg_resources, which models import too.
+    "setuptools": {(99,): "<81"},  # Later versions drop pkg_resources, which models also import.
 }
 
 
@@ -58,13 +59,13 @@ def set_environment(recipe: Recipe, archive: Archive, model: dict[str, Any]) -> 
     """Fills in the recipe's Python and packages. Returns the release of MLflow."""
     flavor, chosen = model["flavors"]["python_function"], archive.options.requirements
     given = [chosen] if isinstance(chosen, str) else list(chosen)
-    python, recipe.packages.recorded, of_conda = _recorded(archive.root, flavor)
+    python, recipe.packages.recorded, conda_packages = _recorded(archive.root, flavor)
     fixed_paths = {MODEL_DIR: archive.root}
     recorded = list(requirements.expand(recipe.packages.recorded, archive.root, fixed_paths))
     own = [line for line in given if line not in ("auto", "skip")]
     lines = [*recorded, *own] if "auto" in given else own
     named = _names(lines)
-    if "auto" in given and (lacking := [e for e in of_conda if _conda_name(e) not in named]):
+    if "auto" in given and (lacking := [e for e in conda_packages if _conda_name(e) not in named]):
         raise LoadError(
             f"The model needs {', '.join(lacking)} from conda, and rehost installs only what pip "
             "can. Name the same packages in `requirements: [auto, NAME==VERSION]`, or list all "
@@ -76,7 +77,7 @@ def set_environment(recipe: Recipe, archive: Archive, model: dict[str, Any]) -> 
             f"The server of MLflow {release} may open a file or a URL that a caller names. Set "
             "`requirements: [auto, mlflow==1.20.2]`, and compare its answers with `rehost replay`."
         )
-    # An image has all of MLflow, and so the libraries that it depends on.
+    # An image had the full mlflow package, with all its dependencies.
     needs_full = _SKINNY not in named or (archive.options.image and _SKINNY not in _names(own))
     builds = sorted(named & {_FULL, _SKINNY} | ({_FULL} if needs_full else set()))
     pins, asked = requirements.pins(lines), list(installed.parsed(requirements.packages(lines)))
@@ -93,7 +94,7 @@ def set_environment(recipe: Recipe, archive: Archive, model: dict[str, Any]) -> 
 
 
 def _recorded(root: Path, flavor: dict[str, Any]) -> tuple[str, list[str], list[str]]:
-    """The model's Python, its lines for pip, and its packages from conda."""
+    """Return the model's recorded Python version, pip requirements and conda packages."""
     files = flavor.get("env") or {}
     files = files if isinstance(files, dict) else {"conda": files}
     conda, for_pip = (
@@ -120,7 +121,7 @@ def _recorded(root: Path, flavor: dict[str, Any]) -> tuple[str, list[str], list[
 
 
 def _release(archive: Archive, recorded: Sequence[str], saved_by: str | None) -> str:
-    """The image's, which it installed over the model's, or else the model's own."""
+    """Return the MLflow release to use: the image's, which replaced the model's, or the model's."""
     asked = installed.parsed(requirements.packages(recorded))
     ranges = [each.specifier for each in asked if installed.name_of(each) in (_FULL, _SKINNY)]
     fits = saved_by and all(each.contains(saved_by, prereleases=True) for each in ranges)
@@ -130,7 +131,8 @@ def _release(archive: Archive, recorded: Sequence[str], saved_by: str | None) ->
     if re.fullmatch(r"\d+\.\d+\.\d+(rc\d+)?", tag) and _OLDEST_TAG <= numbers(tag) < _NEWEST_TAG:
         if "mlflow" in repository:
             return tag
-        # MLflow tags the image that it builds for SageMaker with its release, under any name.
+        # MLflow tags the image that it builds for SageMaker with its release, whatever the image is
+        # named.
         if variables.are_of_client(archive.env) and numbers(tag)[:2] != numbers(own or "")[:2]:
             raise ConfigError(
                 f"args.image: the tag of {name} may be the release of MLflow that served the "
@@ -154,14 +156,14 @@ def _set_python(recipe: Recipe, archive: Archive, flavor: dict[str, Any], record
     recipe.settings["python"] = running
     if saved == running:
         return
-    # cloudpickle names the code type when it stores a function by value.
+    # A pickle contains "CodeType" if cloudpickle stored a function by value, as bytecode.
     if "python_model" in flavor or any(
         b"CodeType" in path.read_bytes() for path in archive.root.glob("*.pkl")
     ):
-        way_out = "Remove `python`" if saved_on >= pythons.OLDEST else "Save it on 3.8 or later"
+        advice = "Remove `python`" if saved_on >= pythons.OLDEST else "Save it on 3.8 or later"
         raise LoadError(
             f"The model's pickle may hold bytecode of Python {saved}, which Python {running} "
-            f"cannot run. {way_out}."
+            f"cannot run. {advice}."
         )
     recipe.report.warnings.append(f"The model was saved on Python {saved}, and runs on {running}.")
 
@@ -172,7 +174,7 @@ def _pin(lines: Sequence[str]) -> str | None:
 
 
 def _names(lines: Sequence[str]) -> set[str]:
-    """Also of the wheels that the lines name by their path."""
+    """Return the package names in `lines`, including those of wheels given by path."""
     return {*requirements.named(lines), *requirements.pins(lines)}
 
 

@@ -1,4 +1,4 @@
-"""The variables that MLflow's container reads. Those of the library itself reach it unchanged."""
+"""The variables that MLflow's container reads. The library's own variables pass through as set."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ _REFUSED = {
     "UVICORN_APP_DIR": "is not read. Put that code in the model's folder, as `code_paths` does.",
     "UVICORN_ENV_FILE": "is not read. Put that file's variables in `env`.",
 }
-# These options of gunicorn's change how requests wait and are logged, and no answer.
-_IDLE_OPTIONS = (
+# These gunicorn options are ignored: they affect queueing and logging, never the output.
+_IGNORED_OPTIONS = (
     "-b", "-k", "--access-logfile", "--backlog", "--bind", "--capture-output", "--error-logfile",
     "--graceful-timeout", "--keep-alive", "--log-file", "--log-level", "--max-requests",
     "--max-requests-jitter", "--preload", "--threads", "--worker-class", "--worker-connections",
@@ -60,7 +60,7 @@ def settings(env: Mapping[str, str], release: tuple[int, ...]) -> dict[str, Any]
 
 
 def unread(env: Mapping[str, str], release: tuple[int, ...]) -> list[str]:
-    """The variables that would change the answers of another release."""
+    """Return the variables that are set but that only other MLflow releases read."""
     is_unread = {_CONFIG: release < (2, 18), _WRAPPER: release >= (2,)}
     return [name for name in is_unread if is_unread[name] and env.get(name)]
 
@@ -79,12 +79,12 @@ def _of_gunicorn(text: str) -> dict[str, int]:
     parser = Parser(add_help=False, argument_default=argparse.SUPPRESS)
     parser.add_argument("-w", "--workers", type=int)
     parser.add_argument("-t", "--timeout", type=int, dest="timeout_s")
-    parser.add_argument(*_IDLE_OPTIONS, nargs="?", dest="idle")
+    parser.add_argument(*_IGNORED_OPTIONS, nargs="?", dest="idle")
     try:
         known, others = parser.parse_known_args(shlex.split(text))
     except ValueError:
         raise ConfigError(f"args.env.{_GUNICORN} is not a command line of gunicorn's.") from None
-    if others:  # Only its name is shown, since a value may be secret.
+    if others:  # Show only the option's name, because its value may be secret.
         name = others[0].partition("=")[0] if others[0].startswith("--") else others[0][:2]
         raise ConfigError(f"args.env.{_GUNICORN} has {name}, which is not supported. Remove it.")
     return {key: value for key, value in vars(known).items() if key != "idle"}

@@ -15,7 +15,8 @@ _TYPES = {"TYPE_BF16", *map(tensors.declared_as, tensors.DTYPES)}
 
 class ModelConfig:
     def __init__(self, model_config: str) -> None:
-        self._model_config = json.loads(model_config)  # Some scripts use it by this name.
+        # Some scripts access this attribute directly.
+        self._model_config = json.loads(model_config)
 
     def as_dict(self) -> configs.Config:
         return self._model_config

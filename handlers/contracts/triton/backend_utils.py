@@ -82,7 +82,7 @@ class Tensor:
         return True
 
     def to_dlpack(self) -> Any:
-        if hasattr(self._array, "__dlpack__"):  # It came with numpy 1.22.
+        if hasattr(self._array, "__dlpack__"):  # numpy has this from 1.22.
             return self._array.__dlpack__()
         return _torch().utils.dlpack.to_dlpack(_torch().from_numpy(self._array))
 
@@ -94,7 +94,7 @@ class Tensor:
 
     @staticmethod
     def from_dlpack(name: str, tensor: Any) -> Tensor:
-        if "torch" in sys.modules:  # It also takes a tensor on a GPU.
+        if "torch" in sys.modules:  # Unlike numpy, torch also accepts a tensor on a GPU.
             return Tensor(name, _torch().utils.dlpack.from_dlpack(tensor).cpu().numpy())
         if not hasattr(tensor, "__dlpack__"):
             capsule = tensor
@@ -202,7 +202,7 @@ class InferenceRequest:
         return iter([response]) if decoupled else response
 
     def async_exec(self, decoupled: bool = False) -> asyncio.Future[Any]:
-        """The models share one thread, so the call is made at once."""
+        """Run the call now and return a finished future, because the models share one thread."""
         future = asyncio.get_running_loop().create_future()
         future.set_result(self.exec(decoupled))
         return future
@@ -220,7 +220,7 @@ def request_for(call: Call, model: Model) -> InferenceRequest:
 
 
 def outcome(request: InferenceRequest, returned: Any) -> Result | RequestError:
-    """What the script answered, in its result or through the request's sender."""
+    """Return the script's response, whether it was returned or sent through the response sender."""
     response = request._sent[0] if request._sent and returned is None else returned
     if not isinstance(response, InferenceResponse):
         return RequestError(f"execute gave a {type(response).__name__}, not an InferenceResponse.")
@@ -368,12 +368,12 @@ def _torch() -> Any:
 
 
 def _tensors(arrays: Arrays) -> list[Tensor]:
-    """Copies, since a script may write to them, and its batch may be tried again."""
+    """Copy arrays into Tensors, because a script may modify them and its batch may be retried."""
     return [Tensor(name, values.copy()) for name, values in arrays.items()]
 
 
 def _arrays(given: Sequence[Tensor]) -> Arrays:
-    """Copies, since a script may use its arrays again for the next request."""
+    """Copy Tensors into arrays, because a script may reuse its buffers for the next request."""
     arrays = {each.name(): np.asarray(each.as_numpy()) for each in given}
     return {k: tensors.encoded(v) if v.dtype.kind in "OSU" else v.copy() for k, v in arrays.items()}
 

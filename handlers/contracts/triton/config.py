@@ -52,7 +52,7 @@ def naming(model: str) -> Iterator[None]:
 
 
 def fill_defaults(config: Config) -> None:
-    """For what a model's file or script has added."""
+    """Fill in the defaults of tensors and settings that auto-completion has added."""
     for side, defaults in _DEFAULTS.items():
         config[side] = [
             {**defaults, **each, "dims": list(each["dims"])}
@@ -99,7 +99,7 @@ def refuse_unsupported(config: Config) -> None:
     tensors = [*config["input"], *config["output"]]
     groups = config.get("optimization", {}).get("execution_accelerators", {}).values()
     remove = "If the model's answers do not depend on it, remove it"
-    for is_used, feature, way_out in [
+    for is_used, feature, advice in [
         ("sequence_batching" in config, "sequence_batching", remove),
         (
             config.get("model_transaction_policy", {}).get("decoupled"),
@@ -134,7 +134,7 @@ def refuse_unsupported(config: Config) -> None:
         ),
     ]:
         if is_used:
-            raise LoadError(f"rehost does not support {feature}. {way_out}; or {REAL_TRITON}.")
+            raise LoadError(f"rehost does not support {feature}. {advice}; or {REAL_TRITON}.")
 
 
 def check_tensors(config: Config, may_grow: bool = False) -> None:
@@ -194,6 +194,6 @@ def _lowers_precision(accelerator: Mapping[str, Any]) -> bool:
 
 
 def _fixed_sizes(dims: Sequence[int]) -> list[int]:
-    """The number of elements before, between and after the free axes."""
+    """Return the number of elements before, between and after the variable (-1) axes."""
     ends = [index for index, size in enumerate([*dims, -1]) if size == -1]
     return [math.prod(dims[start + 1 : end]) for start, end in zip([-1, *ends], ends)]

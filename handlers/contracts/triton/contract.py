@@ -20,7 +20,7 @@ from .selection import Selection
 from .variables import DEFAULT_MODEL
 
 _RUNTIMES = {"onnxruntime": "onnxruntime", "pytorch": "torch"}
-_OWN_LIST = (
+_LIST_PACKAGES_ADVICE = (
     "To choose the versions yourself, list all the packages under `requirements`, without `auto`, "
     "and set `python`."
 )
@@ -33,11 +33,11 @@ class TritonContract(Contract):
 
     def detect(self, archive: Archive) -> str | None:
         found = [folder / repository.CONFIG for folder in repository.folders(archive).values()]
-        return _shown(archive, filter(Path.is_file, found))
+        return _detection_reason(archive, filter(Path.is_file, found))
 
     def fallback(self, archive: Archive) -> str | None:
         found = map(repository.sign, repository.folders(archive).values())
-        return _shown(archive, filter(None, found))
+        return _detection_reason(archive, filter(None, found))
 
     def recipe(self, archive: Archive) -> Recipe:
         if archive.script:
@@ -46,7 +46,7 @@ class TritonContract(Contract):
         recipe = Recipe("triton.handler", {models.place: f"{MODEL}/."})
         loaded = models.at_start()
         _choose_libraries(recipe, archive, loaded)
-        on_demand = models.on_demand(loaded, lambda each: _fits(each, loaded, archive))
+        on_demand = models.on_demand(loaded, lambda each: _is_compatible(each, loaded, archive))
         recipe.report.warnings += [f"{k} is not served. {v}" for k, v in models.refused.items()]
         _choose_device(recipe, archive, loaded)
         served = {**loaded, **on_demand}
@@ -66,10 +66,10 @@ class TritonContract(Contract):
         return recipe
 
 
-def _shown(archive: Archive, signs: Iterable[Path]) -> str | None:
-    """An archive that also has a script with SageMaker's hooks is that script's."""
-    if (sign := next(iter(signs), None)) and not archive.from_hub and not entry.peek(archive):
-        return f"the archive has Triton's {os.path.relpath(sign, archive.root)}"
+def _detection_reason(archive: Archive, markers: Iterable[Path]) -> str | None:
+    """Return the reason for detecting Triton, or None if a SageMaker script serves the archive."""
+    if (marker := next(iter(markers), None)) and not archive.from_hub and not entry.peek(archive):
+        return f"the archive has Triton's {os.path.relpath(marker, archive.root)}"
     return None
 
 
@@ -89,7 +89,7 @@ def _scripts(models: Mapping[str, Entry]) -> dict[str, Entry]:
     return {name: each for name, each in models.items() if each.backend == "python"}
 
 
-def _pack_named(model: Entry) -> str:
+def _conda_pack_path(model: Entry) -> str:
     return model.config["parameters"].get(environments.PARAMETER, {}).get("string_value", "")
 
 
@@ -99,7 +99,7 @@ def _lists_packages(archive: Archive) -> bool:
 
 
 def _environment(model: Entry, archive: Archive) -> environments.Environment | None:
-    if not (named := _pack_named(model)):
+    if not (named := _conda_pack_path(model)):
         return None
     own = f"{entry.MODEL_DIR}/{model.config['name']}/"
     path = named.replace(own, "$$TRITON_MODEL_DIRECTORY/").replace(
@@ -107,17 +107,21 @@ def _environment(model: Entry, archive: Archive) -> environments.Environment | N
     )
     path = Path(os.path.normpath(path.replace("$$TRITON_MODEL_DIRECTORY", str(model.folder))))
     if not (path.is_relative_to(archive.root) and path.exists()):
-        raise LoadError(f"{environments.PARAMETER}, {named}, is not in the archive. {_OWN_LIST}")
+        raise LoadError(
+            f"{environments.PARAMETER}, {named}, is not in the archive. {_LIST_PACKAGES_ADVICE}"
+        )
     return environments.read(path)
 
 
-def _fits(model: Entry, loaded: Mapping[str, Entry], archive: Archive) -> bool:
+def _is_compatible(model: Entry, loaded: Mapping[str, Entry], archive: Archive) -> bool:
     scripts = _scripts(loaded).values()
-    on_the_servers = not any(archive.options.image or _pack_named(each) for each in scripts)
+    uses_server_libraries = not any(
+        archive.options.image or _conda_pack_path(each) for each in scripts
+    )
     if model.backend != "python":
-        return on_the_servers or _runtimes([model]) <= _runtimes(loaded.values())
+        return uses_server_libraries or _runtimes([model]) <= _runtimes(loaded.values())
     if not scripts:
-        return not (archive.options.image or _pack_named(model))
+        return not (archive.options.image or _conda_pack_path(model))
     if _lists_packages(archive):
         return True
     return _environment(model, archive) in [_environment(each, archive) for each in scripts]
@@ -131,7 +135,7 @@ def _choose_libraries(recipe: Recipe, archive: Archive, loaded: Mapping[str, Ent
     files = [file for each in scripts.values() for file in reversed(each.files.values())]
     recipe.script, *recipe.other_scripts = filter(None, map(archive.portable, files))
     recipe.report.hooks = [repository.SCRIPT_CLASS]
-    if not any(map(_pack_named, scripts.values())):
+    if not any(map(_conda_pack_path, scripts.values())):
         return
     recipe.packages.why_servers = f"{environments.PARAMETER} takes the place of an image's packages"
     if _lists_packages(archive) and archive.options.python:
@@ -196,7 +200,7 @@ def _batch_settings(archive: Archive, loaded: Iterable[configs.Config]) -> dict[
     delay = max((c["dynamic_batching"]["max_queue_delay_microseconds"] for c in joining), default=0)
     if not delay:
         return {}
-    # A batch that Triton would take as full must not wait for more.
+    # Cap the batch size, so that a batch that Triton would consider full does not wait for more.
     size = min(max(c["max_batch_size"] for c in joining), archive.options.every_key["max_queue"])
     return {"batch": {"max_wait_ms": delay / 1000, "max_size": size}}
 

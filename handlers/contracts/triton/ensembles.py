@@ -21,40 +21,44 @@ class Ensemble(Model):
             (step, source.server.model(step["model_name"], step["model_version"]))
             for step in configs.ordered_steps(self.config)
         ]
-        # The model that makes each tensor, and its own name for that.
-        self._makers: dict[str, tuple[Model, str]] = {}
+        # For each tensor, the member model that produces it, and that model's name for it.
+        self._producers: dict[str, tuple[Model, str]] = {}
         for step, member in self._steps:
             configs.check_step(step, member.config)
-            self._makers.update({v: (member, key) for key, v in step["output_map"].items()})
+            self._producers.update({v: (member, key) for key, v in step["output_map"].items()})
         self._check_types()
 
     def run(self, call: Call) -> Result:
-        made = dict(call.inputs)
+        available = dict(call.inputs)
         for step, member, outputs in self._needed(call.outputs):
             inputs = {
-                key: self._converted(made[name], name, member, member.inputs[key]["dims"])
+                key: self._converted(available[name], name, member, member.inputs[key]["dims"])
                 for key, name in step["input_map"].items()
-                if name in made
+                if name in available
             }
             result = member.infer(replace(call, inputs=inputs, outputs=outputs))
-            made.update({step["output_map"][key]: each for key, each in result.outputs.items()})
+            available.update(
+                {step["output_map"][key]: each for key, each in result.outputs.items()}
+            )
         sequence = {
             "sequence_id": call.correlation_id,
             "sequence_start": bool(call.flags & 1),
             "sequence_end": bool(call.flags & 2),
         }
         outputs = {
-            name: self._converted(made[name], name, self, configs.inner_dims(self.outputs[name]))
-            for name in sorted(made.keys() & call.outputs)  # A script may leave an output out.
+            name: self._converted(
+                available[name], name, self, configs.inner_dims(self.outputs[name])
+            )
+            for name in sorted(available.keys() & call.outputs)  # A script may leave an output out.
         }
         return Result(outputs, sequence if outputs else {})
 
     def labels(self, output: str) -> Sequence[bytes]:
-        member, its_name = self._makers.get(output, (None, ""))
+        member, its_name = self._producers.get(output, (None, ""))
         return super().labels(output) or (member.labels(its_name) if member else ())
 
     def _needed(self, outputs: Sequence[str]) -> list[tuple[dict[str, Any], Model, list[str]]]:
-        """The steps that lead to these outputs, each with the outputs that are wanted of it."""
+        """Return the steps needed to produce `outputs`, each with the outputs needed from it."""
         wanted, found = set(outputs), []
         for step, member in reversed(self._steps):
             if own := [key for key, name in step["output_map"].items() if name in wanted]:
@@ -63,8 +67,8 @@ class Ensemble(Model):
         return found[::-1]
 
     def _converted(self, values: np.ndarray, name: str, to: Model, dims: list[int]) -> np.ndarray:
-        """A batch of one may pass between a model with a batch axis and a model with none."""
-        has_rows = self._makers.get(name, (self,))[0].has_rows
+        """Add or remove a batch axis of size 1, if only one of the two models has that axis."""
+        has_rows = self._producers.get(name, (self,))[0].has_rows
         if has_rows == to.has_rows:
             return values
         if to.has_rows:

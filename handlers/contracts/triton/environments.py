@@ -19,7 +19,8 @@ PARAMETER = "EXECUTION_ENV_PATH"
 
 _IN_PACKAGES = re.compile(r"(?:\./)?lib/python(3\.\d+)/site-packages/([^/]+)/?(.*)")
 _METADATA = re.compile(r"([^-]+)-(\d[^-+]*).*\.(?:dist|egg)-info")
-# The tools that built the environment, conda's glue for MKL, and what a GPU's torch brings itself.
+# Packages that are not installed: the tools that built the environment, conda's MKL bindings, and
+# the packages that a GPU build of torch brings in itself.
 _LEFT_OUT = re.compile(r"conda(-.*)?|pip|wheel|mkl(-.*)?|nvidia-.*-cu\d+|(pytorch-)?triton")
 
 
@@ -27,11 +28,12 @@ _LEFT_OUT = re.compile(r"conda(-.*)?|pip|wheel|mkl(-.*)?|nvidia-.*-cu\d+|(pytorc
 class Environment:
     python: str
     versions: tuple[tuple[str, str], ...]
-    # Packages that pip took from a file or an address. An index may have another of the name.
+    # Packages that pip installed from a file or URL. An index may hold a different package of that
+    # name.
     not_from_an_index: frozenset[str]
 
 
-@lru_cache(16)  # A pack may have gigabytes, and the cache's files never change.
+@lru_cache(16)  # A pack can be gigabytes, and files in rehost's cache never change.
 def read(path: Path) -> Environment:
     pythons, versions, direct, by_conda = set(), {}, set(), set()
     try:
@@ -57,7 +59,7 @@ def read(path: Path) -> Environment:
 
 
 def _members(path: Path) -> Iterator[tuple[str, bytes]]:
-    """The name of each file, with its content if it says which tool installed a package."""
+    """Yield each file's name, with its content if it is a package's INSTALLER file."""
     if path.is_dir():
         for site in path.glob("lib/python3.*/site-packages"):
             for file in [*layout.entries(site), *site.glob("*-info/*")]:

@@ -1,4 +1,4 @@
-"""What ONNX and TorchScript models share: joined rows, and the tensors of a ragged batch."""
+"""What ONNX and TorchScript models share: stacking requests' rows, and ragged batches."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ class Graph(Model):
             for each in self.config["batch_output"]
             for name in each["target_name"]
         }
-        if self.max_joined_rows > 1 and (obstacle := self._obstacle()):
+        if self.max_joined_rows > 1 and (obstacle := self._why_not_batchable()):
             self.why_alone, self.max_joined_rows = obstacle, 1
         joins = self.max_joined_rows > 1
         self._predict = Stacking(self._forward, self.max_joined_rows) if joins else self._forward
 
     @abstractmethod
     def forward(self, inputs: Arrays) -> Arrays:
-        """Gives every output of the config. It must leave the inputs unchanged."""
+        """Return every output in the config, without modifying the inputs."""
 
     @abstractmethod
     def quantizes_dynamically(self) -> bool:
@@ -40,7 +40,7 @@ class Graph(Model):
     def run(self, call: Call) -> Result:
         inputs = Named(call.inputs)
         inputs.update({name: inputs[name].reshape(-1) for name in self.ragged & inputs.keys()})
-        inputs.update({name: self._count(each, call) for name, each in self.counts.items()})
+        inputs.update({name: self._batch_input(each, call) for name, each in self.counts.items()})
         outputs, rows = self._predict(inputs), self.rows(call.inputs)
         for name, source in self.scattered.items():
             dims = configs.full_shape(self.config, self.outputs[name]["dims"])
@@ -56,19 +56,19 @@ class Graph(Model):
                 )
         return Result(outputs)
 
-    def _obstacle(self) -> str:
+    def _why_not_batchable(self) -> str:
         if self.ragged or self.counts or self.scattered:
             return "a ragged batch has no rows to cut apart"
-        # Stacking's spot checks miss this for as long as the requests have similar ranges.
+        # Stacking's spot checks would miss this as long as the requests have similar value ranges.
         if self.quantizes_dynamically():
             return "dynamic quantization makes each row's answer depend on the others"
         return ""
 
     def _forward(self, inputs: Arrays) -> Named:
-        return Named(sorted(self.forward(inputs).items()))  # Triton's order is by name.
+        return Named(sorted(self.forward(inputs).items()))  # Triton sorts outputs by name.
 
-    def _count(self, declared: dict[str, Any], call: Call) -> np.ndarray:
-        """A batch_input, for a batch of one request."""
+    def _batch_input(self, declared: dict[str, Any], call: Call) -> np.ndarray:
+        """Compute a `batch_input` tensor, for a batch of one request."""
         kind, source = declared["kind"], call.inputs[declared["source_input"][0]]
         dtype = tensors.DTYPES[tensors.datatype_of(declared["data_type"])]
         if kind == "BATCH_MAX_ELEMENT_COUNT_AS_SHAPE":

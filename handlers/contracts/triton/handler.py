@@ -27,15 +27,15 @@ from .variables import DEFAULT_MODEL, INFERENCE_TYPES, Settings
 
 log = logging.getLogger("rehost")
 
-# Each is imported only if a model needs its library. An ensemble has no backend.
+# A backend is imported only when a model needs it. The key "" is for ensembles, which have none.
 _BACKENDS = {
     "": ("ensembles", "Ensemble"),
     "onnxruntime": ("onnx_backend", "OnnxModel"),
     "python": ("python_backend", "PythonModel"),
     "pytorch": ("pytorch_backend", "TorchScriptModel"),
 }
-_OF_THE_SERVER = ("/v2", "/v2/health/live", "/v2/health/ready")
-_OF_A_MODEL = re.compile(
+_SERVER_PATHS = ("/v2", "/v2/health/live", "/v2/health/ready")
+_MODEL_PATH = re.compile(
     rf"/v2/models/([^/]+)(?:/versions/([^/]+))?(?:/(ready|config|{'|'.join(INFERENCE_TYPES)}))?"
 )
 _BINARY_TYPE = "application/vnd.sagemaker-triton.binary+json;json-header-size="
@@ -59,14 +59,14 @@ class TritonHandler(Handler):
         self._refused: dict[str, str] = dict(given.parsed["refused"])
         self._loaded: dict[str, dict[int, Model]] = {}
         self._loading = threading.RLock()
-        self._is_serving, self._is_one_of_many = False, is_multi_model(given.archive.env)
+        self._is_serving, self._is_multi_model = False, is_multi_model(given.archive.env)
         for name in given.parsed["at_start"]:
             self._versions(name)
         self._is_serving = True
         self._choose_batching()
 
     def model(self, name: str, version: int = -1) -> Model:
-        """The latest version by default. A model that the image did not load is loaded now."""
+        """Return a version of a model, the latest by default. Load the model first if necessary."""
         versions = self._versions(name)
         if not versions:
             raise BadRequest(f"The model {name} is called while it is loading.")
@@ -76,9 +76,9 @@ class TritonHandler(Handler):
         return versions[max(versions) if version == -1 else version]
 
     def serves(self, method: str, path: str) -> bool:
-        if found := _OF_A_MODEL.fullmatch(path):
+        if found := _MODEL_PATH.fullmatch(path):
             return method == ("POST" if found[3] in INFERENCE_TYPES else "GET")
-        return method == "GET" if path in _OF_THE_SERVER else super().serves(method, path)
+        return method == "GET" if path in _SERVER_PATHS else super().serves(method, path)
 
     def handle(self, request: Request) -> Response:
         if not request.path:
@@ -87,9 +87,9 @@ class TritonHandler(Handler):
                     f"This repository has no default model. Set {DEFAULT_MODEL} in `env`, or call "
                     "/v2/models/NAME/infer."
                 )
-            shown = request.headers.get(_TARGET_MODEL, name) if self._is_one_of_many else name
-            return self._answer(self.model(name), shown, self.settings.inference_type, request)
-        if not (found := _OF_A_MODEL.fullmatch(request.path)):
+            reply_name = request.headers.get(_TARGET_MODEL, name) if self._is_multi_model else name
+            return self._answer(self.model(name), reply_name, self.settings.inference_type, request)
+        if not (found := _MODEL_PATH.fullmatch(request.path)):
             return _json(INFERENCE_SERVER) if request.path == "/v2" else Response()
         name, version, action = found.groups()
         try:
@@ -105,8 +105,9 @@ class TritonHandler(Handler):
         return Response()
 
     def error_response(self, error: RequestError, request: Request) -> Response:
-        # On a multi-model endpoint, SageMaker would take a 404 or a 500 for the container's own.
-        is_hidden = self._is_one_of_many and error.status not in (413, 507)
+        # On a multi-model endpoint, most errors become a 400, because SageMaker would read a 404 or
+        # a 500 as the container's own failure.
+        is_hidden = self._is_multi_model and error.status not in (413, 507)
         return replace(_json({"error": error.message}), status=400 if is_hidden else error.status)
 
     def describe(self) -> dict[str, Any]:
@@ -136,7 +137,8 @@ class TritonHandler(Handler):
                 known = ", ".join(self._entries)
                 raise ModelNotFound(f"The repository has no model {name[:200]!r}, only {known}.")
             if name not in self._loaded:
-                self._loaded[name] = {}  # A script may ask for its own model as it loads.
+                # Mark the model as loading, in case its script asks for it.
+                self._loaded[name] = {}
                 try:
                     with configs.naming(name):
                         files = self._entries[name]["files"]
@@ -186,7 +188,9 @@ class TritonHandler(Handler):
             notes = ["not batched: batch.max_size is 1"]
         none = "not batched: no model has dynamic_batching and a max_batch_size above 1"
         self.batching = "; ".join(notes) or none
-        self.is_tabular = self.batched and len(self._entries) == 1 and all(map(_is_quick, models))
+        self.is_tabular = (
+            self.batched and len(self._entries) == 1 and all(map(_is_small_graph, models))
+        )
 
     def _named(self, name: str, version: str | None, request: Request) -> Model:
         aliases = (self._given.placement.name, request.headers.get(CALLED_AS))
@@ -230,7 +234,8 @@ class TritonHandler(Handler):
         reply, size = messages.write_infer(model, name, call, result, form)
         if size is None:
             return Response(reply, media.JSON)
-        # A client of the /v2 routes may reach /invocations, as with a multi-model endpoint.
+        # Send the size header on /invocations too, since a /v2 client may be calling, as on a
+        # multi-model endpoint.
         kind = "application/octet-stream" if request.path else f"{_BINARY_TYPE}{size}"
         return Response(reply, kind, headers=[(_JSON_SIZE, str(size))])
 
@@ -241,7 +246,7 @@ class TritonHandler(Handler):
         if encoding not in ("gzip", "deflate"):
             raise UnsupportedContentType("Content-Encoding must be gzip or deflate.")
         limit = int(self._given.archive.options.max_body_mb * 2**20)
-        reader = zlib.decompressobj(zlib.MAX_WBITS | 32)  # It tells the two by their headers.
+        reader = zlib.decompressobj(zlib.MAX_WBITS | 32)  # 32 detects gzip or zlib from the header.
         try:
             body = reader.decompress(request.body, limit + 1)
         except zlib.error:
@@ -253,7 +258,10 @@ class TritonHandler(Handler):
 
 
 def _json_size(request: Request, limit: int) -> int | None:
-    """The length of the JSON before a body's binary data. SageMaker drops the usual header."""
+    """Return the length of the JSON that precedes a body's binary data, if it is given.
+
+    SageMaker drops Triton's header for this, so /invocations also takes it from the Content-Type.
+    """
     given, kind = request.headers.get(_JSON_SIZE.lower()), request.content_type or ""
     if not request.path and kind.startswith(_BINARY_TYPE):
         given = kind[len(_BINARY_TYPE) :].partition(";")[0]
@@ -264,8 +272,9 @@ def _json_size(request: Request, limit: int) -> int | None:
     return int(given)
 
 
-def _is_quick(model: Model) -> bool:
-    files = layout.files(model.source.file.parent)  # An ONNX model may keep its weights apart.
+def _is_small_graph(model: Model) -> bool:
+    # An ONNX model may keep its weights in separate files.
+    files = layout.files(model.source.file.parent)
     sizes = (file.stat().st_size for file in files)
     return model.config["backend"] != "python" and sum(sizes) < _SMALL_GRAPH
 

@@ -41,7 +41,7 @@ _TYPE_NAMES = {
 class Layout:
     """How the caller wants each output."""
 
-    is_binary: bool = False  # for those that it does not list
+    is_binary: bool = False  # the default, for outputs that the request does not list
     binary: dict[str, bool] = field(default_factory=dict)
     classes: dict[str, int] = field(default_factory=dict)
 
@@ -91,7 +91,7 @@ def read_infer(model: Model, body: bytes, json_size: int | None) -> tuple[Call, 
 def write_infer(
     model: Model, name: str, call: Call, result: Result, layout: Layout
 ) -> tuple[bytes, int | None]:
-    """The reply, and the size of its JSON if binary data follows that."""
+    """Return the reply, and the size of its JSON if binary data follows the JSON."""
     outputs, parts = [], []
     for output, values in result.outputs.items():
         if count := layout.classes.get(output):
@@ -112,7 +112,10 @@ def write_infer(
 
 
 def read_generate(model: Model, body: bytes) -> Call:
-    """Each key is an input's name, or else a parameter's."""
+    """Read a `generate` body.
+
+    A key that names an input is that input, and any other a parameter.
+    """
     asked = _read_object(body)
     nested = _member(asked, "parameters", dict, default={})
     if twice := sorted(nested.keys() & asked.keys() & model.inputs.keys()):
@@ -157,7 +160,7 @@ def _read_raw(model: Model, body: bytes) -> Call:
 
 
 def _shape_for(dims: list[int], count: int) -> list[int]:
-    """The last free axis takes up the values, and any other has the length 1."""
+    """Choose a shape for `count` values: the last variable axis takes them, and any other is 1."""
     shape = [abs(size) for size in dims]
     if free := [index for index, size in enumerate(dims) if size == -1]:
         shape[free[-1]] = count // math.prod(shape)
@@ -165,7 +168,7 @@ def _shape_for(dims: list[int], count: int) -> list[int]:
 
 
 def _classes(model: Model, name: str, values: np.ndarray, count: int) -> np.ndarray:
-    """Each row's best entries, as SCORE:INDEX:LABEL. Of equal scores the first comes first."""
+    """Return each row's top classes as SCORE:INDEX:LABEL. On a tie, the lower index comes first."""
     if values.dtype.kind not in "fiu" or values.dtype == np.float16:
         raise BadRequest(f"The output {name!r} is not of a type that `classification` can rank.")
     has_rows = model.has_rows and values.ndim > 0
@@ -195,7 +198,8 @@ def _read_object(body: bytes) -> dict[str, Any]:
 
 def _write_object(reply: dict[str, Any], data: list[Any]) -> bytes:
     floats = (each for each in data if isinstance(each, np.ndarray) and each.dtype.kind == "f")
-    if all(np.isfinite(each).all() for each in floats):  # orjson would write null for the others.
+    # Orjson would write NaN and infinity as null.
+    if all(np.isfinite(each).all() for each in floats):
         return orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY)
     return json.dumps(reply, separators=(",", ":"), default=text.plain).encode()
 

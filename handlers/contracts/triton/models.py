@@ -1,4 +1,4 @@
-"""What Triton does around every backend: it checks a call against the config, and reshapes."""
+"""What Triton does around every backend: checking a call against the config, and reshaping."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ Arrays = Dict[str, np.ndarray]
 @dataclass
 class Call:
     inputs: Arrays
-    outputs: Sequence[str] = ()  # none stands for all
+    outputs: Sequence[str] = ()  # empty means all outputs
     id: str = ""
     parameters: dict[str, Any] = field(default_factory=dict)
     correlation_id: int | str = 0
@@ -45,7 +45,7 @@ class Server(Protocol):
 
     settings: Settings
     batch: BatchOptions
-    import_path: list[str]  # without any model's folders
+    import_path: list[str]  # sys.path without any model's folders
 
     def model(self, name: str, version: int = -1) -> Model: ...
 
@@ -59,18 +59,21 @@ class Source:
     root: Path  # of the archive
     folder: Path
     file: Path
-    placement: Placement  # with no GPU for a model that asks for the CPU
+    placement: Placement  # has no GPU if the model asks for the CPU
     server: Server
 
 
 class Model(ABC):
-    why_alone = ""  # why its requests are not joined in spite of dynamic_batching
+    why_alone = ""  # why requests are not batched despite dynamic_batching, if they are not
 
     def __init__(self, source: Source) -> None:
         self.source, self.config, self.name = source, source.config, source.config["name"]
 
     def settle(self) -> None:
-        """A backend calls this once it has completed the config."""
+        """Validate the config and derive the model's settings.
+
+        A backend calls this when it is final.
+        """
         config = self.config
         configs.fill_defaults(config)
         configs.refuse_unsupported(config)
@@ -89,7 +92,7 @@ class Model(ABC):
 
     @abstractmethod
     def run(self, call: Call) -> Result:
-        """The call fits the config, and names its outputs. Its arrays must not be changed."""
+        """Run a validated call, which names its outputs. Its arrays must not be modified."""
 
     def infer(self, call: Call) -> Result:
         self._check(call)

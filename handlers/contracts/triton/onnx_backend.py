@@ -32,7 +32,7 @@ class OnnxModel(Graph):
             self._complete()
         self.settle()
         self._compare()
-        # A config cannot describe a scalar, so it gives one the dims [1].
+        # config.pbtxt cannot describe a scalar, so it declares scalars with the dims [1].
         self._scalars = {node.name for node in self._nodes["input"] if not node.shape}
 
     def forward(self, inputs: Arrays) -> Arrays:
@@ -50,7 +50,7 @@ class OnnxModel(Graph):
         return outputs
 
     def quantizes_dynamically(self) -> bool:
-        """ONNX Runtime does not list a graph's operators, but the file has their names as text."""
+        """Search the file for the operator's name, because ONNX Runtime does not list operators."""
         with self.source.file.open("rb") as file:
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         with content:

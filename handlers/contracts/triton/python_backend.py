@@ -23,7 +23,8 @@ from .scopes import Scope
 class PythonModel(Model):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        importlib.import_module(BACKEND_UTILS)  # Before a copy among the model's files is in reach.
+        # Import the stand-in before a copy among the model's files can shadow it.
+        importlib.import_module(BACKEND_UTILS)
         self._scope = Scope(source)
         self._lock = threading.RLock()  # A script may call this model from several threads.
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -40,7 +41,7 @@ class PythonModel(Model):
             self._script = kind()
             if hasattr(self._script, "initialize"):
                 self._script.initialize(self._arguments())
-        # Also for a model that joins nothing. A batched call runs outside its request's greenlet,
+        # Use a BatchedCall even without dynamic batching. It runs outside the request's greenlet,
         # so `execute` cannot pause when it calls another model, and never runs twice at once.
         retry = source.server.batch.retry is not False
         self._execute = BatchedCall(self._run, self.max_joined_rows, retry=retry)
@@ -89,7 +90,7 @@ class PythonModel(Model):
                 status = 507 if type(error).__name__ == "OutOfMemoryError" else 500
                 message = f"The model {self.name} failed: {summary(error)}"
                 raise RequestError(message, status) from error
-            if responses is None:  # It has used each request's sender.
+            if responses is None:  # The script has used the response senders instead.
                 responses = [None] * len(calls)
             if not isinstance(responses, list) or len(responses) != len(calls):
                 raise RequestError(
@@ -103,7 +104,7 @@ class PythonModel(Model):
             asyncio.get_running_loop()
         except RuntimeError:
             pass
-        else:  # Another async model is calling, and a thread can run only one loop.
+        else:  # Another async model is the caller, and a thread can run only one event loop.
             with ThreadPoolExecutor(1) as thread:
                 return thread.submit(self._loop.run_until_complete, work).result()
         return self._loop.run_until_complete(work)

@@ -23,7 +23,7 @@ class TorchScriptModel(Graph):
         super().__init__(source)
         self._device = source.placement.device
         try:
-            # As in Triton, the model stays in the mode in which it was saved.
+            # Like Triton, do not call eval(): the model stays in the mode in which it was saved.
             self._module = torch.jit.load(str(source.file), map_location=self._device)
         except RuntimeError as error:
             raise LoadError(
@@ -34,7 +34,7 @@ class TorchScriptModel(Graph):
         setting = self.config["parameters"].get("DISABLE_OPTIMIZED_EXECUTION", {})
         self._optimizes = setting.get("string_value", "").lower() not in ("true", "on", "1")
         self._order = self._arguments([*self.inputs, *self.counts])
-        self._places = _places(list(self.outputs))
+        self._positions = _positions(list(self.outputs))
 
     def forward(self, inputs: Arrays) -> Arrays:
         given = {name: self._argument(name, values) for name, values in inputs.items()}
@@ -43,14 +43,17 @@ class TorchScriptModel(Graph):
         arguments = [given[name] for name in self._order] if self._order else [given]
         try:
             with torch.no_grad(), torch.jit.optimized_execution(self._optimizes):  # pyright: ignore
-                made = self._module(*arguments)
+                returned = self._module(*arguments)
         except (RuntimeError, torch.jit.Error) as error:  # pyright: ignore
             # TorchScript puts its own traceback first.
             reason = str(error).strip().rpartition("\n")[2]
             status = 507 if "out of memory" in reason else 500
             raise RequestError(f"The model {self.name} failed: {reason[:600]}", status) from error
-        made = made if isinstance(made, tuple) else (made,)
-        return {name: self._output(name, made[at : at + 1]) for name, at in self._places.items()}
+        returned = returned if isinstance(returned, tuple) else (returned,)
+        return {
+            name: self._output(name, returned[position : position + 1])
+            for name, position in self._positions.items()
+        }
 
     def quantizes_dynamically(self) -> bool:
         return bool(_DYNAMIC_QUANTIZATION.search(str(self._module.inlined_graph)))
@@ -60,25 +63,26 @@ class TorchScriptModel(Graph):
         declared = self._module.forward.schema.arguments[1:]
         if len(declared) == 1 and declared[0].type.kind() == "DictType":
             return None
-        expected, places = [each.name for each in declared], _places(names)
+        expected, positions = [each.name for each in declared], _positions(names)
         if set(names) == set(expected):
             return expected
-        if sorted(places.values()) != list(range(len(expected))):
+        if sorted(positions.values()) != list(range(len(expected))):
             raise LoadError(
                 f"forward takes {', '.join(expected)}, and config.pbtxt has the inputs "
                 f"{', '.join(names)}. Give it one for each argument, by its name or as NAME__0."
             )
-        return sorted(names, key=places.__getitem__)
+        return sorted(names, key=positions.__getitem__)
 
     def _argument(self, name: str, values: np.ndarray) -> Any:
         if values.dtype == object:
             return tensors.decoded(name, values).reshape(-1).tolist()
-        return torch.from_numpy(values.copy()).to(self._device)  # The model may write to it.
+        # Copy, because the model may modify its input.
+        return torch.from_numpy(values.copy()).to(self._device)
 
-    def _output(self, name: str, made: Sequence[Any]) -> np.ndarray:
-        value = made[0] if made else None
+    def _output(self, name: str, returned: Sequence[Any]) -> np.ndarray:
+        value = returned[0] if returned else None
         if isinstance(value, torch.Tensor) and value.dtype != torch.bfloat16:
-            # The tensor may be a buffer of the model's, which its next call overwrites.
+            # Copy, because the tensor may be a buffer that the model's next call overwrites.
             values = np.array(value.detach().cpu().numpy(), order="C")
         elif isinstance(value, list) and all(isinstance(each, str) for each in value):
             values = tensors.objects([each.encode() for each in value])
@@ -93,8 +97,8 @@ class TorchScriptModel(Graph):
         return values
 
 
-def _places(names: list[str]) -> dict[str, int]:
-    """By the N of NAME__N if every name has one, and else by the config's order."""
+def _positions(names: list[str]) -> dict[str, int]:
+    """Map names to positions: by the N of NAME__N if all have one, or else by config order."""
     numbers = [name.partition("__")[2] for name in names]
     if all(re.fullmatch("[0-9]+", each) for each in numbers):
         return dict(zip(names, map(int, numbers)))

@@ -20,7 +20,8 @@ from .variables import Settings
 CONFIG = "config.pbtxt"
 SCRIPT_CLASS = "TritonPythonModel"
 
-# A backend, its platform and its usual file, in the order in which Triton tries them.
+# Each row is a backend, its platform and its default file name, in the order that Triton tries
+# them.
 _BACKENDS = [
     ("tensorflow", "tensorflow_savedmodel", "model.savedmodel"),
     ("tensorflow", "tensorflow_graphdef", "model.graphdef"),
@@ -47,7 +48,7 @@ class Entry:
 
     config: Config
     folder: Path
-    files: dict[int, Path]  # by version; an ensemble has only its folders
+    files: dict[int, Path]  # by version; for an ensemble, the version folders
 
     @property
     def backend(self) -> str:
@@ -55,7 +56,10 @@ class Entry:
 
 
 def folders(archive: Archive) -> dict[str, Path]:
-    """By name. If the archive has only one, its root may be that folder, or lie within it."""
+    """Return the model folders by name.
+
+    If the archive holds a single model, its root may be that model's folder, or a folder inside it.
+    """
     root, steps = archive.root, archive.stepped_into
     own = archive.origin.name if archive.origin else "model"
     if _is_model(root):
@@ -68,13 +72,13 @@ def folders(archive: Archive) -> dict[str, Path]:
 
 
 def path_inside(archive: Archive) -> str | None:
-    """The way from a lone model's folder to the archive's root. None if that is a repository."""
+    """Return the archive's root relative to its only model's folder, or None for a repository."""
     folder = next(iter(folders(archive).values()))
     return None if folder.parent == archive.root else os.path.relpath(archive.root, folder)
 
 
 def sign(folder: Path) -> Path | None:
-    """A file that shows a folder with no config.pbtxt to be a model of Triton's."""
+    """Return a file that identifies a folder without config.pbtxt as a Triton model."""
     for version in _versions(folder).values():
         for name in ("model.onnx", "model.plan"):
             if (version / name).exists():
@@ -93,14 +97,15 @@ def read_config(folder: Path, name: str, settings: Settings) -> Config:
 
 
 def read(folder: Path, config: Config, settings: Settings) -> Entry:
-    """Raises `LoadError` for whatever shows, without running it, that the model cannot load."""
+    """Read a model. Raises `LoadError` for any problem that can be found without running it."""
     versions = _versions(folder)
     if "ensemble" in (config["platform"], config["backend"]) or configs.steps(config):
         config["platform"], config["backend"] = "ensemble", ""
         if not configs.steps(config):
             raise LoadError("An ensemble needs a step in ensemble_scheduling.")
         configs.ordered_steps(config)
-        versions = versions or {1: folder}  # Its version's folder is empty, so S3 and git lose it.
+        # An ensemble's version folder is empty, so S3 and git drop it.
+        versions = versions or {1: folder}
     else:
         _choose_backend(config, versions)
     configs.refuse_unsupported(config)
@@ -149,7 +154,7 @@ def _versions(folder: Path) -> dict[int, Path]:
 def _is_model(folder: Path) -> bool:
     if (folder / CONFIG).is_file():
         return True
-    # A repository may have a model whose name is a number.
+    # A numbered folder with its own config.pbtxt is a model named by a number, not a version.
     versions = _versions(folder).values() if folder.is_dir() else ()
     return any(not (version / CONFIG).is_file() for version in versions)
 
@@ -168,14 +173,14 @@ def _choose_backend(config: Config, versions: Mapping[int, Path]) -> None:
         fitting = [r for r in _BACKENDS if any((v / r[2]).exists() for v in versions.values())]
     if not (fitting or named or platform):
         raise LoadError("Set `backend` in config.pbtxt, since no file of a version shows it.")
-    backend, usual_platform, usual_file = fitting[0] if fitting else (named or platform, "", "")
+    backend, default_platform, default_file = fitting[0] if fitting else (named or platform, "", "")
     if backend not in _SERVED:
-        title, way_out = _REFUSED.get(backend, (backend, _IN_PYTHON))
+        title, advice = _REFUSED.get(backend, (backend, _IN_PYTHON))
         raise LoadError(
-            f"rehost does not run Triton's {title} backend. {way_out}; or {configs.REAL_TRITON}."
+            f"rehost does not run Triton's {title} backend. {advice}; or {configs.REAL_TRITON}."
         )
-    config["backend"], config["platform"] = backend, platform or usual_platform
-    config["default_model_filename"] = file or usual_file
+    config["backend"], config["platform"] = backend, platform or default_platform
+    config["default_model_filename"] = file or default_file
 
 
 def _chosen(policy: Config, versions: Mapping[int, Path]) -> dict[int, Path]:

@@ -13,8 +13,8 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 
 from ....configs import LoadError
 
-# A field is NAME or NAME:TYPE, and a string unless it has a type. *TYPE is a list, and KEY>VALUE
-# is a map. Of a message's fields that start with a bar, only one may be set.
+# A field is written NAME:TYPE, or just NAME for a string. The type *TYPE is a list, and KEY>VALUE
+# is a map. The fields of a message that start with | form a oneof.
 _MESSAGES = {
     "ModelConfig": """name platform backend runtime version_policy:VersionPolicy
         max_batch_size:int32 input:*Input output:*Output batch_input:*BatchInput
@@ -82,7 +82,7 @@ _MESSAGES = {
     "MetricIdentifier": "family",
     "Histogram": "buckets:*double",
 }
-# Each has a prefix, and the rest of its values' names, which are numbered from 0.
+# Each enum is a prefix and its values' names without that prefix. Values are numbered from 0.
 _ENUMS = {
     "DataType": (
         "TYPE_",
@@ -105,7 +105,7 @@ _Field = descriptor_pb2.FieldDescriptorProto
 
 
 def parse(text: str, name: str) -> dict[str, Any]:
-    """Has the defaults that Triton fills in before it looks at the model's file."""
+    """Parse config.pbtxt, adding the defaults that Triton sets before it reads the model's file."""
     config = message_class()()
     try:
         text_format.Parse(text, config)
@@ -163,7 +163,7 @@ def _add_field(message: Any, name: str, kind: str = "string") -> None:
 
 
 def _plain(message: Any) -> dict[str, Any]:
-    """Protobuf's own JSON would quote `dims`, and put the defaults last."""
+    """Convert a message to a dict. Protobuf's own JSON would quote `dims` and put defaults last."""
     found: dict[str, Any] = {}
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)

@@ -13,9 +13,9 @@ from types import ModuleType
 from .models import Source
 
 _lock = threading.Lock()
-_running: list[Scope] = []  # A model that calls another comes before it.
-# The scope whose path and modules are in place. It stays until another runs, so that the threads
-# of a lone model can import at any time, and a call costs nothing.
+_running: list[Scope] = []  # a stack, with each caller before the model that it calls
+# The scope whose path and modules are installed. It stays installed until another scope runs, so
+# that a lone model's threads can import at any time, and its calls need no switch.
 _current: Scope | None = None
 
 
@@ -28,7 +28,7 @@ class Scope:
         self._own = tuple(f"{each}{os.sep}" for each in (source.root, source.folder))
 
     def import_script(self) -> ModuleType:
-        """Triton imports it as VERSION.model, so it may import its neighbours with a dot."""
+        """Import the script as VERSION.model, as Triton does, so that relative imports work."""
         package = sys.modules[str(self.source.version)] = ModuleType(str(self.source.version))
         package.__path__ = [str(self.source.file.parent)]
         return importlib.import_module(f"{package.__name__}.{self.source.file.stem}")
@@ -60,13 +60,18 @@ class Scope:
             sys.modules.pop(name, None)
 
     def _is_own(self, module: ModuleType) -> bool:
-        facts = getattr(module, "__dict__", {})  # A lazy module imports more if it is asked.
-        places = [facts["__file__"]] if facts.get("__file__") else facts.get("__path__") or ()
+        # Attribute access would make a lazy module import more.
+        attributes = getattr(module, "__dict__", {})
+        places = (
+            [attributes["__file__"]]
+            if attributes.get("__file__")
+            else attributes.get("__path__") or ()
+        )
         try:
-            # torch gives some modules the bare name of a file that does not exist.
+            # torch sets some modules' __file__ to the bare name of a file that does not exist.
             paths = filter(os.path.exists, map(os.path.abspath, places))
             return any(f"{each}{os.sep}".startswith(self._own) for each in paths)
-        except TypeError:  # Some libraries put other objects than modules there.
+        except TypeError:  # Some libraries put non-module objects in sys.modules.
             return False
 
 

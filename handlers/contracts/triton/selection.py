@@ -19,13 +19,13 @@ from .variables import ADDITIONAL_ARGS, DEFAULT_MODEL
 
 
 class Selection:
-    """The image loaded the default model, its members, and what --load-model named."""
+    """Loads what the image did: the default model, its members, and those named by --load-model."""
 
     def __init__(self, archive: Archive) -> None:
         self._archive, self.settings = archive, variables.read(archive.env)
         self._entries: dict[str, Entry] = {}
         self._members: dict[str, list[str]] = {}
-        self.refused: dict[str, str] = {}  # why each model that is not served is not
+        self.refused: dict[str, str] = {}  # for each model that is not served, the reason
         if not (folders := repository.folders(archive)):
             names = ", ".join(path.name for path in layout.entries(archive.root)[:12]) or "nothing"
             raise LoadError(
@@ -36,7 +36,7 @@ class Selection:
         for name, folder in folders.items():
             self._read(name, folder)
         below = () if self._inside is None else (*self._members, self._inside)
-        # Where the archive's root lay in the image.
+        # The path that the archive's root had in the container.
         self.place = os.path.normpath(os.path.join(entry.MODEL_DIR, *below))
         self.choose_one = (
             f"Set {DEFAULT_MODEL} in `env` to the model for /invocations, one of "
@@ -51,7 +51,7 @@ class Selection:
         return dict(pair for name in names for pair in self._with_members(name).items())
 
     def on_demand(self, loaded: Collection[str], fits: Callable[[Entry], bool]) -> dict[str, Entry]:
-        """The other models that can run on the libraries which the first ones have decided."""
+        """Return the other models that can run on the libraries chosen for those in `loaded`."""
         found: dict[str, Entry] = {}
         for name in [name for name in self._members if name not in loaded]:
             try:
@@ -71,7 +71,8 @@ class Selection:
         try:
             with naming(name):
                 config = repository.read_config(folder, name, self.settings)
-                # A lone folder may be one that only wraps the model's files.
+                # Only in a repository must the names match: a lone folder may just wrap the model's
+                # files.
                 if self._inside is None and config["name"] != name:
                     raise LoadError(f"config.pbtxt names it {config['name']}. Use its folder's.")
                 name, members = config["name"], [s["model_name"] for s in configs.steps(config)]
@@ -81,18 +82,18 @@ class Selection:
         self._members[name] = members
 
     def _default(self) -> str:
-        names, is_one_of_many = list(self._members), is_multi_model(self._archive.env)
-        if self.settings.default_model and not is_one_of_many:
+        names, multi_model = list(self._members), is_multi_model(self._archive.env)
+        if self.settings.default_model and not multi_model:
             if self.settings.default_model not in names:
                 raise ConfigError(f"The archive has no such model. {self.choose_one}")
             return self.settings.default_model
         members = {member for each in self._members.values() for member in each}
         tops = [name for name in names if name not in members]
-        if is_one_of_many:
+        if multi_model:
             tops = [name for name in tops if self._members[name]] or tops
         if len(tops) == 1:
             return tops[0]
-        if is_one_of_many:
+        if multi_model:
             raise LoadError(
                 "An archive of a multi-model endpoint holds one model, or one ensemble with its "
                 f"members. This one has {', '.join(names)}: pack them apart."
@@ -101,17 +102,17 @@ class Selection:
             raise ConfigError(f"The archive has several models. {self.choose_one}")
         return ""
 
-    def _with_members(self, name: str, above: tuple[str, ...] = ()) -> dict[str, Entry]:
-        if name in above:
+    def _with_members(self, name: str, ancestors: tuple[str, ...] = ()) -> dict[str, Entry]:
+        if name in ancestors:
             raise LoadError(f"The ensemble {name} is among its own members.")
         if name not in self._members:
-            subject = f"The ensemble {above[-1]}" if above else "--load-model in `env`"
+            subject = f"The ensemble {ancestors[-1]}" if ancestors else "--load-model in `env`"
             raise LoadError(f"{subject} names {name}, which is not in the archive.")
         if name not in self._entries:
             raise LoadError(self.refused[name])
         found = {name: self._entries[name]}
         for member in self._members[name]:
-            found.update(self._with_members(member, (*above, name)))
+            found.update(self._with_members(member, (*ancestors, name)))
         with naming(name):
             repository.check_members(found[name], found)
         return found

@@ -1,4 +1,4 @@
-"""A tensor's data as JSON and as bytes. In between it is an array, of `bytes` objects for text."""
+"""Converts tensors between JSON, bytes and numpy arrays. Text is an array of `bytes` objects."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import numpy as np
 from ...codecs import limits
 from ...errors import BadRequest
 
-# By their names in a request, and in the order of Triton's numbers for them, which start at 1.
+# Keyed by the names used in requests, in the order of Triton's type numbers, which start at 1.
 DTYPES = {
     "BOOL": np.dtype("?"),
     **{f"UINT{8 * size}": np.dtype(f"u{size}") for size in (1, 2, 4, 8)},
@@ -33,11 +33,13 @@ _IN_JSON = {
 }
 _LENGTH = struct.Struct("<I")
 _MAX_AXES = 32
-_MAX_EMPTY = 1 << 16  # An empty tensor costs its caller nothing, but a model may fill its shape.
+# Limits the other axes of an empty tensor, which is free to send but whose shape a model may
+# allocate.
+_MAX_EMPTY = 1 << 16
 
 
 def datatype_of(declared: str) -> str:
-    """A request's name for one of config.pbtxt's types."""
+    """Convert a type's name in config.pbtxt to its name in a request."""
     return "BYTES" if declared == "TYPE_STRING" else declared[len("TYPE_") :]
 
 
@@ -89,7 +91,7 @@ def from_bytes(name: str, data: memoryview, datatype: str, shape: Sequence[int])
     _require_count(name, len(data), shape, "bytes", dtype.itemsize)
     if dtype.kind == "b":
         return np.frombuffer(data, np.uint8).astype(bool).reshape(shape)
-    # The JSON before it has any length, and kernels expect aligned numbers.
+    # Align the data for the kernels, because it follows JSON of arbitrary length.
     return np.require(np.frombuffer(data, dtype), requirements="A").reshape(shape)
 
 
@@ -111,7 +113,7 @@ def to_bytes(values: np.ndarray) -> bytes | memoryview:
 
 
 def to_json(name: str, values: np.ndarray) -> np.ndarray | list[Any]:
-    """Flat. It is a list wherever orjson could not write the array."""
+    """Flatten a tensor for orjson. Text becomes a list, since orjson cannot write such an array."""
     flat = np.ascontiguousarray(values).reshape(-1)
     try:
         if flat.dtype == object:
@@ -125,7 +127,7 @@ def to_json(name: str, values: np.ndarray) -> np.ndarray | list[Any]:
 
 
 def encoded(values: np.ndarray) -> np.ndarray:
-    """Text of any kind as `bytes` objects."""
+    """Convert an array of any string type to an array of `bytes` objects."""
     items = values.reshape(-1).tolist()
     return objects([v if type(v) is bytes else str(v).encode() for v in items]).reshape(
         values.shape

@@ -13,8 +13,8 @@ INFERENCE_TYPE = "SAGEMAKER_TRITON_INFERENCE_TYPE"
 ADDITIONAL_ARGS = "SAGEMAKER_TRITON_ADDITIONAL_ARGS"
 INFERENCE_TYPES = ("infer", "generate", "generate_stream")
 
-# These flags concern ports, logs, threads and memory, so they change no answer.
-_WITHOUT_BEARING = re.compile(
+# These flags are ignored: they concern ports, logs, threads and memory, not a model's output.
+_IGNORED_FLAGS = re.compile(
     r"(allow|buffer-manager|cache|cuda|exit|grpc|host-policy|http|log|metrics|min-supported"
     r"|model-load|pinned|rate-limit|repository-poll|response-cache|reuse|sagemaker|trace)(-.+)?"
     r"|id|model-control-mode|model-namespacing|strict-readiness"
@@ -27,9 +27,9 @@ class Settings:
     inference_type: str
     also_loaded: list[str] = field(default_factory=list)
     completes_configs: bool = True
-    # For an ONNX model that auto-complete finds able to batch.
+    # The max_batch_size that auto-completion gives an ONNX model that can batch.
     default_max_batch_size: int = 4
-    config_name: str = ""  # configs/NAME.pbtxt then takes the place of config.pbtxt
+    config_name: str = ""  # if set, configs/NAME.pbtxt replaces config.pbtxt
 
 
 def read(env: Mapping[str, str]) -> Settings:
@@ -46,15 +46,17 @@ def read(env: Mapping[str, str]) -> Settings:
         elif flag == "backend-config":
             if size := re.fullmatch(r"(?:onnxruntime,)?default-max-batch-size=([0-9]{1,9})", value):
                 found.default_max_batch_size = int(size[1])
-        elif not _WITHOUT_BEARING.fullmatch(flag):
+        elif not _IGNORED_FLAGS.fullmatch(flag):
             raise ConfigError(f"args.env.{variable}: --{flag} is not supported. Remove it.")
     return found
 
 
 def _flags(env: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
-    """The image put its variables on Triton's command line unquoted, so any may end in flags.
+    """Yield the Triton flags in the SAGEMAKER_TRITON_ variables.
 
-    AWS's examples load further models so: SAGEMAKER_TRITON_LOG_INFO="false --load-model=vae".
+    The image put these variables on Triton's command line unquoted, so any of them may end in
+    flags. AWS's examples load extra models that way: SAGEMAKER_TRITON_LOG_INFO="false
+    --load-model=vae".
     """
     for variable in (name for name in env if name.startswith("SAGEMAKER_TRITON_")):
         for given in re.split(r"(?:^|\s+)--", env[variable].strip())[1:]:
