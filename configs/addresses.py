@@ -4,7 +4,7 @@ from __future__ import annotations
 
 
 class Address:
-    """Takes any text. Nothing is unquoted, since an S3 key may hold `?`, `#` and `%`."""
+    """Accepts any text. Nothing is percent-decoded, since an S3 key may hold `?`, `#` and `%`."""
 
     def __init__(self, text: str) -> None:
         scheme, separator, rest = text.partition("://")

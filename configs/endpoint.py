@@ -23,7 +23,7 @@ _ROUTING_KEYS = ("model", "variants", "pipeline", "targets")
 
 
 def _check_name(name: str) -> str:
-    """A name goes into URLs, headers and the paths of captures."""
+    """Restrict a name's characters, since it is used in URLs, headers and capture paths."""
     if not NAME.fullmatch(name):
         raise ValueError(f"{name[:200]!r} is no name. Use up to 128 letters, digits and any of ._-")
     return name
@@ -97,7 +97,10 @@ class Async(Settings):
 
     @property
     def allowed_inputs(self) -> list[str]:
-        """Each ends in a slash, so that `s3://logs` does not allow `s3://logs-of-others`."""
+        """The allowed input prefixes.
+
+        Each ends in a slash, so that `s3://logs` does not allow `s3://logs-of-others`.
+        """
         output = Address(self.output)
         default = [f"s3://{output.bucket}"] if output.is_s3 and output.bucket else []
         given = default if self.inputs is None else self.inputs
@@ -127,7 +130,7 @@ class Endpoint(Settings):
 
     @property
     def answering(self) -> list[str]:
-        """The models and endpoints that may have a part in an answer."""
+        """The models and endpoints that may contribute to a response: all but the shadow."""
         variants = [each.model for each in self.variants.values()]
         return [*filter(None, [self.model]), *variants, *self.pipeline, *self.targets.values()]
 
@@ -151,7 +154,10 @@ class Endpoint(Settings):
 
 
 def is_model(reference: str, owner: str, endpoints: Mapping[str, Endpoint]) -> bool:
-    """Within an endpoint, its own name means the model of that name."""
+    """Return whether an endpoint's reference is to a model rather than to another endpoint.
+
+    A reference to the endpoint's own name means the model of that name.
+    """
     return reference == owner or reference not in endpoints
 
 

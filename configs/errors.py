@@ -16,11 +16,11 @@ class ConfigError(LoadError):
 
 
 class Unsupported(ConfigError):
-    """No setting would make it run."""
+    """rehost cannot run the model, whatever its settings."""
 
 
 class IsEndpoint(ConfigError):
-    """What was given as a model only routes to others."""
+    """The entry was given as a model, but it is an endpoint that only routes to models."""
 
     def __init__(self, message: str, name: str, settings: Mapping[str, Any]) -> None:
         super().__init__(message)
@@ -28,7 +28,7 @@ class IsEndpoint(ConfigError):
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:
-    """The nearest valid word as a question, or all of them when none is near."""
+    """Return "Did you mean ...?" with the closest valid word, or else list the valid words."""
     choices = sorted(valid)
     if nearest := difflib.get_close_matches(word.lower(), choices, n=1):
         return f"Did you mean {nearest[0]!r}?"

@@ -1,4 +1,4 @@
-"""What one name of the old server becomes."""
+"""The result of importing another server's models and endpoints."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,7 +7,7 @@ from typing import Any
 @dataclass
 class Imported:
     name: str
-    models: dict[str, dict[str, Any]] = field(default_factory=dict)  # the `args` of each
+    models: dict[str, dict[str, Any]] = field(default_factory=dict)  # each model's `args`, by name
     endpoints: dict[str, dict[str, Any]] = field(default_factory=dict)
     needs: list[str] = field(default_factory=list)
     unsupported: list[str] = field(default_factory=list)
@@ -21,6 +21,7 @@ class Imported:
 @dataclass
 class Estate:
     entries: list[Imported]
-    ingress: dict[str, Any] = field(default_factory=dict)  # its `args`, beside the endpoints
+    # The ingress's `args`, other than `endpoints`.
+    ingress: dict[str, Any] = field(default_factory=dict)
     port: int | None = None
     notes: list[str] = field(default_factory=list)

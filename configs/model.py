@@ -25,14 +25,14 @@ from .errors import ConfigError
 from .keys import API_KEY_VARIABLE
 from .settings import Settings
 
-NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)  # of a model that is loaded, or an endpoint
+NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)  # a valid name for an endpoint or a model
 STATE_KEY_VARIABLE = "REHOST_STATE_KEY"  # encrypts all models' secrets in a store on S3
 
 _withheld = {STATE_KEY_VARIABLE, API_KEY_VARIABLE}
 
 
 def withhold(variables: Iterable[str]) -> None:
-    """From now on, this process keeps these variables from models' code."""
+    """Hide these environment variables from model code that this process starts from now on."""
     _withheld.update(variables)
 
 
@@ -138,13 +138,13 @@ class Cortex(Settings):
         return release
 
 
-def _form(value: Any) -> str:
-    """Picks the one branch of a union to validate, so that an error has one explanation."""
+def _union_tag(value: Any) -> str:
+    """Pick the one branch of a union to validate, so that a bad value gives a single error."""
     return "<many>" if isinstance(value, Mapping | list | Settings) else "<one>"
 
 
-def _origin(value: Any) -> str:
-    if _form(value) == "<one>":
+def _env_value_tag(value: Any) -> str:
+    if _union_tag(value) == "<one>":
         return "<one>"
     keys = vars(value) if isinstance(value, Settings) else value
     return next((f"<{key}>" for key in ("from_file", "hidden") if key in keys), "<from_env>")
@@ -155,15 +155,15 @@ EnvValue = Annotated[
     | Annotated[FromEnv, Tag("<from_env>")]
     | Annotated[FromFile, Tag("<from_file>")]
     | Annotated[Hidden, Tag("<hidden>")],
-    Discriminator(_origin),
+    Discriminator(_env_value_tag),
 ]
 Replicas = Annotated[
     Annotated[PositiveInt, Tag("<one>")] | Annotated[Autoscaling, Tag("<many>")],
-    Discriminator(_form),
+    Discriminator(_union_tag),
 ]
 Requirements = Annotated[
     Annotated[Literal["auto", "skip"], Tag("<one>")] | Annotated[list[str], Tag("<many>")],
-    Discriminator(_form),
+    Discriminator(_union_tag),
 ]
 
 
@@ -212,7 +212,8 @@ class ModelArgs(Settings):
         for name, value in env.items():
             if not name or "=" in name or "\0" in f"{name}{value}":
                 raise ValueError(f"{name!r} cannot be set as an environment variable")
-            if name in ("true", "false"):  # What `serve deploy` makes of a name such as NO or ON.
+            # `serve deploy` turns a name such as NO or ON into these.
+            if name in ("true", "false"):
                 raise ValueError(f"YAML has read a variable's name as {name}. Write it in quotes")
         return env
 
@@ -331,7 +332,7 @@ class ModelArgs(Settings):
     def secrets(self) -> list[str]:
         found = []
         for name, value in self.env.items():
-            with suppress(ConfigError):  # `variables` reports one that is missing.
+            with suppress(ConfigError):  # `variables` reports a missing secret.
                 found += [] if isinstance(value, str) else [value.read(name)]
         return found
 

@@ -26,7 +26,7 @@ class Settings(BaseModel):
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            # Without the chained error, which would print the values of `env`.
+            # Do not chain the error, since it would print the values of `env`.
             raise ConfigError("; ".join(map(_explain, error.errors()))) from None
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:

@@ -32,8 +32,8 @@ _KEYS = {
     "DataProcessing.JoinSource": "join_source",
     "DataProcessing.OutputFilter": "output_filter",
 }
-# These change no output. The last few are in what DescribeTransformJob gives.
-_IDLE = (
+# These fields do not affect the output. The last few come from DescribeTransformJob's reply.
+_IGNORED = (
     "TransformJobName", "TransformResources", "MaxConcurrentTransforms", "Tags", "ExperimentConfig",
     "TransformJobArn", "TransformJobStatus", "FailureReason", "CreationTime", "TransformStartTime",
     "TransformEndTime", "ResponseMetadata",
@@ -49,7 +49,7 @@ def _fields() -> Fields:
     for path in _KEYS:
         for holder, name in pairwise(["CreateTransformJob", *path.split(".")]):
             honoured[holder] = f"{honoured.get(holder, '')} {name}"
-    return Fields(honoured, " ".join(f"CreateTransformJob.{each}" for each in _IDLE), _REFUSED)
+    return Fields(honoured, " ".join(f"CreateTransformJob.{each}" for each in _IGNORED), _REFUSED)
 
 
 FIELDS = _fields()
@@ -94,21 +94,24 @@ class Transform(Settings):
 
     @property
     def max_payload(self) -> int:
-        """In bytes. At 0 SageMaker streams a file, which comes to one request of any size."""
+        """The payload limit in bytes.
+
+        With a limit of 0 SageMaker streams the file, which here means one request of any size.
+        """
         if self.max_payload_mb == 0 and self.split_type == "None":
             return 2**62
         return max(int((self.max_payload_mb or USUAL_PAYLOAD_MB) * 2**20), 1)
 
 
 def from_request(request: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The options that a CreateTransformJob request holds, and the keys that mean nothing here."""
-    options, idle = {}, []
+    """Return the options in a CreateTransformJob request, and the fields that were ignored."""
+    options, ignored = {}, []
 
     def read(path: str, value: Any) -> None:
         if path in _KEYS:
             options[_KEYS[path]] = value
-        elif path in _IDLE:
-            idle.append(path)
+        elif path in _IGNORED:
+            ignored.append(path)
         elif isinstance(value, Mapping) and any(key.startswith(f"{path}.") for key in _KEYS):
             for key, inner in value.items():
                 read(f"{path}.{key}", inner)
@@ -118,11 +121,11 @@ def from_request(request: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]
 
     for key, value in request.items():
         read(key, value)
-    return {key: value for key, value in options.items() if value not in (None, "")}, idle
+    return {key: value for key, value in options.items() if value not in (None, "")}, ignored
 
 
 def in_request_terms(message: str) -> str:
-    """A message on the settings, with a request's fields in place of the command's options."""
+    """Rewrite an error message to name the request's fields instead of the command's options."""
     fields = {option: path.rpartition(".")[2] for path, option in _KEYS.items()}
     return re.sub(
         r"(?<!\S)(?:--|args\.)([a-z_-]+)",

@@ -12,13 +12,14 @@ _TEXTS = ("env", "command", "model", "pipeline", "targets")
 
 
 class Loader(yaml.SafeLoader):
-    """For a Serve config, and for a Cortex project's file."""
+    """Loads a Serve config or a Cortex project's file."""
 
     def construct_document(self, node: Any) -> Any:
         return super().construct_document(_as_typed(node) if _entry(node, "applications") else node)
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        if _entry(node, "path"):  # A Cortex predictor, whose free `config` may have an `env` too.
+        # This is a Cortex predictor. Keep only its own `env` as text, and not one inside `config`.
+        if _entry(node, "path"):
             node.value = [(k, _as_typed(v, True) if k.value == "env" else v) for k, v in node.value]
         return super().construct_mapping(node, deep)
 
@@ -29,7 +30,10 @@ def _entry(node: Any, name: str) -> Any:
 
 
 def _as_typed(node: Any, is_text: bool = False) -> Any:
-    """Makes a copy, since an alias may use the same node as a number elsewhere."""
+    """Return a copy of the node in which the values under `_TEXTS` are tagged as strings.
+
+    It is a copy because an alias may use the same node as a number elsewhere.
+    """
     if isinstance(node, yaml.ScalarNode):
         tag = "tag:yaml.org,2002:str" if is_text and node.tag in _RETYPED else node.tag
         return yaml.ScalarNode(tag, node.value, node.start_mark)

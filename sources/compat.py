@@ -1,4 +1,4 @@
-"""Methods that Python 3.8 lacks, for the modules that a worker imports."""
+"""Backports of methods that Python 3.8 lacks, for the modules that a worker imports."""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ class SourceError(LoadError):
 
 
 class Outage(SourceError):
-    """A source cannot be reached now, and may be later."""
+    """A source is temporarily unreachable, so a retry may succeed."""
 
 
 class Missing(SourceError):
@@ -18,7 +18,10 @@ class NoCredentials(SourceError):
 
 
 class InUse(SourceError):
-    """A lock has another holder. With `may_expire`, that holder has shown no sign of life yet."""
+    """Another process holds the lock.
+
+    `may_expire` means that the holder has not been seen to renew it, and may be dead.
+    """
 
     def __init__(self, address: str, holder: str = "", may_expire: bool = False) -> None:
         super().__init__(f"The lock {address} is held by {holder or 'another process'}.")

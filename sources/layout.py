@@ -10,8 +10,8 @@ from pathlib import Path
 
 _LITTER = {
     *("__MACOSX", ".DS_Store", ".ipynb_checkpoints", "__pycache__", ".git", "Thumbs.db"),
-    "lost+found",  # It lies at the top of a volume, and only root can list it.
-    ".rehost",  # The default store, which a server that starts in a model's folder puts there.
+    "lost+found",  # This is at the root of a volume, and only root can list it.
+    ".rehost",  # A server that starts in a model's folder creates its default store there.
 }
 _FICLONE = 0x40049409
 
@@ -30,9 +30,10 @@ def files(folder: Path) -> Iterator[Path]:
 
 
 def below(folder: Path, skipped: frozenset[Path] = frozenset()) -> Iterator[os.DirEntry[str]]:
-    """All files and folders below it, following links but not their loops.
+    """Yield every file and folder below `folder`.
 
-    A `DirEntry` knows its type without a system call, which matters with 100,000 files.
+    Links are followed, unless they form a loop. A `DirEntry` knows its type without a system call,
+    which matters with 100,000 files.
     """
     skipped |= {folder.resolve()}
     for entry in _scan(folder):
@@ -48,7 +49,7 @@ def walk(
     skipped: frozenset[Path],
     is_wanted: Callable[[Path], bool] | None = None,
 ) -> Iterator[Path]:
-    """These files and folders and all below them, following links but not their loops."""
+    """Yield these paths and everything below them. Links are followed, unless they form a loop."""
     for path in filter(is_wanted, paths):
         if path.is_file():
             yield path

@@ -9,7 +9,8 @@ from .releases import Dialect
 
 SINGLE_MODEL = "_cortex_default"
 
-# A predictor class; the later Handler class; `init` and `predict`; `pre_` and `post_inference`.
+# How the user's code is written: a predictor class, the later Handler class, the functions `init`
+# and `predict`, or the functions `pre_inference` and `post_inference`.
 Style = Literal["predictor", "handler", "functions", "request_handler"]
 
 

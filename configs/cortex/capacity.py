@@ -1,4 +1,4 @@
-"""`compute`, `autoscaling` and `server_side_batching` as rehost's settings."""
+"""Translates `compute`, `autoscaling` and `server_side_batching` into rehost's settings."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Every spelling of the YAML, from 0.8 to Nucleus, is known here and nowhere else."""
+"""Parses cortex.yaml. Only this module knows how its keys changed from 0.8 to Nucleus."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from .section import Section
 
 _SERVED_KINDS = (None, "api", "RealtimeAPI", "SyncAPI", "BatchAPI", "AsyncAPI")
 _SPLITTERS = ("TrafficSplitter", "APISplitter")
-_ASYNC_TIMEOUT_S = 3600  # Cortex set it no limit.
+_ASYNC_TIMEOUT_S = 3600  # Cortex had no timeout for an AsyncAPI.
 
 
 class _GoLoader(yamls.Loader):
-    """Cortex's parser took 1e-3 for a number, and a date or 1:30 for text."""
+    """Types scalars as Cortex's Go parser did: 1e-3 is a number, and a date or 1:30 is text."""
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         tag = super().resolve(kind, value, implicit)
@@ -32,7 +32,7 @@ class _GoLoader(yamls.Loader):
 
 
 def api_names(path: Path, is_surely_cortex: bool = False) -> list[str]:
-    """Empty for a YAML file that is not Cortex's."""
+    """Return the names of the file's APIs, or an empty list if the file is not Cortex's."""
     try:
         return list(_entries(path)[0])
     except ConfigError:
@@ -163,7 +163,7 @@ def _api(entry: Section, name: str, prefix: str, release: str | None) -> Api:
         batches_requests=batches,
         tracker=_tracker(entry),
         settings=settings,
-        ignored=tuple(entry.unread()),  # Last, when every known key has been read.
+        ignored=tuple(entry.unread()),  # This must come last, after every known key is read.
     )
 
 

@@ -1,4 +1,4 @@
-"""Which releases a YAML can have been written for, and how they answer."""
+"""Works out which Cortex releases accept a YAML file, and how those releases behave."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Dialect:
     always_json: bool  # every payload is parsed as JSON
     text_payloads: bool | None  # text/plain arrives as str; None if the YAML does not tell
     raw_replies: bool  # a str or bytes result is sent as it is
-    json_tricks: bool  # that library writes what `json` cannot
+    json_tricks: bool  # the json-tricks library serializes what `json` cannot
     flask_errors: bool
     payload_word: str
     info_key: str
@@ -59,14 +59,20 @@ class Dialect:
 
 
 def fitting(api: dict[str, Any]) -> tuple[int, int]:
-    """The first and last minor release that accept it. With keys of several, the first is later."""
+    """Return the first and last minor release that accept the API's keys.
+
+    If no single release accepts them all, the first is greater than the last.
+    """
     known = {**_KEYS, **(_PYTHON_KEYS if api["predictor"]["type"] == "python" else {})}
     spans = [_KINDS.get(api.get("kind"), (19, 33)), *filter(None, map(known.get, _paths(api)))]
     return max(first for first, _ in spans), min(last for _, last in spans)
 
 
 def difference(first: int, last: int, has_live_models: bool) -> str | None:
-    """How these releases differ for every caller. A text/plain payload concerns only some."""
+    """Describe the changes between these releases that affect every caller, if there are any.
+
+    The change to text/plain payloads is left out, since it affects only some callers.
+    """
     changes = {
         14: "a failed prediction gave 406",
         15: "dates and pandas values were written by json-tricks",

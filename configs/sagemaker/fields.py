@@ -1,4 +1,4 @@
-"""What becomes of each field of SageMaker's shapes. One that is not listed here is refused."""
+"""Classifies each field of SageMaker's API shapes. A field that is not listed here is refused."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -49,7 +49,7 @@ _READ = {
     "PlacementStatus": "InstanceType CurrentCopyCount",
 }
 
-_NO_BEARING = {
+_NO_EFFECT = {
     "names, times and states": """EndpointName EndpointArn EndpointConfig.EndpointConfigName
         EndpointConfigArn Model.ModelName ModelArn InferenceComponentArn InferenceComponentStatus
         InferenceComponent.VariantName CreationTime LastModifiedTime FailureReason VariantStatus
@@ -76,7 +76,7 @@ _NO_BEARING = {
         SupportedTransformInstanceTypes SupportedRealtimeInferenceInstanceTypes""",
 }
 
-# These change no answer, but the operator must provide them in another way.
+# rehost drops these fields. They change no response, but the operator must replace them.
 NOT_CARRIED = {
     "NotificationConfig": "Use S3's events instead of SNS.",
     "VpcConfig": "The model has the network of its node.",
@@ -89,15 +89,18 @@ _WHY_REFUSED = {
 }
 
 
-_MAPS = ("Environment", "Tags")  # Their keys are the user's own.
+_MAPS = ("Environment", "Tags")  # The user chooses the keys of these maps, so they are not checked.
 
 
 @dataclass(frozen=True)
 class Fields:
-    """The fate of each field of some shapes. Names are separated by white space."""
+    """Says which fields are honoured, only echoed back, or refused.
 
-    honoured: Mapping[str, str]  # by the operation, resource or field that holds them
-    echoed: str = ""  # Those with no bearing here, as NAME or as HOLDER.NAME.
+    Each list of field names is one string, separated by white space.
+    """
+
+    honoured: Mapping[str, str]  # keyed by the parent operation, resource or field
+    echoed: str = ""  # fields that have no effect here, as NAME or as PARENT.NAME
     refused: Mapping[str, str] = field(default_factory=dict)  # each with the reason
 
     def __or__(self, other: "Fields") -> "Fields":
@@ -109,7 +112,7 @@ class Fields:
         )
 
     def fate(self, holder: str, name: str) -> Literal["honoured", "echoed", "refused"] | None:
-        """None for a field that nobody has judged, which is refused too."""
+        """Return None for a field that is not listed. Callers refuse such a field too."""
         if name in self.refused:
             return "refused"
         if name in self.honoured.get(holder, "").split():
@@ -117,7 +120,7 @@ class Fields:
         return "echoed" if {name, f"{holder}.{name}"}.intersection(self.echoed.split()) else None
 
     def unsupported(self, holder: str, value: Any) -> Iterator[str]:
-        """The fields that are set and may matter, and that are not honoured."""
+        """Yield the names of the fields that are set, but are neither honoured nor echoed."""
         for shape in value if isinstance(value, list) else [value]:
             for name, inner in shape.items() if isinstance(shape, Mapping) else ():
                 fate = self.fate(holder, name) if inner else "echoed"
@@ -130,4 +133,4 @@ class Fields:
         return self.refused.get(name, "It may change the answers.")
 
 
-RESOURCES = Fields(_READ, " ".join(_NO_BEARING.values()), _WHY_REFUSED)
+RESOURCES = Fields(_READ, " ".join(_NO_EFFECT.values()), _WHY_REFUSED)

@@ -19,7 +19,7 @@ def gpus(instance_type: str) -> int:
     family, _, size = instance_type.removeprefix("ml.").partition(".")
     if family in _ONE_GPU_UNLESS:
         return _ONE_GPU_UNLESS[family].get(size, 1)
-    # The other p families come only as whole machines.
+    # The other p families have only one size, with 8 GPUs.
     return 8 if re.match(r"p\d", family) else int(bool(re.match(r"gr?\d", family)))
 
 

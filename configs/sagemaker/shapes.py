@@ -22,7 +22,7 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "double": (int, float),
     "timestamp": (int, float),
 }
-_MATCH_S = 0.1  # A few of the model's patterns backtrack for ever on some texts.
+_MATCH_S = 0.1  # A few of botocore's patterns backtrack without end on some inputs.
 
 
 @cache
@@ -40,9 +40,10 @@ def output_fields(service: str, operation: str) -> list[str]:
 
 
 def problems(shape: Any, value: Any, path: str = "") -> Iterator[str]:
-    """botocore's own validator leaves patterns, enums and upper limits to the server.
+    """Yield a message for each way in which `value` violates `shape`.
 
-    No message holds a value, since that of a variable may be secret.
+    botocore's own validator does not check patterns, enums or upper limits. No message includes a
+    value, since an environment variable may be secret.
     """
     kind = shape.type_name
     if not _is_of_type(value, kind):
@@ -93,8 +94,10 @@ def _broken_limit(shape: Any, value: Any) -> str | None:
 
 @cache
 def compiled(pattern: str) -> "regex.Pattern[str]":
-    """The patterns are Java's. `re` lacks their classes of Unicode characters, and Java writes a
-    character above U+FFFF as a pair of escapes, as JSON does.
+    """Compile a pattern that is written in Java's syntax.
+
+    `re` lacks Java's Unicode character classes, and Java writes a character above U+FFFF as a pair
+    of escapes, as JSON does.
     """
     pair = r"\\uD[89AB]\w\w\\uD[C-F]\w\w"
     return regex.compile(regex.sub(pair, lambda found: json.loads(f'"{found[0]}"'), pattern))

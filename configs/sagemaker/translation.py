@@ -1,6 +1,7 @@
 """Turns a SageMaker endpoint into models, and into the endpoints that route to them.
 
-A part of an endpoint is named after it, with a dot, which no name of SageMaker's has.
+The parts of an endpoint are named ENDPOINT.PART. SageMaker's names never contain a dot, so these
+cannot collide with them.
 """
 
 import math
@@ -17,13 +18,13 @@ from . import fields, instances, model_id
 
 Described = dict[str, Any]
 Bounds = Mapping[str, tuple[int, int]]
-Policies = Mapping[str, Mapping[str, Any]]  # further keys of `replicas`, by resource too
+Policies = Mapping[str, Mapping[str, Any]]  # extra keys for `replicas`, by resource id
 Route = dict[str, Any]  # an endpoint's `model`, `variants`, `pipeline` or `targets`
 
 _ASYNC_LIMITS = {"timeout_s": 3600, "max_body_mb": 1024}
-_SERVERLESS_REQUESTS_A_REPLICA = 16
+_SERVERLESS_REQUESTS_PER_REPLICA = 16
 _LOAD_LIMITS = "ModelDataDownloadTimeoutInSeconds", "ContainerStartupHealthCheckTimeoutInSeconds"
-# A source with such a name is unpacked. A .pt.tar or .pth.tar is a checkpoint of torch.
+# rehost unpacks a source with such a name. A .pt.tar or .pth.tar file is a torch checkpoint.
 _PACKED = re.compile(r"(?<!\.pt)(?<!\.pth)\.tar$|\.(tar\.(gz|bz2|xz)|tgz|zip|mar)$", re.I)
 
 
@@ -32,7 +33,7 @@ class Unreadable(Exception):
 
 
 class Resources(Protocol):
-    """Each of these may raise `Unreadable`."""
+    """Reads SageMaker's resources. Each method may raise `Unreadable`."""
 
     def describe(self, kind: str, name: str) -> Described: ...
 
@@ -42,7 +43,10 @@ class Resources(Protocol):
 
 
 def bounds(scalable_targets: Sequence[Described]) -> Bounds:
-    """By resource, such as endpoint/NAME/variant/NAME or inference-component/NAME."""
+    """Return the minimum and maximum capacity of each scalable target, by resource id.
+
+    An id has the form endpoint/NAME/variant/NAME or inference-component/NAME.
+    """
     return {
         each["ResourceId"]: (each["MinCapacity"], each["MaxCapacity"])
         for each in scalable_targets
@@ -67,18 +71,18 @@ def translate(resources: Resources, bounds: Bounds, endpoint: str) -> Imported:
 
 
 def model_of(variant: Described) -> str | None:
-    """That of its first instance pool, if it has pools."""
+    """Return the variant's model name. An override in its first instance pool takes precedence."""
     first = min(variant.get("InstancePools") or [{}], key=lambda each: each.get("Priority", 0))
     return first.get("ModelNameOverride") or variant.get("ModelName")
 
 
 def holds_components(config: Described) -> bool:
-    """Whether the config's variants are only machines, for inference components to run on."""
+    """Return whether the config is for inference components, so that a variant has no model."""
     return not all(map(model_of, config["ProductionVariants"]))
 
 
 class Translation:
-    """Of one endpoint, or of one part of it. `prefix` begins the names of its parts."""
+    """Translates one endpoint, model or component. The names it creates start with `prefix`."""
 
     def __init__(
         self,
@@ -100,8 +104,10 @@ class Translation:
         live: Mapping[str, Described],
         targets: Mapping[str, str] | None = None,
     ) -> Imported:
-        """`live` has each variant's current weight and count. `targets` stands in for the
-        inference components, where those have been translated one by one.
+        """Translate an endpoint config.
+
+        `live` has each variant's current weight and instance count. Pass `targets` if the inference
+        components have already been translated separately.
         """
         self._config, self._live = config, live
         made, variants = self.made, config["ProductionVariants"]
@@ -118,7 +124,7 @@ class Translation:
         return self._without_repeats()
 
     def model(self, name: str, instance_type: str = "") -> Imported:
-        """A model by itself. The stages of a pipeline are in their order."""
+        """Translate a model that has no endpoint. A pipeline's stages keep their order."""
         route = self._model(name, self._prefix, {"gpus": instances.gpus(instance_type)}, {})
         self._named(route, self._prefix)
         return self._without_repeats()
@@ -129,14 +135,14 @@ class Translation:
         return self._without_repeats()
 
     def _without_repeats(self) -> Imported:
-        for said in (self.made.needs, self.made.unsupported, self.made.notes):
-            said[:] = dict.fromkeys(said)
+        for messages in (self.made.needs, self.made.unsupported, self.made.notes):
+            messages[:] = dict.fromkeys(messages)
         return self.made
 
     def describe(self, kind: str, name: str) -> Described:
-        return self._vetted(kind, self._resources.describe(kind, name))
+        return self._check_fields(kind, self._resources.describe(kind, name))
 
-    def _vetted(self, kind: str, shape: Described) -> Described:
+    def _check_fields(self, kind: str, shape: Described) -> Described:
         for field in fields.RESOURCES.unsupported(kind, shape):
             if remedy := fields.NOT_CARRIED.get(field):
                 self.made.notes.append(f"Its {field} is not carried. {remedy}")
@@ -146,7 +152,7 @@ class Translation:
         return shape
 
     def _pooled(self, variant: Described) -> Described:
-        """The variant as it runs on the first of its instance pools that has instances."""
+        """Return the variant with the model and instance type of its first running pool."""
         live = self._live.get(variant["VariantName"], {}).get("InstancePools") or []
         running = {each["InstanceType"] for each in live if each.get("CurrentInstanceCount")}
         pools = sorted(variant.get("InstancePools") or [], key=lambda each: each["Priority"])
@@ -163,7 +169,7 @@ class Translation:
         return variant | {"ModelName": models[0], "InstanceType": kind}
 
     def _as_variant(self, variant: Described, route: Route) -> Route:
-        """Callers may name even a lone variant, and captures are filed under it."""
+        """Keep a single variant's name, since callers may target it and capture paths use it."""
         if (name := variant["VariantName"]) == DEFAULT_VARIANT:
             return route
         return {"variants": {name: {"model": self._named(route, f"{self._prefix}.{name}")}}}
@@ -184,7 +190,7 @@ class Translation:
         return name
 
     def _unused(self, name: str) -> str:
-        """A container may be called what a variant is, and the two parts must stay apart."""
+        """Make `name` unique, since a container and a variant may have the same name."""
         while name in self.made.models or name in self.made.endpoints:
             name += "_"
         return name
@@ -199,7 +205,7 @@ class Translation:
             self._policies.get(scaled),
         )
         if serverless := variant.get("ServerlessConfig"):
-            most = math.ceil(serverless["MaxConcurrency"] / _SERVERLESS_REQUESTS_A_REPLICA)
+            most = math.ceil(serverless["MaxConcurrency"] / _SERVERLESS_REQUESTS_PER_REPLICA)
             wanted = {"min": 1 if serverless.get("ProvisionedConcurrency") else 0, "max": most}
         shared = {"replicas": wanted, "gpus": instances.gpus(variant["InstanceType"])}
         return self._model(variant["ModelName"], name, shared | _load_limit(variant), {})
@@ -222,7 +228,7 @@ class Translation:
             )
             return None
         chosen = {"Specification": wanted, "Specifications": None}
-        self._vetted("InferenceComponent", component | chosen)
+        self._check_fields("InferenceComponent", component | chosen)
         resources = wanted.get("ComputeResourceRequirements", {})
         shared = {
             "replicas": replicas(
@@ -241,12 +247,18 @@ class Translation:
         image = given.get("DeployedImage", {}).get("SpecifiedImage")
         return self._container(own | {"Image": image}, name, shared)
 
-    def _model(self, model_name: str, name: str, shared: dict[str, Any], over: Described) -> Route:
+    def _model(
+        self, model_name: str, name: str, shared: dict[str, Any], overrides: Described
+    ) -> Route:
         model = self.describe("Model", model_name)
         given = model.get("Containers") or [model["PrimaryContainer"]]
-        containers = [self._merged(found, over) for each in given for found in self._unpacked(each)]
+        containers = [
+            self._merged(found, overrides)
+            for each in given
+            for found in self._package_containers(each)
+        ]
         is_direct = model.get("InferenceExecutionConfig", {}).get("Mode") == "Direct"
-        # The containers of an instance shared its GPUs.
+        # On SageMaker, the containers of an instance share its GPUs, so divide those among them.
         on_gpu = [each for each in containers if "-cpu" not in (each.get("Image") or "")]
         share = (shared["gpus"] or 0) / max(len(on_gpu), 1)
         share = math.floor(share) if share >= 1 else math.floor(share * 100) / 100
@@ -262,7 +274,7 @@ class Translation:
             return {"targets": dict(zip(labels, stages, strict=True))}
         return {"pipeline": stages} if len(stages) > 1 else {"model": stages[0]}
 
-    def _unpacked(self, container: Described) -> list[Described]:
+    def _package_containers(self, container: Described) -> list[Described]:
         if not (package := container.get("ModelPackageName")):
             return [container]
         described = self._resources.describe("ModelPackage", package)
@@ -275,18 +287,20 @@ class Translation:
                 f"{package} has no InferenceSpecification {wanted or ''}".strip() + "."
             )
         chosen = {"InferenceSpecification": found, "AdditionalInferenceSpecifications": None}
-        self._vetted("ModelPackage", described | chosen)
+        self._check_fields("ModelPackage", described | chosen)
         if len(found["Containers"]) > 1:
             container = container | {"ContainerHostname": None}
         return [self._merged(each, container) for each in found["Containers"]]
 
-    def _merged(self, container: Described, over: Described) -> Described:
-        """A container, with what the model or the component that uses it adds."""
-        if len(sources := {_source(container), _source(over)} - {""}) > 1:
+    def _merged(self, container: Described, overrides: Described) -> Described:
+        """Return the container with the overrides of the model or component that uses it."""
+        if len(sources := {_source(container), _source(overrides)} - {""}) > 1:
             self.made.unsupported.append(f"It names two models: {' and '.join(sorted(sources))}.")
-        env = (container.get("Environment") or {}) | (over.get("Environment") or {})
+        env = (container.get("Environment") or {}) | (overrides.get("Environment") or {})
         return (
-            container | {key: value for key, value in over.items() if value} | {"Environment": env}
+            container
+            | {key: value for key, value in overrides.items() if value}
+            | {"Environment": env}
         )
 
     def _files(self, container: Described) -> str:
@@ -304,7 +318,7 @@ class Translation:
 
     def _container(self, container: Described, name: str, shared: dict[str, Any]) -> str:
         made = self.made
-        # One application is called "ingress" already.
+        # The ingress's own application has the name "ingress".
         name = self._unused(f"{name}.model" if name == "ingress" else name)
         env = dict(container.get("Environment") or {})
         source = self._files(container)
@@ -378,18 +392,21 @@ def shadow_percent(weight: float, others: Iterable[float]) -> float:
 
 
 def variant_id(endpoint: str, variant: str) -> str:
-    """What Application Auto Scaling calls a variant."""
+    """Return the variant's resource id in Application Auto Scaling."""
     return f"endpoint/{endpoint}/variant/{variant}"
 
 
 def component_name(endpoint: str, component: str) -> str:
-    """A long one is cut, to leave room in a model's name for that of a container."""
+    """Return a component's model name, shortened if needed to leave room for a container's name."""
     name = f"{endpoint}.{component}"
     return name if len(name) <= 120 else f"{name[:111]}_{sha256(name.encode()).hexdigest()[:8]}"
 
 
 def _specification(component: Described, kind: str) -> Described:
-    """Of one for each instance type, one that has copies, and the variant's own type first."""
+    """Choose among a component's specifications, of which there may be one per instance type.
+
+    Prefer a type that has running copies, and then the variant's own type, `kind`.
+    """
     placed = component.get("RuntimeConfig", {}).get("PlacementStatus") or []
     running = {each["InstanceType"] for each in placed if each.get("CurrentCopyCount")}
     return max(
@@ -425,7 +442,7 @@ def replicas(
 
 
 def _as_s3(address: str) -> str:
-    """SageMaker also takes the HTTPS address of an object."""
+    """Convert an object's HTTPS URL, which SageMaker also accepts, to an s3:// address."""
     host = r"s3[.-]?[\w.-]*amazonaws\.com(?:\.cn)?"
     if found := re.fullmatch(rf"https://(?:{host}/([^/]+)|([^/]+)\.{host})/(.*)", address):
         return f"s3://{found[1] or found[2]}/{unquote(found[3])}"

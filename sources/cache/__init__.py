@@ -1,4 +1,4 @@
-"""Folders that are built once on each node, appear whole, and are removed only when unused."""
+"""A per-node cache of folders. Each is built once, appears atomically, and stays while in use."""
 
 from .entries import cached, downloads, find, pin, place, release
 from .eviction import DiskFull, make_room_after, with_room

@@ -1,4 +1,4 @@
-"""Builds and finds the cache's entries, and holds those that this process uses."""
+"""Builds and finds cache entries, and locks those that this process uses against eviction."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from . import pins
 from .eviction import make_room_for, with_room
 from .folders import digest, entry_name, folder, hold, locked, remove_if_unused, size_note
 
-_held: dict[tuple[Path, int], int] = {}  # the descriptor that holds each entry, by path and inode
+_held: dict[tuple[Path, int], int] = {}  # each entry's lock descriptor, by path and inode
 
 
 def place(name: str, version: str) -> Path:
@@ -26,7 +26,7 @@ def cached(
     fill: Callable[[Path], object],
     is_sound: Callable[[Path], object] = Path.exists,
 ) -> Path:
-    """The folder of this version of `name`. `fill` writes it, unless that was done before."""
+    """Return the folder of this version of `name`. If it is not cached, `fill` writes it first."""
     return with_room(lambda: _cached(name, version, fill, is_sound))
 
 
@@ -58,7 +58,7 @@ def _cached(
 
 
 def find(name: str, folder_name: str) -> Path | None:
-    """A folder that `cached` once gave for `name`, if it is still there."""
+    """Return a folder that `cached` returned earlier for `name`, or None if it has been evicted."""
     home = folder() / "sources" / digest(name)
     if not home.is_dir():
         return None
@@ -72,12 +72,12 @@ def find(name: str, folder_name: str) -> Path | None:
 def _hold_once(path: Path) -> None:
     if (key := (path, path.stat().st_ino)) not in _held:
         _held[key] = hold(path)
-    with suppress(OSError):  # A full disk must not stop the use of what is there.
+    with suppress(OSError):  # A full disk must not prevent the use of a cached entry.
         size_note(path).touch()
 
 
 def release(name: str | None = None) -> None:
-    """Stops holding the entries that `cached` and `find` gave, for one name or for all."""
+    """Unlock the entries that `cached` and `find` returned, for one name or for all."""
     home = name and digest(name)
     for key in list(_held):
         if home in (None, key[0].parent.name) and (descriptor := _held.pop(key, None)):
@@ -85,7 +85,7 @@ def release(name: str | None = None) -> None:
 
 
 def pin(model: str, node_pid: int) -> None:
-    """Keeps what this process holds, and the model's previous revision, while `node_pid` runs."""
+    """Protect this process's entries and the model's previous revision while `node_pid` runs."""
     with_room(lambda: pins.write(model, {entry_name(path) for path, _ in _held}, node_pid))
 
 

@@ -1,4 +1,4 @@
-"""Keeps the cache within its limit and its disk, by removing what was unused for longest."""
+"""Evicts the least recently used entries when the cache exceeds its limit or fills its disk."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def make_room_for(added: Path) -> None:
 
 
 def with_room(work: Callable[[], Result]) -> Result:
-    """Repeats `work` for as long as it finds the disk full and room can be made."""
+    """Run `work`. If it fails on a full disk, evict entries and retry until none can be evicted."""
     removed: set[Path] = set()
     while True:
         try:
@@ -56,17 +56,18 @@ def with_room(work: Callable[[], Result]) -> Result:
 
 
 def make_room_after(error: Exception, removed: set[Path]) -> None:
-    """Raises `error` unless a full disk caused it, and `DiskFull` if nothing can be removed.
+    """Evict entries after `error` if a full disk caused it, and otherwise re-raise it.
 
-    `removed` collects the entries removed for one piece of work. That work may make an entry
-    again, such as the installer's downloads, and removing it a second time gains nothing.
+    Raises `DiskFull` if nothing can be evicted. `removed` collects the entries evicted for one
+    task. The task may recreate an entry, such as the installer's downloads, and evicting that a
+    second time gains nothing.
     """
     # Judge the error by its text, since it may come from the installer or from a worker.
     is_full = any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
     if not is_full or isinstance(error, DiskFull) or _names_another_disk(str(error)):
         raise error
     entries = _entries()
-    # How much is needed is unknown. Taking a quarter each time keeps the repeats few.
+    # The space needed is unknown. Evicting a quarter of the cache each time keeps retries few.
     wanted_bytes = max(sum(size for _, size, _ in entries) / 4, 1)
     gone = _remove_oldest([each for each in entries if each[2] not in removed], wanted_bytes)
     removed |= gone
@@ -79,7 +80,10 @@ def make_room_after(error: Exception, removed: set[Path]) -> None:
 
 
 def _names_another_disk(message: str) -> bool:
-    """A worker's /tmp and its container's folders are on the cache's disk, whatever their names."""
+    """Return whether the paths in an error message are all on another disk than the cache.
+
+    A worker's /tmp and container folders are ignored, since they are really on the cache's disk.
+    """
     named = [Path(path) for path in re.findall(r"'(/(?!tmp\b|opt/|mnt/project)[^']+)'", message)]
     existing = [next(filter(os.path.exists, path.parents), path.root) for path in named]
     return bool(named) and all(os.stat(each).st_dev != folder().stat().st_dev for each in existing)
@@ -92,7 +96,10 @@ def _entries() -> list[tuple[float, int, Path]]:
 
 
 def _remove_oldest(entries: list[tuple[float, int, Path]], wanted_bytes: float) -> set[Path]:
-    """Returns the entries that it removed. A `partial` in an unlocked folder was abandoned."""
+    """Evict unused entries until `wanted_bytes` are freed, and return their paths.
+
+    A `partial` folder whose parent is unlocked belongs to an abandoned build, and is evicted too.
+    """
     pinned, removed = pins.pinned(), set()
     for _, size, path in entries:
         if wanted_bytes <= 0:
@@ -113,7 +120,10 @@ def _missing_free_bytes() -> float:
 
 
 def _fits_by_estimate(added: Path) -> bool:
-    """Measuring a cache of a thousand archives takes longer than loading a small one."""
+    """Estimate from the last measurement whether the cache is still well within its limit.
+
+    Measuring a cache of a thousand archives takes longer than loading a small model.
+    """
     measured_at, room = _room.get((folder(), _limit()), (-math.inf, 0))
     room -= _measured(added)[1]
     _room[folder(), _limit()] = measured_at, room
@@ -129,7 +139,7 @@ def _limit() -> float:
 
 
 def _measured(path: Path) -> tuple[float, int]:
-    """When a folder was last used, and its bytes."""
+    """Return the time of a folder's last use, and its size in bytes."""
     note, used_at = size_note(path), 0.0
     with suppress(OSError, ValueError):
         used_at = note.stat().st_mtime

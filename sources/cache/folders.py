@@ -38,14 +38,14 @@ def entry_name(path: Path) -> str:
 
 def size_note(path: Path) -> Path:
     """The file that records a folder's size. Its modification time is the folder's last use."""
-    with suppress(OSError):  # The disk is full, which is when entries must be measured most.
+    with suppress(OSError):  # Entries must be measured even when the disk is full.
         (folder() / "sizes").mkdir(exist_ok=True)
     return folder() / "sizes" / entry_name(path)
 
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Excludes other processes on this node. The kernel frees the lock of one that dies."""
+    """Lock `path` against other processes. The kernel releases the lock if its holder dies."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -83,7 +83,7 @@ def remove_if_unused(path: Path) -> bool:
     try:
         if not try_lock(descriptor):
             return False
-        # Rename it first, so that an interrupted removal never looks like a whole version.
+        # Rename it first, so that a half-deleted folder is never mistaken for a complete version.
         removed = path.rename(path.with_name(f"removed-{os.urandom(6).hex()}"))
         shutil.rmtree(removed, ignore_errors=True)
         with suppress(FileNotFoundError):

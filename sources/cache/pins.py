@@ -1,4 +1,4 @@
-"""Keeps a deployed model's entries, which no lock can do while the model has no process.
+"""Protects a deployed model's entries from eviction while it has no process to hold a lock.
 
 A pin is a file of two lines, which name the entries of the current revision and of the previous
 one. It lasts for as long as the process `node_pid` runs.
@@ -29,7 +29,7 @@ def write(model: str, entries: set[str], node_pid: int) -> None:
 
 
 def unpin_all_but(deployed: Callable[[], list[str]], node_pid: int) -> None:
-    # List the pins first, or that of a model deployed after `deployed` answers would be removed.
+    # List the pins before calling `deployed`, or a model deployed in between would lose its pin.
     if pins := list(folder().glob(f"pins/{_process_name(node_pid)}/*")):
         kept = {"partial", *map(digest, deployed())}
         for path in pins:

@@ -26,7 +26,7 @@ from .installed import Installed
 from .installer import Installer
 from .pythons import Python
 
-# Building these from source is slow and mostly fails. It is better to try another Python's wheel.
+# Source builds of these packages are slow and mostly fail, so try another Python's wheels.
 _ONLY_AS_WHEELS = (
     "grpcio", "h5py", "llvmlite", "matplotlib", "numpy", "opencv-python", "opencv-python-headless",
     "pandas", "pillow", "pyarrow", "scikit-image", "scikit-learn", "scipy", "sentencepiece",
@@ -41,18 +41,21 @@ _ALL_HASHED = "--require-hashes"
 @dataclass(frozen=True)
 class Wanted:
     pythons: tuple[str | None, ...] = (None,)  # versions or paths, tried in this order
-    packages: tuple[str, ...] = ()  # what rehost needs, in both steps
-    constraints: tuple[str, ...] = ()  # in both steps
+    packages: tuple[str, ...] = ()  # the packages that rehost needs, for both steps
+    constraints: tuple[str, ...] = ()  # applied in both steps
     preinstalled: tuple[str, ...] = ()  # more packages for the first step
     preinstalled_limits: tuple[str, ...] = ()  # constraints for the first step
     requirements: tuple[str, ...] = ()  # the lines of a requirements file, for the second step
     left_out: tuple[str, ...] = ()  # never installed, even as a dependency
     torch_backend: str = "cpu"
-    indexes: tuple[str, ...] = ()  # Two indexes may have different packages of one name.
+    indexes: tuple[str, ...] = ()  # part of the cache key: one name may differ between indexes
 
     @property
     def steps(self) -> list["Wanted"]:
-        """A step uses only its `packages`, `constraints`, `requirements` and `left_out`."""
+        """The installation steps, in order.
+
+        A step uses only its `packages`, `constraints`, `requirements` and `left_out`.
+        """
         first = replace(
             self,
             packages=(*self.packages, *self.preinstalled),
@@ -70,7 +73,8 @@ def build(folder: Path, base: Python, wanted: Wanted, installer: Installer) -> N
     python, base_packages = _create(folder, base, installer), Installed(base)
     site = Path(python.sites[0])
     if len(wanted.pythons) > 1 and not base.is_servers:
-        # Try the last step first, so that no gigabytes are fetched for a Python that it fails on.
+        # Dry-run the last step first, to avoid downloading gigabytes for a Python on which it
+        # fails.
         _run_uv(
             "install", ["--python", python.executable, "--dry-run"], wanted.steps[-1], installer
         )
@@ -97,7 +101,10 @@ def build(folder: Path, base: Python, wanted: Wanted, installer: Installer) -> N
 
 
 def foresee(folder: Path, base: Python, wanted: Wanted, installer: Installer) -> set[str]:
-    """The names of the packages that `build` would fetch. Raises `SourceError` as it would."""
+    """Return the names of the packages that `build` would fetch.
+
+    Raises `SourceError` if they cannot be resolved.
+    """
     options = ["--python", _create(folder, base, installer).executable, "--dry-run"]
     plans = [
         _run_uv("install", [*options, "--output-format=json"], step, installer)
@@ -130,7 +137,10 @@ def python_in(folder: Path, base: Python) -> Python:
 
 
 def link_data(base: Python, folder: Path) -> None:
-    """Some packages, dlr among them, look for their data files below `sys.prefix`."""
+    """Link the base Python's data files into the environment in `folder`.
+
+    Some packages, dlr among them, look for their data files below `sys.prefix`.
+    """
     for data in Path(base.prefix).glob("*/*"):
         own = folder / data.parent.name / data.name
         if own.parent.name not in _STANDARD_FOLDERS and not own.exists():
@@ -146,7 +156,10 @@ def _create(folder: Path, base: Python, installer: Installer) -> Python:
 
 
 def _run_uv(command: str, options: list[str], step: Wanted, installer: Installer) -> str:
-    """Passes the requirements in files, where uv expands ${TOKEN} and `ps` cannot show it."""
+    """Run one step with uv.
+
+    Requirements go in files, where uv expands ${TOKEN} and `ps` cannot show the value.
+    """
     with tempfile.TemporaryDirectory(dir=cache.folder("scratch")) as scratch:
         lines = [line for line in step.requirements if line != _ALL_HASHED]
         for number, path in enumerate(filter(Path.is_dir, requirements.local_paths(lines))):
@@ -161,7 +174,7 @@ def _run_uv(command: str, options: list[str], step: Wanted, installer: Installer
         ]
         if not any(line.startswith("--no-binary") for line in lines):
             arguments += [f"--only-binary={name}" for name in _ONLY_AS_WHEELS]
-        for line in lines:  # uv takes these only on its command line.
+        for line in lines:  # uv accepts these options only on its command line.
             if line == "--pre" or line.startswith("--trusted-host"):
                 arguments += shlex.split(line)
         files = {"--constraints": step.constraints, "--excludes": step.left_out}
@@ -175,7 +188,10 @@ def _run_uv(command: str, options: list[str], step: Wanted, installer: Installer
 
 
 def _needs_numpy_1(packages: Installed, site: Path) -> bool:
-    """Wheels built before numpy 2 accept any version of numpy, but cannot load with numpy 2."""
+    """Return whether numpy 2 is installed beside a package that was built for numpy 1.
+
+    Such wheels declare no upper limit on numpy, but cannot be imported with numpy 2.
+    """
     if "numpy" not in packages or packages["numpy"].version.startswith("1."):
         return False
     own = [each for each in packages.values() if not installed.is_stub(each)]

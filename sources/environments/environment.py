@@ -40,7 +40,10 @@ class Environment:
 
 
 def unmet(wanted: Wanted, python: Python) -> list[str]:
-    """The requirements that `python` may lack. For some, only the installer can tell."""
+    """Return the requirements that `python` may lack.
+
+    This includes those that only the installer can check.
+    """
     packages, found = Installed(python), []
     for step in wanted.steps:
         lines = [*step.packages, *requirements.packages(step.requirements)]
@@ -88,10 +91,13 @@ def foresee(wanted: Wanted, installer: Installer) -> tuple[Python, set[str]]:
 
 
 def private(folder: Path, below: Environment) -> Python:
-    """An empty layer, whose `bin` has pip and the programs of the packages below it."""
+    """Create an empty virtual environment on top of `below`, for one replica's own installs.
+
+    Its `bin` has pip, and the programs of the packages in `below`.
+    """
     Installer({}).create(folder, below.base.executable)
     python = building.python_in(folder, below.base)
-    # addsitedir also runs their .pth files, which editable installs depend on.
+    # addsitedir also runs a folder's .pth files, which editable installs depend on.
     Path(python.sites[0], "base.pth").write_text(
         "".join(f"import site; site.addsitedir({each!r})\n" for each in below.python.sites)
     )
@@ -155,7 +161,7 @@ def _build(folder: Path, wanted: Wanted, installer: Installer) -> None:
 
 
 def _on_first_python(work: Callable[[Python], T], wanted: Wanted, installer: Installer) -> T:
-    """Does the work on the first of the wanted Pythons that has the wheels."""
+    """Call `work` with each wanted Python in turn, until one has the wheels that it needs."""
     failures: dict[str, SourceError] = {}
     for base in _bases(wanted, installer):
         try:

@@ -32,7 +32,7 @@ class Package:
 
     @cached_property
     def entries(self) -> set[str]:
-        """Its files and folders at the top of site-packages."""
+        """The package's files and folders at the top level of site-packages."""
         lines = (self._distribution.read_text("RECORD") or "").splitlines()
         found = {line.partition(",")[0].partition("/")[0] for line in lines}
         return found - {"..", "__pycache__"} | {self.record.name}
@@ -43,7 +43,7 @@ class Package:
 
     @property
     def packages(self) -> set[str]:
-        """Its top-level packages, except namespace packages, which others may share."""
+        """The top-level import packages, except namespace packages, which may be shared."""
         return {
             each for each in self.entries if (self.record.parent / each / "__init__.py").exists()
         }
@@ -56,7 +56,7 @@ class Package:
 
 @lru_cache(maxsize=2048)
 def _package(name: str, record: Path, changed_at: int) -> Package:
-    """Cached, since reading the packages' metadata takes longer than loading a small model."""
+    """Cache each `Package`, since reading all metadata takes longer than loading a small model."""
     return Package(name, record)
 
 
@@ -188,4 +188,4 @@ def _link(paths: Iterable[Path], folder: Path) -> None:
         if not place.exists():
             place.symlink_to(path)
         elif path.is_dir() and not any((each / "__init__.py").exists() for each in (path, place)):
-            _link(path.iterdir(), place)  # A namespace, which several packages share.
+            _link(path.iterdir(), place)  # Several packages share this namespace package.

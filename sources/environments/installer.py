@@ -16,7 +16,7 @@ from ...configs.model import inherited_variables
 from .. import cache
 from ..errors import Outage, SourceError
 
-# uv's variable for each of pip's settings. As an argument, `ps` would show a URL's password.
+# Maps pip's settings to uv's variables. Arguments would let `ps` show a URL's password.
 _VARIABLES = {
     "index-url": "UV_INDEX_URL",
     "extra-index-url": "UV_EXTRA_INDEX_URL",
@@ -29,7 +29,7 @@ _VARIABLES = {
 }
 _FLAGS = ("no-index", "pre")
 _FLAGS_FOR_REQUIREMENTS = ("no-deps", "require-hashes")
-# These change what pip installs, and have no counterpart here.
+# These variables change what pip installs, and rehost has no equivalent for them.
 _REFUSED = ("PIP_EDITABLE", "PIP_IGNORE_REQUIRES_PYTHON", "PIP_REQUIREMENT", "PIP_UPGRADE")
 _INDEXES = ("CA_REPOSITORY_ARN", "PIP_EXTRA_INDEX_URL", "PIP_INDEX_URL")
 _OWN_INDEX = {"UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_TORCH_BACKEND"}
@@ -43,11 +43,11 @@ class Installer:
         self._env = env
 
     def run(self, *arguments: str | Path) -> None:
-        """Raises `SourceError` with uv's reason."""
+        """Run uv. Raises `SourceError` with uv's reason if it fails."""
         self._run(arguments, self._variables)
 
     def pip(self, command: str, arguments: list[str], lines: list[str], torch_backend: str) -> str:
-        """Returns uv's output. `lines` are the model's requirements among what is installed."""
+        """Run `uv pip` and return its output. `lines` are the model's own requirements, if any."""
         settings, variables = self._pip_settings, dict(self._variables)
         if lines and (refused := [name for name in _REFUSED if self._env.get(name)]):
             raise SourceError(f"{refused[0]} is not supported. Put its effect in `requirements`.")
@@ -71,7 +71,8 @@ class Installer:
         if not (has_own_index or "--no-index" in flags or variables.keys() & _OWN_INDEX):
             try:
                 return self._run([*whole, f"--torch-backend={torch_backend}"], variables)
-            except SourceError as error:  # The default index has each version too, in one build.
+            except SourceError as error:
+                # Retry on the default index, which also has a build of each torch version.
                 if "torch" not in str(error):
                     raise
         return self._run(whole, variables)
@@ -94,14 +95,14 @@ class Installer:
         if result.returncode:
             reason = without_credentials(" ".join(result.stderr.split()).removeprefix("error: "))
             is_outage = bool(_UNREACHABLE.search(reason))
-            if len(reason) > 700:  # A failed build's whole output.
+            if len(reason) > 700:  # After a failed build, uv prints the build's whole output.
                 reason = f"{reason[:350]} … {reason[-350:]}"
             raise (Outage if is_outage else SourceError)(reason.rstrip(".") + ".")
         return result.stdout
 
     @cached_property
     def _codeartifact_index(self) -> str:
-        """The address that SageMaker's toolkits gave pip, with a token that lasts some hours."""
+        """The index URL that SageMaker's toolkits gave pip. Its token expires after some hours."""
         import boto3
         from botocore.exceptions import BotoCoreError, ClientError
 
@@ -125,12 +126,13 @@ class Installer:
         settings = self._pip_settings
         found = {name: settings[key] for key, name in _VARIABLES.items() if settings.get(key)}
         if links := settings.get("find-links", "").split():
-            # pip passes over a folder that is missing, and uv does not.
+            # pip ignores a missing folder, but uv fails on it.
             usable = [each for each in links if not Address(each).is_local or os.path.exists(each)]
             found["UV_FIND_LINKS"] = ",".join(map(_absolute, usable))
         if timeout := settings.get("timeout") or settings.get("default-timeout"):
             found["UV_HTTP_TIMEOUT"] = timeout.partition(".")[0]
-        found["UV_INDEX_STRATEGY"] = "unsafe-best-match"  # pip's rule: the best of all indexes.
+        # Like pip, take the best version of all indexes.
+        found["UV_INDEX_STRATEGY"] = "unsafe-best-match"
         found = {name: " ".join(value.split()) for name, value in found.items() if value}
         return {**inherited_variables(), **found, **self._env}
 
@@ -142,7 +144,7 @@ class Installer:
             capture_output=True,
             text=True,
         ).stdout
-        # Each value is in quotes, and pip passes over those that are empty.
+        # pip prints each value in quotes. Skip empty values, as pip does.
         return {
             key: ast.literal_eval(value)
             for section in ("global", "install", ":env:")

@@ -1,4 +1,4 @@
-"""Finds a Python on this machine or fetches one, and asks it what it has."""
+"""Finds a Python interpreter on this machine or fetches one, and reads its version and paths."""
 
 import json
 import os

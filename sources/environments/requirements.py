@@ -1,4 +1,4 @@
-"""Gathers a requirements file for the installer, which alone judges what its lines mean."""
+"""Flattens a requirements file for the installer, which does the real parsing of its lines."""
 
 import os
 import re
@@ -43,7 +43,7 @@ def expand(
     """
     locate = partial(_located, folder=folder, fixed_paths=fixed_paths or {})
     for line in lines:
-        # An editable install would run the files of the source, and not those of its snapshot.
+        # Drop `-e`: an editable install would run the source's files, and not the cached snapshot.
         line = re.sub(r"(^|\s)#.*|^\s*(-e|--editable)[\s=]+", "", line).strip()
         if option := _FILE_OPTION.fullmatch(line):
             place = locate(option[2].strip("'\""))
@@ -63,12 +63,12 @@ def expand(
 def with_variables(
     lines: list[str], env: Mapping[str, str], folder: Path, fixed_paths: Mapping[str, Path]
 ) -> list[str]:
-    """The lines as pip would take them with a model's `env`."""
+    """Apply a model's `env` to the lines as pip would: add its options and expand its variables."""
 
     def places(variable: str) -> list[str]:
         return [_located(each, folder, fixed_paths) for each in env.get(variable, "").split()]
 
-    if lines:  # pip passes over a folder of links that is missing.
+    if lines:  # pip ignores a find-links folder that is missing.
         links = [f"-f {place}" for place in places("PIP_FIND_LINKS") if os.path.exists(place)]
         lines = [*lines, *links, *(f"-c {place}" for place in places("PIP_CONSTRAINT"))]
     values = {**inherited_variables(), **env}
@@ -76,8 +76,8 @@ def with_variables(
     def expanded(found: re.Match[str]) -> str:
         return values.get(found[1], found[0])
 
-    # Expand variables here, so that each value gets its own environment. Those in a URL may be
-    # secrets, and are left for uv to expand.
+    # Expand variables here, so that different values give different environments in the cache.
+    # Variables in a URL may be secrets, and are left for uv to expand.
     return [
         re.sub(r"\$\{(\w+)\}", expanded, line) if Address(line).is_local else line for line in lines
     ]

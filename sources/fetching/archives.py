@@ -56,7 +56,8 @@ def unpack(archive: Path, folder: Path, max_bytes: int, label: str) -> None:
     try:
         (_unpack_zip if _head(archive).startswith(b"PK") else _unpack_tar)(archive, folder, count)
     except _CORRUPT as error:
-        if entry := getattr(error, "tarinfo", None):  # The filter has refused it.
+        # tarfile's extraction filter refused an entry.
+        if entry := getattr(error, "tarinfo", None):
             raise SourceError(
                 f"{label} has an entry that points outside the archive: {entry.name!r}. "
                 "Pack it again with relative paths and real files (tar -h)."
@@ -115,15 +116,20 @@ def _write(tar: tarfile.TarFile, member: tarfile.TarInfo, path: str) -> None:
 
 
 def _unpack_zip(archive: Path, folder: Path, count: Callable[[int], None]) -> None:
-    """Workers call this too, on Pythons that may lack tarfile's filter. Only links need that."""
+    """Unpack a zip file.
+
+    Workers call this too, on Pythons that may lack `tarfile.data_filter`. Only links need that.
+    """
     with zipfile.ZipFile(archive) as zipped:
         for member in zipped.infolist():
-            member.filename = member.filename.replace("\\", "/")  # as some Windows tools write them
+            # Some Windows tools write backslashes.
+            member.filename = member.filename.replace("\\", "/")
             if is_litter(member.filename):
                 continue
             count(member.file_size)
             path, mode = Path(zipped.extract(member, folder)), member.external_attr >> 16
-            if stat.S_ISLNK(mode):  # zipfile has written its target as a file's content.
+            # zipfile extracts a link as a file that holds the link's target.
+            if stat.S_ISLNK(mode):
                 link = tarfile.TarInfo(os.path.relpath(path, folder))
                 link.type, link.linkname = tarfile.SYMTYPE, os.fsdecode(path.read_bytes())
                 path.unlink()

@@ -1,4 +1,4 @@
-"""Picks the way to fetch an address, and waits out a passing outage."""
+"""Fetches an address with the right client, and retries during a temporary outage."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from . import archives, s3, versions
 log = logging.getLogger("rehost")
 
 RETRY_PAUSES_S = (1, 2, 4, 8, 15, 30, 30)
-# A plan sets it to the commit of a Hub model that a variable names, beside the model's source.
+# If a variable names a Hub model in addition to the source, the plan puts its commit here.
 HUB_COMMIT_VARIABLE = "REHOST_HUB_COMMIT"
 
 
@@ -37,14 +37,20 @@ def fetch(
 
 
 def version(fetched: Path) -> str:
-    """The version of what `fetch` or `keep` gave: its folder's name, a digest or a Hub commit."""
+    """Return the version of a path from `fetch` or `keep`.
+
+    This is the name of its folder, which is a digest or a Hub commit.
+    """
     return (fetched if fetched.is_dir() else fetched.parent).name
 
 
 def fetch_version(
     address: str, wanted: str, env: Mapping[str, str], scripts: Collection[str]
 ) -> Path | None:
-    """The folder of that version, if it can be had without asking which is the latest."""
+    """Return the folder of version `wanted`, or None if that version is no longer available.
+
+    Only the Hub can fetch an old version. For other sources it must be in the cache.
+    """
     if (parsed := Address(address)).is_hub:
         return fetch(f"hf://{parsed.repository}@{wanted}", env, 0, scripts)
     return cache.find(address, wanted)

@@ -52,7 +52,7 @@ def fetch(address: str, env: Mapping[str, str], scripts: Collection[str]) -> Pat
         _listing(repository, commit, pickles).write_text("\n".join(names))
         patterns = [glob.escape(name) for name in names]
         return Path(client.snapshot_download(repository, revision=commit, allow_patterns=patterns))
-    except (AttributeError, NameError):  # A fault of the code must not pass for an outage.
+    except (AttributeError, NameError):  # A bug must not be reported as an outage.
         raise
     except hub_errors.HFValidationError as error:
         raise SourceError(f"{address} is not of the form hf://owner/name: {error}") from None
@@ -74,7 +74,10 @@ def fetch(address: str, env: Mapping[str, str], scripts: Collection[str]) -> Pat
 
 
 def wanted(names: list[str], scripts: Collection[str] = (), pickles: bool = False) -> list[str]:
-    """Leaves out second copies of the weights, unless one of `scripts` may read them."""
+    """Return the files to download, without the copies of the weights in other formats.
+
+    A repository that has one of `scripts` is downloaded whole, since the script may read any file.
+    """
     if set(scripts) & set(names):
         return names
     kept, second = (".safetensors", ".safetensors.index.json"), _PICKLED
@@ -91,7 +94,10 @@ def wanted(names: list[str], scripts: Collection[str] = (), pickles: bool = Fals
 
 
 def _commit(client: hub.HfApi, repository: str, revision: str | None) -> str:
-    """The commit that a download comes from. A mirror's `model_info` may name one it lacks."""
+    """Find the revision's commit by downloading one file.
+
+    A mirror's `model_info` may name a commit that the mirror does not have.
+    """
     name = min(wanted(client.list_repo_files(repository, revision=revision)), default="config.json")
     path = client.hf_hub_download(repository, name, revision=revision)
     return Path(removesuffix(path, name)).name
@@ -116,7 +122,10 @@ def _cached(
     pickles: bool,
     is_listed: bool = False,
 ) -> Path | None:
-    """A complete copy in the Hub's cache. With `is_listed`, only one that has a `_listing`."""
+    """Return a complete copy from the Hub client's cache, or None.
+
+    With `is_listed`, accept only a copy that rehost downloaded, which has a `_listing` file.
+    """
     for marker in ("config.json", "model_index.json", *scripts):
         found = hub.try_to_load_from_cache(repository, marker, revision=revision)
         if not isinstance(found, str):

@@ -12,7 +12,7 @@ from ..errors import Missing, SourceError
 from ..layout import is_litter
 from . import archives
 
-# It is part of each version's name. Under format 1, a model could write to the cache's files.
+# This is part of each version's cache key. Under format 1, a model could modify cached files.
 _FORMAT = 2
 
 

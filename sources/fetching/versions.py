@@ -25,7 +25,7 @@ def of_file(path: Path) -> str:
     if saved.exists() and (known := saved.read_text()):
         return known
     found = _digest(path)
-    with suppress(OSError):  # The disk is full, and the saved digest is only a shortcut.
+    with suppress(OSError):  # Ignore a full disk, since the saved digest only saves time.
         saved.write_text(found)
     return found
 
@@ -39,7 +39,7 @@ def _digest(path: Path) -> str:
 
 
 def keep(name: str, folder: Path, is_wanted: Callable[[Path], bool]) -> Path:
-    """A copy of `folder` in the cache, which later changes do not reach."""
+    """Snapshot `folder` into the cache, so that later changes to it do not affect the model."""
     for _ in range(_TRIES):
         try:
             return _keep(name, folder, is_wanted)

@@ -1,4 +1,4 @@
-"""The storage layer: a folder or an S3 prefix, in which a file appears whole or not at all."""
+"""The storage layer: a local folder or an S3 prefix, to which files are written atomically."""
 
 from __future__ import annotations
 
@@ -21,7 +21,11 @@ def at(
     is_private: bool = False,
     kms_key: str | None = None,
 ) -> Place:
-    """Only its owner can read what is written to a private folder. The rest applies to S3."""
+    """Open a folder or an S3 prefix.
+
+    With `is_private`, only the owner can read the files written to a folder. `env` and `kms_key`
+    apply only to S3.
+    """
     parsed = Address(address)
     if parsed.is_s3:
         return Prefix(address, env or {}, kms_key)

@@ -1,4 +1,4 @@
-"""boto3's client for S3, and its errors as rehost's. Import it late: boto3 is slow to load."""
+"""Creates boto3's S3 client and translates its errors. Import this lazily: boto3 loads slowly."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ UNREACHABLE = (
     aws_errors.HTTPClientError,
     aws_errors.IncompleteReadError,
     RetriesExceededError,
-    urllib3.exceptions.SSLError,  # botocore passes this one on from the middle of a body.
+    urllib3.exceptions.SSLError,  # botocore does not wrap this error while a body is being read.
 )
 _NO_CREDENTIALS = (aws_errors.NoCredentialsError, aws_errors.CredentialRetrievalError)
 
 
 def client(own: Mapping[str, str]) -> Any:
-    """A model's own variables come before those of the process."""
+    """Return an S3 client. The model's AWS variables, `own`, override those of the process."""
 
     def of_aws(env: Mapping[str, str]) -> frozenset[tuple[str, str]]:
         return frozenset(pair for pair in env.items() if pair[0].startswith("AWS_"))
@@ -35,7 +35,7 @@ def client(own: Mapping[str, str]) -> Any:
     return _client_with(of_aws(own), of_aws(os.environ))
 
 
-@lru_cache(16)  # Making one takes longer than fetching a small archive.
+@lru_cache(16)  # Creating a client takes longer than fetching a small archive.
 def _client_with(*variables: frozenset[tuple[str, str]]) -> Any:
     own, inherited = map(dict, variables)
 

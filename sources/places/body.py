@@ -1,4 +1,4 @@
-"""An S3 object's body. A read that breaks off resumes where it was, in the same version."""
+"""Reads an S3 object. An interrupted read resumes at the same offset of the same version."""
 
 from __future__ import annotations
 
@@ -51,7 +51,10 @@ class Body(io.BufferedIOBase):
         super().close()
 
     def _next_block(self, size: int) -> bytes:
-        """A block that breaks off is lost whole, so blocks are small."""
+        """Read one block.
+
+        Blocks are small, since an interrupted block must be read again in full.
+        """
         if self._stream is None:
             self._stream = self._get(Range=f"bytes={self._position}-", IfMatch=self._etag)["Body"]
         try:

@@ -1,4 +1,4 @@
-"""A folder as a place, and its lock."""
+"""The `Place` and `Lock` implementations for a local folder."""
 
 from __future__ import annotations
 
@@ -40,7 +40,10 @@ class Folder(Place):
             self._make(path.parent)
 
     def _make(self, folder: Path) -> None:
-        """`mkdir(parents=True)` would give the mode only to the last folder."""
+        """Create the folder and its parents.
+
+        `mkdir(parents=True)` would set the mode only on the last folder.
+        """
         for each in reversed([folder, *folder.parents]):
             if not each.is_dir():
                 each.mkdir(self._folder_mode, exist_ok=True)
@@ -127,7 +130,7 @@ class FileLock(Lock):
         try:
             self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, self._mode)
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # The last holder removes the file, and a lock on a removed file excludes nobody.
+            # The previous holder deletes the file, and a lock on a deleted file protects nothing.
             if self._is_in_place():
                 return
         except BlockingIOError:

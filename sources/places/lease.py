@@ -1,4 +1,4 @@
-"""The lock of an S3 prefix, which a killed holder loses."""
+"""A lock for an S3 prefix, which expires if its holder is killed."""
 
 from __future__ import annotations
 
@@ -17,11 +17,10 @@ _MAX_OUTAGE_S = 600
 
 
 class Lease(Lock):
-    """An S3 object that its holder keeps rewriting, each time only over its own last version.
+    """An S3 object that its holder keeps renewing with conditional writes.
 
-    A contender takes it over once its own tries have found the same version for `expiry_s`, so no
-    two machines' clocks are compared. The holder frees it by emptying it, which needs no right to
-    delete.
+    A contender takes it over after seeing the same version for `expiry_s`, so no two machines'
+    clocks are compared. The holder releases it by emptying it, which needs no permission to delete.
     """
 
     def __init__(self, place: Place, key: str, expiry_s: float) -> None:
@@ -64,7 +63,8 @@ class Lease(Lock):
 
     def _keep_renewing(self) -> None:
         while not self._ended.wait(RENEW_S):
-            with suppress(SourceError):  # Meanwhile `check` holds back the holder's writes.
+            # Until a renewal succeeds, `check` guards the holder's writes.
+            with suppress(SourceError):
                 if not self._renew():
                     self._ended.set()
                     return
@@ -85,7 +85,10 @@ class Lease(Lock):
         return self._renew()
 
     def _current(self) -> tuple[str | None, dict[str, str]]:
-        """The ETag, and then the object's content, which is therefore no older."""
+        """Return the lease's ETag and content.
+
+        The ETag is read first, so the content is never older than the ETag.
+        """
         if not (found := self._place.find(self._key)):
             return None, {}
         try:

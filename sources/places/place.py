@@ -1,4 +1,4 @@
-"""What a folder and an S3 prefix have in common."""
+"""The storage interface that a local folder and an S3 prefix both implement."""
 
 from __future__ import annotations
 
@@ -16,13 +16,16 @@ class Entry:
     key: str
     size: int
     modified: float
-    content_type: str | None = None  # Only `find` gives it, and only on S3.
+    content_type: str | None = None  # set only by `find`, and only on S3
     etag: str = ""  # only on S3
     inode: int = 0  # only in a folder
 
 
 class Lock(ABC):
-    """Can be tried until it is acquired. After `release`, take a new one from `Place.lock`."""
+    """A non-blocking lock.
+
+    `acquire` may be retried. After `release`, get a new lock from `Place.lock`.
+    """
 
     @abstractmethod
     def acquire(self) -> None:
@@ -30,14 +33,14 @@ class Lock(ABC):
 
     @abstractmethod
     def check(self) -> None:
-        """Raises `SourceError` if the lock is lost, and `Outage` while that cannot be told."""
+        """Raises `SourceError` if the lock is lost, and `Outage` while its state is unknown."""
 
     @abstractmethod
     def release(self) -> None: ...
 
 
 class Place(ABC):
-    """Its methods block, and raise `SourceError`."""
+    """A folder or an S3 prefix that holds files. Its methods block, and raise `SourceError`."""
 
     is_local: bool
 
@@ -62,14 +65,14 @@ class Place(ABC):
 
     @abstractmethod
     def open(self, key: str, etag: str | None = None) -> IO[bytes]:
-        """With `etag`, no other version of an S3 object is read."""
+        """Open a file for reading. With `etag`, an S3 object is read only if it has that ETag."""
 
     @abstractmethod
     def find(self, key: str) -> Entry | None: ...
 
     @abstractmethod
     def entries(self, prefix: str = "") -> Iterator[Entry]:
-        """The files whose keys start so. In a folder, `prefix` must be a whole path."""
+        """List the files whose keys start with `prefix`. In a folder, that must be a whole path."""
 
     @abstractmethod
     def download(self, files: Mapping[str, Entry], folder: Path) -> None:
@@ -77,11 +80,11 @@ class Place(ABC):
 
     @abstractmethod
     def write(self, key: str, content: IO[bytes], content_type: str | None = None) -> None:
-        """The file appears whole, and survives a loss of power once this returns."""
+        """Write a file atomically. Once this returns, the file survives a loss of power."""
 
     @abstractmethod
     def swap(self, key: str, content: bytes, etag: str | None) -> str | None:
-        """Writes only over that ETag, or with None only a new file.
+        """Write the file only if it has this ETag or, when `etag` is None, only if it is new.
 
         Returns the new ETag, or None if the condition failed. A folder has no ETags and always
         writes, so its callers must hold a lock.
@@ -89,8 +92,11 @@ class Place(ABC):
 
     @abstractmethod
     def delete(self, key: str, etag: str | None = None) -> None:
-        """With `etag`, no other version of an S3 object is deleted."""
+        """Delete a file. With `etag`, an S3 object is deleted only if it has that ETag."""
 
     @abstractmethod
     def lock(self, key: str, expiry_s: float) -> Lock:
-        """A lock in that file, not yet acquired. On S3 a killed holder has it for `expiry_s`."""
+        """Return a lock on the file `key`, not yet acquired.
+
+        On S3, the lock of a killed holder expires after `expiry_s`.
+        """

@@ -1,4 +1,4 @@
-"""An S3 prefix as a place."""
+"""The `Place` implementation for an S3 prefix."""
 
 from __future__ import annotations
 
@@ -24,7 +24,11 @@ _UNLABELLED = "binary/octet-stream"  # S3 gives this type to an object that was 
 
 
 class Prefix(Place):
-    """It imports `aws` at its first call, so that an event loop can make one without waiting."""
+    """An S3 prefix.
+
+    The slow `aws` module is imported on first use, so creating a `Prefix` does not block an event
+    loop.
+    """
 
     is_local = False
 
@@ -50,7 +54,7 @@ class Prefix(Place):
         return cast(IO[bytes], body.Body(get_object, self.address(key), etag))
 
     def find(self, key: str) -> Entry | None:
-        """Asks for the one key, which needs no right to list the bucket."""
+        """Look up one key with HeadObject, which needs no permission to list the bucket."""
         from .aws import status
 
         if self.address(key).endswith("/"):
@@ -61,7 +65,7 @@ class Prefix(Place):
             except Exception as error:
                 if status(error) == 404:
                     return None
-                # A right to list only below a prefix gives 403 for the prefix itself.
+                # A caller who may list only below a prefix gets 403 for the prefix itself.
                 if status(error) == 403 and next(self.entries(f"{key}/"), None):
                     return None
                 raise
@@ -129,7 +133,7 @@ class Prefix(Place):
 
     @contextmanager
     def _client(self, key: str) -> Iterator[Any]:
-        """Looks the client up for each call, since one that lacks credentials is thrown away."""
+        """Look up the client on each call, since a client without credentials is discarded."""
         from . import aws
 
         with aws.explained(self.address(key)):

@@ -1,6 +1,7 @@
-"""Replaces a container's folders in a model's text, on a node that cannot mount them.
+"""Rewrites container paths such as /opt/ml/model in a model's code and settings.
 
-Where the node can, a worker's `FixedPaths` has no folders, and changes nothing.
+This is the fallback for a node that cannot mount those folders. On other nodes, a worker's
+`FixedPaths` has no folders and changes nothing.
 """
 
 from __future__ import annotations
@@ -29,7 +30,8 @@ class FixedPaths:
     ) -> None:
         """`not_mounted` says why the folders could not be mounted.
 
-        With `keeps_tmp_content`, what the text names in /tmp is copied to the private folder.
+        With `keeps_tmp_content`, files in /tmp that the text names are copied to the private
+        folder.
         """
         self._folders, self._not_mounted = folders, not_mounted
         self._keeps_tmp_content = keeps_tmp_content
@@ -44,7 +46,7 @@ class FixedPaths:
         return self._pattern.sub(lambda found: self._replacement(*found.groups(), name=name), text)
 
     def in_source(self, source: bytes, name: str = "A script") -> bytes:
-        """A Python file, changed only in its strings."""
+        """Rewrite the paths in a Python file, but only inside its string literals."""
         if not any(fixed.encode() in source for fixed in self._folders):
             return source
         return os.fsencode(
@@ -56,14 +58,14 @@ class FixedPaths:
 
     def _replacement(self, fixed: str, rest: str, name: str) -> str:
         folder = str(self._folders[fixed])
-        # Such text may as well be an S3 key, a route or a label, which only the user can tell.
+        # Text with /tmp may also be an S3 key, a route or a label, so the user must opt in.
         if fixed == TMP and os.environ.get(REPLACE_TMP_VARIABLE) != "1":
             raise SourceError(
                 f"{name} names {fixed}{rest}, and this node cannot give a model its own /tmp: "
                 f"{self._not_mounted}. If each text that has /tmp is a path on the machine, set "
                 f"{REPLACE_TMP_VARIABLE}=1 in `env` or on the node, and rehost replaces them all."
             )
-        # The path lands inside string literals, where such characters would be code.
+        # The path is inserted into string literals, where these characters have a special meaning.
         if re.search(r"""['"\\{}%\s]""", folder):
             raise SourceError(
                 f"{fixed} cannot be replaced by {folder}. Set REHOST_CACHE to a path without "
@@ -76,8 +78,8 @@ class FixedPaths:
 
 
 def _copy_from_tmp(named: Path, private: Path) -> None:
-    """Copies what an operator put at that path, and the folders that lead to it."""
-    with suppress(PermissionError):  # It is another user's, and so not meant for this model.
+    """Copy the file or folder `named` into the private /tmp, creating its parent folders."""
+    with suppress(PermissionError):  # Another user's files are not meant for this model.
         for path in [*reversed(named.parents), *layout.walk([named], frozenset(private.parents))]:
             copy = private / os.path.relpath(path, TMP)
             if path.is_dir():

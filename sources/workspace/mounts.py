@@ -19,7 +19,7 @@ TMP = Path("/tmp")
 
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_BIND, _MS_REC, _MS_SLAVE = 0x1000, 0x4000, 0x80000
-# Without `volatile`, each worker's end would wait for the whole disk to be flushed.
+# Without `volatile`, each worker's exit would wait for the whole disk to be flushed.
 _OVERLAY = "lowerdir={0},upperdir={1}-written,workdir={1}-work,userxattr,volatile"
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -31,11 +31,12 @@ def enter(
     hidden: Collection[str],
     overlaid: Collection[Path] = (),
 ) -> str | None:
-    """Enters the namespace, or returns why this node forbids it. The process must have one thread.
+    """Enter the namespace, or return why this node forbids it.
 
-    Each key of `places` becomes a name for its folder. /tmp shows the machine's, less the names in
-    `hidden`, and what is written there goes to `folder`. `cache` stays shared, wherever it is.
-    Each folder of `overlaid` appears in `folder` under its own name, copy-on-write.
+    The process must have one thread. Each folder in `places` is mounted at its key. /tmp shows the
+    machine's /tmp without the names in `hidden`, and writes to it go to `folder`. `cache` stays
+    shared, even if it is below /tmp. Each folder of `overlaid` appears in `folder` under its own
+    name, copy-on-write.
     """
     if reason := obstacle():
         return reason
@@ -55,7 +56,8 @@ def enter(
             # A socket, such as a database's, cannot be connected to through an overlay.
             sockets = Path("/proc/net/unix").read_text(errors="replace")
             for name in set(re.findall(r" /tmp/(.+)", sockets)):
-                with suppress(OSError):  # It has been removed, or belongs to another user.
+                # The socket may have been removed, or belong to another user.
+                with suppress(OSError):
                     _bind(real_tmp / name, TMP / name)
         for fixed, place in sorted(places.items()):
             place.mkdir(parents=True, exist_ok=True)
@@ -87,7 +89,7 @@ def _unshare() -> None:
         Path("/proc/self/setgroups").write_text("deny")
         Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
         Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
-    # The machine's later mounts still appear here, and none of these appears there.
+    # The machine's later mounts propagate into this namespace, but ours do not propagate out.
     _mount("none", "/", _MS_SLAVE | _MS_REC)
 
 
@@ -102,9 +104,12 @@ def _prepare_tmp(folder: Path, hidden: Collection[str]) -> None:
 
 
 def _copy_others_folders(original: Path, written: Path) -> None:
-    """In a user namespace, an overlay cannot copy another owner's folder to write in it."""
+    """Recreate other users' writable folders in the overlay's upper layer.
+
+    In a user namespace, the overlay cannot copy them up itself, so writes to them would fail.
+    """
     for path in original.iterdir():
-        with suppress(OSError):  # It is hidden or unreadable, or has just been removed.
+        with suppress(OSError):  # The path may be hidden, unreadable or just removed.
             found = path.lstat()
             is_others = (found.st_uid, found.st_gid) != (os.geteuid(), os.getegid())
             if is_others and stat.S_ISDIR(found.st_mode) and os.access(path, os.W_OK):
@@ -113,7 +118,10 @@ def _copy_others_folders(original: Path, written: Path) -> None:
 
 
 def _make_mount_point(path: Path, folder: Path) -> None:
-    """Covers the nearest existing folder with a private one that has the same entries."""
+    """Create the folder `path` without changing the machine's own file system.
+
+    Its nearest existing parent is covered by a private folder that has the same entries.
+    """
     if path.is_dir():
         return
     nearest = next(each for each in path.parents if each.is_dir())

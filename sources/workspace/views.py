@@ -14,7 +14,7 @@ MAX_COPIED_FILE = 4 << 20
 MAX_COPIED_TOTAL = 256 << 20
 # A folder with more files than this is shown through an overlay, where the node allows one.
 MAX_COPIED_COUNT = 1000
-# No worker links a file this small, so a replica can share it with the cache.
+# Workers always copy a file this small, so a replica can safely hard-link it from the cache.
 ALWAYS_COPIED = 64 << 10
 
 
@@ -56,7 +56,7 @@ def relative(entry: os.DirEntry[str], folder: Path) -> str:
 def link(original: Path | str, copy: Path | str) -> None:
     try:
         os.link(os.path.realpath(original) if os.path.islink(original) else original, copy)
-    except OSError:  # They are on two file systems, or on one without links.
+    except OSError:  # The paths are on different file systems, or on one without hard links.
         layout.copy_file(Path(original), Path(copy))
 
 
