@@ -25,7 +25,7 @@ def ingress(args: Mapping[str, Any]) -> serve.Application:
     try:
         settings = IngressArgs.parse(as_typed.restored(args)).anchored(ray_private.launch_folder())
         read_values(settings.keys)
-    except LoadError as error:  # The replica raises it, and so the running ingress stays.
+    except LoadError as error:  # The new replica raises the error, so the running ingress stays up.
         settings = LoadError(str(error))
     replicas: int | Autoscaling = 2 if len(resources.live_nodes()) > 1 else 1
     with suppress(LoadError):
@@ -36,8 +36,11 @@ def ingress(args: Mapping[str, Any]) -> serve.Application:
 def _ingress(
     settings: IngressArgs | LoadError, replicas: int | Autoscaling, entry: Mapping[str, Any]
 ) -> serve.Application:
-    """Control calls this again, with its own entry of the config, to repair a failed update."""
-    # Late, since every model's builder and replica imports this module, and needs neither.
+    """Build the ingress's application.
+
+    Control calls this again, with the application's config entry, to repair a failed update.
+    """
+    # Import lazily, since every model's builder and replica imports this module but needs neither.
     from .control.app import Control
     from .ingress.app import Ingress
 
@@ -48,7 +51,7 @@ def _ingress(
     }
     control = serve.deployment(
         name=serve_config.CONTROL_DEPLOYMENT,
-        # A store in a folder is on the head node.
+        # Control runs on the head node, since a store in a local folder is there.
         ray_actor_options={"num_cpus": 0, "resources": {ray_private.HEAD_NODE_RESOURCE: 0.001}},
         graceful_shutdown_timeout_s=10,
         **common,

@@ -1,4 +1,4 @@
-"""`replicas` as Serve's options."""
+"""Translates the `replicas` setting into Serve's options."""
 
 import time
 from collections.abc import Callable
@@ -14,7 +14,7 @@ Policy = Callable[[AutoscalingContext], tuple[float, dict[str, Any]]]
 
 
 class Demand:
-    """One replica's requests, in the unit of its `target`."""
+    """Measures one replica's load in the unit of `target`: concurrent requests, or per minute."""
 
     def __init__(
         self, replicas: int | Autoscaling, clock: Callable[[], float] = time.monotonic
@@ -23,25 +23,25 @@ class Demand:
         self._clock, self._sampled_at, self._admitted = clock, clock(), 0
 
     def sample(self, admitted: int, unanswered: float) -> float:
-        """`admitted` is the count since the replica started."""
+        """Return the current load. `admitted` counts all requests since the replica started."""
         now, new = self._clock(), admitted - self._admitted
         seconds, self._sampled_at, self._admitted = now - self._sampled_at, now, admitted
         value = 60 * new / max(seconds, 0.01) if self._is_rate else unanswered
-        # A quick request falls between two samples, and a slow one spans several. Either must
-        # still keep the model from zero.
+        # A quick request can fall between two samples, and a slow one can span several. Either must
+        # still keep the model from scaling to zero.
         return value or (0.01 if new or unanswered else 0)
 
 
 def options(
     replicas: int | Autoscaling, policy: Policy | None = None, running: int = 0
 ) -> dict[str, Any]:
-    """`running` is the current count, to which Serve would otherwise not hold during an update."""
+    """`running` is the current number of replicas, which Serve would not keep during an update."""
     if isinstance(replicas, int):
         return {"num_replicas": replicas}
     config: dict[str, Any] = {
         "min_replicas": replicas.min,
         "max_replicas": replicas.max,
-        # Even a model that may idle loads once at the start, so that a fault shows then.
+        # Even a model that scales to zero loads once at the start, so that errors show early.
         "initial_replicas": min(max(running or replicas.initial or 1, replicas.min), replicas.max),
         "target_ongoing_requests": replicas.target,
         "look_back_period_s": replicas.window_s,
@@ -55,7 +55,7 @@ def options(
 
 
 def by_real_requests(context: AutoscalingContext) -> tuple[float, dict[str, Any]]:
-    """Ray's own rule, with the requests that come by the channel, which Ray does not see."""
+    """Ray's autoscaling rule, extended to the requests on the channel, which Ray does not see."""
     if not context.current_num_replicas:
         return context.target_num_replicas, {}
     reported = (context.aggregated_metrics or {}).get(REQUESTS_METRIC, {})

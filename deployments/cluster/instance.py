@@ -1,4 +1,4 @@
-"""A Ray cluster of this process's own, which can finish its requests before it stops."""
+"""Runs a Ray cluster that this process owns, and lets requests finish before it stops."""
 
 import asyncio
 from collections.abc import Iterator, Mapping
@@ -20,7 +20,7 @@ def validated(config: Mapping[str, Any]) -> ServeDeploySchema:
     try:
         return ServeDeploySchema.model_validate(config)
     except ValidationError as error:
-        # Without the values, among which are those of `env`.
+        # Leave the values out of the message, since they include those of `env`.
         problems = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()]
         raise ConfigError(f"Ray Serve refuses the config. {'; '.join(problems)}") from None
 
@@ -51,6 +51,7 @@ def drain() -> None:
 
     async def stop() -> None:
         await stopping.finish_requests()
-        await serve.shutdown_async()  # In the same event loop, to which the handles may belong.
+        # Use the same event loop, since Serve's handles may be bound to it.
+        await serve.shutdown_async()
 
     asyncio.run(stop())

@@ -1,7 +1,7 @@
-"""Tells the cluster's other processes of the ingress's `keys`: their settings, and no value.
+"""Shares the settings of the ingress's `keys`, but never their values, across the cluster.
 
-Control publishes them before it lets any model load. They outlast control, so a replica that starts
-while control is away, or after a failed update of the ingress, is guarded too.
+Control publishes them before it lets any model load. They outlast control, so they also protect a
+replica that starts while control is down, or after a failed update of the ingress.
 """
 
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ def publish(keys: Mapping[str, Key]) -> None:
 
 
 def learn() -> dict[str, Key]:
-    """The published keys, whose variables this process then keeps from models' code. It blocks."""
+    """Return the published keys, and hide their variables from model code. This call blocks."""
     keys = _KEYS.validate_json(ray_private.recall(_ENTRY) or "{}")
     withhold(each.from_env for each in keys.values())
     return keys

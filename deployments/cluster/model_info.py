@@ -22,8 +22,10 @@ class Origin:
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """Each replica gives its own as metadata. The deployment's `user_config` has it too, for a
-    model with no replica, but that shows the latest version even if it has failed.
+    """A model's limits and settings, as the ingress needs them.
+
+    Each replica publishes its own as metadata. The deployment's `user_config` has a copy for a
+    model with no replica, but that describes the latest version even if it failed to load.
     """
 
     source: str
@@ -75,7 +77,7 @@ class ModelInfo:
 
 
 def salvaged(args: Mapping[str, Any]) -> ModelArgs:
-    """The settings that are valid, out of `args` that may have a mistake."""
+    """Parse `args`, dropping any settings that are invalid."""
     with suppress(LoadError):
         return ModelArgs.parse(args)
     kept = ModelArgs(source=str(args.get("source") or "?"))

@@ -10,7 +10,10 @@ def own_id() -> str:
 
 
 def if_eldest() -> set[str] | None:
-    """The ids of all that may still be at work, if this is the eldest of those that serve."""
+    """Return the ids of the deployment's replicas, in any state.
+
+    Return None unless this is the oldest running replica.
+    """
     context = serve.get_replica_context()
     application = ray_private.applications().get(context.app_name, {})
     replicas = application.get("deployments", {}).get(context.deployment, {}).get("replicas", [])

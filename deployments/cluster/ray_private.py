@@ -24,7 +24,7 @@ from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import ServeDeploySchema
 
 HEAD_NODE_RESOURCE = "node:__internal_head__"
-# Every node has exactly 1 of any resource whose name starts with this.
+# Ray gives every node exactly 1 of any resource whose name starts with this prefix.
 PER_NODE_RESOURCE: str = IMPLICIT_RESOURCE_PREFIX
 
 
@@ -35,14 +35,17 @@ def applications() -> dict[str, dict[str, Any]]:
 
 
 def applied_config() -> dict[str, dict[str, Any]]:
-    """The entries of the config that was last applied, also of applications deleted since."""
+    """Return the entries of the last applied config, including applications deleted since."""
     client: Any = _get_global_client(raise_if_no_controller_running=False)
     found: Any = ray.get(client._controller.get_app_configs.remote()) if client else {}
     return {name: entry.model_dump(exclude_unset=True) for name, entry in found.items()}
 
 
 def replica_metadata() -> dict[str, dict[str, dict[str, Any]]]:
-    """That of each running replica, by application and id, also while a builder runs."""
+    """Return each running replica's metadata, by application and replica id.
+
+    Unlike Serve's status, this also works while a builder runs.
+    """
     client: Any = _get_global_client(raise_if_no_controller_running=False)
     found: Any = ray.get(client._controller._all_running_replicas.remote()) if client else {}
     metadata: dict[str, dict[str, dict[str, Any]]] = {}
@@ -59,13 +62,16 @@ class ReplicaProcess:
     application: str
     deployment: str
     node_id: str
-    log_file: str  # its standard error, in the node's folder of logs
+    log_file: str  # the file with its standard error, in the node's log folder
     has_ended: bool
     started_ms: int
 
 
 def replica_processes() -> list[ReplicaProcess]:
-    """The oldest first. Unlike Serve, Ray remembers those of a deleted application too."""
+    """List the replica processes, oldest first.
+
+    This reads Ray's actor table, which unlike Serve still has the replicas of deleted applications.
+    """
     table = state._connect_and_get_accessor().get_actor_table(None, None)
     found = []
     for actor in sorted(map(ActorTableData.FromString, table), key=lambda each: each.start_time):
@@ -88,7 +94,7 @@ def replica_processes() -> list[ReplicaProcess]:
 
 
 def proxy_settings() -> tuple[str | None, str | None]:
-    """The host that Serve listens on and, if HAProxy is its proxy, the lines given to that."""
+    """Return the host that Serve listens on, and HAProxy's extra config lines if it is in use."""
     client: Any = _get_global_client()
     lines = constants.RAY_SERVE_HAPROXY_RETRY_ON if constants.RAY_SERVE_ENABLE_HA_PROXY else None
     return client.http_config.host, lines
@@ -100,12 +106,12 @@ def http_port() -> int:
 
 
 def free_resources() -> dict[str, dict[str, float]]:
-    """By the id of each live node."""
+    """Return the free resources of each live node, by node id."""
     return available_resources_per_node()
 
 
 def deploy(config: ServeDeploySchema) -> None:
-    """What `serve run` does with a config file, which has no form in Python."""
+    """Deploy a config as `serve run` does, for which Serve has no public Python API."""
     client = serve_start(
         http_options=config.http_options.model_dump(),
         proxy_location=config.proxy_location,
@@ -122,7 +128,10 @@ def start_deleting(name: str) -> None:
 
 
 def delete(names: Collection[str]) -> None:
-    """Waits for their requests. `serve.delete` takes one at a time, and gives up after a minute."""
+    """Delete the applications, and wait until their requests have finished.
+
+    `serve.delete` handles one application at a time, and gives up after a minute.
+    """
     for name in names:
         start_deleting(name)
     while applications().keys() & set(names):
@@ -130,7 +139,7 @@ def delete(names: Collection[str]) -> None:
 
 
 def remember(key: str, value: str) -> None:
-    """For as long as the cluster lasts."""
+    """Store a value for the lifetime of the cluster."""
     internal_kv._internal_kv_put(key, value, namespace="rehost")
 
 
@@ -139,7 +148,10 @@ def recall(key: str) -> str:
 
 
 def launch_folder() -> Path:
-    """Where `serve run` was started, which on a running cluster is not the worker's folder."""
+    """Return the folder where `serve run` was started.
+
+    On a cluster that was already running, this differs from a Ray worker's working directory.
+    """
     if ray.is_initialized() and not ray.get_runtime_context().runtime_env.get("working_dir"):
         worker: Any = global_worker
         paths = worker.core_worker.get_job_config().py_driver_sys_path
@@ -157,8 +169,10 @@ def launch_command() -> str:
 def watch_replicas(
     application: str, deployment: str, on_change: Callable[[list[dict[str, Any]]], None]
 ) -> Callable[[], None]:
-    """Gives the metadata of the running replicas as a handle learns of them: at once, and also
-    while a builder runs. Returns what stops it.
+    """Call `on_change` with the running replicas' metadata whenever they change.
+
+    This uses the same long poll as a Serve handle, so it is immediate and works while a builder
+    runs. Returns a function that stops the watch.
     """
     key = LongPollNamespace.DEPLOYMENT_TARGETS, DeploymentID(deployment, application)
     listeners: Any = {
@@ -170,5 +184,8 @@ def watch_replicas(
 
 
 def handle(application: str, deployment: str) -> DeploymentHandle:
-    """Without asking Serve whether it exists, which blocks, and fails while a builder runs."""
+    """Return a handle without checking that the deployment exists.
+
+    That check blocks, and fails while a builder runs.
+    """
     return serve.get_deployment_handle(deployment, application, _check_exists=False)

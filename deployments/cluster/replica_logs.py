@@ -19,20 +19,24 @@ from .state import model_of
 
 Result = TypeVar("Result")
 
-HEAD_NODE = "head"  # stands for that node's id
+HEAD_NODE = "head"  # a placeholder for the head node's id
 _ENDED_REPLICAS = 10
 _TIMEOUT_S = 25
 _READER_IDLE_S = 30
 
 
 def replicas(names: Iterable[str]) -> list[ReplicaProcess]:
-    """Their canaries' too, and the last few that have ended, whose logs say why. It blocks."""
+    """List the replicas of these names and of their canaries.
+
+    This call blocks. The last few replicas that have ended are included, since their logs say why
+    they ended.
+    """
     by_name = _by_name(ray_private.replica_processes())
     return [each for name in names for each in by_name.get(name, [])]
 
 
 def of_models() -> dict[str, list[ReplicaProcess]]:
-    """The same for every model, also one that has been removed."""
+    """List the replicas of every model as `replicas` does, including removed models."""
     return _by_name(e for e in ray_private.replica_processes() if e.deployment == MODEL_DEPLOYMENT)
 
 
@@ -47,7 +51,7 @@ def _by_name(processes: Iterable[ReplicaProcess]) -> dict[str, list[ReplicaProce
 
 
 def path_of(file: str) -> Path:
-    """Of a file in this node's folder of logs, which is new whenever Ray starts."""
+    """Return the path of a file in this node's log folder, which is new whenever Ray starts."""
     context = ray.get_runtime_context()
     return Path(context.get_temp_dir(), context.get_session_name(), "logs", file)
 
@@ -63,7 +67,7 @@ _NODE_READER: Any = ray.remote(_NodeReader)
 class Readers:
     """Keeps an actor on each node whose logs are being read.
 
-    With a task instead, a node that has no free core would start a process for every reading.
+    With tasks instead of actors, a node that has no free core would start a process for every read.
     """
 
     def __init__(self) -> None:
@@ -85,7 +89,7 @@ class Readers:
         try:
             async with asyncio.timeout(_TIMEOUT_S):
                 return await reader.apply.remote(file, read)
-        except OSError:  # The file is gone, or the time is up.
+        except OSError:  # The file is gone, or the read timed out.
             return None
         except RayError:
             self._drop(node_id)

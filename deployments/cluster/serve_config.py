@@ -41,7 +41,7 @@ def require_valid(entry: Mapping[str, Any]) -> None:
 
 
 def as_json(value: Any) -> Any:
-    """YAML also has dates, and keys that are no text."""
+    """Convert parsed YAML to JSON values. YAML also allows dates, and keys that are not strings."""
     return json.loads(json.dumps(value, default=str, skipkeys=True))
 
 

@@ -19,8 +19,8 @@ class State:
     route_prefix: str | None = None
     error: str | None = None
     waiting_for: str | None = None
-    settled: bool = True  # False while Serve is changing it
-    update: Literal["in progress", "failed"] | None = None  # while an earlier version serves
+    settled: bool = True  # False while Serve is changing the model
+    update: Literal["in progress", "failed"] | None = None  # set while an earlier version serves
     is_loading: bool = False  # whether a replica has its node, and is starting there
     wanted_replicas: int = 0
     revision: int | None = None  # None for a model that control does not manage

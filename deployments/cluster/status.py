@@ -1,4 +1,4 @@
-"""Reads Serve's account of its applications into the state of each model."""
+"""Converts Serve's application details into a `State` for each model."""
 
 import math
 import re
@@ -12,14 +12,17 @@ from .model_info import MODEL_DEPLOYMENT, ModelInfo, Origin, salvaged
 from .state import State, Status
 
 _OUR_ERROR = re.compile(r"^(?:\w+: )?rehost\.\S+(?:Error|Outage): (.*)", re.MULTILINE)
-# Ray tells these two apart from other failures only by its wording. Until it knows that a node
-# is dead, it calls the node's actors unavailable.
+# Only the wording of Ray's messages identifies a lost node or a stopped update. Until Ray knows
+# that a node is dead, it reports the node's actors as unavailable.
 _NODE_LOST = re.compile("ActorUnavailableError|NodeDiedError|its node has died")
 _UPDATE_STOPPED = "The update is stopped"
 
 
 def read(earlier: Mapping[str, State] | None = None) -> dict[str, State]:
-    """Slow with many applications: keep it off the event loop and the request path."""
+    """Read every model's state.
+
+    This is slow with many applications, so keep it off the event loop and the request path.
+    """
     return states(ray_private.applications(), ray_private.replica_metadata(), earlier or {})
 
 
@@ -36,7 +39,7 @@ def states(
 
 
 def origin(application: Mapping[str, Any]) -> Origin | None:
-    """What its latest version was built from, or None while its builder runs."""
+    """Return what the application's latest version was built from, or None while it is built."""
     config = _user_config(application)
     return (
         Origin(**config["origin"]) if isinstance(config, Mapping) and "origin" in config else None
@@ -49,7 +52,10 @@ def running(application: Mapping[str, Any], deployment: str) -> list[dict[str, A
 
 
 def is_deploying(application: Mapping[str, Any]) -> bool:
-    """Serve calls a deploy failed also while it replaces a replica that died during it."""
+    """Return whether Serve is still deploying the application.
+
+    Serve also reports DEPLOY_FAILED while it replaces a replica that died during the deploy.
+    """
     if application["status"] != "DEPLOY_FAILED":
         return application["status"] == "DEPLOYING"
     return any(
@@ -63,16 +69,16 @@ def is_deploying(application: Mapping[str, Any]) -> bool:
 
 
 def failure(application: Mapping[str, Any]) -> str | None:
-    """Why its latest version does not start."""
+    """Return why the application's latest version does not start, or None."""
     deployment = application.get("deployments", {}).get(MODEL_DEPLOYMENT, {})
     message = deployment.get("message", "")
-    if _cannot_start(deployment) or _OUR_ERROR.search(_plain(message)):
+    if _cannot_start(deployment) or _OUR_ERROR.search(_without_colours(message)):
         return reason(message)
     return reason(application["message"]) if has_given_up(application) else None
 
 
 def other_failures() -> dict[str, str]:
-    """Why each application that is no model, such as the ingress, failed to start."""
+    """Return the startup errors of the applications that are not models, such as the ingress."""
     found = {}
     for name, each in ray_private.applications().items():
         if has_given_up(each) and _state(name, each) is None:
@@ -82,13 +88,13 @@ def other_failures() -> dict[str, str]:
 
 
 def reason(message: str) -> str:
-    """The cause, out of the tracebacks that Serve wraps it in."""
-    message = _plain(message)
+    """Extract the cause from the tracebacks that Serve wraps it in."""
+    message = _without_colours(message)
     if ours := _OUR_ERROR.findall(message):
         return ours[-1]
     if _NODE_LOST.search(message):
         return "Ray lost touch with a replica as it started: its node may have died. Deploy again."
-    # This is Ray's wording. A test with real Ray holds it.
+    # This matches Ray's wording, which a test against real Ray checks.
     if re.search("ActorDiedError|died unexpectedly", message) and "creation task" not in message:
         return (
             "The model's process died while loading, by a crash or for lack of memory. See its log."
@@ -96,14 +102,14 @@ def reason(message: str) -> str:
     return next((line for line in reversed(message.splitlines()) if line.strip()), "")[:600]
 
 
-def _plain(message: str) -> str:
+def _without_colours(message: str) -> str:
     return re.sub(r"\x1b\[[\d;]*m", "", message)
 
 
 def _as_served(
     state: State, application: Mapping[str, Any], metadata: Mapping[str, Any], known: State | None
 ) -> State:
-    """During an update the earlier version serves on, under its own limits."""
+    """Adjust the state during an update, when the earlier version serves with its own limits."""
     deployment = application.get("deployments", {}).get(MODEL_DEPLOYMENT)
     if not deployment:  # Serve lists no deployments while a builder runs, or after it has failed.
         update = "failed" if state.status == "failed" else "in progress"
@@ -162,7 +168,10 @@ def _cannot_start(deployment: Mapping[str, Any]) -> bool:
 
 
 def _replaces_lost_node(deployment: Mapping[str, Any]) -> bool:
-    """Serve counts each replica that was starting on a lost node as a failure of the model."""
+    """Return whether Serve is only replacing replicas that were starting on a lost node.
+
+    Serve counts each of those as a startup failure of the model.
+    """
     message = deployment.get("message", "")
     is_retried = _starting(deployment) and _UPDATE_STOPPED not in message
     return bool(is_retried and _NODE_LOST.search(message))
@@ -173,7 +182,7 @@ def _info(application: Mapping[str, Any]) -> ModelInfo | None:
     entry = application.get("deployed_app_config") or {}
     if info or not serve_config.is_built_by("model", entry):
         return info
-    return ModelInfo.of(salvaged(entry.get("args") or {}))  # Its builder has not succeeded.
+    return ModelInfo.of(salvaged(entry.get("args") or {}))  # The builder has not succeeded yet.
 
 
 def _user_config(application: Mapping[str, Any]) -> Any:
@@ -195,7 +204,7 @@ def _waiting_for(info: ModelInfo, deployment: Mapping[str, Any]) -> str | None:
 
 
 def lacking(deployment: Mapping[str, Any], free: Mapping[str, Mapping[str, float]]) -> str | None:
-    """What keeps the next replica from every node, given each node's free resources."""
+    """Return why no node can take the next replica, given each node's free resources, or None."""
     needs = {name: n for name, n in deployment.get("required_resources", {}).items() if n}
     limit = deployment["deployment_config"].get("max_replicas_per_node") or math.inf
     for name in [name for name in needs if name.startswith(ray_private.PER_NODE_RESOURCE)]:

@@ -31,7 +31,10 @@ class Gate:
         self._in_flight: set[asyncio.Task[Any]] = set()
 
     def admit(self) -> None:
-        """Call this in the request's own task. The task ends once it has sent the whole reply."""
+        """Count a request, or refuse it if the gate is closed.
+
+        Call this in the request's own task, which ends once it has sent the whole reply.
+        """
         if self._is_closed:
             raise Unavailable("The server is stopping. Try again when it is back.")
         task = asyncio.current_task()
@@ -40,7 +43,7 @@ class Gate:
         task.add_done_callback(self._in_flight.discard)
 
     def close(self) -> int:
-        """Return the number of requests that are still in flight."""
+        """Close the gate, and return the number of requests that are still in flight."""
         self._is_closed = True
         return len(self._in_flight)
 
@@ -83,7 +86,7 @@ async def _is_busy(application: str, deployment: Mapping[str, Any]) -> bool:
         try:
             counts = await asking.results_async(timeout_s=_ANSWER_S, return_exceptions=True)
         except (TimeoutError, DeploymentUnavailableError):
-            return True  # Serve will soon list the replica as lost, or it will answer.
+            return True  # Ask again later: the replica will answer, or Serve will list it as lost.
     # A replica that an update has replaced stops by itself, once its requests are answered.
     # One that has died gives an exception in place of a count.
     return "STOPPING" in states or any(isinstance(count, int) and count > 0 for count in counts)

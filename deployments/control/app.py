@@ -42,12 +42,14 @@ Result = TypeVar("Result")
 
 DEFAULT_STATE = ".rehost"
 
-# The pause between two readings of Serve, and how many times a reading's own duration.
+# The pause between two polls of Serve is at least a fixed time, and at least a factor times the
+# duration of the last poll.
 _BUSY_PAUSE_S, _BUSY_FACTOR = 0.25, 2
-_CALM_PAUSE_S, _RELEASING_FACTOR, _CALM_FACTOR, _LONGEST_PAUSE_S = 5, 20, 200, 120
-# How often a calm control looks for a new config or a lost lock, and one without the lock tries it.
-_GLANCE_S, _LOCK_S = 3, 1
-# A caller's wait is short, since Serve lets it finish before it stops this replica.
+_IDLE_PAUSE_S, _RELEASING_FACTOR, _IDLE_FACTOR, _LONGEST_PAUSE_S = 5, 20, 200, 120
+# How often an idle control checks for a new config or a lost lock, and how often a control without
+# the lock tries to take it.
+_CHECK_S, _LOCK_S = 3, 1
+# Callers wait only briefly, since Serve lets their calls finish before it stops this replica.
 _WAIT_S = 3
 
 
@@ -75,21 +77,23 @@ class Control:
         self._reconciler = Reconciler(self._ledger, runner.Runner())
         self._hosting = Hosting(settings, self._ledger)
         self._observer = Observer(name, settings.endpoints)
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="control")  # It owns the records.
+        # Only this thread uses the records.
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="control")
         self._seen: Observation | None = None
-        self._seen_at = 0.0  # when the last complete reading of Serve began
+        self._seen_at = 0.0  # when the last complete poll of Serve began
         self._started_at = time.monotonic()
         self._table: Table | None = None
         self._stamp = built_at, time.time()
-        self._is_wanted, self._has_stepped = asyncio.Event(), asyncio.Condition()
-        # The lock is taken there, since the previous control stops only once this one has started.
+        self._step_requested, self._has_stepped = asyncio.Event(), asyncio.Condition()
+        # Take the store's lock in the background, since the previous control stops only after this
+        # constructor has returned.
         self._task = spawn(self._run())
         history = replica_logs.path_of("").with_name(f"rehost-{name.encode().hex()}.sqlite")
         self._collector = Collector(history, lambda: self._table)
         self._reading = spawn(self._collector.read_gauges())
 
     async def table(self, known: tuple[float, float, int]) -> Table | None:
-        """The routing table, as soon as there is a later one than the caller's."""
+        """Long-poll for a routing table that is newer than `known`. Return None on a timeout."""
         await self._until(lambda: bool(self._table and self._table.stamp > known))
         return self._table if self._table and self._table.stamp > known else None
 
@@ -102,20 +106,20 @@ class Control:
         found = await self._in_thread(self._admission, name, origin)
         if not found and await self._observed_since(time.monotonic()):
             found = await self._in_thread(self._admission, name, origin, True)
-        self._is_wanted.set()
+        self._step_requested.set()
         return found
 
     async def overrides(self, names: list[str]) -> bool:
-        """Whether later deploys stand in the place of these entries of the Serve config."""
+        """Return whether later deploys override all of these entries of the Serve config."""
         is_current = await self._observed_since(time.monotonic())
         records = [self._ledger.records.get(("model", name)) for name in names]
         return is_current and all(each and following.is_overridden(each) for each in records)
 
     async def count(self, tallies: list[Tally]) -> None:
-        """Takes an ingress's counts of the answers of the names that are on trial."""
+        """Add an ingress's response counts for the canaries that can roll back automatically."""
         is_failing = await self._in_thread(self._reconciler.count, tallies)
         if is_failing and self._seen and self._reconciler.may_act(self._seen):
-            self._is_wanted.set()
+            self._step_requested.set()
 
     async def deliver(self, delivery: Delivery) -> bool:
         return await self._collector.add(delivery)
@@ -143,13 +147,13 @@ class Control:
     async def _answer(
         self, is_change: bool, work: Callable[[Operations, Observation], Any]
     ) -> tuple[Any, Table | None]:
-        """The work's result or its `RequestError`, and after a change the table.
+        """Run `work`, and return its result or `RequestError` with the routing table.
 
-        No other call gets the table, since pickling it is costly with many models.
+        Calls that change nothing get no table, since pickling it is costly with many models.
         """
         if is_change and not self._ledger.is_owner:  # The previous control may be stopping.
             await self._until(lambda: self._ledger.is_owner)
-        # A config that was applied before this change must not be taken for a later one.
+        # Read a newly applied Serve config first, or it would seem newer than this change.
         is_behind = is_change and await asyncio.to_thread(self._observer.has_config_changed)
         is_current = await self._observed_since(time.monotonic() if is_behind else self._started_at)
         if not (is_current and (seen := self._seen)):
@@ -161,7 +165,7 @@ class Control:
         if not is_change:
             return result, None
         await self._publish()
-        self._is_wanted.set()
+        self._step_requested.set()
         return result, self._table
 
     def _operations(self, seen: Observation) -> Operations:
@@ -169,7 +173,7 @@ class Control:
 
     async def _run(self) -> None:
         while True:
-            self._is_wanted.clear()
+            self._step_requested.clear()
             began, took = time.monotonic(), 0.0
             try:
                 await self._in_thread(self._ledger.sync)
@@ -181,21 +185,22 @@ class Control:
                 await self._publish(began)
                 await self._in_thread(self._repair_ingress, seen)
                 await asyncio.sleep(min(max(_BUSY_PAUSE_S, _BUSY_FACTOR * took), 2))
-                await self._rest(await self._in_thread(self._calm_pause_s, took))
+                await self._rest(await self._in_thread(self._idle_pause_s, took))
             except Exception as error:
                 log.warning(
                     "Serve cannot be read or changed, so this is tried again: %s", summary(error)
                 )
-                await asyncio.sleep(_GLANCE_S)
+                await asyncio.sleep(_CHECK_S)
 
     def _step(self, seen: Observation) -> None:
         self._reconciler.step(seen)
         self._hosting.step(self._operations(seen), seen)
 
     def _repair_ingress(self, seen: Observation) -> None:
-        """After a failed update Serve replaces no lost ingress, so the last good one is run again.
+        """Redeploy the last good ingress if a replica is lost after a failed update.
 
-        That waits for a loss, since it also takes the update's error out of `serve status`.
+        Serve replaces no replicas in that state. The repair waits for a loss, since it also clears
+        the update's error from `serve status`.
         """
         if not seen.has_ingress_failed:
             self._last_ingresses = seen.ingresses or self._last_ingresses
@@ -204,13 +209,16 @@ class Control:
             runner.start(self._name, self._rebuild(self._entry), self._entry)
 
     async def _rest(self, seconds: float) -> None:
-        """Reading Serve is costly with many models, so it waits for a reason."""
+        """Sleep for `seconds`, or until something changes.
+
+        Polling Serve is costly with many models.
+        """
         until = time.monotonic() + seconds
         while time.monotonic() < until and not await self._in_thread(self._is_busy):
-            glance_s = _GLANCE_S if self._ledger.is_owner else _LOCK_S
+            check_s = _CHECK_S if self._ledger.is_owner else _LOCK_S
             with suppress(TimeoutError):
-                async with asyncio.timeout(min(glance_s, until - time.monotonic())):
-                    await self._is_wanted.wait()
+                async with asyncio.timeout(min(check_s, until - time.monotonic())):
+                    await self._step_requested.wait()
                     return
             if await self._in_thread(self._ledger.sync):
                 return
@@ -224,16 +232,17 @@ class Control:
             *self._table.states.values(),
             *(a.state for a in self._seen.applications.values()),
         ]
-        # A model that waits for a node may do so for days, and its replica asks when it starts.
+        # A model may wait for a node for days, so do not poll for it. Its replica calls `admit`
+        # when it starts.
         is_moving = any(not (each.settled or each.waiting_for) for each in states)
         is_due = self._reconciler.is_busy or self._hosting.is_busy
         return is_due or is_moving or bool(self._seen.deleting)
 
-    def _calm_pause_s(self, took: float) -> float:
+    def _idle_pause_s(self, took: float) -> float:
         is_waiting = self._reconciler.is_waiting or self._hosting.is_waiting
         is_watchful = is_waiting or (self._seen and self._seen.has_ingress_failed)
-        factor = _RELEASING_FACTOR if is_watchful else _CALM_FACTOR
-        pause_s = min(max(_CALM_PAUSE_S, factor * took), _LONGEST_PAUSE_S)
+        factor = _RELEASING_FACTOR if is_watchful else _IDLE_FACTOR
+        pause_s = min(max(_IDLE_PAUSE_S, factor * took), _LONGEST_PAUSE_S)
         if self._seen and self._reconciler.may_act(self._seen):
             return min(pause_s, self._reconciler.due_in_s)
         return pause_s
@@ -250,11 +259,14 @@ class Control:
             self._has_stepped.notify_all()
 
     def _admission(self, name: str, origin: Origin, is_current: bool = False) -> Admission | None:
-        """Only a current reading of Serve refuses a replica."""
+        """Decide whether a replica may load its model.
+
+        It is refused only if Serve was just polled, as `is_current` says.
+        """
         key: Key = "model", model_of(name)
         record, build = self._ledger.records.get(key), self._observer.build(name, origin)
         if not (record and build):
-            # Control has no say over an application that it has no record of.
+            # Control does not manage an application that it has no record of.
             is_unlisted = is_current and self._seen and key not in self._seen.file
             return Admission() if origin.revision_id or is_unlisted else None
         if not following.wants(record, build, is_canary(name)):
@@ -266,7 +278,7 @@ class Control:
     async def _observed_since(self, moment: float) -> bool:
         def is_met() -> bool:
             if self._seen_at < moment:
-                self._is_wanted.set()
+                self._step_requested.set()
             return self._seen_at >= moment
 
         return await self._until(is_met)

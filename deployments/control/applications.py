@@ -25,7 +25,7 @@ COMMON_OPTIONS: dict[str, Any] = {
     "graceful_shutdown_wait_loop_s": 0.5,
     # An update starts the new replicas before it stops the old ones.
     "max_surge_percent": 100,
-    # At INFO, Serve builds each request's access line before it drops it.
+    # At INFO, Serve formats each request's access log line even though it then discards it.
     "logging_config": {"enable_access_log": False, "log_level": "WARNING"},
 }
 # A streamed reply may go on for longer than `timeout_s`. An idle replica stops at once.
@@ -33,19 +33,22 @@ DRAIN_S = 600
 
 
 def from_file(args: Mapping[str, Any]) -> serve.Application:
-    """For an entry of the Serve config. It never raises: Serve would stop the version that serves,
-    so the new replica raises the error instead.
+    """Build the application for an entry of the Serve config.
+
+    This never raises, since Serve would then stop the serving version. The new replica raises the
+    error instead.
     """
     origin, running = Origin(args_digest=serve_config.digest(args)), 0
     try:
         running, is_overridden = _current(origin)
-        if is_overridden:  # Its replica only waits until control has put the later deploy back.
+        # Do not plan it: the replica only waits until control restores the later deploy.
+        if is_overridden:
             raise LoadError("A later deploy overrides this entry of the Serve config.")
         return of(planned(as_typed.restored(args)), origin, running, {})
     except Exception as error:
         refusal = LoadError(secrets.for_caller(reason(error)))
     kept = salvaged(args)
-    # With another count Serve would scale the version that serves.
+    # Keep the current number of replicas, or Serve would scale the serving version.
     kept = kept.model_copy(update={"replicas": running} if running else {})
     deployment = _deployment(kept, ModelInfo.of(kept), origin, {"num_cpus": 0})
     # Two tries, since Serve counts a late failure of the previous version as one of them.
@@ -53,7 +56,7 @@ def from_file(args: Mapping[str, Any]) -> serve.Application:
 
 
 def planned(args: Mapping[str, Any], version: str | None = None) -> Plan | ModelArgs:
-    """Resources must be known before a replica starts, and the archive has a say in them."""
+    """Plan the model now, since its archive affects the resources that a replica must request."""
     if ray.is_initialized():
         keys.learn()
     given = ModelArgs.parse(args).anchored(ray_private.launch_folder())
@@ -68,14 +71,18 @@ def planned(args: Mapping[str, Any], version: str | None = None) -> Plan | Model
 def of(
     plan: Plan | ModelArgs, origin: Origin, running: int, entry: Mapping[str, Any]
 ) -> serve.Application:
-    """`running` is the current count of replicas. See `with_options` for `entry`."""
+    """Build the application for a plan.
+
+    `running` is the current number of replicas. See `with_options` for `entry`.
+    """
     jobs = None
     if isinstance(plan, ModelArgs):
         args, info, actor = plan, ModelInfo.of(plan), resources.wanted(plan)
     else:
         args = ModelArgs.parse(plan.settings)
         actor = resources.wanted(args)
-        if plan.recipe.runs_jobs:  # The resources are for each job's workers.
+        # The model's resources go to each job's workers, not to the replica.
+        if plan.recipe.runs_jobs:
             args, jobs = args.model_copy(update={"replicas": 1, "gpus": 0}), RayJobs
             actor = resources.wanted(ModelArgs(source=args.source))
         info, origin = ModelInfo.of(args, plan), replace(origin, version=plan.version)
@@ -86,7 +93,7 @@ def of(
 def with_options(deployment: Any, entry: Mapping[str, Any]) -> Any:
     """Applies an entry's `deployments` and `runtime_env`, which Serve does only for its config."""
     given = [each for each in entry.get("deployments") or [] if each["name"] == deployment.name]
-    # The deployment's own `user_config` says which revision it runs.
+    # Do not override `user_config`, which records the revision that the deployment runs.
     options = {k: v for each in given for k, v in each.items() if k not in ("name", "user_config")}
     actor = dict(options.get("ray_actor_options", deployment.ray_actor_options))
     shared, own = entry.get("runtime_env") or {}, actor.get("runtime_env") or {}
@@ -97,9 +104,9 @@ def with_options(deployment: Any, entry: Mapping[str, Any]) -> Any:
 
 
 def _current(origin: Origin) -> tuple[int, bool]:
-    """The replicas that run under the entry's name, and whether a later deploy overrides it.
+    """Return the entry's number of running replicas, and whether a later deploy overrides it.
 
-    A builder is not told its name, so the entry is found by its `args`.
+    A builder is not told its application's name, so the entry is found by its `args`.
     """
     config = ray_private.applied_config() if ray.is_initialized() else {}
     names = [

@@ -1,6 +1,6 @@
-"""Ray parses a config before rehost sees it, and so turns the variable 1.10 into the number 1.1.
+"""Rereads the Serve config, since Ray's parser turns a value such as 1.10 into the number 1.1.
 
-Where the file cannot be found, as under `serve deploy`, the settings refuse such a number.
+If the file cannot be found, as under `serve deploy`, validation refuses such a number.
 """
 
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ def restored(args: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def in_file(path: Path, args: Mapping[str, Any]) -> Mapping[str, Any]:
     content = path.read_bytes()
-    # They are compared as text, since to Python 1, 1.0 and true are equal.
+    # Compare the `args` as YAML text, since in Python 1, 1.0 and True are equal.
     parsed = [yaml.safe_dump(each.get("args")) for each in yaml.safe_load(content)["applications"]]
     if (wanted := yaml.safe_dump(args)) not in parsed:
         return args

@@ -1,4 +1,4 @@
-"""Moves each canary through its steps, and takes back one that fails or cannot be started."""
+"""Moves each canary through its steps, and rolls back one that fails or cannot be started."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -11,9 +11,9 @@ log = logging.getLogger("rehost")
 
 
 def trial_of(record: Record) -> str | None:
-    """The tag under which the ingresses count a name's answers, if they should count them.
+    """Return the tag under which the ingresses count a name's responses, or None for no counting.
 
-    They begin while the canary loads, so that one with every request has a baseline.
+    Counting begins while the canary loads, so that a canary that takes all traffic has a baseline.
     """
     serving, canary = record.serving, record.canary or record.wanted_canary
     return f"{serving.id}/{canary.id}" if serving and canary and canary.rolls_back else None
@@ -23,7 +23,8 @@ class Canaries:
     def __init__(self, clock: Callable[[], float], wall_clock: Callable[[], float]) -> None:
         self._clock, self._wall_clock = clock, wall_clock
         self._comparisons: dict[Key, tuple[str, Comparison]] = {}  # each with its trial's tag
-        # Both are by revision, and only for those with steps, as the last step found them.
+        # These two hold the revision ids of canaries that have steps, as of the last call to
+        # `step`.
         self._serving: set[str] = set()
         self._unable_since: dict[str, float] = {}
 
@@ -42,7 +43,7 @@ class Canaries:
         return max(min(due), 0)
 
     def count(self, records: Records, tallies: Iterable[Tally]) -> bool:
-        """Adds an ingress's counts. Returns whether a canary is now to be taken back."""
+        """Add an ingress's counts. Return whether a canary should now be rolled back."""
         self._follow_trials(records)
         by_tag = dict(self._comparisons.values())
         for tally in tallies:
@@ -56,13 +57,17 @@ class Canaries:
         obstacle: Callable[[Record, Revision], Obstacle | None],
         patience_s: Callable[[Record, Revision], float],
     ) -> None:
-        """`obstacle` tells what keeps a canary from serving, which it may for `patience_s`."""
+        """Advance, pause or roll back each canary.
+
+        `obstacle` says why a canary cannot serve. After `patience_s` in that state, it is rolled
+        back.
+        """
         self._follow_trials(records)
         for key, (_, comparison) in self._comparisons.items():
             record = records[key]
             if comparison.verdict and (canary := record.canary):
                 than = f"than revision {record.serving_number}: {comparison.verdict}"
-                _take_back(record, canary, f"It failed clearly more often {than}.")
+                _roll_back(record, canary, f"It failed clearly more often {than}.")
         now, serving, unable_since = self._clock(), set(), {}
         for record in records.values():
             if not (canary := _scheduled(record)):
@@ -75,10 +80,10 @@ class Canaries:
                 self._pause(canary)
                 since = unable_since[canary.id] = self._unable_since.get(canary.id, now)
                 if not found[1]:
-                    _take_back(record, canary, f"It could no longer be started. {found[0]}")
+                    _roll_back(record, canary, f"It could no longer be started. {found[0]}")
                 elif now - since > patience_s(record, canary):
                     cause = "It could not serve for longer than load_timeout_s."
-                    _take_back(record, canary, f"{cause} {found[0]}")
+                    _roll_back(record, canary, f"{cause} {found[0]}")
         self._serving, self._unable_since = serving, unable_since
 
     def _follow_trials(self, records: Records) -> None:
@@ -99,13 +104,16 @@ class Canaries:
             canary.steps, canary.percent, canary.step_began_at = later, later[0].percent, now
             log.info("%s: revision %d has %g%%.", record.name, canary.number, canary.percent)
         else:
-            # The last step stays, to mark the promotion as one that nobody is watching.
+            # Keep the last step, which marks the promotion as automatic: see `Record.fail`.
             canary.steps = [Step(percent=canary.steps[0].percent, wait_s=0)]
             canary.outcome, canary.error, canary.step_began_at = "promoting", None, None
             log.info("%s: revision %d is being promoted.", record.name, canary.number)
 
     def _pause(self, canary: Revision) -> None:
-        """After a restart nobody knows for how long the canary had served, so that is not kept."""
+        """Stop the current step's clock, and deduct the time already served.
+
+        After a restart of control that time is unknown, so the step starts again.
+        """
         if canary.step_began_at is not None and canary.id in self._serving:
             step, served_s = canary.steps[0], max(self._wall_clock() - canary.step_began_at, 0)
             rest = Step(percent=step.percent, wait_s=max(step.wait_s - served_s, 0))
@@ -114,12 +122,12 @@ class Canaries:
 
 
 def _scheduled(record: Record) -> Revision | None:
-    """The canary, if it has steps. They wait while another revision of its name is loading."""
+    """Return the canary if it has steps, unless another revision of its name is loading."""
     canary = record.canary
     return canary if canary and canary.steps and not record.changing else None
 
 
-def _take_back(record: Record, canary: Revision, error: str) -> None:
+def _roll_back(record: Record, canary: Revision, error: str) -> None:
     log.error("%s: revision %d was rolled back. %s", record.name, canary.number, error)
     canary.end("rolled back")
     canary.error, canary.error_status = error, 500

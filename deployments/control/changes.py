@@ -23,7 +23,7 @@ class Change:
 
 
 def find(records: Records, name: str, kind: Kind | None = None) -> Record:
-    """A name that is both a model's and an endpoint's means the model, unless `kind` says."""
+    """Find a name's record. If a model and an endpoint share the name, prefer the model."""
     kinds: list[Kind] = [kind] if kind else ["model", "endpoint"]
     found = [records[each, name] for each in kinds if (each, name) in records]
     if not found:
@@ -40,9 +40,9 @@ def deploy(
     percent: float | None = None,
     **more: Any,
 ) -> Change:
-    """`more` are further fields of the revision."""
+    """Add a revision to a name's record. `more` holds further fields of the revision."""
     record = records.setdefault(key, Record(kind=key[0], name=key[1]))
-    _require_calm(record, allow_canary=percent is not None)
+    _require_no_release(record, allow_canary=percent is not None)
     if percent is not None and not record.serving:
         raise Conflict(f"{record.name} does not serve yet, so deploy it without a canary first.")
     revision = record.add(_revision(entry, author, percent=percent, **more))
@@ -50,10 +50,13 @@ def deploy(
 
 
 def reload(record: Record, listed: Mapping[str, Any] | None, author: Author) -> Change:
-    """`listed` is the name's entry in the Serve config, which is tried even if it failed before."""
+    """Add a revision that loads the model's source again.
+
+    `listed` is the name's entry in the Serve config, which is tried even if it failed before.
+    """
     if record.kind != "model":
         raise BadRequest(f"{record.name} is an endpoint, and has no source. Reload its models.")
-    _require_calm(record)
+    _require_no_release(record)
     if listed is not None and record.follows_file:
         revision = _revision(listed, author, file_digest=record.applied_digest)
     elif record.serving:
@@ -64,8 +67,8 @@ def reload(record: Record, listed: Mapping[str, Any] | None, author: Author) -> 
 
 
 def promote(record: Record, percent: float | None = None) -> Change:
-    """With a percentage, only the canary's share changes. Either way its steps end."""
-    _require_calm(record, allow_canary=True)
+    """Promote the canary, or with `percent` only change its share. Both cancel its steps."""
+    _require_no_release(record, allow_canary=True)
     if not (canary := record.canary):
         raise Conflict(f"{record.name} has no canary. Start one with `rehost deploy --canary`.")
     canary.drop_steps()
@@ -77,7 +80,10 @@ def promote(record: Record, percent: float | None = None) -> Change:
 
 
 def rollback(record: Record, to: int | None, author: Author) -> Change:
-    """Ends what is on trial. If nothing is, or `to` is given, an earlier revision is released."""
+    """Cancel the loading revision or canary.
+
+    If there is none, or if `to` names an earlier revision, release an earlier revision again.
+    """
     on_trial = record.loading or record.canary
     if on_trial and to in (None, record.serving_number):
         canary = record.canary
@@ -125,7 +131,7 @@ def keep(record: Record) -> Change:
     return _change(record, "unchanged", record.serving)
 
 
-def _require_calm(record: Record, allow_canary: bool = False) -> None:
+def _require_no_release(record: Record, allow_canary: bool = False) -> None:
     if changing := record.changing:
         raise Conflict(
             f"Revision {changing.number} of {record.name} is still {changing.outcome}. Wait for "

@@ -1,4 +1,4 @@
-"""Adds the ingresses' reports to the history, reads the gauges into it, and answers from it."""
+"""Writes the ingresses' reports and the gauges to the history, and answers queries on it."""
 
 import asyncio
 import sqlite3
@@ -40,13 +40,17 @@ class Collector:
         self._path, self._table = path, table
         self._history: History | None = None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="history")
-        self._replicas: dict[str, tuple[float, Report]] = {}  # when each was last heard, and what
-        self._deepest: dict[str, float] = {}  # each one's longest queue since the last reading
+        # Each replica's last report, and its time.
+        self._replicas: dict[str, tuple[float, Report]] = {}
+        self._deepest: dict[str, float] = {}  # each replica's longest queue since the last sample
         self._ingresses: dict[str, float] = {}
         self._families: dict[str, list[Family]] = {}
 
     async def add(self, delivery: Delivery) -> bool:
-        """Returns whether there is another ingress, which then needs the sender's metrics."""
+        """Store a delivery, and return whether there are other ingresses.
+
+        If there are, the sender must include its metrics, so that the others can serve them too.
+        """
         now = time.monotonic()
         for report in delivery.reports:
             if (replica := report.replica) and report.gauges:
@@ -61,13 +65,16 @@ class Collector:
         return len(self._ingresses) > 1
 
     async def ask(self, question: str, *arguments: Any) -> Any:
-        """The answer, or a `RequestError`."""
+        """Run a named query on the history. Return its result, or a `RequestError`."""
         if question == "families":
             return self._families
         return await self._in_thread(_QUESTIONS[question], *arguments)
 
     async def read_gauges(self) -> None:
-        """Once in each step, for ever. The first is left out, as replicas are yet to report."""
+        """Sample the gauges every `FINEST_S`.
+
+        Skip the first interval, before replicas have reported.
+        """
         await asyncio.sleep(FINEST_S)
         while True:
             await asyncio.sleep(FINEST_S - time.time() % FINEST_S + 0.01)
@@ -90,7 +97,7 @@ class Collector:
             )
             for report in own:
                 gauges = report.gauges | {"queueDepth": self._deepest.get(str(report.replica), 0)}
-                if "gpuPercent" in gauges:  # Their mean is shown, not their sum.
+                if "gpuPercent" in gauges:  # Show the mean over the replicas, not the sum.
                     gauges["gpuPercent"] /= len(own)
                 found[("model", report.name), report.revision].sums.update(
                     {k: round(v) for k, v in gauges.items() if k in REPLICA_GAUGES}

@@ -1,17 +1,18 @@
-"""Decides whether a canary fails clearly more often than the revision that serves.
+"""Decides whether a canary fails significantly more often than the serving revision.
 
-The lower end of the canary's Wilson interval has to lie above the upper end of the other's. Both
-sides forget together, as later requests come, so a long good run does not hide a fault.
+The lower bound of the canary's Wilson interval must lie above the upper bound of the serving
+revision's. Old requests lose weight at the same rate on both sides, so a long good run does not
+hide a new fault.
 """
 
 import math
 from dataclasses import dataclass, field
 
-# These are strict, since the test is repeated every second for as long as a canary lives.
+# These thresholds are strict, since the test is repeated every second while a canary runs.
 _Z, _MARGIN, _MIN_FAILURES = 4, 0.02, 10
 # A request's weight halves each time the side with the smaller share has had this many more.
 _HALF_LIFE = 200
-# A canary that has answered this many requests well is known to accept its callers' inputs.
+# After this many successes, the canary is assumed to accept its callers' inputs.
 _ACCEPTS_AFTER = 50
 
 
@@ -36,7 +37,7 @@ class Answers:
 
 @dataclass
 class Tally:
-    """What one ingress has seen of one trial, of the requests that it drew at one share."""
+    """One ingress's counts of responses for one canary trial, at one traffic percentage."""
 
     trial: str
     percent: float
@@ -51,7 +52,7 @@ class _Rate:
         self._weight = self._squares = self._failures = 0.0
 
     def add(self, total: int, failures: int, weight: float, age: float) -> None:
-        """What came earlier first grows older by `age` requests."""
+        """Decay the earlier counts by `age` requests, and then add the new ones."""
         kept = 0.5 ** (age / _HALF_LIFE)
         self._weight = kept * self._weight + weight * total
         self._squares = kept**2 * self._squares + weight**2 * total
@@ -59,7 +60,7 @@ class _Rate:
 
     @property
     def count(self) -> float:
-        """How many requests of equal weight would tell as much: Kish's effective sample size."""
+        """Kish's effective sample size: the equivalent number of equally weighted requests."""
         return self._weight**2 / self._squares if self._squares else 0
 
     @property
@@ -81,25 +82,27 @@ class _Rate:
 
 class Comparison:
     def __init__(self, earlier: "Comparison | None" = None) -> None:
-        """`earlier` is that of the canary that this one replaces."""
+        """`earlier` is the comparison of the canary that this canary replaces, if there was one."""
         self._old, self._new = _Rate(), _Rate()
-        # A canary that has every request is compared with what the old revision did before.
+        # A canary that takes all traffic is compared with the old revision's earlier failure rate.
         self._baseline: _Rate = earlier._baseline if earlier else _Rate()
         self._alone, self._good = _Rate(), 0
-        self.verdict: str | None = None  # both rates, once the canary's is clearly the higher
+        # Describes both rates, once the canary's is significantly higher.
+        self.verdict: str | None = None
 
     def add(self, tally: Tally) -> None:
         old, new, share = tally.old, tally.new, tally.percent / 100
         self._baseline.add(old.total, old.total - old.good, 1, old.total)
         if share < 1:
-            # With each side weighted by the other's share, both hold the same mix of the steps.
-            # Otherwise bad inputs that come during a late step would count against the canary.
+            # Weight each side by the other's share, so that both have the same mix of the canary's
+            # steps. Otherwise bad inputs that come during a late step would count against the
+            # canary.
             age = (old.total + new.total) * min(share, 1 - share)
             self._old.add(old.total, old.total - old.good, share, age)
             self._new.add(new.total, new.total - new.good, 1 - share, age)
             self._judge(self._new, self._old)
         else:
-            # Nothing shows now whether the old revision would refuse these inputs too.
+            # The old revision gets no traffic, so it is unknown whether it would also answer 4xx.
             refused = new.refused if self._good < _ACCEPTS_AFTER else 0
             self._alone.add(new.total, new.failed + refused, 1, new.total)
             self._judge(self._alone, self._baseline)

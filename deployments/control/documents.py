@@ -1,4 +1,4 @@
-"""Turns records and resources into documents and back, with what may be secret set apart."""
+"""Converts records and resources to stored documents and back, keeping secrets separate."""
 
 import json
 from typing import Any, get_args
@@ -11,8 +11,8 @@ from .records import Key, Kind, Record
 from .resources import Resource, ResourceKey, ResourceKind
 
 _FOLDERS: dict[Kind, str] = {"model": "models", "endpoint": "endpoints"}
-# An empty document beside a record says that the Serve config does not decide that name. Its
-# existence is known even when the record cannot be read.
+# An empty marker document beside a record means that the Serve config does not control that name.
+# The marker can be seen even when the record cannot be read.
 _MARKED = "-changed"
 _RESOURCE_FOLDERS: dict[str, ResourceKind] = {f"sagemaker-{k}s": k for k in get_args(ResourceKind)}
 
@@ -26,7 +26,7 @@ def mark_of(key: Key) -> str:
 
 
 def parse_key(document_key: str) -> tuple[Key, bool] | None:
-    """The record that a document belongs to, and whether the document is its mark."""
+    """Return the key of a document's record, and whether the document is that record's marker."""
     folder, _, name = document_key.partition("/")
     for kind, own in _FOLDERS.items():
         if folder.removesuffix(_MARKED) == own:
@@ -46,7 +46,7 @@ def to_document(record: Record, keeps_secrets: bool) -> dict[str, Any]:
 
 
 def from_document(key: Key, document: dict[str, Any]) -> Record:
-    """Raises `ValueError`, whose message holds none of the document's values."""
+    """Parse a record. Raises `ValueError`, with none of the document's values in its message."""
     fields = {name: value for name, value in document.items() if name not in ("version", "secrets")}
     try:
         record = Record.model_validate(fields)
@@ -82,7 +82,7 @@ def of_resource(resource: Resource) -> dict[str, Any]:
 
 
 def to_resource(key: ResourceKey, document: dict[str, Any]) -> Resource:
-    """Raises `ValueError`, whose message holds none of the document's values."""
+    """Parse a resource. Raises `ValueError`, with none of the document's values in its message."""
     fields = dict(document)
     try:
         fields |= {name: json.loads(text) for name, text in fields.pop("secrets", {}).items()}
@@ -102,10 +102,11 @@ def _without_values(error: ValidationError) -> ValueError:
 
 
 def take_private(entry: dict[str, Any]) -> dict[str, Any]:
-    """Moves whatever may hold a secret out of a model's entry, into the same shape."""
+    """Remove whatever may hold a secret from a model's entry, and return the removed parts."""
     private = {key: entry.pop(key) for key in ("runtime_env", "deployments") if entry.get(key)}
     args, of_args = entry.get("args", {}), {}
-    for key in args.keys() - ModelArgs.model_fields.keys():  # It may be a misspelt `env`.
+    # An unknown key may be a misspelt `env`.
+    for key in args.keys() - ModelArgs.model_fields.keys():
         of_args[key] = args.pop(key)
     if args.get("command"):
         of_args["command"] = args.pop("command")
@@ -113,14 +114,14 @@ def take_private(entry: dict[str, Any]) -> dict[str, Any]:
         of_args["requirements"] = args.pop("requirements")
     if isinstance(env := args.get("env"), dict):
         public = registry.conventions().public_variables
-        names = [name for name in env if name not in public and not _names_its_place(env[name])]
+        names = [name for name in env if name not in public and not _is_secret_reference(env[name])]
         of_args |= {"env": {name: env.pop(name) for name in names}} if names else {}
     elif env:
         of_args["env"] = args.pop("env")
     return private | ({"args": of_args} if of_args else {})
 
 
-def _names_its_place(value: Any) -> bool:
+def _is_secret_reference(value: Any) -> bool:
     return isinstance(value, dict) and bool(value.keys() & {"from_env", "from_file"})
 
 

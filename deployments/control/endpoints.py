@@ -10,12 +10,15 @@ from ..cluster.model_info import salvaged
 from .records import Record, Records, Revision
 from .split import Split, routes_of
 
-# Each model that cannot answer yet has a reason, and whether waiting may help.
+# Why a model cannot answer yet, and whether waiting may help.
 Obstacle = tuple[str, bool]
 
 
 def route_of(revision: Revision) -> Endpoint:
-    """Each step and each call reads every route, and parsing one is slow."""
+    """Parse an endpoint's revision.
+
+    The result is cached, since every call and every reconciler step reads all routes.
+    """
     return _parse(json.dumps(revision.entry))
 
 
@@ -33,26 +36,27 @@ def wanted(records: Records) -> dict[str, Endpoint]:
 
 
 def in_force(records: Records) -> dict[str, Endpoint]:
-    """As `serving`, with the canaries' routes too."""
+    """Return the serving endpoints, each with its canary's route if it has one."""
     return _with_canaries(serving(records), _parsed(records, lambda record: record.canary))
 
 
 def coming(records: Records) -> dict[str, Endpoint]:
-    """As `wanted`, with the canaries' routes too."""
+    """Return the wanted endpoints, each with its wanted canary's route if it has one."""
     return _with_canaries(wanted(records), _parsed(records, lambda record: record.wanted_canary))
 
 
 def leading_to(record: Record, endpoints: dict[str, Endpoint]) -> list[str]:
     """The endpoints that would lose a member if the name were removed."""
     if record.kind == "model" and record.name in endpoints:
-        endpoints = {record.name: endpoints[record.name]}  # To all others it means that endpoint.
+        # For all other endpoints, the name refers to the endpoint and not to the model.
+        endpoints = {record.name: endpoints[record.name]}
     elif record.kind == "endpoint":
         endpoints = {name: each for name, each in endpoints.items() if name != record.name}
     return [name for name, each in endpoints.items() if record.name in each.references]
 
 
 def load_timeout_s(records: Records, name: str) -> float:
-    """The longest of the models that an endpoint leads to, or is about to."""
+    """Return the longest `load_timeout_s` among an endpoint's current and upcoming models."""
     known = in_force(records) | coming(records)
     models = models_of(name, known) if name in known and not _problem(known) else []
     return max(each.load_timeout_s for each in _args_of(records, models))
@@ -70,9 +74,9 @@ def canary_obstacle(
 
 
 def pipeline_stages(records: Records) -> dict[str, float]:
-    """For how long a request that begins now may still call each stage of a pipeline.
+    """Return for how many seconds a request that starts now may still call each pipeline stage.
 
-    It finishes under the routing table that it began with, so a prune has to wait that long.
+    A request finishes under the routing table that it began with, so a prune has to wait that long.
     """
     found: dict[str, float] = {}
     if not any(each.removal == "waiting" or each.canary for each in records.values()):
@@ -89,9 +93,9 @@ def pipeline_stages(records: Records) -> dict[str, float]:
 
 
 def settle(records: Records, obstacle: Callable[[str], Obstacle | None]) -> dict[str, str]:
-    """Starts, promotes or releases each revision once its models have loaded, so no caller waits.
+    """Start, promote or release each endpoint revision whose models have loaded.
 
-    Returns what each of the others is waiting for.
+    Returns what each of the remaining revisions is waiting for, by endpoint name.
     """
     pending = {
         name: (record, revision)
@@ -112,8 +116,8 @@ def settle(records: Records, obstacle: Callable[[str], Obstacle | None]) -> dict
     waiting = {}
     for name, (record, revision) in pending.items():
         found = clashes.get(name) or _first(_needed(name, old, target, revision), obstacle)
-        # The Serve config's entry never fails, since it would not be applied again once the cause
-        # is mended. It waits for its models only if the old revision answers meanwhile.
+        # Never fail an entry of the Serve config, since it would not be applied again once the
+        # cause is fixed. It waits for its models only if the old revision can answer meanwhile.
         if found and revision.file_digest:
             if name in clashes or (name in old and _answers(name, old, obstacle)):
                 waiting[name] = found[0]
@@ -154,7 +158,10 @@ def finish_prunes(records: Records, in_use: Collection[str]) -> None:
 def _needed(
     name: str, old: dict[str, Endpoint], new: dict[str, Endpoint], revision: Revision
 ) -> list[str]:
-    """A deploy fails whole, so a shadow that it brings in must load too."""
+    """Return the models that must load before the endpoint's revision is released.
+
+    A deploy succeeds or fails as a whole, so that includes any shadow that it adds.
+    """
     answering = models_of(name, new)
     if revision.file_digest:
         return answering
@@ -202,7 +209,7 @@ def _answers(
 
 
 def _first(models: Collection[str], obstacle: Callable[[str], Obstacle | None]) -> Obstacle | None:
-    """A lasting obstacle comes before one that may pass."""
+    """Return one of the models' obstacles, preferring a permanent one to a temporary one."""
     return min(filter(None, map(obstacle, models)), key=lambda each: each[1], default=None)
 
 

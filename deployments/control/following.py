@@ -22,7 +22,10 @@ def follow(record: Record, listed: FileEntry | None) -> None:
 
 
 def note_build(record: Record, listed: FileEntry, application: Application) -> None:
-    """Serve builds an entry from its source's latest content, which control learns only now."""
+    """Record the source version from which Serve has built a config entry.
+
+    Serve builds from the source's latest content, so control learns the version only afterwards.
+    """
     if not (build := application.build) or build.file_digest != listed.digest:
         return
     if changing := record.changing:
@@ -33,7 +36,10 @@ def note_build(record: Record, listed: FileEntry, application: Application) -> N
 
 
 def wants(record: Record, build: Build, as_canary: bool = False) -> bool:
-    """Whether a replica of this build should answer. That of a cancelled release should not."""
+    """Return whether replicas of this build should serve.
+
+    Those of a cancelled release should not.
+    """
     revisions = (
         (record.canary, record.wanted_canary) if as_canary else (record.serving, record.wanted)
     )
@@ -51,11 +57,11 @@ def is_overridden(record: Record) -> bool:
 
 
 def _is_new(record: Record, build: Build) -> bool:
-    """Whether the file's entry has content that neither serves nor has been tried and given up."""
+    """Return whether Serve built the entry from content that is neither serving nor yet tried."""
     if not record.follows_file:
         return False
     if not (serving := record.serving):
-        return True  # With nothing to fall back on, each of Serve's tries is welcome.
+        return True  # There is no revision to fall back on, so accept each of Serve's attempts.
     return not any(
         each.outcome == "cancelled" or each.version == build.version
         for each in record.revisions
@@ -64,7 +70,10 @@ def _is_new(record: Record, build: Build) -> bool:
 
 
 def _drop(record: Record) -> None:
-    """A name goes with its entry, unless it was deployed at run time. Its history stays."""
+    """Stop serving a name whose entry has left the Serve config, but keep its history.
+
+    A name that was deployed at run time goes on serving.
+    """
     if record.applied_digest is None:
         return
     if (loading := record.loading) and loading.file_digest:

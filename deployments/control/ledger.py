@@ -20,13 +20,13 @@ _REREAD_S = 5
 
 
 class Ledger:
-    """Its methods block, and one thread calls them."""
+    """The in-memory copy of the store. Its methods block, and only one thread may call them."""
 
     def __init__(self, store: Store, may_lock: bool = True) -> None:
         self.store, self.may_lock = store, may_lock
         self.records: Records = {}
-        self.resources: Resources = {}  # always as they are stored
-        self.is_owner = False  # whether it has the lock, and so may write
+        self.resources: Resources = {}  # always identical to what is stored
+        self.is_owner = False  # whether this process holds the store's lock, and so may write
         self.is_loaded = False
         self._stored: Records = {}
         self._unreadable: dict[Key | str, str] = {}
@@ -41,11 +41,11 @@ class Ledger:
 
     @property
     def is_whole(self) -> bool:
-        """Whether all that is stored has been read, so that what is missing does not exist."""
+        """Whether the whole store has been read, so that a missing name really does not exist."""
         return self.is_loaded and not self._unreadable
 
     def why_unknown(self, key: Key) -> str | None:
-        """Why nobody can tell what should answer to a name. Such a name is left as it is."""
+        """Return why the store cannot say what a name should run. Such a name is left unchanged."""
         if not self.is_loaded:
             return self.error
         return self._unreadable.get(key) if key in self._marked else None
@@ -78,14 +78,17 @@ class Ledger:
         return (self.is_owner, self.error, self._stored) != (was_owner, *before)
 
     def change(self, work: Callable[[Records], Result]) -> Result:
-        """Applies a user's change to a copy of the records, which counts once it is stored."""
+        """Apply a user's change to a copy of the records, which takes effect once it is stored."""
         return self.change_both(lambda records, _: work(records))
 
     def change_both(
         self, work: Callable[[Records, Resources], Result], is_conclusion: bool = False
     ) -> Result:
-        """A resource says that a change of records is under way. So it is written before them, and
-        after them when the change is concluded: a crash between the two then loses track of none.
+        """Apply a change to both the records and the resources.
+
+        A resource notes that a change of records is in progress. So resources are written first
+        when a change starts, and last when it concludes. A crash between the writes then loses no
+        change.
         """
         if self.error:
             raise Unavailable(f"No change can be made. {self.error}")
@@ -106,7 +109,10 @@ class Ledger:
         return result
 
     def save(self) -> None:
-        """Stores what the reconciler has concluded, which a later one would conclude again."""
+        """Store the reconciler's changes.
+
+        A failed write is safe, since they can be derived again.
+        """
         try:
             if self.is_owner:
                 self._write(self.records)
@@ -123,7 +129,7 @@ class Ledger:
         return time.monotonic() - self._read_at > _REREAD_S
 
     def _give_up(self, error: StoreError) -> None:
-        """After any failure the store is read again, since a failed write may have landed."""
+        """Release the lock, so that the store is read again: a failed write may have succeeded."""
         if self.is_owner:
             log.error("%s", error)
             with suppress(StoreError):
@@ -156,8 +162,8 @@ class Ledger:
                 )
         for problem in set(unreadable.values()) - set(self._unreadable.values()):
             log.error("%s", problem)
-        # What the reconciler has concluded without the lock stands, unless that record has changed.
-        # So a name whose record is unreadable follows the Serve config, with a history in memory.
+        # Keep the reconciler's unsaved changes, unless the stored record has changed meanwhile. So
+        # a name whose record is unreadable follows the Serve config, with its history in memory.
         kept = {
             key: record
             for key, record in self.records.items()
@@ -187,7 +193,8 @@ class Ledger:
             del self.resources[key]
 
     def _write_one(self, key: Key, record: Record) -> None:
-        # The mark comes first and goes last, so that a crash never leaves an override without it.
+        # Write the marker first and delete it last, so that a crash never leaves an override
+        # unmarked.
         needs_mark = record.overrides_file or bool(record.serving and not record.follows_file)
         if needs_mark and key not in self._marked:
             self.store.write(documents.mark_of(key), {})

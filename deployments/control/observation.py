@@ -37,13 +37,13 @@ class Application:
     """A model's Serve application."""
 
     state: State
-    build: Build | None  # what Serve is heading for, or None while that is not built
+    build: Build | None  # the build that Serve is deploying, or None if it is not built yet
     is_from_file: bool  # whether the Serve config was the last to set it
     has_failed: bool = False  # whether Serve has stopped trying to start that build
 
     @property
     def is_live(self) -> bool:
-        """Whether its build answers, and no earlier one."""
+        """Whether the application serves its latest build, and no earlier one."""
         return self.state.status in ("ready", "idle") and not self.state.update
 
 
@@ -55,7 +55,7 @@ class Observation:
     others: frozenset[str] = frozenset()  # the names of applications that are no models
     ingresses: int = 0  # the replicas of the ingress that are serving
     has_ingress_failed: bool = False  # whether Serve has given up on the ingress's last update
-    is_only_control: bool = False  # An old and a new one overlap when the ingress is deployed.
+    is_only_control: bool = False  # False while an old and a new control overlap during an update
     # Ctrl-C on `serve run` deletes every application while control still runs.
     is_stopping: bool = False
 
@@ -65,6 +65,6 @@ class Observation:
         return self.applications.keys() | self.deleting
 
     def replica_count(self, models: Iterable[str]) -> int:
-        """Of the one that has the fewest."""
+        """Return the smallest number of running replicas among these models."""
         running = map(self.applications.get, models)
         return min((len(each.state.replicas) if each else 0 for each in running), default=0)

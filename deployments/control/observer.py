@@ -16,7 +16,7 @@ from .records import Key
 
 
 class Observer:
-    """Its methods block."""
+    """Polls Serve. Its methods block."""
 
     def __init__(self, own_name: str, endpoints: Mapping[str, Endpoint]) -> None:
         self._own_name = own_name
@@ -29,11 +29,11 @@ class Observer:
         self._states: dict[str, State] = {}
 
     def has_config_changed(self) -> bool:
-        """Much cheaper than `observe`."""
+        """Check only the Serve config, which is much cheaper than `observe`."""
         return ray_private.applied_config() != self._config
 
     def observe(self) -> Observation:
-        # Applications and entries of two different configs would not fit together.
+        # Retry until the config is the same before and after, so that the applications match it.
         config = ray_private.applied_config()
         while True:
             details, before = ray_private.applications(), config
@@ -57,7 +57,7 @@ class Observer:
         )
 
     def build(self, name: str, origin: Origin) -> Build | None:
-        """None if it was built from an entry that the Serve config no longer has."""
+        """Identify an application's build. Return None if its entry has left the Serve config."""
         if origin.revision_id:
             return Build(revision_id=origin.revision_id)
         args_digest, listed = self._models.get(name, (None, None))
@@ -75,9 +75,10 @@ class Observer:
         )
 
     def _take(self, config: dict[str, dict[str, Any]]) -> None:
-        # An ingress that was started from Python has no say over a config's models.
+        # An ingress that was started from Python does not manage the models of a Serve config.
         listed = serve_config.models(config) if self._own_name in config else {}
-        # The file is read for its spelling only when an entry arrives, as it may be edited later.
+        # Reread an entry from the file only when the entry changes, since the file may be edited
+        # later without being applied.
         self._models = {
             name: self._models[name]
             if name in self._models and entry == self._config[name]
@@ -91,12 +92,12 @@ def _listed_model(given: Mapping[str, Any]) -> FileEntry:
     # `rehost serve` adds a `logging_config`, which must not make the entry count as changed.
     ignored = ("name", "import_path", "logging_config")
     entry = {"route_prefix": "/"} | {k: v for k, v in given.items() if k not in ignored}
-    # The digest is of what Serve holds, since the file may be edited without being applied. It
-    # has numbers as text, as `rehost serve` hands over those of `env`.
+    # Hash the entry as Serve holds it, since the file may be edited without being applied. Hash
+    # numbers as text, since `rehost serve` passes those in `env` as text.
     digest = serve_config.digest(
         json.loads(json.dumps(entry, default=str), parse_int=str, parse_float=str)
     )
-    with suppress(ConfigError):  # The builder reports it.
+    with suppress(ConfigError):  # The builder reports this error.
         entry["args"] = dict(as_typed.restored(given.get("args", {})))
     return FileEntry(serve_config.as_json(entry), digest)
 

@@ -84,7 +84,8 @@ class Operations:
 
         def work(records: Records, record: Record) -> Change:
             if record.serving and not record.follows_file:
-                self._require_allowed(record)  # Its folder may have gained a link since.
+                # A link that leads outside `allow_sources` may have been added since.
+                self._require_allowed(record)
             return changes.reload(record, listed and listed.entry, author)
 
         return self._change(author, name, kind, work)
@@ -108,7 +109,7 @@ class Operations:
 
         def work(records: Records) -> list[Change]:
             found = [_find(records, name, kind, author.rights)]
-            # An endpoint that has its model's name goes with that model.
+            # Removing a model also removes the endpoint of the same name.
             if not kind and found[0].kind == "model" and ("endpoint", name) in records:
                 found = [each for each in [records["endpoint", name]] if each.wanted] + found
             for record in found:
@@ -122,7 +123,7 @@ class Operations:
         return _answer(self._ledger.change(work))
 
     def set_workers(self, author: Author, name: str, workers: int) -> Any:
-        """For the replicas that start later. The ingress tells those that are running."""
+        """Store the worker count for future replicas. The ingress updates the running replicas."""
 
         def work(records: Records, record: Record) -> Change:
             record.workers = workers
@@ -131,7 +132,10 @@ class Operations:
         return self._change(author, name, "model", work)
 
     def context(self) -> proposals.Context:
-        """What a deploy is judged by. Raises if no deploy would last."""
+        """Return the context for validating a deploy.
+
+        Raises if the store would not keep a deploy.
+        """
         self._require_lasting_store()
         unmanaged = [
             name
@@ -191,7 +195,7 @@ class Operations:
 
 
 def _find(records: Records, name: str, kind: Kind | None, rights: Rights) -> Record:
-    """Its error suggests only the key's names."""
+    """Find a record among those of the caller's key, so that an error suggests no other names."""
     return changes.find(ownership.own(records, rights), name, kind)
 
 

@@ -1,4 +1,4 @@
-"""Keeps a change within the names of its author's key. No refusal names another key's names."""
+"""Restricts a change to the names of the caller's key. Errors never reveal other keys' names."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
@@ -10,7 +10,8 @@ from ..requests.rights import Rights
 from . import endpoints
 from .records import Record, Records
 
-# A model's route is served by Serve's proxy, which would take these from the ingress.
+# Serve's proxy serves a model's route directly, so a model on one of these would hide the ingress's
+# own route.
 INGRESS_ROUTES = frozenset(
     {
         "/-", "/control", "/endpoints", "/execution-parameters", "/explanations", "/invocations",
@@ -21,12 +22,15 @@ INGRESS_ROUTES = frozenset(
 
 
 def own(records: Records, rights: Rights) -> Records:
-    """The key's records themselves, and not copies."""
+    """Return the records that the key covers.
+
+    They are not copies, so edits change the originals.
+    """
     return {key: record for key, record in records.items() if rights.covers(record.name)}
 
 
 def require_own_members(records: Records, name: str, rights: Rights) -> None:
-    """The endpoint's wanted revision may lead only to the key's names, also through others."""
+    """Refuse an endpoint that would route, directly or not, to a name outside the caller's key."""
     if rights.has_all_names or name not in (wanted := endpoints.wanted(records)):
         return
     for member in wanted[name].references:
@@ -40,7 +44,7 @@ def require_own_members(records: Records, name: str, rights: Rights) -> None:
 
 
 def require_own_route(records: Records, route: str | None, rights: Rights) -> None:
-    """For a route_prefix that is new to its name."""
+    """Check that the caller's key may give a name this new `route_prefix`."""
     if not route:
         return
     path, first = PurePosixPath(route), "/" + route.split("/")[1]

@@ -27,8 +27,10 @@ def require_enabled(prefixes: Sequence[str]) -> None:
 def require_allowed_model(
     args: ModelArgs, known: Sequence[ModelArgs], prefixes: Sequence[str]
 ) -> None:
-    """`known` are the ingress's defaults and the serving revision, whose addresses may stay. The
-    source is checked all the same, since a new variable or package can run code too.
+    """Refuse a model whose settings name an address outside `allow_sources`.
+
+    `known` holds the ingress's defaults and the serving revision, whose addresses are accepted. The
+    source is checked even if it is unchanged, since a new variable or package can run code too.
     """
     require_enabled(prefixes)
     if args.command and args.command not in [each.command for each in known]:
@@ -46,7 +48,7 @@ def require_allowed_model(
 def require_allowed_ray_variables(
     variables: Collection[tuple[str, str]], prefixes: Sequence[str]
 ) -> None:
-    """For the names and values in a `runtime_env`, in which Ray expands $NAME and ${NAME}."""
+    """Check the variables of a `runtime_env`, in whose values Ray expands $NAME and ${NAME}."""
     for name, value in sorted(variables):
         _require_no_key(f"env_vars.{name}", [name, *re.findall(r"\$\{([^}]*)}", value)])
         _require_no_key(f"env_vars.{name}", re.findall(r"\$(\w+)", value, re.ASCII))
@@ -64,7 +66,7 @@ def _require_allowed_variables(
     for name, address in sorted(named):
         try:
             allowed_source(address, prefixes)
-        except Forbidden:  # Its message has the value, which may be one of the node's secrets.
+        except Forbidden:  # The original message includes the value, which may be a secret.
             raise Forbidden(
                 f"{setting}.{name} names an address that is neither in the model's archive nor "
                 "under the ingress's allow_sources."
@@ -100,7 +102,7 @@ def _of_model(args: ModelArgs) -> Iterator[str]:
 def _of_variables(args: ModelArgs) -> set[tuple[str, str]]:
     values = {}
     for name, value in args.env.items():
-        with suppress(ConfigError):  # The load reports one that is missing.
+        with suppress(ConfigError):  # A missing secret is reported when the model loads.
             values[name] = value if isinstance(value, str) else value.read(name)
     return addresses.in_variables(values)
 

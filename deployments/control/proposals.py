@@ -1,4 +1,4 @@
-"""A deploy of models and endpoints: what it would change, and whether it may."""
+"""Validates a deploy of models and endpoints, and applies it to the records."""
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -21,7 +21,7 @@ from . import changes, endpoints, ownership, permissions
 from .changes import Change
 from .records import Records
 
-# A canary may have no share, to be loaded and looked at before it gets any.
+# A canary may have 0%, so that it can be loaded and inspected before it gets traffic.
 Percent = Annotated[float, Field(ge=0, le=100)]
 
 _ALL_RIGHTS = Rights()
@@ -47,26 +47,26 @@ class Proposal(Settings):
     endpoints: dict[Name, Endpoint] = {}
     merge: bool = False  # whether a model keeps the settings that are not given
     canary: Percent | None = None
-    rolls_back: bool = Field(default=True, alias="autoRollback")  # for a canary
+    rolls_back: bool = Field(default=True, alias="autoRollback")  # applies only to a canary
     prune: bool = False
     dry_run: bool = Field(default=False, alias="dryRun")
 
 
 @dataclass(frozen=True)
 class Context:
-    """What a proposal is judged by, beside the records."""
+    """What is needed to validate a proposal, besides the records."""
 
     allow_sources: Sequence[str]
     default_args: ModelArgs
     folder: Path  # where the Serve config's relative paths start
     taken: Collection[str]  # the applications that control does not manage
-    unmanaged_models: Collection[str]  # those of them that an endpoint can lead to
+    unmanaged_models: Collection[str]  # the models among those, to which an endpoint may route
     running: Collection[str]  # the models' applications that Serve is not deleting
     keeps_secrets: bool
 
 
 def apply(records: Records, proposal: Proposal, author: Author, context: Context) -> list[Change]:
-    """Edits the records, or raises and leaves them unusable."""
+    """Apply the proposal to the records. If this raises, they are half edited: discard them."""
     if not (proposal.models or proposal.endpoints):
         raise BadRequest("The deploy names no model and no endpoint.")
     if proposal.canary is not None and (len(proposal.models) != 1 or proposal.prune):
@@ -92,7 +92,7 @@ def apply(records: Records, proposal: Proposal, author: Author, context: Context
         after = [revision.id for revision in releases if revision]
         made += [changes.prune(each, after) for each in others if each.wanted or each.follows_file]
     unmanaged = list(filter(rights.covers, context.unmanaged_models))
-    _require_whole(own, proposal, replace(context, unmanaged_models=unmanaged), rights)
+    _require_valid_references(own, proposal, replace(context, unmanaged_models=unmanaged), rights)
     return made
 
 
@@ -149,7 +149,8 @@ def _endpoint(
     endpoint = proposal.endpoints[name].anchored(context.folder)
     record = records.get(("endpoint", name))
     before = endpoints.route_of(record.serving) if record and record.serving else None
-    if proposal.merge and before:  # It keeps its members, its capture and its shadow.
+    # An existing endpoint keeps its members, its capture and its shadow.
+    if proposal.merge and before:
         given = {key: getattr(endpoint, key) for key in ("route_prefix", "asynchronous")}
         endpoint = before.model_copy(
             update={key: getattr(before, key) or value for key, value in given.items() if value}
@@ -181,14 +182,17 @@ def _merged(earlier: Mapping[str, Any], entry: Mapping[str, Any]) -> dict[str, A
 
 
 def _comparable(entry: Mapping[str, Any], args: ModelArgs | None) -> dict[str, Any]:
-    """The same for two ways of writing one model. A key that is set to its default counts, since
-    an archive may suggest another value for one that is unset.
+    """Normalize an entry, so that two ways of writing the same model compare equal.
+
+    Setting a key to its default differs from leaving it unset, since an archive may supply a value
+    for an unset key.
     """
     if not args:
         return {}
     env: dict[str, Any] = dict(args.env)
     for name, value in args.env.items():
-        if isinstance(value, FromFile | Hidden):  # The command line sends what the file holds.
+        # Compare secrets by value, since the command line sends the value itself.
+        if isinstance(value, FromFile | Hidden):
             with suppress(ConfigError):
                 env[name] = value.read(name)
     of_serve = {
@@ -208,7 +212,7 @@ def _require_only_variables(entry: Mapping[str, Any], earlier: Mapping[str, Any]
 
 
 def _options_with_code(entry: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """Those of Ray's options that fetch or import code from wherever they say."""
+    """Return the entry's Ray options that can fetch or import arbitrary code."""
     found = [
         pair for each in _runtime_envs(entry) for pair in each.items() if pair[0] != "env_vars"
     ]
@@ -219,7 +223,7 @@ def _options_with_code(entry: Mapping[str, Any]) -> list[tuple[str, Any]]:
 
 
 def _variables(entry: Mapping[str, Any]) -> set[tuple[str, str]]:
-    """Those that Ray sets for the process that plans the model, and for its replicas."""
+    """Return the variables that Ray sets for the model's planning task and for its replicas."""
     given = [each.get("env_vars") or {} for each in _runtime_envs(entry)]
     return {(str(name), str(value)) for each in given for name, value in dict(each).items()}
 
@@ -242,7 +246,7 @@ def _require_not_hidden(records: Records, name: str, proposal: Proposal) -> None
         raise Conflict(f"The name {name!r} is an endpoint's. Choose another.")
 
 
-def _require_whole(
+def _require_valid_references(
     records: Records, proposal: Proposal, context: Context, rights: Rights = _ALL_RIGHTS
 ) -> None:
     wanted = endpoints.wanted(records)
@@ -257,7 +261,7 @@ def _require_whole(
     }.union(context.unmanaged_models)
     for name, endpoint in proposal.endpoints.items():
         for each in endpoint.references:
-            # Only an endpoint that is unchanged can have a member that is not the key's.
+            # Skip members outside the caller's key, which only an unchanged endpoint can have.
             if rights.covers(each) and is_model(each, name, wanted) and each not in models:
                 raise BadRequest(
                     f"The endpoint {name} names the model {each[:200]!r}, which does not exist. "

@@ -1,7 +1,7 @@
 """Compares the records with Serve, notes how releases have ended, and makes Serve match.
 
-Each step starts from the records and from what Serve shows, so a reconciler that is killed at any
-point is carried on by the next one. It imports nothing of Ray.
+Each step starts from the records and from Serve's status, so if a reconciler is killed at any
+point, the next one continues its work. This module does not import Ray.
 """
 
 import logging
@@ -25,11 +25,11 @@ from .records import Record, Revision
 
 log = logging.getLogger("rehost")
 
-# `load_timeout_s` is for the model. Ray also needs time to start the processes that hold it.
+# `load_timeout_s` covers only the model. This allows for Ray to start its processes.
 _START_S = 30
 # Serve shows a new build only after the next turn of its own loop.
 _SHOWN_WITHIN_S = 15
-# Every ingress has stopped sending requests to an application by then.
+# After this long, every ingress has stopped sending requests to an unwanted application.
 _DELETE_AFTER_S = 1
 _FIRST_RETRY_S, _LAST_RETRY_S = 30, 600
 
@@ -83,8 +83,8 @@ class Reconciler:
         self._unwanted_since: dict[str, float] = {}
         self._has_stepped = False
         self._waiting_since: dict[str, float] = {}  # by endpoint
-        self._in_use_until: dict[str, float] = {}  # by a pipeline's stage
-        self._stages: dict[str, float] = {}  # those of the table that the last step left
+        self._in_use_until: dict[str, float] = {}  # by pipeline stage
+        self._stages: dict[str, float] = {}  # `pipeline_stages` as of the previous step
         self.waiting_endpoints: dict[str, str] = {}
 
     @property
@@ -96,7 +96,7 @@ class Reconciler:
 
     @property
     def is_waiting(self) -> bool:
-        """Whether time alone may end a release or a prune, or bring another try of a start."""
+        """Whether a timer is running: for a release, a prune, or the retry of a failed start."""
         is_retrying = any(each.retry_at is not None for each in self._attempts.values())
         return (
             is_retrying
@@ -130,7 +130,7 @@ class Reconciler:
             self._judge(name, record, revision, seen.applications.get(name))
         if self.may_act(seen):
             obstacle = partial(self._canary_obstacle, seen)
-            self._canaries.step(self._ledger.records, obstacle, self._patience_s)
+            self._canaries.step(self._ledger.records, obstacle, self._load_limit_s)
         self._settle_endpoints(seen)
         # Serve changes only after the store, so that no release runs without its record.
         self._ledger.save()
@@ -139,8 +139,10 @@ class Reconciler:
             self._ledger.save()
 
     def may_act(self, seen: Observation) -> bool:
-        """One control changes a cluster's Serve. It needs no lock if it is the only one, since a
-        store may be read-only, or locked by the cluster that KubeRay is replacing with this one.
+        """Return whether this control may change Serve, which only one control per cluster may do.
+
+        A cluster's only control needs no lock, since the store may be read-only, or locked by the
+        cluster that KubeRay is replacing with this one.
         """
         return self._ledger.is_owner or (self._ledger.may_lock and seen.is_only_control)
 
@@ -152,33 +154,36 @@ class Reconciler:
         waiting = endpoints.settle(records, lambda name: self._obstacle(name, seen))
         self._waiting_since = {name: self._waiting_since.get(name, now) for name in waiting}
         for name, since in self._waiting_since.items():
-            # A model of the Serve config may wait for ever, which a deploy must not.
+            # A model of the Serve config may wait forever for a node, but a deploy must time out.
             record = records["endpoint", name]
             revision = record.changing
             if (
                 revision
                 and not revision.file_digest
-                and now - since > self._patience_s(record, revision)
+                and now - since > self._load_limit_s(record, revision)
             ):
                 record.fail(revision, f"It waited longer than load_timeout_s. {waiting[name]}")
         self.waiting_endpoints = waiting
         endpoints.finish_prunes(records, self._in_use_until)
         self._stages = endpoints.pipeline_stages(records)
 
-    def _patience_s(self, record: Record, revision: Revision) -> float:
-        """How long a revision may take to load. An endpoint waits until its models have failed."""
+    def _load_limit_s(self, record: Record, revision: Revision) -> float:
+        """Return how long a revision may take to load.
+
+        An endpoint gets longer than its models, so that they time out first.
+        """
         if record.kind == "endpoint":
             return endpoints.load_timeout_s(self._ledger.records, record.name) + 2 * _START_S
         return salvaged(revision.entry.get("args", {})).load_timeout_s + _START_S
 
     def _end_interrupted(self, seen: Observation) -> None:
-        """After a restart, callers must not wait for a revision that may never load."""
+        """End the releases that a restart interrupted, so that callers do not wait for them."""
         for (kind, name), record in self._ledger.records.items():
             revision, app = record.changing, seen.applications.get(name)
             if kind == "model" and record.serving and revision and revision is record.wanted:
                 is_new_server = not app or (app.is_from_file and app.state.status == "loading")
                 if is_new_server and revision.steps:
-                    revision.outcome = "canary"  # Its schedule promotes it again once it serves.
+                    revision.outcome = "canary"  # Its steps promote it again once it serves.
                 elif is_new_server and revision.via != "file":
                     record.fail(revision, _INTERRUPTED)
 
@@ -213,7 +218,7 @@ class Reconciler:
                 self._failed(name, record, revision, as_request_error(error))
                 return
             revision.version = attempt.planning.result().version
-        if not app or not self._is_released_in(name, record, revision):
+        if not app or not self._is_releasing_in(name, record, revision):
             return
         is_left_to_serve = revision.via == "file" and app.is_from_file
         if is_built and app.is_live:
@@ -228,7 +233,7 @@ class Reconciler:
         attempt = self._attempt(name, revision)
         _stop(attempt)
         log.error("%s: revision %d failed. %s", record.name, revision.number, error.message)
-        if self._is_released_in(name, record, revision):
+        if self._is_releasing_in(name, record, revision):
             record.fail(revision, error.message, error.status)
             del self._attempts[name]
         else:
@@ -237,8 +242,8 @@ class Reconciler:
             attempt.retry_at = self._clock() + pause
 
     @staticmethod
-    def _is_released_in(name: str, record: Record, revision: Revision) -> bool:
-        """Whether the revision has yet to prove itself in this application."""
+    def _is_releasing_in(name: str, record: Record, revision: Revision) -> bool:
+        """Return whether the revision's release or promotion is in progress in this application."""
         is_promoted_here = revision.outcome == "promoting" and name == record.name
         return revision.outcome == "loading" or is_promoted_here
 
@@ -253,7 +258,7 @@ class Reconciler:
             elif error := self._overdue(name, record, revision, app):
                 self._failed(name, record, revision, error)
             else:
-                self._bring_about(name, record, revision, app)
+                self._converge(name, record, revision, app)
         names = {name for name, _, _ in wanted}
         for name in self._attempts.keys() - names:
             _stop(self._attempts.pop(name))
@@ -262,11 +267,11 @@ class Reconciler:
     def _overdue(
         self, name: str, record: Record, revision: Revision, app: Application | None
     ) -> RequestError | None:
-        # The Serve config's first revision may wait for ever, as there is nothing to return to.
+        # The Serve config's first revision never times out, since there is none to fall back on.
         is_first_of_file = revision.via == "file" and not record.serving
-        if is_first_of_file or not self._is_released_in(name, record, revision):
+        if is_first_of_file or not self._is_releasing_in(name, record, revision):
             return None
-        if self._clock() - self._attempt(name, revision).began_at < self._patience_s(
+        if self._clock() - self._attempt(name, revision).began_at < self._load_limit_s(
             record, revision
         ):
             return None
@@ -275,7 +280,7 @@ class Reconciler:
         message = f"It did not load within load_timeout_s ({limit_s:g} s). {cause}"
         return RequestError(message.strip(), 504)
 
-    def _bring_about(
+    def _converge(
         self, name: str, record: Record, revision: Revision, app: Application | None
     ) -> None:
         attempt, now = self._attempt(name, revision), self._clock()
@@ -286,9 +291,8 @@ class Reconciler:
             return  # The file's builder is running, and its result would overwrite a `serve.run`.
         if app and app.build and app.build.is_of(revision) and attempt.retry_at is None:
             _stop(attempt)
-            if (
-                app.has_failed and not app.is_live
-            ):  # After it has given up, Serve starts no replica by itself.
+            # After it has given up, Serve starts no replica by itself.
+            if app.has_failed and not app.is_live:
                 cause = app.state.error or "Its replicas did not start."
                 self._failed(name, record, revision, RequestError(cause))
             return
@@ -361,8 +365,10 @@ class Reconciler:
 
 
 def is_unwanted(record: Record, app: Application) -> bool:
-    """For an application that should run no revision. One that failed from the Serve config stays,
-    so that Serve and rehost both go on showing why.
+    """Return whether to delete an application that should run no revision.
+
+    An application that failed to start from the Serve config is kept, so that both Serve and rehost
+    go on showing its error.
     """
     is_own = bool(app.build and app.build.revision_id)
     has_earlier_replicas = bool(record.follows_file and app.state.update)

@@ -29,7 +29,7 @@ class Revision(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     number: int = 0
-    # The application that runs a revision carries its id. Numbers start again after a removal.
+    # An application is tagged with its revision's id, since numbers restart after a removal.
     id: str = Field(default_factory=lambda: os.urandom(8).hex())
     # A model's entry of a Serve config, without its name and import path; or an endpoint's keys.
     entry: dict[str, Any] = Field(repr=False)
@@ -39,16 +39,18 @@ class Revision(BaseModel):
     via: str
     # The digest of the Serve config's entry that it was made from. A later deploy has none.
     file_digest: str | None = None
-    percent: float | None = None  # its share of the requests, for as long as it is a canary
-    steps: list[Step] = []  # those still to end. After the last one, the canary is promoted.
+    percent: float | None = None  # its share of the requests while it is a canary
+    steps: list[Step] = []  # the remaining steps, after which the canary is promoted
     step_began_at: float | None = None  # None while the canary cannot serve
-    rolls_back: bool = False  # whether a canary is taken back if it fails clearly more often
-    label: str | None = None  # what its maker calls it, such as a SageMaker endpoint config's name
+    rolls_back: bool = False  # whether a canary is rolled back if it fails significantly more often
+    label: str | None = None  # a name from its creator, such as a SageMaker endpoint config's
     restores: int | None = None  # the revision that a rollback copied
     outcome: Outcome = "loading"
     error: str | None = None
-    error_status: int | None = None  # for the protocols that answer a load with its result
-    lacks_secrets: bool = False  # The store could not keep them, so only the Serve config has them.
+    # The HTTP status for protocols whose load call waits for the result.
+    error_status: int | None = None
+    # True if the store could not keep the entry's secrets, so that only the Serve config has them.
+    lacks_secrets: bool = False
 
     def end(self, outcome: Outcome) -> None:
         self.outcome = outcome
@@ -67,12 +69,13 @@ class Record(BaseModel):
     kind: Kind
     revisions: list[Revision] = []  # oldest first
     serving_number: int | None = None
-    applied_digest: str | None = None  # of the Serve config's entry, when it was last applied
-    is_entry_removed: bool = False  # whether the name was removed since then
-    # A prune waits for the rest of its deploy. A removed name stays while the config lists it.
+    applied_digest: str | None = None  # the digest of the Serve config's entry as last applied
+    is_entry_removed: bool = False  # whether the name was removed after that entry was applied
+    # "waiting" is a prune that waits for the rest of its deploy. A record that is "done" is kept
+    # while the Serve config lists the name.
     removal: Literal["waiting", "done"] | None = None
-    prune_after: list[str] = []  # the ids of their revisions
-    workers: int | None = None  # as TorchServe's API set them, until the next release
+    prune_after: list[str] = []  # the ids of the revisions that the prune waits for
+    workers: int | None = None  # set through TorchServe's API, and reset by the next release
 
     @property
     def serving(self) -> Revision | None:
@@ -84,7 +87,7 @@ class Record(BaseModel):
 
     @property
     def canary(self) -> Revision | None:
-        """The revision that has a share of the requests. It keeps that while it is promoted."""
+        """The revision that has a share of the requests, including while it is being promoted."""
         return self._with_outcome("canary", "promoting")
 
     @property
@@ -94,7 +97,7 @@ class Record(BaseModel):
 
     @property
     def wanted(self) -> Revision | None:
-        """What should answer under the name itself, once it has loaded."""
+        """The revision that should serve under the name itself, once it has loaded."""
         changing = self.changing
         if changing and (changing.percent is None or changing.outcome == "promoting"):
             return changing
@@ -107,7 +110,7 @@ class Record(BaseModel):
 
     @property
     def follows_file(self) -> bool:
-        """Whether the Serve config decides what serves, and no later deploy or removal."""
+        """Whether the Serve config decides what serves, rather than a later deploy or removal."""
         if self.applied_digest is None or self.is_entry_removed:
             return False
         return self.serving is None or self.serving.file_digest is not None
@@ -124,7 +127,8 @@ class Record(BaseModel):
         self.revisions.append(revision)
         self.keep()
         if len(self.revisions) > KEPT_REVISIONS:
-            # A run of failures must not push out what serves, nor what a rollback would return to.
+            # Repeated failures must not push out the serving revision, the canary or the rollback
+            # target.
             needed = [self.serving, self.canary, self.previous()]
             self.revisions.remove(next(each for each in self.revisions if each not in needed))
         return revision
@@ -143,7 +147,7 @@ class Record(BaseModel):
         return None
 
     def succeed(self, revision: Revision) -> None:
-        """The revision has loaded, and takes its place."""
+        """Make a loaded revision the canary or the serving revision."""
         revision.error = None
         if revision.outcome == "loading" and revision.percent is not None:
             if replaced := self.canary:
@@ -156,15 +160,15 @@ class Record(BaseModel):
         self.serving_number, self.workers = revision.number, None
 
     def fail(self, revision: Revision, error: str, status: int = 500) -> None:
-        # A canary whose promotion fails still runs, and keeps its share. One with steps is
-        # taken back instead, since nobody may be there to end it.
+        # A canary whose promotion fails still runs, and keeps its share. A canary with steps is
+        # ended instead, since its promotion was automatic and nobody may be watching.
         revision.end(
             "canary" if revision.outcome == "promoting" and not revision.steps else "failed"
         )
         revision.error, revision.error_status = error, status
 
     def cancel_changes(self) -> None:
-        """Leaves only the serving revision."""
+        """Cancel the loading revision and the canary."""
         for each in filter(None, (self.loading, self.canary)):
             each.end("cancelled")
 

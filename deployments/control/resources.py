@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-# They are named as in an ARN.
+# These kinds are spelled as in an ARN.
 ResourceKind = Literal[
     "model",
     "endpoint-config",
@@ -32,7 +32,7 @@ class Resource(BaseModel):
     status: str | None = None
     failure: str | None = None
     request: dict[str, Any] = Field(default={}, repr=False)  # as it was sent, without its tags
-    state: dict[str, Any] = Field(default={}, repr=False)  # whatever else its kind needs
+    state: dict[str, Any] = Field(default={}, repr=False)  # further data, which depends on the kind
     is_secret: bool = False  # whether `request` and `state` may hold a secret
 
 

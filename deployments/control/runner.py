@@ -24,7 +24,7 @@ from .records import Revision
 
 class Runner:
     def plan(self, revision: Revision) -> Future[Planned]:
-        """In a process of its own, which has the entry's `runtime_env` as Serve's builder does."""
+        """Plan in a separate process, which has the entry's `runtime_env` like Serve's builder."""
         result: Future[Planned] = Future()
         try:
             task = _PLANNED.options(
@@ -38,7 +38,7 @@ class Runner:
         def finish(done: Future[Any]) -> None:
             error = done.exception()
             found = RequestError(status.reason(str(error))) if error else done.result()
-            with suppress(InvalidStateError):  # It was cancelled.
+            with suppress(InvalidStateError):  # The future was cancelled.
                 is_plan = isinstance(found, Planned)
                 result.set_result(found) if is_plan else result.set_exception(found)
 
@@ -85,5 +85,5 @@ def _planned(args: dict[str, Any], version: str | None) -> Planned | RequestErro
     return Planned(plan.version if isinstance(plan, Plan) else None, plan)
 
 
-# A process that ends after one call gives back its memory, and its holds on the cache.
+# With max_calls=1 the process exits after each plan, which frees its memory and its cache locks.
 _PLANNED: Any = ray.remote(max_calls=1, max_retries=2, enable_task_events=False)(_planned)  # pyright: ignore

@@ -22,7 +22,7 @@ def seal(secrets: dict[str, str]) -> str:
 
 
 def unseal(token: str) -> dict[str, str]:
-    """Raises `ValueError` with the cause and the way out."""
+    """Decrypt secrets. Raises `ValueError` with a message that says how to fix the problem."""
     from cryptography.fernet import InvalidToken
 
     advice = "Set it to the key that the store was written with, and restart the server."

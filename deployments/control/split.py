@@ -11,7 +11,7 @@ class Split(Endpoint):
     """Its settings are the serving revision's, and its members are those of both routes."""
 
     serving: Endpoint = Field(exclude=True)
-    canary: Endpoint = Field(exclude=True)  # Only its route counts until it is promoted.
+    canary: Endpoint = Field(exclude=True)  # Only its routing is used until it is promoted.
     percent: float = Field(exclude=True)
     trial: str | None = Field(exclude=True)  # the tag under which the ingresses count its answers
 
@@ -32,5 +32,5 @@ class Split(Endpoint):
 
 
 def routes_of(endpoint: Endpoint) -> list[Endpoint]:
-    """The serving route comes first."""
+    """Return the endpoint's serving route, followed by its canary's if it has one."""
     return [endpoint.serving, endpoint.canary] if isinstance(endpoint, Split) else [endpoint]

@@ -19,7 +19,7 @@ VERSION = 1
 EXPIRY_S = 14.0  # How long a killed holder keeps the lock on S3.
 
 _LOCK, _SUFFIX = ".lock", ".json"
-_MAX_NAME_BYTES = 240  # A file's name has at most 255.
+_MAX_NAME_BYTES = 240  # A file name has at most 255 bytes.
 _REPAIR = "Restore the file from a backup, or remove it to forget its name."
 
 Document = dict[str, Any]
@@ -34,7 +34,7 @@ class Locked(StoreError):
 
 
 class Store:
-    """Its methods block, and raise `StoreError`. A key is "KIND/NAME", and a name is any text."""
+    """Stores documents by "KIND/NAME", for any name. Its methods block, and raise `StoreError`."""
 
     def __init__(self, address: str) -> None:
         self.address = address
@@ -43,8 +43,9 @@ class Store:
         self.address = self._place.root
         self._lock: places.Lock | None = None
         self._is_held = False
-        # By file, the contents that this object last read or has tried to write since. A write
-        # whose reply was lost may have taken effect, and is then no change by another writer.
+        # For each file, the content last read and any that this object has tried to write since. A
+        # write whose reply was lost may have taken effect, and must not be blamed on another
+        # writer.
         self._known: dict[str, set[bytes]] = {}
         self._mutex = threading.Lock()
 
@@ -53,7 +54,7 @@ class Store:
         return self._place.is_local or sealing.has_key()
 
     def read(self) -> tuple[dict[str, Document], dict[str, str]]:
-        """The documents by key, as `write` got them, and by key why each other is unreadable."""
+        """Return the readable documents by key, and an error message for each unreadable one."""
         documents, unreadable = {}, {}
         with self._mutex, self._explained("read"), ThreadPoolExecutor(16) as pool:
             files = [each.key for each in self._place.entries() if _is_document(each.key)]
@@ -70,7 +71,11 @@ class Store:
         return documents, unreadable
 
     def acquire(self) -> None:
-        """Tries once. On S3, keep trying on this object: it times a silent holder's lease."""
+        """Try once to take the lock.
+
+        On S3, retry on the same object, since it measures how long the holder has not renewed its
+        lease.
+        """
         if self._is_held:
             with suppress(StoreError):
                 return self.check()
@@ -188,7 +193,7 @@ class Store:
 
 
 def _is_document(file: str) -> bool:
-    """`rehost serve --env` keeps its secrets in `variables/` of the default store's folder."""
+    """Skip `variables/`, where `rehost serve --env` keeps its secrets in the default store."""
     return file.endswith(_SUFFIX) and not file.startswith("variables/")
 
 
@@ -204,7 +209,7 @@ def _file_of(key: str) -> str:
 
 
 def _key_of(file: str) -> str:
-    """The key that a file's name spells. The file of a name that was cut holds the full key."""
+    """Decode a file's name to its key. If the name was shortened, the full key is in the file."""
     encoded = file.removesuffix(_SUFFIX)
     with suppress(UnicodeDecodeError):
         return unquote(encoded, errors="surrogatepass")

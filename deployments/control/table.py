@@ -20,10 +20,11 @@ class Table:
     states: dict[str, State] = field(default_factory=dict)  # by application, canaries too
     canary_percents: dict[str, float] = field(default_factory=dict)  # by name
     endpoints: dict[str, Endpoint] = field(default_factory=dict)  # a `Split` during a canary
-    trials: dict[str, str] = field(default_factory=dict)  # the tags of the models that are on trial
+    # Each model's tag for counting canary responses, by name.
+    trials: dict[str, str] = field(default_factory=dict)
     # The numbers of each endpoint's serving revision and of its canary.
     endpoint_revisions: dict[str, tuple[int | None, int | None]] = field(default_factory=dict)
-    # Of two tables, the one with the greater stamp is the later, also between two controls.
+    # A greater stamp means a newer table, even if the two tables come from different controls.
     stamp: tuple[float, float, int] = field(default=(0, 0, 0), compare=False)
 
 
@@ -45,7 +46,8 @@ def table(ledger: Ledger, reconciler: Reconciler, seen: Observation) -> Table:
             own = canary_of(name)
             state = _state(own, canary, seen, reconciler.error_of(own))
             states[own] = replace(state, revision=canary.number)
-            # The replicas of a canary that replaces this one answer as soon as each has loaded.
+            # When a new canary replaces this one, its replicas serve as soon as each has loaded, so
+            # use the smaller share.
             percents[name] = min(
                 each.percent or 0 for each in (canary, record.wanted_canary) if each
             )
@@ -94,7 +96,10 @@ def _with_release(state: State, record: Record) -> State:
 
 
 def _unknown(name: str, state: State | None, error: str) -> State:
-    """A replica that runs was wanted when it started. No other is started."""
+    """Return the state of a model whose record is unreadable.
+
+    Running replicas go on serving, since they were wanted when they started. No new ones start.
+    """
     if state and state.replicas:
         return replace(state, error=error)
     return State(name, "failed", ModelInfo.of(ModelArgs(source="?")), error=error)

@@ -1,4 +1,4 @@
-"""What one operation sees and changes: the resources and the records, as its caller may."""
+"""The resources and records that one operation works on, with its caller's permissions."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -37,7 +37,7 @@ class Account:
     seen: Observation
     default_args: Mapping[str, Any]
     context: Callable[[], Context]
-    store_error: str | None = None  # why a resource may exist without being known
+    store_error: str | None = None  # set if the store could not be read in full
 
     @property
     def rights(self) -> Rights:
@@ -49,7 +49,7 @@ class Account:
 
     @cached_property
     def routes(self) -> dict[str, Endpoint]:
-        """The endpoints that are in force. No operation changes that; the reconciler does."""
+        """The serving endpoints, cached at first use. Normally the reconciler changes them."""
         return endpoints.serving(self.records)
 
     def require(self, name: str) -> None:
@@ -68,7 +68,7 @@ class Account:
         return found
 
     def all(self, kind: ResourceKind) -> list[Resource]:
-        """Those of other keys too."""
+        """Return every resource of this kind, including those that the caller's key may not see."""
         return [each for (own, _), each in self.resources.items() if own == kind]
 
     def create(self, kind: ResourceKind, name: str, request: Described, **fields: Any) -> Resource:
@@ -106,7 +106,10 @@ class Account:
             record.remove()
 
     def require_whole(self) -> None:
-        """Terraform takes what is not found for deleted, and forgets it."""
+        """Raise 503 if the store was not fully read.
+
+        Terraform treats "not found" as deleted, and would drop the resource from its state.
+        """
         if self.store_error:
             raise Unavailable(self.store_error)
 
@@ -119,7 +122,7 @@ class Account:
         return AwsError(f'Cannot create already existing {noun} "{arn}".')
 
     def reply(self, described: Described) -> Described:
-        """Those of its fields that the operation's reply has, and that this caller may see."""
+        """Keep only the fields that the operation's reply defines and that the caller may see."""
         known = shapes.output_fields(self.call.service, self.call.operation)
         found = {key: described[key] for key in known if described.get(key) is not None}
         shows_variables = self.rights.may("deploy") and not self.rights.is_anonymous
@@ -127,13 +130,13 @@ class Account:
 
 
 Run = Callable[[Account, Described], Described]
-# What a step of control must now do for a resource, or None while it waits.
+# The action that control's next step must take for a resource, or None if it must wait.
 Due = Callable[[Account], None] | None
 
 
 @dataclass(frozen=True)
 class Operations:
-    """Some operations of one service, and the fate of each field of their requests."""
+    """A group of one service's operations, and which of their request fields are supported."""
 
     service: str
     fields: Fields

@@ -1,7 +1,7 @@
 """The operations of Application Auto Scaling.
 
-Terraform makes several in a row without waiting. So each is only stored, and `scaling.py` has the
-models follow once no other change is in the way.
+Terraform makes several calls in a row without waiting. So each call is only stored, and
+`scaling.py` applies it to the models once no other change is in progress.
 """
 
 import os
@@ -33,7 +33,7 @@ def register(account: Account, request: Described) -> Described:
         raise AwsError(f'Could not find variant "{variant}" among the models of {name}.')
     for record in scaling.models_of(account, found):
         scaling.require_scalable(account, record)
-    _require_alone(account, resource_id, found.models)
+    _require_unshared_models(account, resource_id, found.models)
     earlier = scaling.registered(account, resource_id)
     if earlier and request.get("Tags"):
         raise AwsError("The scalable target exists, so change its tags with TagResource.")
@@ -129,8 +129,11 @@ def untag(account: Account, request: Described) -> Described:
     return {}
 
 
-def _require_alone(account: Account, resource_id: str, models: list[str]) -> None:
-    """The Serve config's variants may share a model, which two targets would pull to and fro."""
+def _require_unshared_models(account: Account, resource_id: str, models: list[str]) -> None:
+    """Refuse a target whose models another target already scales.
+
+    Variants in the Serve config may share a model, and the two targets would then conflict.
+    """
     for other in account.all(scaling.KIND):
         name, variant = scaling.parsed(other.name)
         found = other.name != resource_id and scaling.variant_named(Fleet(account, name), variant)

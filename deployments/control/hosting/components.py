@@ -1,4 +1,4 @@
-"""Inference components: models of their own, among which callers of one endpoint choose by name."""
+"""Inference components: separate models behind one endpoint, which callers choose by name."""
 
 from functools import partial
 from typing import Any
@@ -72,7 +72,7 @@ def list_all(account: Account, request: Described) -> Described:
 
 
 def reconfigure(account: Account, fleet: Fleet, config: Described) -> Release:
-    """Only the route changes, since the machines of a config mean nothing here."""
+    """Apply a new endpoint config. Only the route changes, since its instances have no effect."""
     if any(each.status in ("Creating", "Deleting") for each in of(account, fleet.name)):
         raise AwsError(f'Cannot update in-progress endpoint "{fleet.arn}".')
     before = fleet.state.config or config
@@ -130,7 +130,10 @@ def _keys(resource: Resource) -> list[Key]:
 
 
 def _routes(account: Account, fleet: Fleet, config: Described) -> dict[str, dict[str, Any]]:
-    """To the components that have loaded. An endpoint with none has no route."""
+    """Build the routes to the components that have loaded.
+
+    With no components there are no routes.
+    """
     targets = {}
     for each in of(account, fleet.name):
         records = [account.records.get(key) for key in _keys(each)]
@@ -154,7 +157,7 @@ def _reroute(resource: Resource, routes: dict[str, dict[str, Any]], account: Acc
     author = Author(f"{verb}InferenceComponent", Rights(resource.key))
     for name, route in routes.items():
         if Endpoint.parse(route) != account.routes.get(name):
-            # It does not wait for the other components, of which one may be unable to start.
+            # Switch the route at once, since another component may be unable to start.
             releases.switch(account, name, route, author)
     for each in _route_records(account, Fleet(account, resource.request["EndpointName"])):
         if each.name not in routes:
@@ -187,7 +190,10 @@ def _summary(account: Account, resource: Resource) -> Described:
 
 
 def _described(request: Described) -> Described:
-    """A description names the image and the count of copies otherwise than a request does."""
+    """Convert a create request to the shape of a description.
+
+    The two use different fields for the image and for the number of copies.
+    """
 
     def specification(given: Described) -> Described:
         if not (container := dict(given.get("Container", {}))):

@@ -35,8 +35,8 @@ def create_config(account: Account, request: Described) -> Described:
         raise AwsError("An endpoint can have one of ShadowProductionVariants.")
     if len(every) > 1 and not all(map(translation.model_of, every)):
         raise AwsError("Give each variant a ModelName, or have only one, for inference components.")
-    # The translation is only tried. A route needs a target, so a made-up one stands in for the
-    # inference components that an endpoint may get.
+    # Translate the config only to validate it. A route needs a target, so use a placeholder for the
+    # inference components that an endpoint may get later.
     targets = {"component": "component"}
     made = translated(account, name, lambda each: each.endpoint(resource.request, {}, targets))
     for route in made.endpoints.values():
@@ -84,7 +84,10 @@ def describe_model(account: Account, request: Described) -> Described:
 
 
 def _delete(kind: ResourceKind, account: Account, request: Described) -> Described:
-    """The SDK deletes an endpoint's config first. A stand-in goes only with its revision."""
+    """Delete a model or an endpoint config, even if it is in use: the SDK deletes a config first.
+
+    Deleting a stand-in does nothing, since it exists for as long as its revision does.
+    """
     name = request[f"{_NOUNS[kind]}Name"]
     if (kind, name) in account.resources or not stand_ins.find(account, name):
         account.delete(account.get(kind, name))
@@ -122,7 +125,7 @@ OPERATIONS = Operations(
             "DeleteEndpointConfig": "EndpointConfigName",
             "ListEndpointConfigs": listing.FIELDS,
         },
-        echoed="CreateEndpointConfig.KmsKeyId",  # It encrypts the instances' disks.
+        echoed="CreateEndpointConfig.KmsKeyId",  # This key only encrypts the instances' disks.
     ),
     {
         "CreateModel": create_model,

@@ -24,13 +24,14 @@ def create(account: Account, request: Described) -> Described:
     name = request["EndpointName"]
     account.require(name)
     if (fleet := Fleet(account, name)).exists and fleet.status == "Deleting":
-        # Terraform does not wait for a delete, and every client tries a 503 again.
+        # Terraform does not wait for a delete to finish, and every client retries a 503.
         raise Unavailable(f"The endpoint {name} is still being deleted. Try again in a moment.")
     if fleet.exists:
         raise account.taken("endpoint", name)
     config = definitions.config_named(account, request["EndpointConfigName"])
-    schedules.steps(request.get("DeploymentConfig"), config)  # A later update may retain it.
-    if fleet.resource:  # `rehost remove` has taken the name away.
+    # Validate it now, since a later update may retain it.
+    schedules.steps(request.get("DeploymentConfig"), config)
+    if fleet.resource:  # This resource was left behind by `rehost remove`.
         account.delete(fleet.resource)
     account.create("endpoint", name, request)
     state = {"deployment": request.get("DeploymentConfig")}
@@ -140,7 +141,8 @@ def describe(account: Account, request: Described) -> Described:
             found.setdefault(key, []).append(
                 _variant(account, fleet, each, sizes.get(each.name, {}))
             )
-    if route and (capture := route.capture):  # Version 3 of the SDK fails on an empty one.
+    # Version 3 of the SDK fails on an empty DataCaptureConfig.
+    if route and (capture := route.capture):
         found["DataCaptureConfig"] = {
             "EnableCapture": True,
             "CaptureStatus": "Started",
@@ -247,7 +249,7 @@ def _machines(given: Described) -> Described:
 
 
 def _outside_users(account: Account, name: str, record: Record) -> list[str]:
-    """The endpoints that lead to the record, and are no part of this one."""
+    """Return the endpoints that route to `record`, other than endpoint `name` and its parts."""
     return [
         user
         for routes in (endpoints.in_force(account.records), endpoints.coming(account.records))
@@ -257,7 +259,7 @@ def _outside_users(account: Account, name: str, record: Record) -> list[str]:
 
 
 def _leftovers(account: Account, name: str) -> list[Record]:
-    """What bears the name, or was made for it, also if its route no longer leads there."""
+    """Return the records that belong to the endpoint, even if it no longer routes to them."""
     return [
         each
         for each in account.records.values()
@@ -268,7 +270,7 @@ def _leftovers(account: Account, name: str) -> list[Record]:
 
 
 def _forget(resource: Resource, account: Account) -> None:
-    if resource.status != "Deleting":  # `rehost remove` took only the name itself away.
+    if resource.status != "Deleting":  # `rehost remove` removed the endpoint but not its parts.
         for record in _leftovers(account, resource.name):
             if record.wanted:
                 record.remove()

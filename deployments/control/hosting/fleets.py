@@ -1,7 +1,7 @@
-"""A name as SageMaker sees it: an endpoint, with variants and a status.
+"""Presents a name as a SageMaker endpoint, with variants and a status.
 
-All of that is read from the records, so it is also true of a name that the Serve config or
-`rehost deploy` made or has changed. The endpoint's resource holds only what they cannot say.
+These are derived from the records, so they are also correct for a name that the Serve config or
+`rehost deploy` created or changed. The endpoint's resource stores only what the records lack.
 """
 
 from collections.abc import Iterable
@@ -20,7 +20,8 @@ from ..records import Key, Kind, Record, Revision
 from ..resources import Resource
 from .account import Account
 
-# A release by the autoscaling API leaves the endpoint in service, and gives way to any other.
+# The `via` of a release made by the autoscaling API. Such a release leaves the endpoint InService,
+# and any other change cancels it.
 SCALING = "autoscaling"
 
 
@@ -32,10 +33,10 @@ class Release(BaseModel):
     operation: str
     started_at: float
     ends_by: float | None = None
-    config: Described | None = None  # An update of weights and capacities has none.
-    awaited: list[tuple[Kind, str, str]] = []  # each with its revision's id
-    made: list[Key] = []  # the names that go if it fails
-    replaced: list[Key] = []  # those that go if it succeeds
+    config: Described | None = None  # None for UpdateEndpointWeightsAndCapacities
+    awaited: list[tuple[Kind, str, str]] = []  # the kind, name and id of each revision to wait for
+    made: list[Key] = []  # the names to remove if the release fails
+    replaced: list[Key] = []  # the names to remove if the release succeeds
 
 
 class State(BaseModel):
@@ -45,9 +46,9 @@ class State(BaseModel):
 
     config: Described | None = None  # a copy, since callers may delete the config
     deployment: Described | None = None  # the last DeploymentConfig
-    lone_weight: float | None = None  # A route has no weight for its only variant.
-    # What the Serve config or a command had set, and each update carries on: the settings of a
-    # lone model, and the `replicas` of each variant that scaled by itself.
+    lone_weight: float | None = None  # the only variant's weight, which the route does not store
+    # Settings from the Serve config or the command line that each update preserves: those of the
+    # endpoint's only model, and the `replicas` of each variant that autoscales.
     settings: dict[str, Any] = {}
     autoscaling: dict[str, dict[str, Any]] = {}
     release: Release | None = None
@@ -57,7 +58,7 @@ class State(BaseModel):
 @dataclass(frozen=True)
 class Variant:
     name: str
-    member: Key  # the model or the endpoint that answers for it
+    member: Key  # the model or endpoint that serves the variant
     weight: float
     models: list[str]
     is_shadow: bool = False
@@ -108,11 +109,11 @@ class Fleet:
 
     @cached_property
     def parts(self) -> list[Record]:
-        """The records of the name itself and of the parts, NAME.PART, that it leads to."""
+        """The endpoint's own record, and those of the parts (NAME.PART) that it routes to."""
         records = self._account.records
         first = [records.get((kind, self.name)) for kind in ("endpoint", "model")]
         found = [each for each in first if each and _is_present(each)][:1]
-        for record in found:  # The list grows.
+        for record in found:  # The loop also visits the records that it appends.
             for key in self._members(record):
                 is_own = is_part(key[1], self.name)
                 each = records.get(key)
@@ -122,7 +123,7 @@ class Fleet:
 
     @cached_property
     def lone_model(self) -> Record | None:
-        """Its own model, if nothing else answers for it."""
+        """The endpoint's only model, if that is one of its parts and has no endpoint in between."""
         routes = self._account.routes
         models = models_of(self.name, routes, shadows=True) if self.route else [self.name]
         own = [each for each in self.parts if each.kind == "model" and [each.name] == models]
@@ -131,17 +132,17 @@ class Fleet:
 
     @property
     def subject(self) -> Record | None:
-        """The record whose revisions stand for the endpoint's configs."""
+        """The record whose revisions correspond to the endpoint's configs."""
         return self.lone_model or (self.parts[0] if self.parts else None)
 
     @property
     def label(self) -> str | None:
-        """The name of the config that made what serves, unless a part has been changed since."""
+        """The name of the endpoint config that is serving, or None if a part was changed since."""
         if not (subject := self.subject):
             return None
         own = subject.serving or subject.revisions[-1]
         for part in self.parts:
-            # An update of a lone model leaves its route as it was.
+            # Updating the only model leaves the route unchanged, with the earlier config's label.
             other = part.serving or own
             is_older_route = part.kind == "endpoint" and _time(other) < _time(own)
             if other.label != own.label and not is_older_route:
@@ -150,7 +151,7 @@ class Fleet:
 
     @property
     def config(self) -> Described | None:
-        """The last config, if that is still in force."""
+        """The last endpoint config that was applied, if it is still in force."""
         last = self.state.config
         is_in_force = last and (self.holds_components or last["EndpointConfigName"] == self.label)
         return last if is_in_force else None
@@ -171,7 +172,7 @@ class Fleet:
 
     @property
     def failure(self) -> str | None:
-        """Of the last change, whichever way that was made."""
+        """The error of the last change, whether that was made through this API or another way."""
         revisions = [each for part in self.parts for each in part.revisions]
         made = [each for each in revisions if each.via != SCALING or each.error]
         latest = max([] if self.holds_components else made, key=_time, default=None)
@@ -199,7 +200,7 @@ class Fleet:
 
     @cached_property
     def variants(self) -> list[Variant]:
-        """Those in force. A name that is one model has the default variant."""
+        """The serving variants. A name that is just a model has one default variant."""
         if not (self.route or self.lone_model):
             return []
         route = self.route or Endpoint(model=self.name)
@@ -221,7 +222,7 @@ class Fleet:
         return found
 
     def count(self, variant: Variant) -> int:
-        """How many replicas run."""
+        """Return the variant's number of running replicas."""
         return self._account.seen.replica_count(variant.models)
 
     def revisions(self, models: Iterable[str]) -> list[Revision]:
@@ -229,7 +230,7 @@ class Fleet:
         return [each.serving for each in records if each and each.serving]
 
     def require_calm(self) -> None:
-        """Makes way for a change, or refuses it."""
+        """Refuse a change while another is in progress, but cancel a release by autoscaling."""
         if self.status not in ("InService", "Failed"):
             raise AwsError(f'Cannot update in-progress endpoint "{self.arn}".')
         for each in self.parts:
@@ -237,7 +238,7 @@ class Fleet:
                 each.cancel_changes()
 
     def save(self, state: dict[str, Any] | None = None, **fields: Any) -> Resource:
-        """A name that was not made through this API gets its resource at the first change."""
+        """Update the endpoint's resource, creating it if the name was not made through this API."""
         account = self._account
         resource = account.resources.get(("endpoint", self.name)) or account.create(
             "endpoint", self.name, {}, created_at=self.created_at
@@ -262,7 +263,7 @@ class Fleet:
         def can_answer(name: str) -> bool:
             if application := self._account.seen.applications.get(name):
                 return application.state.status != "failed"
-            return bool(self.revisions([name]))  # It is about to be started again.
+            return bool(self.revisions([name]))  # The reconciler is about to start the model again.
 
         answering = [name for each in self.variants if not each.is_shadow for name in each.models]
         return any(map(can_answer, answering))
@@ -277,7 +278,10 @@ def _time(revision: Revision) -> float:
 
 
 def _is_present(record: Record) -> bool:
-    """A name that has only failed stays until it is deleted, as on SageMaker."""
+    """Return whether the record counts as existing.
+
+    As on SageMaker, a name that never loaded exists until it is deleted.
+    """
     if record.removal == "done":
         return False
     last = record.revisions[-1]
@@ -286,6 +290,6 @@ def _is_present(record: Record) -> bool:
 
 
 def names(account: Account) -> list[str]:
-    """All that may be endpoints, without the parts of others."""
+    """Return the names that may be endpoints, leaving out the parts of other endpoints."""
     known = {name for _, name in account.records} | {each.name for each in account.all("endpoint")}
     return [name for name in known if "." not in name or name.partition(".")[0] not in known]

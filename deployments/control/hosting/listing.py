@@ -16,7 +16,7 @@ _USUAL_PAGE = 10
 
 
 def listed(noun: str, summaries: Iterable[Described], request: Described) -> Described:
-    """`noun` begins the keys of a summary, as in EndpointName, and names the list."""
+    """Build a `List` reply. With the noun Endpoint, it has Endpoints, each with an EndpointName."""
     name, status = f"{noun}Name", f"{noun}Status"
     filters: dict[str, tuple[str, Callable[[Any, Any], bool]]] = {
         "NameContains": (name, lambda own, part: part.lower() in own.lower()),
@@ -43,8 +43,10 @@ def page(
     usual_size: int = 50,
     is_descending: bool = False,
 ) -> Described:
-    """A token holds the last item's place in the order, so that a caller who deletes what it has
-    listed skips nothing.
+    """Return one page of the sorted items.
+
+    NextToken holds the last item's sort key rather than an offset, so a caller who deletes the
+    listed items skips none.
     """
 
     def place(item: Described) -> list[Any]:

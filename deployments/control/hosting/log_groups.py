@@ -1,4 +1,4 @@
-"""Says whose lines each of SageMaker's log groups holds. The ingress reads them."""
+"""Maps SageMaker's log groups to models and jobs. The ingress reads the logs themselves."""
 
 import re
 
@@ -11,13 +11,14 @@ from .account import Account
 from .fleets import Fleet, is_part
 
 _GROUP = re.compile(r"/aws/sagemaker/(Endpoints|InferenceComponents)/([^/]+)")
-_MAX_STREAMS = 50  # of a job. Version 2 of the SDK never ends a listing that has a second page.
+_MAX_STREAMS = 50  # per job; version 2 of the SDK loops forever on a listing with a second page
 
 
 def sources(account: Account, group: str, prefix: str, started: list[str]) -> list[Source]:
-    """Only those of the caller's key. They may have streams that do not begin with `prefix`.
+    """Return the sources of a log group that the caller's key may read.
 
-    `started` are the models of which Ray remembers a replica.
+    They may have streams that do not begin with `prefix`. `started` lists the models of which Ray
+    remembers a replica.
     """
     account.rights.require("read")
     if group == JOBS_GROUP:
@@ -35,7 +36,7 @@ def sources(account: Account, group: str, prefix: str, started: list[str]) -> li
 
 
 def _of_jobs(account: Account, prefix: str) -> list[Source]:
-    """The SDKs expect a stream for each instance. All lines are in the first."""
+    """Return one stream per instance, as the SDKs expect. The first stream has all of the lines."""
     name, slash, _ = prefix.partition("/")
     if slash:
         account.require(name)
@@ -62,7 +63,10 @@ def _of_component(account: Account, name: str) -> list[ModelSource]:
 
 
 def _of_endpoint(account: Account, name: str, started: list[str]) -> list[ModelSource]:
-    """A part that has failed or been replaced soon has no record, and its log still says why."""
+    """Return an endpoint's log sources, including parts that have failed or been replaced.
+
+    Such a part soon loses its record, but its log still says what happened.
+    """
     fleet = Fleet(account, name)
     variants = {model: each.name for each in fleet.variants for model in each.models}
     for own in set(started) - account.seen.others:
@@ -72,7 +76,10 @@ def _of_endpoint(account: Account, name: str, started: list[str]) -> list[ModelS
 
 
 def _variant(account: Account, fleet: Fleet, model: str, in_force: str | None) -> str:
-    """Its config decides, since the route names no model that is loading or has failed."""
+    """Return the name of the model's variant.
+
+    Use the endpoint config, since the route does not name models that are loading or have failed.
+    """
     config = _config(account, fleet, model)
     names = [each["VariantName"] for each in config.get("ProductionVariants", [])]
     shadows = [each["VariantName"] for each in config.get("ShadowProductionVariants", [])]
@@ -85,11 +92,11 @@ def _variant(account: Account, fleet: Fleet, model: str, in_force: str | None) -
 
 
 def _config(account: Account, fleet: Fleet, model: str) -> Described:
-    """The one that made the model, if that is still known."""
+    """Return the endpoint config that created the model, or {} if that is no longer known."""
     state, label = fleet.state, None
     if record := account.records.get(("model", model)):
         label = record.revisions[-1].label
-    elif fleet.resource and not state.config:  # Its creation has failed.
+    elif fleet.resource and not state.config:  # The endpoint's creation has failed.
         label = fleet.resource.request.get("EndpointConfigName")
     stored = account.resources.get(("endpoint-config", label or ""))
     configs = [state.release and state.release.config, state.config, stored and stored.request]

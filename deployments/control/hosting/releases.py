@@ -1,7 +1,8 @@
-"""Turns a create or an update into revisions, and concludes it once the reconciler has run them.
+"""Turns a create or an update into revisions, and completes it once the reconciler has run them.
 
-An update of one model, under the same route, is a new revision of that model. Any other gets a new
-fleet under new names, and the route moves to that as a whole, so no request meets a part of each.
+An update of a single model that keeps its route is a new revision of that model. Any other update
+starts a new set of models under new names and switches the route to all of them at once, so no
+request passes through both old and new models.
 """
 
 import time
@@ -24,9 +25,9 @@ from .account import Account, Due
 from .fleets import Fleet, Release, is_part
 from .translating import Translated, translated
 
-# The keys of a route that no endpoint config has. An update leaves them as they are.
+# An endpoint config cannot express these route keys, so an update preserves them.
 _OWN_KEYS = {"capture": ["max_disk_mb"], "async": ["inputs", "max_backlog"]}
-# A lone model hands these settings on to the next. None of them can change an answer.
+# An update of an endpoint's only model preserves these settings. None can change a response.
 _KEPT = (
     "cpus", "memory_mb", "workers", "accelerate", "allow_inputs", "timeout_s", "load_timeout_s",
     "max_queue", "max_body_mb", "max_buffer_mb", "max_unpacked_gb",
@@ -48,7 +49,7 @@ def update(
     live: Mapping[str, Described],
     deployment: Described | None,
 ) -> Release:
-    """`live` has what the variants retain."""
+    """Start an update. `live` has the weights and instance counts that the variants retain."""
     steps, lone = schedules.steps(deployment, config), fleet.lone_model
     scaled = scaling.of_variants(account, fleet, config)
     translate = partial(
@@ -61,13 +62,15 @@ def update(
         _schedule(lone, steps)
         release = begun(account, keys, config=config)
     else:
-        release = _beside(account, fleet, translate(_free_prefix(account, fleet)), config, steps)
+        release = _deploy_blue_green(
+            account, fleet, translate(_free_prefix(account, fleet)), config, steps
+        )
     limit_s = schedules.limit_s(deployment)
     return release.model_copy(update={"ends_by": limit_s and release.started_at + limit_s})
 
 
 def kept_settings(fleet: Fleet) -> dict[str, Any]:
-    """Those that the operator gave the lone model, and that SageMaker has no field for."""
+    """Return the operator's settings of the only model that SageMaker has no field for."""
     serving = fleet.lone_model and fleet.lone_model.serving
     if not serving or serving.label:
         return fleet.state.settings if serving else {}
@@ -77,7 +80,7 @@ def kept_settings(fleet: Fleet) -> dict[str, Any]:
 
 
 def deploy(account: Account, made: Translated, label: str | None = None) -> list[Key]:
-    """Each name gets a revision, changed or not, since its source may have new content."""
+    """Give each name a new revision, even if it is unchanged, since its source may have changed."""
     records = account.records
     entries = {name: _entry(records, name, made) for name in made.models}
     try:
@@ -103,7 +106,7 @@ def deploy_routes(
 
 
 def switch(account: Account, name: str, route: dict[str, Any], author: Author, **more: Any) -> None:
-    """Puts a route in force at once. It must send no request to a model that is new."""
+    """Put a route in force without waiting for its models, which must already be loaded."""
     changes.deploy(account.records, ("endpoint", name), route, author, **more)
     record = account.records["endpoint", name]
     record.succeed(record.revisions[-1])
@@ -149,7 +152,8 @@ def why_failed(revisions: list[Revision | None]) -> str | None:
 def _fits_in_place(fleet: Fleet, lone: Record, made: Translated) -> bool:
     if not lone.serving or list(made.models) != [lone.name]:
         return False
-    # Callers of a multi-model endpoint name a model, and so cannot be shared with another kind.
+    # Callers of a multi-model endpoint name a target model, so traffic cannot be split between it
+    # and an ordinary model.
     before, after = salvaged(lone.serving.entry["args"]), salvaged(made.models[lone.name])
     old = fleet.route or Endpoint(model=fleet.name)
     is_same_route = _unweighted(Endpoint.parse(_route_of(fleet, made))) == _unweighted(old)
@@ -157,11 +161,11 @@ def _fits_in_place(fleet: Fleet, lone: Record, made: Translated) -> bool:
 
 
 def _unweighted(route: Endpoint) -> dict[str, Any]:
-    """The weight of a lone variant decides nothing."""
+    """Return the route without weights, since the weight of a single variant has no effect."""
     return route.model_dump(exclude={"variants": {"__all__": {"weight"}}})
 
 
-def _beside(
+def _deploy_blue_green(
     account: Account, fleet: Fleet, made: Translated, config: Described, steps: list[Step]
 ) -> Release:
     own: Key = "endpoint", fleet.name
@@ -173,7 +177,8 @@ def _beside(
                 f"{each.name} has a route of its own, which an update can keep only if it changes "
                 "nothing but that model. Move its route_prefix to an endpoint first."
             )
-    if not fleet.route:  # The requests can move only from one route to another.
+    # Traffic can shift only between two routes, so give the bare model a route first.
+    if not fleet.route:
         switch(account, fleet.name, {"model": fleet.name}, account.author, label=fleet.label)
     routes = made.endpoints | {fleet.name: _route_of(fleet, made)}
     keys = deploy(account, replace(made, endpoints=routes), config["EndpointConfigName"])
@@ -205,7 +210,10 @@ def _route_of(fleet: Fleet, made: Translated) -> dict[str, Any]:
 
 
 def _free_prefix(account: Account, fleet: Fleet) -> str:
-    """No later fleet takes an earlier one's names, which the route's history still holds."""
+    """Return a new prefix, NAME.vN, for the parts.
+
+    Earlier prefixes are never reused, since the route's history still refers to them.
+    """
     route = account.records.get(("endpoint", fleet.name))
     taken = [name for _, name in account.records]
     prefixes = (f"{fleet.name}.v{n}" for n in count(route.revisions[-1].number + 1 if route else 2))
@@ -213,7 +221,10 @@ def _free_prefix(account: Account, fleet: Fleet) -> str:
 
 
 def _entry(records: Records, name: str, made: Translated) -> dict[str, Any]:
-    """A name keeps its route and its deployment's options. `runtime_env` goes with the model."""
+    """Build a model's entry, keeping the route and deployment options that the name has now.
+
+    `runtime_env` belongs to the model instead, so it comes from the revision behind a stand-in.
+    """
     record, stood_for = records.get(("model", name)), made.stood_for.get(name)
     before = record.serving.entry if record and record.serving else {}
     scaling.require_no_count(name, before)
@@ -233,7 +244,7 @@ def _succeed(name: str, account: Account) -> None:
 
 
 def in_force(config: Described) -> dict[str, Any]:
-    """The state of an endpoint that now has this config."""
+    """Return the endpoint's `state` fields for when this config is in force."""
     weight = config["ProductionVariants"][0].get("InitialVariantWeight")
     return {"config": config, "lone_weight": weight}
 
@@ -247,14 +258,15 @@ def _fail(name: str, cause: str, account: Account) -> None:
         if revision and revision.outcome in ("loading", "canary", "promoting"):
             revision.end("failed")
             revision.error = cause
-    # The name's own record stays, and shows why it failed.
+    # Keep the endpoint's own record, which shows why it failed.
     _retire(records, [key for key in release.made if key[1] != name])
     fleet.save({"release": None}, status=None, failure=cause)
 
 
 def _retire(records: Records, keys: Iterable[Key]) -> None:
-    """From here on their prune depends on no revision, which a later change could take away. It
-    still waits for the requests that are on their way through a pipeline.
+    """Remove these records, once the requests in flight through a pipeline have finished.
+
+    The prune no longer waits for any revision, since a later change could cancel that revision.
     """
     for record in filter(None, map(records.get, keys)):
         if not record.serving:

@@ -1,4 +1,4 @@
-"""Decides the `replicas` of a variant's models, and brings them there with a new revision."""
+"""Computes the `replicas` of a variant's models, and applies them with a new revision."""
 
 import re
 from functools import partial
@@ -31,7 +31,10 @@ def targets_of(account: Account, endpoint: str) -> list[Resource]:
 
 
 def of_operator(account: Account, fleet: Fleet) -> dict[str, dict[str, Any]]:
-    """By variant, the autoscaling that the Serve config or a command gave it, and no target."""
+    """Return the autoscaling settings from the Serve config or the command line, by variant.
+
+    Variants that have a scalable target are left out.
+    """
     found = {}
     for variant in fleet.variants:
         if (KIND, translation.variant_id(fleet.name, variant.name)) in account.resources:
@@ -47,7 +50,7 @@ def of_operator(account: Account, fleet: Fleet) -> dict[str, dict[str, Any]]:
 
 
 def of_variants(account: Account, fleet: Fleet, config: Described) -> tuple[Bounds, Policies]:
-    """How the variants of a new config are to scale."""
+    """Return the scaling bounds and policies for the variants of a new config."""
     bounds, policies, inherited = {}, {}, of_operator(account, fleet)
     for variant in [*config["ProductionVariants"], *config.get("ShadowProductionVariants", [])]:
         name = translation.variant_id(fleet.name, label := variant["VariantName"])
@@ -64,7 +67,7 @@ def of_variants(account: Account, fleet: Fleet, config: Described) -> tuple[Boun
 
 
 def require_kept(account: Account, fleet: Fleet, config: Described) -> None:
-    """As on SageMaker, an update neither drops a registered variant nor changes its machines."""
+    """As SageMaker does, refuse to drop a registered variant or to change its instance type."""
     old, new = (
         {
             each["VariantName"]: each.get("InstanceType")
@@ -83,7 +86,10 @@ def require_kept(account: Account, fleet: Fleet, config: Described) -> None:
 
 
 def resize(account: Account, fleet: Fleet, variant: Variant, count: int) -> list[Key]:
-    """For UpdateEndpointWeightsAndCapacities. Returns the models that get a revision."""
+    """Set a variant's instance count, for UpdateEndpointWeightsAndCapacities.
+
+    Returns the models that get a new revision.
+    """
     target = registered(account, translation.variant_id(fleet.name, variant.name))
     if target or variant.name in of_operator(account, fleet):
         if count == fleet.count(variant):
@@ -101,7 +107,10 @@ def resize(account: Account, fleet: Fleet, variant: Variant, count: int) -> list
 
 
 def due(account: Account, resource: Resource) -> Due:
-    """A target also holds after a `rehost deploy` or `rollback` that has other `replicas`."""
+    """Return the action that makes the variant's models match this scalable target, if any.
+
+    The target also applies after a `rehost deploy` or `rollback` that set other `replicas`.
+    """
     name, label = parsed(resource.name)
     fleet = Fleet(account, name)
     if fleet.exists and fleet.status in ("Creating", "Updating"):
@@ -133,7 +142,7 @@ def _follow(resource: Resource, models: list[str], wanted: Any, account: Account
 
 
 def _release(account: Account, record: Record, replicas: Any, author: Author) -> None:
-    """The version stays, so that scaling never brings in new content of the source."""
+    """Release new `replicas` with the same source version, so that scaling loads no new files."""
     if serving := record.serving:
         entry = serving.entry | {"args": serving.entry["args"] | {"replicas": replicas}}
         kept: dict[str, Any] = {"version": serving.version, "label": serving.label}
@@ -150,7 +159,7 @@ def require_scalable(account: Account, record: Record) -> None:
 
 
 def require_no_count(name: str, entry: dict[str, Any]) -> None:
-    """Ray's own options would win over `replicas`."""
+    """Refuse an entry that sets Ray's own replica options, which would override `replicas`."""
     counted = {"num_replicas", "autoscaling_config"}
     if any(counted & each.keys() for each in entry.get("deployments") or []):
         raise AwsError(f"{name} has its count under `deployments`. Give it as `replicas` first.")

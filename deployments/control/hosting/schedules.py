@@ -18,7 +18,7 @@ FIELDS = Fields(
             MaximumExecutionTimeoutInSeconds""",
         **dict.fromkeys(["CanarySize", "LinearStepSize", "MaximumBatchSize"], _SIZE),
     },
-    # The old fleet runs whole until the end, so going back starts nothing.
+    # The old models keep all their replicas until the end, so a rollback has nothing to start.
     echoed="RollbackMaximumBatchSize",
     refused={
         "Alarms": "CloudWatch's alarms cannot be read here, so remove AutoRollbackConfiguration. "
@@ -29,7 +29,7 @@ FIELDS = Fields(
 
 
 def steps(deployment: Described | None, config: Described) -> list[Step]:
-    """Without steps, all requests go to the new fleet as soon as it has loaded."""
+    """Return the canary's steps. With none, all traffic moves as soon as the new models load."""
     instances = sum(each.get("InitialInstanceCount", 1) for each in config["ProductionVariants"])
     policy = _policy(deployment)
     routing = policy.get("TrafficRoutingConfiguration", policy)

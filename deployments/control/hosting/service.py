@@ -1,4 +1,4 @@
-"""Answers the calls of the hosting API, and carries on the changes that they have begun."""
+"""Answers calls to the hosting API, and advances the changes that they started."""
 
 import json
 import logging
@@ -29,11 +29,12 @@ GROUPS = [
 
 _GROUP_OF = {(group.service, name): group for group in GROUPS for name in group.by_name}
 _UNDER_WAY = ("Creating", "Updating", "Deleting", "Changing", *transforms.UNFINISHED)
-_CONCLUSION = Call("sagemaker", "Conclude")  # with all rights, since the call itself was allowed
+# Has all rights, since the original call was authorized.
+_CONCLUSION = Call("sagemaker", "Conclude")
 
 
 class Hosting:
-    """Its methods block, and control's one thread calls them."""
+    """The hosting API. Its methods block, and only control's single thread calls them."""
 
     def __init__(
         self, settings: IngressArgs, ledger: Ledger, drivers: Drivers | None = None
@@ -46,14 +47,18 @@ class Hosting:
             "scalable-target": scaling.due,
             "transform-job": self._runs.due,
         }
-        self.is_busy = False  # whether the last step changed something, which the next may follow
+        self.is_busy = False  # whether the last step changed something, so that another is due soon
 
     @property
     def is_waiting(self) -> bool:
         return any(each.status in _UNDER_WAY for each in self._ledger.resources.values())
 
     def answer(self, call: Call, operations: Operations, seen: Observation) -> bytes | list[Source]:
-        """A call that raises has changed nothing. Of a log it says only where that lies."""
+        """Answer a call.
+
+        If this raises, nothing has changed. For a call about logs, return only their sources, which
+        the ingress then reads.
+        """
         ledger = self._ledger
         if call.service == LOGS:
             account = self._account(call, operations, seen, ledger.records, ledger.resources)
@@ -64,7 +69,7 @@ class Hosting:
         call.rights.require("deploy" if call.is_change else "read")
         if call.is_change:
             permissions.require_enabled(self._settings.allow_sources)
-            operations.context()  # It refuses a change that would not last.
+            operations.context()  # This raises if the store would not keep the change.
         request = hosting_body.request_of(call, group.fields)
 
         def run(records: Records, resources: Resources) -> bytes:
@@ -80,7 +85,8 @@ class Hosting:
             return
         ledger = self._ledger
         account_of = partial(self._account, _CONCLUSION, operations, seen)
-        account = account_of(ledger.records, ledger.resources)  # It keeps what it has parsed.
+        # Reuse it, since it caches the parsed routes.
+        account = account_of(ledger.records, ledger.resources)
         for key in list(ledger.resources):
             if key[0] not in self._due or not (resource := ledger.resources.get(key)):
                 continue

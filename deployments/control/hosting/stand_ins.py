@@ -1,6 +1,6 @@
-"""Describes a revision that no call of this API made, as a model and as an endpoint config.
+"""Describes a revision that was not made through this API as a model and an endpoint config.
 
-So the SDKs can read an endpoint of the Serve config, and make a new config from what they read.
+These stand-ins let the SDKs read an endpoint of the Serve config, and derive a new config from it.
 """
 
 import hashlib
@@ -32,7 +32,7 @@ def name_of(record: Record, revision: Revision) -> str:
 
 
 def find(account: Account, name: str) -> Found | None:
-    """Only among the names of the caller's key."""
+    """Find the revision that a stand-in's name refers to, among those that the caller may see."""
     if not (parts := _NAME.fullmatch(name)):
         return None
     for (kind, own), record in account.records.items():
@@ -43,7 +43,7 @@ def find(account: Account, name: str) -> Found | None:
 
 
 def require_free(account: Account, kind: ResourceKind, name: str) -> None:
-    """A resource hides the stand-in of its name, which another key's caller may come to use."""
+    """Refuse a resource name that would hide a stand-in, including a future one of another key."""
     if find(account, name):
         raise account.taken(kind, name)
     if parts := _NAME.fullmatch(name):
@@ -59,7 +59,7 @@ def config_name(fleet: Fleet) -> str | None:
 
 
 def find_config(account: Account, name: str) -> Described | None:
-    """Only the config that an endpoint has now can be described."""
+    """Return the stand-in config of this name, but only if it is an endpoint's current config."""
     if not (found := find(account, name)):
         return None
     for each in (found[0].name.partition(".")[0], found[0].name):
@@ -114,7 +114,10 @@ def model(account: Account, found: Found, container_of: Callable[[Found], Descri
 
 
 def container(account: Account, found: Found) -> Described:
-    """A variable that is read from the node, or is the operator's default, shows no value."""
+    """Describe a revision as a container.
+
+    Variables that are read from the node, or that are among the operator's defaults, are masked.
+    """
     args, defaults = _args(found[1]), account.default_args.get("env", {})
     values = {k: v.hidden if isinstance(v, Hidden) else v for k, v in args.env.items()}
     env = {k: v if isinstance(v, str) and k not in defaults else "***" for k, v in values.items()}

@@ -1,4 +1,4 @@
-"""The tags of SageMaker's resources. They are only kept and shown."""
+"""The tags of SageMaker's resources. They are stored and returned, but have no effect."""
 
 from collections.abc import Collection, Mapping
 
@@ -60,7 +60,7 @@ def _parsed(request: Described) -> tuple[ResourceKind, str]:
 
 
 def _find(account: Account, kind: ResourceKind, name: str) -> Resource | None:
-    """None for what exists without a resource, since no call of this API made it."""
+    """Return the resource, or None for a name that exists but was not made through this API."""
     if kind == "endpoint":
         return Fleet.find(account, name).resource
     is_stand_in = kind in ("model", "endpoint-config") and stand_ins.find(account, name)

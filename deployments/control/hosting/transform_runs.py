@@ -1,6 +1,6 @@
-"""Has a driver run for each transform job that is in progress, and records how it ends.
+"""Runs a driver for each transform job that is in progress, and records how the job ends.
 
-A driver ends with its control. The next control starts another, which skips the finished files.
+A driver stops when control does. The next control starts another, which skips the finished files.
 """
 
 import time
@@ -14,8 +14,8 @@ from ..resources import Resource, Resources
 from .account import Account, Due
 from .transforms import KIND, UNFINISHED, State, log_file, settings_of
 
-AT_ONCE = 4  # Each has a process on the head node, besides its workers.
-KEPT = 1000  # finished jobs
+AT_ONCE = 4  # Each running job has a driver process on the head node, besides its workers.
+KEPT = 1000  # the number of finished jobs to keep
 _LONGEST_REASON = 1024
 
 
@@ -26,7 +26,10 @@ class TransformRuns:
         self._told_to_wait: set[str] = set()
 
     def follow(self, resources: Resources) -> None:
-        """It needs no lock, so a job ends here too when another control has ended it."""
+        """Stop the drivers of jobs that are stopping or have ended.
+
+        This runs without the store's lock, so it also covers a job that another control has ended.
+        """
         statuses = {log_file(e): e.status for e in resources.values() if e.status in UNFINISHED}
         self._told_to_wait &= statuses.keys()
         for job in self._drivers.jobs:
@@ -49,7 +52,7 @@ class TransformRuns:
                 self._end, job, "Failed" if ending.failure else "Completed", ending.failure
             )
         if not state.started_at:
-            return self._turn(account, job)
+            return self._start_or_wait(account, job)
         if ending:
             self._drivers.forget(key)
         order = Order(
@@ -67,7 +70,7 @@ class TransformRuns:
     def close(self) -> None:
         self._drivers.close()
 
-    def _turn(self, account: Account, job: Resource) -> Due:
+    def _start_or_wait(self, account: Account, job: Resource) -> Due:
         ahead = [
             each
             for each in account.all(KIND)

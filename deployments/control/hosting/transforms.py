@@ -38,7 +38,10 @@ class State(BaseModel):
 
 
 def log_file(job: Resource) -> str:
-    """The name of a job that is no longer kept may be used again, so the time is part of it."""
+    """Return the name of a job's log file.
+
+    It includes the creation time, since the name of a deleted job may be reused.
+    """
     return f"rehost-transform-{job.name}-{job.created_at * 1000:.0f}.txt"
 
 
@@ -180,7 +183,7 @@ OPERATIONS = Operations(
             "StopTransformJob": "TransformJobName",
             "ListTransformJobs": listing.FIELDS,
         },
-        echoed="VolumeKmsKeyId TransformAmiVersion",  # They are for the instances.
+        echoed="VolumeKmsKeyId TransformAmiVersion",  # These only configure the instances.
     ),
     {
         "CreateTransformJob": create,

@@ -1,4 +1,4 @@
-"""Has `rehost import`'s translation read this server's own resources, and judges what it makes."""
+"""Runs `rehost import`'s translation on this server's own resources, and validates the result."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from ..records import Revision
 from . import stand_ins
 from .account import Account
 
-# The shapes that `import` reads, as a request has them.
+# The fields that `rehost import` reads, adjusted to the shapes of requests.
 FIELDS = fields.RESOURCES | fields.Fields(
     {"Tags": "Key Value", "Container": "Image", "RuntimeConfig": "CopyCount"},
     echoed="VpcConfig",
@@ -35,21 +35,22 @@ FIELDS = fields.RESOURCES | fields.Fields(
     },
 )
 
-_REVISION = "revision:"  # begins the address of a stand-in, which no caller may send
+_REVISION = "revision:"  # the prefix of a stand-in's address, which no caller may send
 
 
 @dataclass(frozen=True)
 class Translated:
-    models: dict[str, dict[str, Any]]  # the `args` of each
+    models: dict[str, dict[str, Any]]  # each model's `args`, by name
     endpoints: dict[str, dict[str, Any]]
-    stood_for: dict[str, Revision]  # for each model that a stand-in named
+    stood_for: dict[str, Revision]  # the revision behind each model that came from a stand-in
 
 
 class _Resources:
     def __init__(self, account: Account) -> None:
         self._account = account
-        self.revisions: dict[str, Revision] = {}  # those that stand-ins stand for, by address
-        self.stages: set[str] = set()  # the addresses of those that are parts of one model
+        self.revisions: dict[str, Revision] = {}  # the revision behind each stand-in, by address
+        # The addresses of stand-ins that are containers of a larger model.
+        self.stages: set[str] = set()
 
     def describe(self, kind: str, name: str) -> Described:
         account = self._account
@@ -82,9 +83,10 @@ def translated(
     earlier: Revision | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Translated:
-    """Raises unless all of it is supported and allowed.
+    """Translate a resource.
 
-    `earlier` is the revision that a lone model replaces, and `settings` what it keeps of that.
+    Raises unless everything in it is supported and allowed. When an endpoint's only model is
+    replaced, `earlier` is its revision, and `settings` are the settings to preserve from it.
     """
     resources = _Resources(account)
     try:
@@ -115,7 +117,7 @@ def translated(
 
 
 def _of_stand_in(args: dict[str, Any], revision: Revision, is_stage: bool) -> dict[str, Any]:
-    """The revision's own settings, with what the config says of its machines."""
+    """Return the revision's own settings, with the replicas and GPUs of the endpoint config."""
     own = {key: value for key, value in revision.entry["args"].items() if key != "replicas"}
     given = {key: value for key, value in args.items() if key not in ("source", "gpus")}
     # A stand-in's instance type says only whether it has a GPU, and not which stage has it.
