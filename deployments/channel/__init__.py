@@ -1,1 +1,1 @@
-"""The kept connection between the ingress and a replica."""
+"""The persistent connection between the ingress and a replica."""

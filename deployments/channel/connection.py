@@ -1,4 +1,4 @@
-"""What both ends of the channel share: framing, shared writes, and noticing a lost peer."""
+"""What both ends of the channel share: framing, write coalescing, and detecting a lost peer."""
 
 import asyncio
 import socket
@@ -8,7 +8,7 @@ from ...handlers.worker import protocol
 from ...handlers.worker.protocol import Message
 from .messages import Heartbeat
 
-# A node that vanishes closes nothing, so the kernel is to give up on it after this long.
+# A node that vanishes closes no connection, so the kernel drops it after this much silence.
 _SILENCE_S = 10
 _HEARTBEAT_S = 1
 # The other end counts as silent once this end has sent so many heartbeats without hearing from it.
@@ -22,7 +22,8 @@ class Connection(asyncio.Protocol):
         self._decoder = protocol.Decoder()
         self._transport: Any = None
         self._unsent: list[Message] = []
-        # A count and not a time, so that a pause of this process is not held against the other.
+        # Count heartbeats rather than time, so that a pause of this process does not make the peer
+        # look silent.
         self._unanswered_beats = 0
 
     @property
@@ -40,7 +41,7 @@ class Connection(asyncio.Protocol):
         raise NotImplementedError
 
     def send(self, message: Message) -> None:
-        """All that is sent in one turn of the event loop shares a write."""
+        """Queue a message. All messages of one event loop iteration go out in a single write."""
         if not self._unsent:
             self._loop.call_soon(self._flush)
         self._unsent.append(message)

@@ -22,7 +22,7 @@ from ..requests.pending import Delayed, Part, PendingRequest
 from .connection import SILENT_AFTER, Connection
 from .messages import Address, Answer, Draining, Failed, Load, Question
 
-# After a refusal the replica is sent more only as it answers, for this long.
+# After a refusal, for this long the replica gets a new request only when it has answered one.
 _FULL_S = 0.1
 _CONNECTING_S, _ANSWER_S = 5, 3
 # A replica that Serve has taken out of service is lost after this many unanswered heartbeats.
@@ -65,7 +65,7 @@ class Link(Connection):
         return len(self._requests) >= self._full_at and time.monotonic() < self._full_until
 
     async def connect(self, address: Address) -> None:
-        """Raises `OSError`. No request goes out before a replica has accepted the secret."""
+        """Connect, and wait until the replica accepts the secret. Raises `OSError` on failure."""
         self.address = repr(address)
         try:
             async with asyncio.timeout(_CONNECTING_S):
@@ -79,7 +79,7 @@ class Link(Connection):
 
     def beat(self) -> None:
         if self._is_retired and self._unanswered_beats >= _LOST_AFTER and self._transport:
-            self._transport.abort()  # Closing would wait for the replica to read what is unsent.
+            self._transport.abort()  # `close` would wait for the replica to read the unsent data.
         else:
             super().beat()
 

@@ -1,4 +1,4 @@
-"""What the channel adds to the workers' messages, which carry a request and its reply here too."""
+"""The messages that the channel adds to the worker protocol, which carries requests and replies."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -22,10 +22,10 @@ class Address:
 
 @dataclass
 class Heartbeat(Message):
-    """From either end. A frozen process sends none, while its kernel keeps the connection open."""
+    """Sent by both ends to detect a frozen process, whose kernel keeps the connection open."""
 
 
-# From the ingress, beside `Submit`, `Cancel` and `Taken`.
+# The ingress sends these, in addition to `Submit`, `Cancel` and `Taken`.
 
 
 @dataclass
@@ -42,12 +42,15 @@ class Backlog(Message):
     share: float
 
 
-# From a replica.
+# A replica sends these.
 
 
 @dataclass
 class Load(Message):
-    """How many requests the replica has from elsewhere. The first one is its greeting."""
+    """The number of requests that the replica has from other senders.
+
+    The first `Load` on a connection also confirms that the secret was accepted.
+    """
 
     others: int
 
@@ -65,7 +68,7 @@ class Answer(Message):
 
 @dataclass
 class Failed(Message):
-    """The replica answers in the model's place."""
+    """An error that comes from the replica rather than from the model."""
 
     call: int
     kind: str

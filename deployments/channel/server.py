@@ -1,4 +1,4 @@
-"""A replica's end of the channel. It admits only those who know its secret."""
+"""A replica's end of the channel. It accepts only peers that send its secret."""
 
 import asyncio
 import hmac
@@ -23,9 +23,9 @@ log = logging.getLogger("rehost")
 
 _GREETING_S = 5
 _LOAD_EVERY_S = 0.05
-# After `Draining`, for requests that were already on their way.
+# How long to wait after `Draining` for requests that were already on their way.
 _LATE_ARRIVALS_S = 2
-# How long a replica expects a lost ingress back. It may have been deleted for good.
+# How long a replica expects a lost ingress to come back. The ingress may have been deleted.
 _INGRESS_RETURNS_S = 600
 
 Topics = Mapping[str, Callable[..., Awaitable[Any]]]
@@ -55,8 +55,10 @@ class ChannelServer:
 
     @property
     def backlog(self) -> float:
-        """The requests that wait in the ingress, for autoscaling. While no ingress answers, callers
-        may be waiting unseen, so a trace of a request keeps the model from scaling to zero.
+        """The number of requests that wait in the ingress, for autoscaling.
+
+        While no ingress responds, callers may be waiting unseen. The value is then a small
+        fraction, which keeps the model from scaling to zero.
         """
         is_cut_off = all(peer.is_silent for peer in self.peers)
         is_expected = time.monotonic() - self.ingress_seen_at < _INGRESS_RETURNS_S
@@ -67,7 +69,7 @@ class ChannelServer:
         return Address(host, self._server.sockets[0].getsockname()[1], self.secret)
 
     async def drain(self) -> None:
-        """Returns once every request that came this way is answered."""
+        """Stop accepting connections, and return once every request on the channel is answered."""
         self.is_draining = True
         self._server.close()
         await asyncio.gather(*[peer.drain() for peer in self.peers])
@@ -101,10 +103,14 @@ class _Peer(Connection):
             self.send(Load(others))
 
     async def drain(self) -> None:
-        """The ingress closes the connection when it has its answers, unless it is stuck."""
+        """Wait for the ingress to close the connection.
+
+        If it does not, close it once it is idle.
+        """
         self.send(Draining())
         while not self.closed.is_set():
-            # A close right after the last answer could reset the connection before that is read.
+            # Closing right after the last reply could reset the connection before the reply is
+            # read.
             was_idle = not self._requests
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.closed.wait(), _LATE_ARRIVALS_S)

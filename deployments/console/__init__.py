@@ -1,1 +1,1 @@
-"""The console's pages, which the ingress serves at /ui as they are."""
+"""The console's static files, which the ingress serves at /ui."""

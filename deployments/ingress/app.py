@@ -42,7 +42,7 @@ from .registry import ModelRegistry
 
 log = logging.getLogger("rehost")
 
-# These need no key. With another method, /ping could be an endpoint's own route.
+# These need no key. The method matters, since /ping may also be an endpoint's own route.
 _PINGS = (("GET", "/ping"), ("HEAD", "/ping"))
 
 
@@ -57,7 +57,8 @@ class Ingress:
             log.error("%s", settings)
             raise settings
         logs.warn_if_slow_path()
-        # As Ray's own proxy does: at the default, each burst's objects are scanned many times.
+        # Collect garbage less often, as Ray's proxy does. At the default threshold, the objects of
+        # a burst of requests are scanned many times.
         gc.set_threshold(10_000)
         self._access = Access(network.of_this_replica(), settings.keys)
         self._budget = Budget(settings.max_buffer_mb)
@@ -99,13 +100,14 @@ class Ingress:
         in_path = credentials.take_from_path(request, incoming.scope)
         caller = Caller(incoming, request, self._budget)
         caller.aws_region = credentials.aws_region(request)
-        method, path = request.method, request.path  # A route changes them for the model.
+        # Save these, since a route rewrites them for the model.
+        method, path = request.method, request.path
         below_key = path if in_path is not None and path != "/ping" else ""
         try:
             self._gate.admit()
             routes: Iterable[Route] = self._routes(below_key)
             if in_path is None and self._console.serves(method, path):
-                routes = self._console.routes  # No other may be reached without the check.
+                routes = self._console.routes  # Only the console's routes skip the access check.
             elif (method, path) not in _PINGS:
                 caller.rights = self._access.check(request, incoming.scope.get("client"), in_path)
                 caller.pending.key = caller.rights.key
@@ -125,14 +127,18 @@ class Ingress:
     async def refuse_new_requests(self) -> int:
         """`rehost serve` calls this until no request is in flight, and then shuts Serve down."""
         if not (in_flight := self._gate.close()):
-            await self._close()  # Asynchronous requests must be put back before their models go.
+            # Stop the asynchronous requests while their models are still running.
+            await self._close()
         return in_flight
 
     async def __del__(self) -> None:
         await self._close()
 
     async def _close(self) -> None:
-        """Every call waits for the same close, which goes on if a caller gives up."""
+        """Shut down once.
+
+        Every call waits for the same task, which continues if a caller gives up.
+        """
         if router := vars(self).pop("_router", None):
             self._closing = spawn(self._finish(router))
         if self._closing:
@@ -143,7 +149,7 @@ class Ingress:
         await asyncio.gather(self._models.telemetry.close(), asyncio.to_thread(tracing.flush))
 
     def _record(self, pending: PendingRequest, error: RequestError, address: str | None) -> None:
-        """For a call that failed before it reached a model or an endpoint."""
+        """Record a call that failed before it reached a model or an endpoint."""
         if not pending.called:
             return
         telemetry = self._models.telemetry
@@ -162,7 +168,7 @@ class Ingress:
         return next((each for each in self._protocols if each.formats_errors(path)), Protocol())
 
     def _routes(self, below_key: str = "") -> Iterator[Route]:
-        """Read anew for each request, since endpoints' own routes follow the routing table."""
+        """Yield the routes. They are not cached, since endpoints' routes change with the table."""
         if below_key:  # Models' own routes come first, as they do in Serve's proxy.
             yield from self._models_routes.along(below_key)
         for protocol in self._protocols:

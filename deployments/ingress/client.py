@@ -19,9 +19,9 @@ from ..telemetry.outcomes import CALLER_LEFT, Outcome
 
 log = logging.getLogger("rehost")
 
-# The replica enforces `timeout_s`. This much later the ingress stops waiting for it to.
+# The replica enforces `timeout_s`. The ingress gives up on the replica this much later.
 _GRACE_S = 2
-# A request may be what ends each replica that gets it, by its size.
+# Limit the retries, since a large request may itself crash each replica that gets it.
 _MAX_LOSSES = 3
 _RECONNECT_S = 1
 
@@ -47,9 +47,10 @@ class ModelClient:
         """
         self._can_go_elsewhere = can_go_elsewhere
         self.state, self._refresh, self._wake, self._reporter = state, refresh, wake, reporter
-        self._waiting: dict[PendingRequest, None] = {}  # for a replica, in order of arrival
+        # The requests that wait for a replica, in order of arrival.
+        self._waiting: dict[PendingRequest, None] = {}
         self._links: dict[Address, Link] = {}
-        self._keepers: dict[Address, asyncio.Task[None]] = {}
+        self._link_tasks: dict[Address, asyncio.Task[None]] = {}
         self._waking: asyncio.Task[None] | None = None
         self._backlogs: dict[str, int] = {}  # by endpoint
         self._has_served = self._is_closed = False
@@ -91,17 +92,17 @@ class ModelClient:
         self._wake_if_needed()
 
     def note_backlog(self, endpoint: str, waiting: int) -> None:
-        """What waits in the ingress counts for autoscaling, through the replicas' reports."""
+        """Tell the replicas how many requests wait in the ingress, so autoscaling counts them."""
         self._backlogs[endpoint], links = waiting, self.links
         for link in links:
             link.send(Backlog(sum(self._backlogs.values()) / len(links)))
 
     def set_replicas(self, running: set[Address]) -> None:
-        for address in self._keepers.keys() - running:
-            self._keepers.pop(address).cancel()
+        for address in self._link_tasks.keys() - running:
+            self._link_tasks.pop(address).cancel()
             self.unreachable = None
-        for address in running - self._keepers.keys():
-            self._keepers[address] = spawn(self._keep_linked(address))
+        for address in running - self._link_tasks.keys():
+            self._link_tasks[address] = spawn(self._keep_linked(address))
 
     def close(self) -> None:
         """The model is gone. Its replicas still answer what they have, and get nothing more."""
@@ -134,7 +135,7 @@ class ModelClient:
 
     @property
     def _has_failed(self) -> bool:
-        return self.state.status == "failed" and not self._keepers
+        return self.state.status == "failed" and not self._link_tasks
 
     def _send(self, pending: PendingRequest) -> None:
         if self._is_closed:
@@ -201,7 +202,8 @@ class ModelClient:
             pending.sent_to.note_timeout()
             self._fail(pending, timed_out(state.info.timeout_s))
             return
-        # A replica that was lost, or that this request wakes, is worth a load's wait.
+        # If the model is scaling from zero or replacing a lost replica, wait up to
+        # `load_timeout_s`.
         lacking = None if state.is_loading else state.waiting_for
         is_coming = state.info.scales_to_zero or (self._has_served and not lacking)
         waited_s = time.monotonic() - pending.arrived_at
@@ -224,7 +226,7 @@ class ModelClient:
         pending.fail(error)
 
     def _record(self, pending: PendingRequest, status: int, error: str | None = None) -> None:
-        """For a request of which no replica will tell."""
+        """Record a request's outcome here, since no replica will report it."""
         seconds = time.monotonic() - pending.started_at
         stage = "model" if pending.begun else "queue" if pending.sent_to else "ingress"
         outcome = pending.outcome(status, seconds, {stage: seconds}, error)
@@ -242,7 +244,11 @@ class ModelClient:
 
 
 def _affinity(target: str, link: Link) -> bytes:
-    """Every ingress ranks the replicas alike for an archive, and a new one takes only its share."""
+    """Rank a replica for a target archive by rendezvous hashing.
+
+    Every ingress picks the same replica, and a new replica takes over only its share of the
+    archives.
+    """
     return hashlib.blake2b(f"{link.address} {target}".encode(), digest_size=8).digest()
 
 

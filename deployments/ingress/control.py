@@ -1,4 +1,4 @@
-"""The ingress's way to control. It keeps the last routing table, so no request waits for that."""
+"""The ingress's client of control. It caches the routing table, so requests never wait for it."""
 
 import asyncio
 import time
@@ -20,11 +20,11 @@ _FRESH_WITHIN_S, _ANSWER_S, _RETRY_S = 5, 30, 0.25
 class ControlClient:
     def __init__(self, handle: Any, built_at: float) -> None:
         self._handle = handle
-        # The control of an earlier config may still be running, with that config's endpoints.
+        # Ignore tables from an earlier config's control, which may still be running.
         self.table = Table(stamp=(built_at, 0, 0))
         self._listeners: list[Callable[[Table], None]] = []
         self._has_table = asyncio.Event()
-        self._fresh_at = 0.0  # Serve was as the table says at this time, or later.
+        self._fresh_at = 0.0  # The table reflects Serve's state at this time, or later.
         self._refreshing: asyncio.Task[None] | None = None
         self._is_stale, self._refreshed = False, asyncio.Condition()
         self._task = spawn(self._poll())
@@ -37,13 +37,13 @@ class ControlClient:
         listener(self.table)
 
     def refresh_soon(self) -> None:
-        """Serve has changed, and control may not know yet."""
+        """Ask control for a new table, since Serve has changed and control may not know yet."""
         self._is_stale = True
         if not self._refreshing:
             self._refreshing = spawn(self._refresh())
 
     async def fresh(self, max_age_s: float) -> None:
-        """Waits for a table that is at most that old, or keeps the last if control is away."""
+        """Wait for a table no older than `max_age_s`. If control is down, keep the last table."""
         since = time.monotonic() - max_age_s
         with suppress(TimeoutError):
             async with asyncio.timeout(_FRESH_WITHIN_S), self._refreshed:
@@ -63,7 +63,7 @@ class ControlClient:
         await self._ask("count", tallies)
 
     async def deliver(self, delivery: Delivery) -> bool:
-        """Returns whether there is another ingress."""
+        """Send telemetry to control. Return whether there is another ingress."""
         return await self._ask("deliver", delivery)
 
     async def history(self, question: str, *arguments: Any) -> Any:
@@ -89,7 +89,7 @@ class ControlClient:
         while True:
             try:
                 self._take(await self._ask("table", self.table.stamp))
-            except Exception:  # Serve starts another control.
+            except Exception:  # Control may have died, in which case Serve starts another.
                 await asyncio.sleep(_RETRY_S)
 
     async def _refresh(self) -> None:

@@ -12,7 +12,7 @@ _FAILED_UPDATE = (
 )
 _OF_A_CANARY = ("revision", "status", "replicas", "version", "lastError")
 
-# The last report for each model, and who gave it. An idle model has no replica to ask.
+# Each model's last report, and its replicas at that time. An idle model has no replica to ask.
 _reports: WeakKeyDictionary[ModelClient, tuple[frozenset[str], dict[str, Any]]] = (
     WeakKeyDictionary()
 )
@@ -62,9 +62,10 @@ async def _describe(client: ModelClient, live: bool) -> dict[str, Any]:
 
 async def _report(client: ModelClient, live: bool) -> dict[str, Any]:
     links, (asked, report) = client.links, _reports.get(client, (frozenset(), {}))
-    # A replica names a status only while it has no worker, which may soon be over.
+    # A report has a status only while the replica has no worker. That may end soon, so ask again.
     if links and (live or client.state.replicas != asked or "status" in report):
-        for link in reversed(links):  # The newest first, which has the latest version.
+        # Ask the newest replica first, since it has the latest version.
+        for link in reversed(links):
             report = await link.ask("description") or report
             if "status" not in report:
                 break

@@ -39,7 +39,7 @@ class ModelLoader:
         permissions.require_enabled(self._allowed)
 
     async def located(self, url: str) -> str:
-        """The permitted source at `url`, which may be a file's name in one of the folders."""
+        """Resolve `url` to an allowed source. It may be relative to a folder in `allow_sources`."""
         url = url.removeprefix("file://")
         if Address(url).is_local and not os.path.isabs(url):
             paths = [os.path.join(each, url) for each in self._allowed if Address(each).is_local]
@@ -53,7 +53,7 @@ class ModelLoader:
     async def load(
         self, rights: Rights, name: str, url: str, args: Mapping[str, Any] | None = None
     ) -> None:
-        """The load goes on even if the caller leaves."""
+        """Deploy a new model and wait for it to load. The load continues if the caller leaves."""
         rights.require("deploy", name)
         settings = self._settings(await self._allowed_source(url), args or {})
         given = {"models": {name: {"args": settings.model_dump(exclude_unset=True)}}}
@@ -103,10 +103,10 @@ class ModelLoader:
     async def _history(
         self, name: str, has_ended: Callable[[dict[str, Any]], bool]
     ) -> dict[str, Any] | None:
-        """The name's history once a change has ended, or None if the name is gone."""
+        """Poll a name's history until `has_ended` accepts it. Return None if the name is gone."""
         while True:
             try:
-                with suppress(Unavailable):  # The next control carries the change on.
+                with suppress(Unavailable):  # Control is restarting, and will continue the change.
                     record = await self._control.call("history", name=name, kind="model")
                     if has_ended(record):
                         return record

@@ -1,4 +1,4 @@
-"""The models behind the ingress: their states as control last told them, and a client each."""
+"""Holds each model's state, as control last reported it, and a client for each model."""
 
 import asyncio
 import random
@@ -27,7 +27,7 @@ class ModelRegistry:
     def __init__(self, control: ControlClient) -> None:
         self._control = control
         self.states: dict[str, State] = {}  # without the canaries
-        self._clients: dict[str, ModelClient] = {}  # by application, so with the canaries
+        self._clients: dict[str, ModelClient] = {}  # by application, including canaries
         self._canary_percents: dict[str, float] = {}
         self._trials: dict[str, str] = {}
         self.tallies = Tallies(control.count)
@@ -53,7 +53,7 @@ class ModelRegistry:
         return state
 
     def state_of(self, application: str) -> State | None:
-        """It may be a canary."""
+        """Return the state of a model's or a canary's application."""
         return client.state if (client := self._clients.get(application)) else None
 
     async def invoke(self, state: State, pending: PendingRequest) -> Response:
@@ -65,7 +65,7 @@ class ModelRegistry:
                     is_new = is_canary(client.state.name)
                     answer = self.tallies.counted(answer, trial, percent, is_new, Withdrawn)
                 return await answer
-            except Withdrawn:  # The model's other revision is tried before another variant.
+            except Withdrawn:  # Try the model's other revision before another variant.
                 if not self.can_serve(state.name) and pending.has_alternative():
                     raise
 
@@ -74,11 +74,11 @@ class ModelRegistry:
         return self._can_serve(name) or self._canary_can_serve(name)
 
     def capacity(self, name: str, each: int | None) -> int:
-        """How many requests its workers take at once, or its replicas at `each` apiece."""
+        """Return how many requests the model can run at once. `each` overrides that per replica."""
         if not (client := self._clients.get(name)):
             return 1
         workers = client.state.info.workers
-        # `auto` adds a worker only while a request waits.
+        # `auto` adds a worker only while a request waits, so send one request extra.
         usual = workers if isinstance(workers, int) else 2
         return max(len(client.links), 1) * (each or usual)
 
@@ -103,7 +103,7 @@ class ModelRegistry:
         ]
         found = await asyncio.gather(*described)
         if live:
-            with suppress(Unavailable):  # Models serve without control, so are still described.
+            with suppress(Unavailable):  # Describe the models even if control is down.
                 keys = [("model", name) for name in names]
                 traffic = await self.telemetry.ask("last_minute", keys, about=names)
                 for description, by_revision in zip(found, traffic, strict=True):
@@ -113,7 +113,7 @@ class ModelRegistry:
     async def _ask(self, client: ModelClient, pending: PendingRequest) -> Response:
         is_submitted = False
         try:
-            client.refuse_if_unable(pending)  # Before the body takes up memory.
+            client.refuse_if_unable(pending)  # Refuse before the body takes up memory.
             info = client.state.info
             await pending.read_body(info.max_body_mb, info.timeout_s)
             client.refuse_if_unable(pending)
@@ -133,9 +133,10 @@ class ModelRegistry:
             raise
 
     def _chosen(self, name: str) -> tuple[ModelClient, float | None]:
-        """The model's client or its canary's, and the canary's share in the draw.
+        """Pick the model's client or its canary's, and return it with the canary's percentage.
 
-        One that cannot answer now gets no share. A canary that stands in was not drawn.
+        A revision that cannot serve gets no traffic. The percentage is None if only the canary can
+        serve, since that choice was not random and must not count in the comparison.
         """
         if name not in self.states:
             raise ModelNotFound(f"The model {name!r} was unloaded.")
@@ -154,7 +155,10 @@ class ModelRegistry:
         return bool(client and (client.links or client.state.status == "idle"))
 
     def _can_go_elsewhere(self, application: str, pending: PendingRequest) -> bool:
-        """To the model's other revision, or to another variant. An idle model is woken instead."""
+        """Return whether the model's other revision or another variant should take the request.
+
+        An idle model keeps its request, which wakes it.
+        """
         return not self._can_serve(application) and (
             self.can_serve(model_of(application)) or pending.has_alternative()
         )
@@ -191,5 +195,5 @@ class ModelRegistry:
 
 
 async def _wake(name: str) -> None:
-    """Serve starts a replica for a handle call that waits."""
+    """Make a handle call, so that Serve starts a replica for a model that has scaled to zero."""
     await ray_private.handle(name, MODEL_DEPLOYMENT).wake.remote()  # pyright: ignore

@@ -1,4 +1,4 @@
-"""Counts the answers of the names that are on trial, and sends the counts to control."""
+"""Counts the responses of canaries and of their serving revisions, and sends them to control."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -24,9 +24,9 @@ class Tallies:
         is_new: bool,
         unless: type[RequestError],
     ) -> Response:
-        """Counts a request that was drawn at this share, unless its caller leaves.
+        """Await a response and count it for its side of the trial, unless the caller leaves.
 
-        An error of the type `unless` is no answer, since the request may still go elsewhere.
+        An error of the type `unless` is not counted, since the request may still go elsewhere.
         """
         try:
             response = await answer

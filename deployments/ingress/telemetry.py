@@ -1,4 +1,4 @@
-"""Takes the replicas' reports and this ingress's own to control, and asks control for history."""
+"""Sends the replicas' and this ingress's reports to control, and queries control's history."""
 
 import asyncio
 import itertools
@@ -25,9 +25,9 @@ from .control import ControlClient
 
 _EVERY_S = 1
 _WAIT_S = 5
-# A call to control fails above 4 MiB. While control is away, the oldest reports go.
+# A call to control fails above 4 MiB. While control is down, the oldest reports are dropped.
 _DELIVERY_KB, _HELD_KB = 2000, 20_000
-_UNKNOWN_NAMES, _LONGEST_NAME = 200, 128  # between two deliveries
+_UNKNOWN_NAMES, _LONGEST_NAME = 200, 128  # the count is per delivery
 
 
 class Telemetry:
@@ -37,7 +37,7 @@ class Telemetry:
         self._unsent: deque[Report] = deque()
         self._unsent_kb = 0
         self._unknown: dict[str, UnknownName] = {}
-        self._delivery: Delivery | None = None  # until control has it
+        self._delivery: Delivery | None = None  # kept until control has received it
         self._numbers, self._sending = itertools.count(), asyncio.Lock()
         self._has_peers = False
         self._task: asyncio.Task[None] | None = None
@@ -52,7 +52,7 @@ class Telemetry:
         self._recorder("endpoint", name, (is_canary and canary) or serving).ended(outcome)
 
     def status_of(self, state: State) -> Status:
-        """Serve takes a replica for running also while it has no worker."""
+        """Return the model's status, or "failed" if its replicas run but none has a worker."""
         return "failed" if state.replicas and state.replicas <= self._down else state.status
 
     def asked_for(self, name: str, key: str | None, address: str | None) -> None:
@@ -68,7 +68,7 @@ class Telemetry:
         self._task = spawn(self._run())
 
     async def _run(self) -> None:
-        """A replica that had requests from here is asked each second, and every one each step."""
+        """Collect reports every second from replicas that got requests, and less often from all."""
         for turn in itertools.count():
             await asyncio.sleep(_EVERY_S)
             asks_all = turn % (FINEST_S // _EVERY_S) == 0
@@ -80,7 +80,7 @@ class Telemetry:
                 logs.telemetry_failed("Figures wait for the reconciler", error)
 
     async def ask(self, question: str, *arguments: Any, about: Iterable[str] = ()) -> Any:
-        """Has control answer from the history, once that has the latest of these models."""
+        """Query control's history, after sending it the latest figures of the models in `about`."""
         names = set(about)
         try:
             async with asyncio.timeout(_WAIT_S):
@@ -145,7 +145,7 @@ class Telemetry:
             for link in client.open_links
             if not link.is_silent and (link.has_news or not only_news)
         ]
-        if asked:  # A replica that is slow to answer holds up no other's figures.
+        if asked:  # Use a timeout, so that one slow replica does not delay the others' figures.
             await asyncio.wait(asked, timeout=_EVERY_S)
         for key, recorder in list(self._recorders.items()):
             if found := recorder.take():
@@ -154,7 +154,8 @@ class Telemetry:
                 del self._recorders[key]
 
     def _hold(self, report: Report) -> None:
-        while report.kilobytes > _DELIVERY_KB:  # It would stop every later delivery.
+        # An oversized report would block every later delivery.
+        while report.kilobytes > _DELIVERY_KB:
             report = replace(report, events=report.events[len(report.events) // 2 + 1 :])
         self._unsent.append(report)
         self._unsent_kb += report.kilobytes

@@ -18,7 +18,7 @@ from ..requests.rights import Rights
 from . import browsers, credentials
 
 ANONYMOUS_VARIABLE = "REHOST_ALLOW_ANONYMOUS"
-CALLER_HEADER = "x-rehost-caller"  # HAProxy adds its caller's address, after any that was sent.
+CALLER_HEADER = "x-rehost-caller"  # HAProxy appends the caller's address to this header.
 
 _ADVICE = (
     f"Set {API_KEY_VARIABLE} before Ray starts, and send it as `Authorization: Bearer KEY`; or "
@@ -34,9 +34,10 @@ Peer = tuple[str, int] | None
 class Network:
     """How requests reach this process."""
 
-    own_addresses: Callable[[], Collection[str]]  # of this machine and the cluster's other nodes
-    proxy_names_caller: bool = False  # in `CALLER_HEADER`
-    proxy_hides_caller: bool = False  # Other machines' requests then look like local ones.
+    # The addresses of this machine and of the other nodes.
+    own_addresses: Callable[[], Collection[str]]
+    proxy_names_caller: bool = False  # whether the proxy sets `CALLER_HEADER`
+    proxy_hides_caller: bool = False  # whether remote requests look like local ones
     proxy_logs_paths: bool = False
 
 
@@ -50,7 +51,7 @@ class Access:
         if value := os.environ.get(API_KEY_VARIABLE):
             by_value[value] = Rights(API_KEY_VARIABLE)
         secrets.register(by_value)
-        # Digests are compared, so the time that a search takes tells nothing about any key.
+        # Look keys up by digest, so that the lookup's timing reveals nothing about any key.
         self._rights = {sha256(os.fsencode(k)).digest(): each for k, each in by_value.items()}
         self._network, self._needs_key = network, needs_key or bool(by_value)
         self._is_open = os.environ.get(ANONYMOUS_VARIABLE) == "1"
@@ -62,11 +63,12 @@ class Access:
         named = request.headers.pop(CALLER_HEADER, None)
         if self._needs_key:
             return self._rights_of_key(request, in_path)
-        # Who calls makes no difference here, and finding out may take a call to Ray.
+        # The caller's address makes no difference here, and checking it may take a call to Ray.
         if self._is_open and not _may_manage(request):
             return _ANONYMOUS
         is_local = self._is_local(peer, named, request.headers.get("x-forwarded-for"))
-        # On an open server, a page at any name may read as any stranger may, but change nothing.
+        # On an open server, another site's page may read like any anonymous caller, but may change
+        # nothing.
         is_foreign = browsers.is_from_another_site(request)
         if is_local and not is_foreign:
             return _LOCAL
@@ -86,7 +88,7 @@ class Access:
         raise Forbidden(f"This server has no key, so it serves only its own machine. {_ADVICE}")
 
     def address_of(self, incoming: HttpRequest) -> str | None:
-        """Of the caller, as the nearest proxy gives it. It is for people, and decides nothing."""
+        """Return the caller's address as the nearest proxy reports it. It is only for display."""
         names = ["x-forwarded-for", *[CALLER_HEADER] * self._network.proxy_names_caller]
         chains = [chain for name in names for chain in incoming.headers.getlist(name)[-1:]]
         found = chains[0].rpartition(",")[2] if chains else incoming.client and incoming.client.host

@@ -1,6 +1,6 @@
-"""Tells a request that a page of another site made a browser send.
+"""Detects cross-site requests: those that a page of another site made a browser send.
 
-A browser on the server's machine would lend such a page the rights of a local caller.
+Through a browser on the server's machine, such a page would get the rights of a local caller.
 """
 
 import ipaddress
@@ -11,14 +11,14 @@ from urllib.parse import urlsplit
 
 from ...handlers import Request
 
-# A model's page gets an origin of its own, from which it can reach neither the console nor its key.
+# This gives a model's HTML reply its own origin, so it cannot reach the console or its key.
 SANDBOX = "content-security-policy", "sandbox allow-scripts allow-forms allow-downloads"
 
 
 def is_from_another_site(request: Request) -> bool:
     headers = request.headers
-    # A browser names the origin of every request but a GET, and always sends its languages.
-    # Node's `fetch` sends "*".
+    # A browser sends Origin with every request but a GET, and always sends Accept-Language. Node's
+    # `fetch` sends "*" there.
     is_reading = request.method in ("GET", "HEAD") and headers.get("accept-language", "*") != "*"
     if not (is_reading or "origin" in headers or "sec-fetch-site" in headers):
         return False
@@ -30,14 +30,15 @@ def is_from_another_site(request: Request) -> bool:
 
 def _is_foreign(headers: Mapping[str, str]) -> bool:
     host = headers.get("host", "").lower()
-    # A site can point its own name at this machine, and is then of the same origin.
+    # DNS rebinding: a site can point its own name at this machine, and so become same-origin.
     if not _cannot_be_rebound(name := urlsplit(f"//{host}").hostname or ""):
         return True
-    if site := headers.get("sec-fetch-site"):  # Only over HTTPS, or to loopback.
+    if site := headers.get("sec-fetch-site"):  # Browsers send this only over HTTPS or to loopback.
         return site not in ("same-origin", "none")
     if page := headers.get("origin") or headers.get("referer"):
         return urlsplit(page.lower()).netloc != host
-    # A site can hide that it sent a GET. To loopback a browser would have said so above.
+    # A site can suppress the Referer of a GET. That is ruled out only on loopback, where a browser
+    # would have sent Sec-Fetch-Site.
     return name not in ("localhost", "127.0.0.1", "::1")
 
 

@@ -1,4 +1,4 @@
-"""One HTTP caller, whose upload and reading are held to a time limit and to the memory budget."""
+"""One HTTP caller, with a time limit and a memory budget for its upload and its download."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -19,16 +19,16 @@ from . import browsers, web
 
 # The HTTP server buffers all that it is handed, so a large reply is handed over in slices.
 _SLICE = 4 * BLOCK
-# HTTP forbids a body with these, and the server would cut the connection over a script's.
+# HTTP forbids a body with these statuses. If a script sent one, the server would disconnect.
 _WITHOUT_BODY = (204, 205, 304)
 
 Result = TypeVar("Result")
 
 
 class Caller:
-    timeout_s = 60.0  # for each block that it sends or reads
-    rights = Rights()  # The ingress sets those of the caller's key, before it finds the route.
-    aws_region: str | None = None  # that of its AWS signature
+    timeout_s = 60.0  # the limit for each block that the caller sends or reads
+    rights = Rights()  # The ingress replaces this with the key's rights before routing.
+    aws_region: str | None = None  # the region in the request's AWS signature
     _span: Any = None
     _status = CALLER_LEFT
     _may_show_page = False
@@ -37,7 +37,7 @@ class Caller:
         self._incoming, self._budget, self._hold = incoming, budget, Hold(budget)
         self._declared = head.headers.get("content-length", "")
         self.pending = PendingRequest(head, self._hold, self)  # A route may still change `head`.
-        task = asyncio.current_task()  # It also sends the reply.
+        task = asyncio.current_task()  # The request's task also sends the reply.
         assert task
         task.add_done_callback(self._leave)
 
@@ -88,10 +88,10 @@ class Caller:
                     return b"".join(filter(None, pieces))
             raise ClientDisconnect
         finally:
-            pieces.clear()  # An error's traceback would keep them.
+            pieces.clear()  # An error's traceback would otherwise keep the body in memory.
 
     async def _wait_for_caller(self, move: Callable[[Any], Awaitable[Result]], what: Any) -> Result:
-        """Waits for the caller. Each block that it moves renews the time limit."""
+        """Await an upload or a send. Each block that is transferred restarts the time limit."""
         hold, waiting = self._hold, self._budget.waiting
 
         def drop() -> None:
@@ -116,7 +116,7 @@ class Caller:
         self.pending.abandon()
         if self._span:
             tracing.end(self._span, self.pending.ended_as or self._status)
-        del self.pending  # The two refer to each other, which would leave them to the collector.
+        del self.pending  # Break the reference cycle, to free both without the garbage collector.
 
 
 class _Paced(responses.StreamingResponse):

@@ -23,7 +23,7 @@ _TYPES = {
     ".svg": "image/svg+xml",
 }
 _HEADERS = [
-    # The chart library sets styles inline. No script runs but these files, and no site frames them.
+    # Allow inline styles for the chart library, but no other scripts, and no framing by any site.
     (
         "content-security-policy",
         "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self'; "
@@ -46,7 +46,7 @@ class ConsoleApi(Protocol):
         ]
 
     def serves(self, method: str, path: str) -> bool:
-        """An endpoint whose own route is here keeps it."""
+        """Return whether the console serves this request. An endpoint with the same route wins."""
         if not (path.startswith(ROUTE) and method in ("GET", "HEAD")):
             return False
         prefixes = {each.route_prefix for each in self._router.endpoints.values()}
@@ -67,7 +67,7 @@ class ConsoleApi(Protocol):
 def _files() -> dict[str, Path]:
     own = (Path(__file__).parents[1] / "console").iterdir()
     found = {each.name: each for each in own if each.suffix in _TYPES}
-    # Only its script is needed, so the package is not imported.
+    # Find plotly's script without importing the package.
     if (plotly := find_spec("plotly")) and plotly.origin:
         found[_CHARTS] = Path(plotly.origin).with_name("package_data") / _CHARTS
     return found

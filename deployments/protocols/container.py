@@ -61,7 +61,10 @@ class ContainerApi(Protocol):
         return await self._router.invoke(name, caller.pending)
 
     async def _model_for(self, target: str | None, models: VisibleModels) -> str:
-        """A target that names no model is an archive of the multi-model one, if there is one."""
+        """Return the model to call for a target.
+
+        A target that names no model is taken as an archive, if exactly one model has `multi_model`.
+        """
         states = models.states
         hosts = [name for name, state in states.items() if state.info.multi_model]
         if target and target not in states and len(hosts) == 1:
@@ -140,7 +143,7 @@ async def parameters_of(models: Models, state: State) -> Response:
 def execution_parameters(
     description: Mapping[str, Any], replicas: int, max_body_mb: float
 ) -> Response:
-    """What batch transform asks a container before it sends work."""
+    """Build the reply to GET /execution-parameters, which batch transform asks for first."""
     workers = max(replicas, 1) * (description.get("maxWorkers") or 1)
     defaults = {
         "MaxConcurrentTransforms": min(workers, 100 // _DEFAULT_PAYLOAD_MB),

@@ -1,4 +1,4 @@
-"""An endpoint's own route, as Cortex's TrafficSplitter and AsyncAPI had one."""
+"""Serves endpoints at their own routes, like Cortex's TrafficSplitter and AsyncAPI."""
 
 from collections.abc import Iterator
 from datetime import UTC, datetime

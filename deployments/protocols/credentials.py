@@ -16,10 +16,10 @@ def take_from_path(request: Request, scope: Scope) -> bytes | None:
     """Removes /key/KEY from the start of the path, and returns the key if it was there."""
     if not request.path.startswith(_START):
         return None
-    # Only the path as it was sent tells a slash in the key, %2F, from the one that ends it.
+    # Only the raw path distinguishes a slash in the key, %2F, from the slash that ends the key.
     key, _, rest = scope["raw_path"].partition(_START.encode())[2].partition(b"/")
     request.path = f"/{unquote(rest)}".rstrip("/")
-    # A browser or a proxy may repeat the URL, as in Referer or X-Forwarded-Uri.
+    # Drop the headers that repeat the key, as Referer or X-Forwarded-Uri may.
     repeated = _START + unquote(key)
     request.headers = {k: v for k, v in request.headers.items() if repeated not in unquote(v)}
     return unquote_to_bytes(key)

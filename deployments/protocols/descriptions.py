@@ -1,4 +1,4 @@
-"""An endpoint's description for one key. The Serve config may lead it to other keys' names."""
+"""Describes an endpoint, hiding the members that the caller's key may not see."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The routes of the figures: their history, the requests that matter, and Prometheus's metrics."""
+"""The routes for the figures' history, failed and slow requests, and Prometheus's metrics."""
 
 import asyncio
 from collections.abc import Iterable
@@ -109,7 +109,7 @@ class FiguresApi(Protocol):
         }
 
     async def _key(self, name: str, request: Request) -> Key:
-        """Without `kind`, a name that both have is the model's."""
+        """Find a name's key in the history. Without `kind`, a model wins over an endpoint."""
         kind = kind_of(request)
         if not self._kinds(name):
             await self._models.fresh()
@@ -124,7 +124,7 @@ class FiguresApi(Protocol):
 
 
 def require_known(rights: Rights) -> None:
-    """Logs tell of other callers, and a script may print their data."""
+    """Refuse anonymous callers, since logs mention other callers and may hold their data."""
     if rights.is_anonymous:
         raise Forbidden(
             "With no key, logs are shown only to a caller who is known to be on the server's "

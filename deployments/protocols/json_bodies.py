@@ -36,15 +36,17 @@ _CHECKING = ThreadPoolExecutor(1, thread_name_prefix="json")
 
 
 def read_settings(body: bytes) -> Any:
-    """The body of a call that manages models, which has no reason to be large."""
+    """Parse the body of a model management call, which must be small."""
     if len(body) > SMALL:
         raise TooLarge(f"This route takes a body of up to {SMALL >> 10} KB.")
     return text.read_json(body) if body else {}
 
 
 async def find_model(body: bytes, content_type: str | None) -> str | None:
-    """The `model` of a JSON object, if it is text. Of a repeated key the last counts, as it does
-    for the model's own parser, which is also left to report bad syntax in a large body.
+    """Return the `model` member of a JSON object, if it is a string.
+
+    If the key is repeated, the last value counts, as in the model's own parser. That parser also
+    reports any syntax errors in a large body.
     """
     if len(body) <= SMALL:
         given = text.read_json(body, content_type)
@@ -60,7 +62,7 @@ async def find_model(body: bytes, content_type: str | None) -> str | None:
 
 
 async def is_json(body: bytes) -> bool:
-    """A large body is parsed by a process of its own."""
+    """Return whether the body is valid JSON. A large body is parsed in a separate process."""
     if len(body) > SMALL:
         command = [sys.executable, "-I", "-S", "-c", _CHECK]
         check = partial(subprocess.run, command, input=body, stderr=subprocess.DEVNULL)
@@ -73,7 +75,7 @@ async def is_json(body: bytes) -> bool:
 
 
 def with_member(fields: Mapping[str, Any], key: str, value: bytes) -> bytes:
-    """The fields as a JSON object, with one more whose value is JSON already."""
+    """Encode `fields` as a JSON object, adding a member whose `value` is already encoded."""
     start = json.dumps({**fields, key: None}, indent=2).removesuffix("null\n}")
     return b"".join([start.encode(), value.removeprefix(codecs.BOM_UTF8), b"\n}\n"])
 

@@ -29,9 +29,9 @@ from .routing import Protocol, Route
 
 _DEFAULT_LINES, _LONGEST_ID = 200, 400
 _OUT_OF_REACH = "The rest of this log is out of reach. Its node may have gone."
-# Stands for a replica's id, for the lines of requests that are read from the history.
+# The replica id under which request lines from the history are returned.
 _KEPT = "kept"
-# In `next`, a replica's offset is followed by this mark once the caller has been told so.
+# In `next`, this follows a replica's offset once the caller was told that its log is unreachable.
 _TOLD = "x"
 _POSITION = re.compile(rf"(\w+)-(\d{{0,18}})({_TOLD}?)", re.ASCII)
 
@@ -42,7 +42,8 @@ class LogsApi(Protocol):
         self._names, self._readers = Names(router, models), replica_logs.Readers()
         statuses = {200: "Lines, and `next` to give as `after` for later ones", 404: "No such name"}
         inputs = {"lines": "query", "after": "query", "id": "query", "errors": "query"}
-        # An alias is not one of a key's names, so the parameter is not called `name`.
+        # The parameter is not called `name`, since `Route` would check that against the key's
+        # names, and this may be an alias.
         self.routes = [
             Route("GET", "/control/names/{called:path}/logs", self._read, statuses, inputs)
         ]
@@ -53,7 +54,7 @@ class LogsApi(Protocol):
         query = dict(parse_qsl(request.query, keep_blank_values=True))
         last, wanted = web.count(query, "lines") or _DEFAULT_LINES, _filter(query)
         starts, told = _positions(query.get("after", ""))
-        keys = await self._behind(called, caller.rights)
+        keys = await self._serving_names(called, caller.rights)
         models = [name for kind, name in keys if kind == "model"]
         replicas = await asyncio.to_thread(replica_logs.replicas, models)
         unseen = 0 if "after" in query else None  # A replica that is new is read from its start.
@@ -77,7 +78,7 @@ class LogsApi(Protocol):
                 }
             )
         read = {each.id for each, excerpt in zip(replicas, excerpts, strict=True) if excerpt}
-        kept, number = await self._kept(keys, starts.get(_KEPT) or 0, read, wanted)
+        kept, number = await self._from_history(keys, starts.get(_KEPT) or 0, read, wanted)
         if kept := kept if "after" in query else kept[-last:]:
             lines = [line for entry in kept for line in entry]
             found.append({"replica": _KEPT, "model": None, "canary": False, "lines": lines})
@@ -85,8 +86,8 @@ class LogsApi(Protocol):
         has_more = any(each and each.has_more for each in excerpts)
         return web.json_response({"logs": found, "next": after, "more": has_more})
 
-    async def _behind(self, called: str, rights: Rights) -> list[Key]:
-        """The endpoints and models whose logs tell of a call to this name, as far as the key's."""
+    async def _serving_names(self, called: str, rights: Rights) -> list[Key]:
+        """Return the endpoints and models that serve a name, if the key may see them."""
         if not self._names.find(called):
             await self._models.fresh()
         named = [key for key in self._names.find(called) if rights.covers(key[1])]
@@ -104,9 +105,13 @@ class LogsApi(Protocol):
         return list(dict.fromkeys([*named, *members]))
 
     async def _require_past_model(self, name: str, rights: Rights) -> None:
-        """A key's pattern may also fit the ingress, a canary or an application that is no model."""
+        """Raise unless this name, which is not being served, has logs that the key may read.
+
+        A key's pattern may also match the ingress, a canary or another application, so a limited
+        key gets only the names that control knows as models.
+        """
         if not rights.has_all_names:
-            # Control knows a model that never loaded too, and raises for any other name.
+            # Control also knows models that never loaded, and raises for any other name.
             await self._control.call("history", name=name, kind="model", rights=rights)
         elif not await asyncio.to_thread(replica_logs.replicas, [name]):
             known = [*self._models.states, *self._router.endpoints]
@@ -114,17 +119,17 @@ class LogsApi(Protocol):
                 f"There is no model or endpoint named {name[:200]!r}. {suggest(name[:200], known)}"
             )
 
-    async def _kept(
+    async def _from_history(
         self, keys: list[Key], after: int, read: Collection[str], wanted: Filter | None
     ) -> tuple[list[list[str]], int]:
-        """The entries that the logs in `read` lack, and the number of the last that is kept.
+        """Return the history's entries that the logs in `read` lack, and the last event's number.
 
-        They are of requests that the ingress answered itself, or whose replica is out of reach.
+        These are requests that the ingress answered itself, or whose replica is unreachable.
         """
         try:
             about = [name for _, name in keys]
             events = await self._history.ask("events_of", keys, after, about=about)
-        except Unavailable:  # The logs may be what explains that.
+        except Unavailable:  # Still return the logs, which may explain why control is down.
             return [], after
         entries = [_entry(name, event) for name, event in events if event["replica"] not in read]
         return (

@@ -12,7 +12,10 @@ from ..requests.rights import Rights
 
 
 class Table(Protocol):
-    """One version of the routing table. A route that waits before it calls holds on to one."""
+    """One version of the routing table.
+
+    A route that awaits something first keeps using its table.
+    """
 
     @property
     def endpoints(self) -> Mapping[str, Endpoint]: ...
@@ -47,7 +50,7 @@ class Router(Protocol):
 
 
 class Models(Protocol):
-    """All of the server's. A name that a caller chose is looked up in `VisibleModels`."""
+    """All of the server's models. Look up a name that a caller chose in `VisibleModels` instead."""
 
     states: dict[str, State]
 
@@ -67,7 +70,7 @@ class Models(Protocol):
 
 
 class History(Protocol):
-    """The figures of all names. The caller picks those that a key may see."""
+    """The figures of all names. Its users must filter them by the caller's key."""
 
     async def ask(self, question: str, *arguments: Any, about: Iterable[str] = ()) -> Any: ...
 

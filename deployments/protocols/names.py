@@ -18,7 +18,7 @@ class Names:
         self._aliases: dict[str, list[Key]] = {}
 
     def find(self, called: str) -> list[Key]:
-        """An endpoint comes before a model of its name. An alias counts only where neither is."""
+        """Return the endpoint and then the model of this name, or else those with this alias."""
         states, endpoints = self._models.states, self._router.endpoints
         kinds = {"endpoint": endpoints, "model": states}
         if own := [(kind, called) for kind, names in kinds.items() if called in names]:

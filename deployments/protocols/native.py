@@ -32,7 +32,8 @@ class NativeApi(Protocol):
         try:
             return await self._router.invoke(name, caller.pending)
         except ModelNotFound:
-            if name not in self._router.endpoints:  # This error suggests one of the key's names.
+            # Raise an error that suggests a name the key may see.
+            if name not in self._router.endpoints:
                 await VisibleModels(self._models, caller.rights).named(name)
             raise
 

@@ -17,7 +17,8 @@ def of_this_replica() -> Network:
         re.search(rf"(?im)^ *option forwardfor header {CALLER_HEADER}$", haproxy_lines)
     )
     hides_caller = not (names_caller or is_loopback(host or ""))
-    logs_paths = not re.search(r"(?m)^ *log-format ", haproxy_lines)  # Ray's format has them.
+    # Ray's default log format includes the path.
+    logs_paths = not re.search(r"(?m)^ *log-format ", haproxy_lines)
     return Network(_own_addresses, names_caller, hides_caller, logs_paths)
 
 

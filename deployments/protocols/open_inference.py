@@ -1,4 +1,4 @@
-"""The Open Inference protocol's routes, below /v2. A model that speaks it answers for itself."""
+"""The Open Inference protocol's routes, below /v2. Models that support it get the calls as is."""
 
 import json
 from functools import partial
@@ -28,7 +28,8 @@ class OpenInferenceApi(Protocol):
             ask("/v2/health/live", self._live, {200: "The server is up"}),
             ask("/v2/health/ready", self._any_ready, {200: "A model can serve", 503: "None can"}),
         ]
-        # A name within a repository is not one of a key's, so the parameter is not called `name`.
+        # The parameter is not called `name`, since `Route` would check that against the key's
+        # names, and this may be a model inside a repository.
         for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
             self.routes += [
                 Route("GET", model, self._describe, described),
@@ -43,7 +44,7 @@ class OpenInferenceApi(Protocol):
         return f"{path}/".startswith("/v2/") and not path.endswith("/explain")
 
     def error_response(self, error: RequestError, request_id: str) -> Response:
-        """The protocol's clients read `error`. TorchServe's callers read the other keys."""
+        """Add `error`, which this protocol's clients read, to the keys that TorchServe's read."""
         response = web.error_response(error, request_id)
         usual = json.loads(response.body)
         response.body = web.json_response({**usual, "error": usual["message"]}).body
@@ -71,13 +72,13 @@ class OpenInferenceApi(Protocol):
         states = [self._models.states.get(each) for each in self._router.table.models_of(host)]
         if not (states and all(each and each.status in _SERVING for each in states)):
             raise BadRequest(f"{name} cannot serve yet. GET /models/{host} says why.")
-        if host != name or (version and self._speaks(host)):
-            return await self._pass_on(caller, request, name, host)
+        if host != name or (version and self._supports_protocol(host)):
+            return await self._forward(caller, request, name, host)
         return web.json_response({"name": name, "ready": True})
 
     async def _describe(self, caller: Caller, request: Request, name: str, *_: str) -> Response:
         """Describe a model's tensors, or give its config."""
-        return await self._pass_on(caller, request, name, await self._host(caller, name))
+        return await self._forward(caller, request, name, await self._host(caller, name))
 
     async def _infer(self, caller: Caller, request: Request, name: str, *version: str) -> Response:
         """Call a model with tensors. One of another contract gets the body as it is."""
@@ -85,8 +86,8 @@ class OpenInferenceApi(Protocol):
         if not (host or self._is_torchserves(caller, name)):
             await self._models.fresh()
             host = self._find(caller, name)
-        if host and self._speaks(host):
-            return await self._pass_on(caller, request, name, host)
+        if host and self._supports_protocol(host):
+            return await self._forward(caller, request, name, host)
         caller.rights.require_name(name)
         return await self._torchserve.predict(
             caller, request, name, *(f"/{each}" for each in version)
@@ -94,10 +95,10 @@ class OpenInferenceApi(Protocol):
 
     async def _generate(self, caller: Caller, request: Request, name: str, *_: str) -> Response:
         """Call a model with an object that has a key for each input."""
-        return await self._pass_on(caller, request, name, await self._host(caller, name))
+        return await self._forward(caller, request, name, await self._host(caller, name))
 
-    async def _pass_on(self, caller: Caller, request: Request, name: str, host: str) -> Response:
-        if not self._speaks(host):
+    async def _forward(self, caller: Caller, request: Request, name: str, host: str) -> Response:
+        if not self._supports_protocol(host):
             raise BadRequest(f"{name} has no tensors to describe or fill. Call it at its /infer.")
         request.headers[CALLED_AS] = host
         return await self._router.invoke(host, caller.pending)
@@ -113,7 +114,7 @@ class OpenInferenceApi(Protocol):
         raise unknown(f"There is no model named {name[:200]!r}. GET /models lists them.")
 
     def _find(self, caller: Caller, name: str) -> str | None:
-        """The endpoint or model of this name, or else the one model that serves it within."""
+        """Return the endpoint or model of this name, or else the model whose repository has it."""
         states = VisibleModels(self._models, caller.rights).states
         if name in states or (name in self._router.endpoints and caller.rights.covers(name)):
             return name
@@ -130,6 +131,6 @@ class OpenInferenceApi(Protocol):
     def _is_torchserves(self, caller: Caller, name: str) -> bool:
         return bool(versions.versions(name, VisibleModels(self._models, caller.rights).states))
 
-    def _speaks(self, host: str) -> bool:
+    def _supports_protocol(self, host: str) -> bool:
         states = [self._models.states.get(each) for each in self._router.table.models_of(host)]
         return any(each and each.info.inference_names for each in states)

@@ -25,8 +25,9 @@ class OpenAiApi(Protocol):
         self._router, self._models = router, models
         self.routes = [
             Route("GET", "/v1/models", self._list, {200: "The models and endpoints"}),
-            # A name on the Hub has a slash, which arrives decoded even if it was sent as %2F.
-            # It is not one of a key's names, so the parameter is not called `name`.
+            # A name on the Hub has a slash, which arrives decoded even if it was sent as %2F. The
+            # parameter is not called `name`, since `Route` would check that against the key's
+            # names.
             *(
                 Route("GET", f"/v1/models/{name}", self._describe, {200: "The model", 404: "None"})
                 for name in ("{model}", "{owner}/{model}")
@@ -86,7 +87,7 @@ class OpenAiApi(Protocol):
         try:
             return hosts[0] if len(hosts) == 1 else (await models.named(name)).name
         except ModelNotFound:
-            if name not in self._router.endpoints:  # The search has fetched a fresh table.
+            if name not in self._router.endpoints:  # `named` has refreshed the routing table.
                 raise
             return name
 

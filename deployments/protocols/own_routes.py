@@ -16,11 +16,14 @@ class OwnRoutes:
     def __init__(self, models: Models) -> None:
         self._models = models
         self._states: Mapping[str, State] | None = None
-        self._names: dict[str, str] = {}  # by route
+        self._names: dict[str, str] = {}  # model names by route prefix
         self._routes = lru_cache(1024)(self._routes_of)  # A route is slow to compile.
 
     def along(self, path: str) -> Iterator[Route]:
-        """The longest prefix comes first, as in the proxy. Only the ingress can have "/"."""
+        """Yield the routes that may match `path`, longest prefix first as in the proxy.
+
+        The prefix "/" is skipped, since only the ingress can have it.
+        """
         if self._states is not self._models.states:
             self._states = self._models.states
             self._names = {each.route_prefix or "/": name for name, each in self._states.items()}

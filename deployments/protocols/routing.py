@@ -92,7 +92,7 @@ def bind(
 
 
 class Protocol:
-    """The routes that one kind of caller knows, and the shape of its errors."""
+    """A group of routes for one kind of client, with the format of their errors."""
 
     routes: Sequence[Route]  # read for each request, so a protocol may replace them
 
@@ -130,7 +130,10 @@ def dispatch(routes: Iterable[Route], caller: Caller, request: Request) -> Await
 
 
 def name_called(routes: Iterable[Route], method: str, path: str) -> str | None:
-    """For a request that was refused before its route. A POST to no route is named by its path."""
+    """Return the name that a request was for, if it was refused before it was dispatched.
+
+    A POST that matches no route is named by its path.
+    """
     scope, is_known = {"type": "http", "method": method, "path": path or "/"}, False
     for route in routes:
         match, found = route.matches(scope)

@@ -65,7 +65,7 @@ class RuntimeApi(Protocol):
 
     def error_response(self, error: RequestError, request_id: str) -> Response:
         plain = web.error_response(error, request_id)
-        # SageMaker counts a crash, a timeout and an archive that does not load as the model's.
+        # SageMaker reports a crash, a timeout or a failed archive load as a ModelError.
         if error.status in (500, 502, 504, 507):
             return _model_error(plain)
         status, name = _REFUSALS.get(error.kind, (400, "ValidationError"))
@@ -79,7 +79,7 @@ class RuntimeApi(Protocol):
         response = await table.invoke(
             await self._resolve(caller, name, request, table), caller.pending
         )
-        if response.status >= 300:  # A redirect holds no answer either.
+        if response.status >= 300:  # A redirect counts as an error too.
             if isinstance(response.chunks, AsyncIterator):
                 async for chunk in response.chunks:
                     response.body += chunk
@@ -106,7 +106,10 @@ class RuntimeApi(Protocol):
         return name if name in self._router.endpoints else model
 
     async def _find_model(self, name: str, request: Request, models: VisibleModels) -> str:
-        """Unless the name has targets of its own, TargetModel may name any of the key's models."""
+        """Return the model to call.
+
+        Unless `name` has targets of its own, TargetModel may name any model that the key may see.
+        """
         defaults = {targets.VARIANT: DEFAULT_VARIANT, targets.COMPONENT: "", targets.CONTAINER: ""}
         for header, allowed in defaults.items():
             if (value := request.headers.get(header, allowed)) != allowed:

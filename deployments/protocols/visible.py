@@ -1,4 +1,4 @@
-"""The models as one key sees them. To that key, the server has no others."""
+"""A view of the models that hides those outside the caller's key."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -32,7 +32,10 @@ class VisibleModels:
         )
 
     async def targeted(self, target: str | None) -> State:
-        """The model with this name or end of a source, or without one the only model."""
+        """Find a model by its name or by the end of its source.
+
+        With no target, return the only model.
+        """
         matches = self._matching(target)
         if len(matches) != 1 or matches[0].status == "failed":
             await self.fresh()
@@ -62,7 +65,7 @@ class VisibleModels:
 
 
 class _Covered(Mapping[str, State]):
-    """Filters as it is read, so that finding one model costs the same among any number."""
+    """A lazily filtered mapping, so that a lookup takes constant time with any number of models."""
 
     def __init__(self, states: Mapping[str, State], rights: Rights) -> None:
         self._states, self._covers = states, rights.covers

@@ -43,12 +43,12 @@ def json_response(value: Any) -> Response:
 
 
 def compact_json_response(value: Any) -> Response:
-    """For long series, which indenting would make several times larger and slower."""
+    """Encode JSON without indentation, which would make long series several times larger."""
     return Response(json.dumps(value, separators=(",", ":")).encode(), "application/json")
 
 
 def error_response(error: RequestError, request_id: str) -> Response:
-    """The server's own error, which has one shape for every contract and both ways in."""
+    """Render rehost's own error, which is the same for every contract, by ingress or own route."""
     response = Response.of_error(error, request_id)
     if error.status == 401:
         response.headers.append(("www-authenticate", "Bearer"))

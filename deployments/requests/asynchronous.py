@@ -11,20 +11,20 @@ VERSION = 2  # Version 1 had no `failure` and no `digest`.
 
 @dataclass
 class AsyncRequest:
-    """The names of these fields are the keys of the stored record."""
+    """An asynchronous request. The names of these fields are the keys of the stored record."""
 
-    headers: dict[str, str]  # for the model
+    headers: dict[str, str]  # the headers to pass to the model
     body: bytes = b""
     input: str | None = None  # an S3 address, in place of the body
-    folder: str = ""  # below the places for outputs and failures
+    folder: str = ""  # a subfolder of the output and failure locations
     filename: str | None = None
     ttl_s: float = 6 * 3600  # how long it may wait
     timeout_s: float | None = None
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
     accepted_at: float = field(default_factory=time.time)
     owner: str = ""  # the replica of the ingress that took it
-    failure: str = ""  # the place for failures that its receipt named
-    digest: str = ""  # of the result that was about to be written
+    failure: str = ""  # the failure location that the caller was given
+    digest: str = ""  # the digest of the result that was about to be written
 
     @property
     def output_key(self) -> str:
@@ -42,7 +42,10 @@ class AsyncRequest:
 
     @classmethod
     def from_record(cls, record: bytes) -> Self:
-        """Raises `ValueError`."""
+        """Parse a stored record.
+
+        Raises `ValueError` if it is malformed or of an unknown version.
+        """
         line, _, body = record.partition(b"\n")
         try:
             head = json.loads(line)

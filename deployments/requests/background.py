@@ -1,4 +1,4 @@
-"""Work that a request begins, and that goes on without it."""
+"""Runs background tasks that outlive a request, and blocking storage calls."""
 
 import asyncio
 import contextvars
@@ -8,13 +8,14 @@ from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
-# Not the loop's own few threads, which a slow store must not take from reading Serve's status.
+# Storage has its own threads, so that a slow store cannot use up the event loop's few default
+# threads, which read Serve's status.
 _THREADS = ThreadPoolExecutor(32, thread_name_prefix="storage")
 _running: set[asyncio.Task[Any]] = set()  # The loop holds its tasks only weakly.
 
 
 def spawn(work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
-    # In an empty context, or Serve would cancel it along with the request that began it.
+    # Use an empty context, or Serve would cancel the task with the request that started it.
     task = asyncio.create_task(work, context=contextvars.Context())
     _running.add(task)
     task.add_done_callback(_running.discard)

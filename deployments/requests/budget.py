@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 from ...handlers.errors import Unavailable
 
-# A body above this is large. It is also how much a caller must move to count as making progress.
+# A body above this size counts as large. A caller must also transfer this much to make progress.
 BLOCK = 1 << 16
 # Large bodies may fill only this share, which leaves room for small ones and for replies.
 _LARGE_SHARE = 0.75
-# When room is needed, a caller who has not moved a block for this long is dropped.
+# When memory is needed, a caller who has not transferred a block for this long is dropped.
 _STALLED_S = 2
 _SWEEP_S = 0.1
 
@@ -18,15 +18,19 @@ _SWEEP_S = 0.1
 class Budget:
     def __init__(self, megabytes: float, clock: Callable[[], float] = time.monotonic) -> None:
         self.limit, self.used, self.clock = megabytes * 2**20, 0, clock
-        self.waiting: dict[Hold, Callable[[], None]] = {}  # how to drop each caller that is awaited
+        # For each caller being waited for, a function that drops it.
+        self.waiting: dict[Hold, Callable[[], None]] = {}
         self._is_sweeping = False
 
     def fit_bodies_of(self, megabytes: float) -> None:
-        """A body that `max_body_mb` allows must be able to get in."""
+        """Raise the limit if needed, so that any body that `max_body_mb` allows can fit."""
         self.limit = max(self.limit, 3 * megabytes * 2**20)
 
     def wait_for(self, hold: "Hold", seconds: float, drop: Callable[[], None]) -> None:
-        """Drops a caller who moves no block for that long. A timer for each would cost more."""
+        """Call `drop` if the caller transfers no block for `seconds`.
+
+        One periodic sweep covers all callers, since a timer for each would cost more.
+        """
         self.waiting[hold], hold.moved_at, hold.timeout_s = drop, self.clock(), seconds
         if not self._is_sweeping:
             self._sweep()
@@ -41,7 +45,10 @@ class Budget:
             asyncio.get_running_loop().call_later(_SWEEP_S, self._sweep)
 
     def has_room(self, size: int, share: float) -> bool:
-        """Drops stalled callers if that makes the room, the longest stalled first."""
+        """Return whether `size` bytes fit in this share of the limit.
+
+        If dropping stalled callers makes enough room, drop them, longest stalled first.
+        """
         missing = self.used + size - self.limit * share
         if missing <= 0:
             return True
@@ -69,7 +76,10 @@ class Hold:
         self._take(size, self._budget.has_room(size, share))
 
     def take_for_reply(self, size: int) -> None:
-        """A reply is in memory already, so one may pass the limit."""
+        """Count a reply.
+
+        It is already in memory, so it is refused only if the budget is already exceeded.
+        """
         self._take(size, self._budget.has_room(0, 1))
 
     def release(self, size: int | None = None) -> None:

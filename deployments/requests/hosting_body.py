@@ -22,15 +22,15 @@ def unknown(call: Call, served: Collection[str]) -> AwsError:
 
 
 def request_of(call: Call, fields: Fields) -> Described:
-    """It blocks while botocore's model of the service loads."""
+    """Parse and validate a call's body. This blocks while botocore loads the service's model."""
     try:
         request = json.loads(call.body or b"{}", object_hook=_without_nulls)
-        json.dumps(request, ensure_ascii=False).encode()  # Half of a surrogate pair is no text.
+        json.dumps(request, ensure_ascii=False).encode()  # This raises for a lone surrogate.
     except (ValueError, RecursionError):
         request = None
     if not isinstance(request, dict):
         raise AwsError("The body must be a JSON object.", "SerializationException")
-    # A name of the Serve config may have characters that one of SageMaker's may not.
+    # Names from the Serve config may have characters that SageMaker's pattern refuses.
     name = request.get("EndpointName")
     is_own_name = isinstance(name, str) and NAME.fullmatch(name)
     exempt = {"EndpointName": "a"} if is_own_name and call.operation != "CreateEndpoint" else {}

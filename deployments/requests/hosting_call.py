@@ -1,4 +1,4 @@
-"""One call of SageMaker's hosting API, or of a service beside it, and the errors of those APIs."""
+"""One call to SageMaker's hosting API or to a related AWS service, and the errors of those APIs."""
 
 from dataclasses import dataclass, field
 
@@ -22,7 +22,7 @@ class Call:
 
 
 class AwsError(RequestError):
-    """Its `kind` is the error's name in the API. Clients match on that, and on the message."""
+    """An AWS error. `kind` is its name in the API. Clients match on that, and on the message."""
 
     status = 400
     kind = "ValidationException"

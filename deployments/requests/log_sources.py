@@ -1,4 +1,4 @@
-"""What control tells the ingress of a CloudWatch log group: whose lines its streams hold."""
+"""The sources of a CloudWatch log group's streams, which control reports to the ingress."""
 
 from dataclasses import dataclass
 

@@ -16,8 +16,8 @@ from ..telemetry.outcomes import CALLER_LEFT, Observer, Outcome
 from .budget import Hold
 from .streams import StreamBroken
 
-# Chunks that the caller has read are acknowledged once they weigh this much, which is well within
-# a stream's window.
+# Chunks that the caller has read are acknowledged once their total `weight` reaches this, which is
+# well within a stream's flow control window.
 _ACKNOWLEDGED_WEIGHT = 1 << 17
 
 
@@ -32,7 +32,7 @@ class Delayed(Message):
 # `Responded` that does not stream, with `StreamEnded`, or with an error of the server's.
 Part = Begun | Delayed | Responded | Chunk | StreamEnded | RequestError
 
-# What a request's task gets when its caller leaves.
+# The exceptions that a request's task gets when its caller disconnects.
 LEAVING = asyncio.CancelledError, ClientDisconnect
 
 Submit = Callable[["PendingRequest"], None]
@@ -65,18 +65,18 @@ class PendingRequest:
     send the reply on to the ingress instead. The body and the unread reply count against `hold`.
     """
 
-    # Set while a weighted endpoint routes it. Tells whether another variant could take it now.
+    # Returns whether another variant or route could take the request now. Set during routing.
     has_alternative: Callable[[], bool] = staticmethod(lambda: False)
 
-    # The rest is for the request's record.
+    # The following attributes are for the request's telemetry.
     key: str | None = None  # the name of the caller's key
     called: str | None = None  # the name that the caller used
     ingress_s: float | None = None  # how long it waited in the ingress, if it came from there
     error: str | None = None
     traceback: str | None = None
-    ended_as: int | None = None  # in the place of the status, if a stream did not end well
+    ended_as: int | None = None  # the status to record if a stream did not end normally
     _streamed_at: float | None = None
-    is_recorded_elsewhere = False  # by the ingress, which gave up on it or sends it on
+    is_recorded_elsewhere = False  # True if the ingress records it, after a timeout or for a retry
     lacked_room = False  # whether this process had no memory for the reply
 
     def __init__(
@@ -88,14 +88,15 @@ class PendingRequest:
     ) -> None:
         self.request, self.hold, self._caller, self._forward = request, hold, caller, forward
         self.has_body = caller is None
-        self.answers = 0  # how many models have answered it, as a pipeline's stages each do
+        self.answers = 0  # how many models have answered, such as a pipeline's stages
         self.status: int | None = None
         self.begun = self.closed = False
-        # The argument tells whether the model's answer came.
+        # The callback's second argument is whether the model answered.
         self.on_close: Callable[[PendingRequest, bool], None] | None = None
         self.sent_to: NextHop | None = None
-        self.number = 0  # by which the next hop knows it
-        self.started_at = time.monotonic()  # It began to wait then, perhaps for its archive.
+        self.number = 0  # the request's id at the next hop
+        # When it began to wait, including for its archive to load.
+        self.started_at = time.monotonic()
         self.arrived_at = self.sent_at = self.begun_at = 0.0
         self.refusals = self.losses = 0  # how many replicas refused it, or were lost with it
         self.batch_size = 1
@@ -202,7 +203,7 @@ class PendingRequest:
         self.put(Delayed(self.number))
 
     def record(self, observer: Observer) -> None:
-        """Tell how it ended in a replica."""
+        """Report the request's outcome and stage timings to a replica's observer."""
         if self.is_recorded_elsewhere:
             return
         now, status = time.monotonic(), self.ended_as or self.status or CALLER_LEFT
@@ -243,7 +244,7 @@ class PendingRequest:
             self._arrival.set_result(None)
 
     async def _next_part(self) -> Part:
-        # An `asyncio.Queue` for each request would cost a quick model a hundredth of its rate.
+        # An `asyncio.Queue` for each request would cost a quick model 1% of its throughput.
         if not self._parts:
             self._arrival = asyncio.get_running_loop().create_future()
             await self._arrival

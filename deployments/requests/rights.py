@@ -9,7 +9,7 @@ from ...handlers.errors import Forbidden
 
 @dataclass(frozen=True)
 class Rights:
-    """By default all of them, as for `REHOST_API_KEY` and on a server with no key."""
+    """A caller's permissions. The default allows everything, as for `REHOST_API_KEY`."""
 
     key: str | None = None  # the key's name, and never its value
     granted: frozenset[Right] = frozenset({"invoke", "read", "deploy"})
@@ -21,18 +21,24 @@ class Rights:
         return "*" in self.patterns
 
     def covers(self, name: str) -> bool:
-        """Whether the name is one of the key's. A part, NAME.PART, goes with its endpoint."""
+        """Return whether the key covers the name.
+
+        Covering NAME also covers its parts, NAME.PART.
+        """
         return self.has_all_names or any(
             fnmatchcase(name, each) or fnmatchcase(name, f"{each}.*") for each in self.patterns
         )
 
     def may(self, right: Right, name: str | None = None) -> bool:
-        """A key that may deploy may also read, since it has to follow its releases."""
+        """Return whether the key has this right. "deploy" implies "read", to follow releases."""
         has_right = right in self.granted or (right == "read" and "deploy" in self.granted)
         return has_right and (name is None or self.covers(name))
 
     def require(self, right: Right, name: str | None = None) -> None:
-        """The refusal is the same whether or not the name exists."""
+        """Raise unless the key has this right and name.
+
+        The error does not reveal whether the name exists.
+        """
         if not self.may(right):
             raise Forbidden(f"The key {self.key} may not {right}. Add that to its `may`.")
         if name is not None:

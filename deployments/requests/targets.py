@@ -8,7 +8,7 @@ CONTAINER = "x-amzn-sagemaker-target-container-hostname"
 MODEL = "x-amzn-sagemaker-target-model"
 INVOKED_VARIANT = "x-amzn-invoked-production-variant"
 
-# As boto3 calls them.
+# boto3's parameter name for each header.
 NAMES = {
     VARIANT: "TargetVariant",
     COMPONENT: "InferenceComponentName",

@@ -1,4 +1,4 @@
-"""An endpoint's asynchronous requests, each stored before it is accepted and until it has ended."""
+"""Queues an endpoint's asynchronous requests. Each is stored from before its receipt to its end."""
 
 import asyncio
 import time
@@ -25,20 +25,21 @@ from .records import Records, is_refusal
 from .table import Table
 
 _SWEEP_S = 5
-# Without permission to delete records, their listing grows. It may take this share of the time.
+# Without permission to delete records, their listing grows. Spend at most about this share of the
+# time on listing them.
 _SWEEP_SHARE = 0.05
 _REQUEUE_S = 2
-# Results that cannot be stored yet may fill this much memory. Each also counts its task's size.
+# The memory limit for results that cannot be stored yet, and the overhead counted for each.
 _SET_ASIDE_MB, _TASK_BYTES = 32, 4096
 # The request itself may be what crashes its worker, so it is tried only this many times.
 _MAX_CRASHES = 3
 
 
 class Backlog:
-    """Serves one endpoint's `async.output`.
+    """Runs the asynchronous requests of one endpoint and one `async.output`.
 
     Once the routing table no longer has that output, the backlog is no longer current, and only
-    finishes what was accepted.
+    finishes the requests that it has accepted.
     """
 
     def __init__(
@@ -57,13 +58,16 @@ class Backlog:
         self._records = Records(name, settings)
         self._delivery = Delivery(self._records, self._report)
         self._aside_budget = Budget(_SET_ASIDE_MB)
-        self._unfinished: set[str] = set()  # being stored, waiting, running or set aside
+        self._unfinished: set[str] = set()  # being stored, waiting, running or awaiting the store
         self._waiting: deque[tuple[str, bool]] = deque()  # id, and whether it may have a result
         self._running: set[str] = set()
-        self._awaiting_store: set[str] = set()  # These have run, and no longer take a slot.
-        self._owners: dict[str, str | None] = {}  # of other replicas' records; None if unreadable
+        # These have run, and wait for their result to be stored.
+        self._awaiting_store: set[str] = set()
+        # The replica that owns each record that is not ours, or None if the record is unreadable.
+        self._owners: dict[str, str | None] = {}
         self._changed, self._permissions_checked = asyncio.Event(), asyncio.Event()
-        # No request is accepted before the first try to remember the output for later ingresses.
+        # Set after the first attempt to save this output in `KnownOutputs`, where a later ingress
+        # looks for unfinished requests. No request is accepted before that.
         self.is_remembered = asyncio.Event()
         self.is_remembered.set()
         self._busy_at = time.monotonic()
@@ -92,7 +96,7 @@ class Backlog:
             self.is_current, self._busy_at = False, time.monotonic()
 
     def route_by(self, table: Table) -> None:
-        """If its endpoint was removed, the backlog finishes under the last table that had it."""
+        """Use a new routing table. If the endpoint was removed, keep the last table that had it."""
         if self._name in table.endpoints or self._name not in self._table.endpoints:
             self._table = table
             self._changed.set()
@@ -142,7 +146,7 @@ class Backlog:
         return task
 
     async def _check_permissions(self) -> None:
-        """Repeats until the check passes. An outage is not a refusal, and blocks no request."""
+        """Check the store's permissions until that succeeds. An outage does not block requests."""
         for pause_s in pauses():
             try:
                 await blocking(self._records.check_permissions)
@@ -180,7 +184,7 @@ class Backlog:
         self._changed.set()
 
     async def _dispatch(self) -> None:
-        """Starts only as many requests as the workers take at once, so live callers wait little."""
+        """Start only as many requests as the workers can run, so real-time calls wait little."""
         output, models = self.settings.output, []
         label = f"{self._name} {output}"
         while True:
@@ -218,7 +222,8 @@ class Backlog:
         try:
             queued = await blocking(records.read, request_id)
             if queued and not (may_have_ended and await blocking(records.result, queued)):
-                # No variable keeps the answer, so that the delivery can drop a refused one.
+                # Do not keep the response in a variable, so that `deliver` can free it if the store
+                # refuses it.
                 result = await self._delivery.deliver(
                     queued, await self._outcome(queued, hold), set_aside
                 )
@@ -244,7 +249,8 @@ class Backlog:
             pending = self._pending(queued)
             try:
                 pending.request.body = await self._input(queued, hold)
-                pending.request.headers |= queued.headers  # The object's type may have been added.
+                # `_input` may have added the object's content type.
+                pending.request.headers |= queued.headers
                 return await self._invoke(queued, pending)
             except RequestError as error:
                 crashes += error.status == 502
@@ -292,7 +298,8 @@ class Backlog:
                 raise too_large(max_mb)
             self._budget.fit_bodies_of(max_mb)
             hold.take_for_body(entry.size)
-            if entry.content_type:  # The SDK's AsyncPredictor labels the object, and not the call.
+            # The SDK's AsyncPredictor sets the content type on the object, not on the call.
+            if entry.content_type:
                 queued.headers.setdefault("content-type", entry.content_type)
             if (body := await blocking(place.read, key)) is None:
                 raise missing
@@ -338,7 +345,7 @@ class Backlog:
                 self._enqueue(request_id, True)
 
     async def _can_answer(self) -> bool:
-        # A model of the endpoint's name may have been only a part of it, such as one stage.
+        # Do not fall back to a model of the endpoint's name, which may be only one of its stages.
         if self._name not in self._table.endpoints:
             return False
         try:

@@ -15,7 +15,8 @@ from .table import Table
 log = logging.getLogger("rehost")
 
 _EVERY_S = 5
-# An ingress with an earlier table may still accept requests, and Cortex's callers fetch results.
+# Keep an unused output this long: an ingress with an older table may still accept requests for it,
+# and Cortex's callers may still fetch results.
 _FORGET_AFTER_S = 24 * 3600
 
 
@@ -23,7 +24,7 @@ class Backlogs:
     def __init__(self, table: Table, create: Callable[[str, Async, Table], Backlog]) -> None:
         self._create, self._known = create, KnownOutputs()
         self._backlogs: dict[Key, Backlog] = {}
-        self._problems: dict[Key, str] = {}  # of the outputs that could not be set up
+        self._problems: dict[Key, str] = {}  # why each output could not be set up
         self._updated = asyncio.Event()
         self.update(table)
         self._loop = spawn(self._keep_watching())
@@ -102,7 +103,7 @@ class Backlogs:
                     await self._updated.wait()
 
     async def _watch(self, to_remember: dict[Key, Async]) -> None:
-        """Forgets the outputs that have long been empty, and takes up those of other ingresses."""
+        """Drop the outputs that have long been empty, and adopt those of other ingresses."""
         ended = [
             key
             for key, each in self._backlogs.items()
@@ -110,7 +111,8 @@ class Backlogs:
         ]
         known = await blocking(self._known.update, to_remember, ended)
         for key in ended:
-            if self._backlogs[key].is_remembered.is_set():  # Or a table has just brought it back.
+            # If this is unset, a new table has just reactivated the backlog.
+            if self._backlogs[key].is_remembered.is_set():
                 await self._backlogs.pop(key).close()
         for key in known.keys() - self._backlogs.keys():
             self._set_up(key, known[key], is_current=False)

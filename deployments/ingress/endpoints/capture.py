@@ -39,11 +39,11 @@ _METADATA = {
 
 
 class Captures:
-    """Sends what this ingress captures, and what earlier ones left on this node's disk."""
+    """Uploads this ingress's captures, and those that earlier ingresses left on the node's disk."""
 
     def __init__(self, counts: Counts) -> None:
         self._server, self._counts = str(ray_private.launch_folder()), counts
-        self._own: dict[str, Spool] = {}  # by name
+        self._own: dict[str, Spool] = {}  # by spool name
         # A capturer lives for as long as a table, or a request in flight, refers to it.
         self._capturers: WeakSet[Capturer] = WeakSet()
         self._sending: dict[str, asyncio.Task[None]] = {}  # by spool
@@ -79,7 +79,8 @@ class Captures:
             self._sending = {name: task for name, task in self._sending.items() if not task.done()}
             for name in spools.keys() - self._sending.keys():
                 self._sending[name] = spawn(self._send(spools[name]))
-                if name not in in_use:  # If this last send fails, it is found on disk again.
+                # If this last upload fails, `_left_behind` finds the spool again.
+                if name not in in_use:
                     self._own.pop(name, None)
             await asyncio.sleep(_EVERY_S)
 
@@ -120,7 +121,8 @@ class Capturer:
         self._counts.result("captured", self.spool.endpoint, "skipped")
 
     async def consume(self, copy: Copy) -> None:
-        if copy.response.status >= 300:  # A record has no status, and would replay as a success.
+        # A capture has no status, so a failure would replay as a success.
+        if copy.response.status >= 300:
             return
         try:
             if await asyncio.wrap_future(_SPOOLING.submit(self._keep, copy)):

@@ -13,7 +13,7 @@ from ...requests.budget import Budget, Hold
 
 BUDGET_MB = 64
 MAX_BODY_MB = 6  # as on SageMaker
-_OVERHEAD = 4096  # Each copy counts this much more, which limits the number of tiny ones.
+_OVERHEAD = 4096  # bytes added to each copy's size, to limit the number of tiny copies
 
 
 class Consumer(Protocol):

@@ -20,11 +20,11 @@ _FLUSH_S = 0.25
 
 @dataclass(slots=True)
 class Passage:
-    """One request's way through one endpoint."""
+    """Tracks one request as it passes through one endpoint."""
 
     endpoint: str
     began_at: float = field(default_factory=time.monotonic)
-    tried: list[str] = field(default_factory=list)  # each variant that got it
+    tried: list[str] = field(default_factory=list)  # the variants that were tried, in order
     is_canary: bool = False
 
     @property
@@ -34,7 +34,7 @@ class Passage:
 
 class Counts:
     def __init__(self, record: Callable[[str, bool, Outcome], None]) -> None:
-        """`record` takes an endpoint's name, whether its canary was drawn, and the outcome."""
+        """`record` takes an endpoint's name, whether its canary was chosen, and the outcome."""
         self._record = record
 
         def counter(name: str, text: str, *labels: str) -> Series:
@@ -52,14 +52,14 @@ class Counts:
         self.last_errors: dict[str, str] = {}
 
     def answered(self, passage: Passage, pending: PendingRequest, response: Response) -> None:
-        """A stream is counted at its end."""
+        """Count a response. A stream is counted when it ends."""
         if isinstance(response.chunks, AsyncIterator):
             response.chunks = self._streamed(passage, pending, response.chunks, response.status)
         else:
             self.request(passage, pending, response.status)
 
     def failed(self, passage: Passage, pending: PendingRequest, error: RequestError) -> None:
-        """It gets a line in the endpoint's log, unless another log has one."""
+        """Count a failure, and write it to the endpoint's log unless it is already logged."""
         self.request(passage, pending, error.status, None if error.is_logged else error.message)
         error.is_logged = True
 
@@ -77,7 +77,7 @@ class Counts:
         self._results[kind].record(count, {"endpoint": endpoint, "result": result})
 
     def backlog(self, endpoint: str, output: str, size: int) -> None:
-        """An endpoint whose `async.output` has changed has a backlog in each."""
+        """Record a backlog's size. An endpoint has several if its `async.output` has changed."""
         sizes = self._backlog_sizes.setdefault(endpoint, {})
         sizes[output] = size
         self._backlog.record(sum(sizes.values()), {"endpoint": endpoint})

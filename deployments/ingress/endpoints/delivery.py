@@ -14,7 +14,7 @@ from .records import Records, Result, is_refusal
 PAUSES_S = (0.5, 1, 2, 4, 8)
 # The store refuses an answer this many times before its request is failed.
 _MAX_REFUSALS = 3
-# Results that are being tried again must leave the storage threads to other requests.
+# Limit concurrent retries, so that they leave storage threads for other requests.
 _RETRIES_AT_ONCE = 4
 
 
@@ -30,7 +30,11 @@ class Delivery:
     async def deliver(
         self, queued: AsyncRequest, response: Response, set_aside: Callable[[int], bool]
     ) -> Result:
-        """`set_aside` frees the request's slot, if that many bytes may wait in memory."""
+        """Store the response, retrying until that succeeds or a failure is stored instead.
+
+        `set_aside` frees the request's concurrency slot, if that many bytes fit in memory
+        meanwhile.
+        """
         refusals, pauses_s, retry_slot = 0, pauses(), nullcontext()
         while True:
             try:
@@ -47,7 +51,8 @@ class Delivery:
                     async with retry_slot:
                         return await self._store(queued, failure)
                 except Exception:
-                    # The failure was refused too. Go on trying the answer, if it fits in memory.
+                    # The failure could not be stored either. Keep retrying the response if it fits
+                    # in memory.
                     response = response if has_room else failure
             await asyncio.sleep(next(pauses_s))
 

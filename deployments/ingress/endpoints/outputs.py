@@ -19,13 +19,19 @@ _IN_CLUSTER = "async-outputs"
 
 
 class KnownOutputs:
-    """Keeps one copy in the cluster, for a deploy, and one on disk, for a restart. It blocks."""
+    """Saves the outputs in the cluster, to survive a deploy, and on disk, to survive a restart.
+
+    Its methods block.
+    """
 
     def __init__(self) -> None:
         self._on_disk: str | None = None
 
     def update(self, current: Mapping[Key, Async], ended: Collection[Key]) -> Outputs:
-        """Returns all known outputs. If replicas overwrite each other, later updates repair it."""
+        """Add `current`, drop `ended`, and return all known outputs.
+
+        Replicas may overwrite each other's changes, which their later updates repair.
+        """
         # Servers share a node's cache, and must never take each other's requests.
         server = cache.digest(f"{ray_private.launch_folder()}:{ray_private.http_port()}")
         in_cluster = ray_private.recall(_IN_CLUSTER)

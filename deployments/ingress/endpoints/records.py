@@ -48,7 +48,7 @@ class Records:
         if not queued.input:
             return
         allowed = self._settings.allowed_inputs
-        # S3 takes `..` literally, but a gateway before it may not.
+        # S3 takes `..` literally, but a gateway in front of it may not.
         is_plain = not {".", "..", _FOLDER} & set(re.split(r"[/\\]", queued.input))
         if not (is_plain and queued.input.startswith(tuple(allowed))):
             raise Forbidden(
@@ -75,7 +75,10 @@ class Records:
                 yield name
 
     def read(self, request_id: str) -> AsyncRequest | None:
-        """Raises `ValueError` for a record that this release did not and would not write."""
+        """Read a stored request.
+
+        Raises `ValueError` if its format is unknown or its paths are unsafe.
+        """
         if not (record := self._outputs.read(self._folder + request_id)):
             return None
         queued = AsyncRequest.from_record(record)
@@ -133,7 +136,7 @@ class Records:
         self._outputs.write(self._folder + queued.id, io.BytesIO(queued.as_record()))
 
     def _failures_of(self, queued: AsyncRequest) -> Place:
-        """The place that the receipt named, though the config may have changed since."""
+        """Return the failure location that the caller was given, even if the config has changed."""
         # Whoever can write to the bucket must not be able to aim a record at this node's disk.
         is_trusted = Address(queued.failure).is_s3 or Address(self._outputs.root).is_local
         return self._place(queued.failure) if queued.failure and is_trusted else self._failures
@@ -149,7 +152,10 @@ def _require_inside(queued: AsyncRequest) -> None:
 
 
 def _holds(place: Place, key: str, queued: AsyncRequest) -> bool:
-    """A file whose name the caller chose may be an earlier request's, so its content decides."""
+    """Return whether the file at `key` holds this request's result.
+
+    If the caller chose the file's name, it may be an earlier request's, so compare its digest.
+    """
     if not queued.filename:
         return bool(place.find(key))
     return bool(queued.digest and place.find(key)) and _digest(place.read(key)) == queued.digest
@@ -165,5 +171,5 @@ def _remove(place: Place, key: str) -> None:
     except SourceError as error:
         if not is_refusal(error):
             raise
-        # AWS's policy for asynchronous endpoints lacks s3:DeleteObject. Empty marks it as done.
+        # AWS's policy for asynchronous endpoints lacks s3:DeleteObject, so empty the file instead.
         place.write(key, io.BytesIO())

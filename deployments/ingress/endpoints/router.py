@@ -24,7 +24,7 @@ _MAX_UNKNOWN_NAMES = 1024
 
 
 class EndpointRouter:
-    """A name here is an endpoint's or a model's."""
+    """Routes requests by name, which may be an endpoint's or a model's."""
 
     def __init__(
         self, endpoints: Mapping[str, Endpoint], models: ModelRegistry, budget: Budget
@@ -33,7 +33,7 @@ class EndpointRouter:
         self._unknown_names: set[str] = set()
         self._copies_budget = Budget(BUDGET_MB)
         self._captures = Captures(self._counts)
-        # These outlive a table, since copies of its requests may still be in flight.
+        # The semaphores outlive a table, since its shadow requests may still be in flight.
         self._shadow_slots: dict[str, asyncio.Semaphore] = {}
         self.table = self._build_table(endpoints)
         create_backlog = partial(Backlog, models=models, budget=budget, counts=self._counts)
@@ -59,7 +59,7 @@ class EndpointRouter:
     async def accept(
         self, name: str, queued: AsyncRequest, endpoints: Mapping[str, Endpoint]
     ) -> Receipt:
-        """Stores an asynchronous request. `endpoints` are those from before its upload."""
+        """Store an asynchronous request. `endpoints` are those in force before its upload began."""
         settings = await self._async_settings(name, {**self.endpoints, **endpoints})
         return await self._backlogs.find(name, settings).accept(queued)
 
@@ -71,7 +71,7 @@ class EndpointRouter:
         return AsyncStatus("unknown")
 
     async def has_own_targets(self, name: str) -> bool:
-        """Whether TargetModel is to be looked up within this name, and not on the whole server."""
+        """Return whether TargetModel is looked up within this name, and not among all models."""
         if name in self.endpoints:
             return True
         if name not in self._models.states and name not in self._unknown_names:
@@ -85,7 +85,7 @@ class EndpointRouter:
         problem = table.problems.get(name) or self._backlogs.problem(name)
         models = [] if name in table.problems else models_of(name, table.endpoints, shadows=True)
         statuses = {each: states[each].status if each in states else "unknown" for each in models}
-        # A canary's route that cannot serve gets no share, so it has no bearing on the status.
+        # A canary that cannot serve gets no traffic, so it does not affect the status.
         answering = {statuses[each] for each in table.serving_models_of(name)}
         missing = [table.missing_model(name, each) for each in models if each not in states]
         status = "loading" if "loading" in answering else "ready"

@@ -17,10 +17,10 @@ from ...requests.streams import read_whole
 from .copies import MAX_BODY_MB, Copy
 from .counts import Counts
 
-# A shadow that falls behind loses copies, and so cannot fill the ingress or its own queue.
+# Beyond this limit copies are dropped, so a slow shadow cannot fill the ingress or its queue.
 MAX_IN_FLIGHT = 64
 _COMPARING = ThreadPoolExecutor(1, thread_name_prefix="shadow")
-# A parser keeps the GIL until it is done, so longer replies are compared by a process of their own.
+# Parsing holds the GIL, so replies above this size are compared in a separate process.
 _LARGE_BYTES = 128 << 10
 _COMPARE = """import pickle, sys
 compare, *replies = pickle.load(sys.stdin.buffer)

@@ -25,7 +25,7 @@ class Spool:
     """One folder for each endpoint and destination, which the node's ingresses share.
 
     A process locks the files that it appends to. Any process may send an unlocked file. A file's
-    name gives its key, so a file that is sent twice is still stored once.
+    name determines its key at the destination, so a file that is sent twice is stored only once.
     """
 
     def __init__(self, server: str, endpoint: str, destination: str, kms_key: str | None) -> None:
@@ -34,13 +34,13 @@ class Spool:
         self._about = json.dumps(about | {"kms_key": kms_key}).encode()
         self.name = cache.digest(self._about.decode())
         self._place = places.at(destination, is_private=True, kms_key=kms_key)
-        self._open: dict[str, io.FileIO] = {}  # by the folder of their keys
+        self._open: dict[str, io.FileIO] = {}  # the open file for each destination folder
         self._size: int | None = None
         self._lock = Lock()
 
     @classmethod
     def on_disk(cls) -> Iterator["Spool"]:
-        """The spools of this node in which records wait."""
+        """Yield this node's spools that have unsent records."""
         for path in cache.folder("captures").glob(f"*/{_ABOUT}"):
             if any(path.parent.glob("*.jsonl")):
                 yield cls(**json.loads(path.read_bytes()))
@@ -57,14 +57,14 @@ class Spool:
             try:
                 is_whole = file.write(line) == len(line)
             finally:
-                # A full disk may leave part of a line, after which nothing must follow.
+                # A full disk may leave a partial line, so append nothing more to that file.
                 if not is_whole or file.tell() > _FILE_BYTES:
                     self._open.pop(folder).close()
             self._size = size + len(line)
             return is_whole
 
     def seal(self) -> None:
-        """Frees this process's files for sending, and notes what the other processes added."""
+        """Close this process's files so that they can be sent, and measure the spool again."""
         size = self._measured()
         with self._lock:
             while self._open:
@@ -82,7 +82,7 @@ class Spool:
             if not cache.try_lock(file.fileno()) or not path.exists():
                 return 0
             content = file.read()
-            # An empty file's writer may be about to lock it.
+            # Leave a new empty file alone, since its writer may be about to lock it.
             if not content and time.time() - path.stat().st_mtime < _EMPTY_FOR_S:
                 return 0
             if lines := content[: content.rfind(b"\n") + 1]:

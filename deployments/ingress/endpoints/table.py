@@ -32,15 +32,15 @@ _UNKNOWN_MODEL = ModelInfo.of(ModelArgs(source="?"))
 class ModelGone(Unavailable):
     """An endpoint's model does not exist, or was removed or lost before the request began."""
 
-    # The endpoints that it passed. They count it only if it is not sent again.
+    # The endpoints that the request passed through. They count the error only if it is not retried.
     route: tuple[Passage, ...] = ()
 
 
 class Table:
-    """A table never changes, so a request finishes under the one that it began with.
+    """An immutable routing table, so a request finishes under the table that it began with.
 
     Throughout, `target_headers` are the request's headers, such as TargetVariant, that no endpoint
-    on its way has honoured yet.
+    on its way has acted on yet.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class Table:
         self._serving = {name: routes_of(each)[0] for name, each in endpoints.items()}
         self._counts, self._copies_budget, self._latest = counts, copies_budget, latest
         self.copy_consumers: dict[str, list[Consumer]] = {name: [] for name in endpoints}
-        self.problems: dict[str, str] = {}  # for the endpoints that cannot serve
+        self.problems: dict[str, str] = {}  # why an endpoint cannot serve, by name
         self._answering: dict[str, list[str]] = {}
         for name in endpoints:
             try:
@@ -68,7 +68,7 @@ class Table:
                 )
 
     def models_of(self, name: str) -> list[str]:
-        """The models that may have a part in this name's answers."""
+        """Return the models that may contribute to this name's responses."""
         return self._answering.get(name, [name])
 
     def serving_models_of(self, name: str) -> list[str]:
@@ -83,7 +83,11 @@ class Table:
         return max((self.model_info(each).max_body_mb for each in names), default=1)
 
     async def invoke(self, name: str, pending: PendingRequest, is_stored: bool = False) -> Response:
-        """A request that an endpoint has stored never goes to a model that took over its name."""
+        """Call an endpoint or a model by name.
+
+        `is_stored` marks an asynchronous request, which never goes to a model that has taken over
+        its endpoint's name.
+        """
         if name not in self.endpoints:
             # An endpoint may get this name while a fresh table is fetched, or during the upload.
             try:
@@ -147,7 +151,8 @@ class Table:
     ) -> Response:
         endpoint, passage = self.endpoints[name], Passage(name)
         if not isinstance(endpoint, Split):
-            self._choose(name, endpoint, target_headers)  # Before the body takes up memory.
+            # Refuse a bad target before reading the body.
+            self._choose(name, endpoint, target_headers)
         consumers = [
             each
             for each in self.copy_consumers[name]
@@ -159,7 +164,7 @@ class Table:
                 await pending.read_body(self.max_body_mb(name), self._longest_timeout_s(name))
                 copy = Copy(pending.request, consumers, self._copies_budget)
             if isinstance(endpoint, Split):
-                response = await self._call_either(endpoint, pending, target_headers, passage)
+                response = await self._call_split(endpoint, pending, target_headers, passage)
             else:
                 tried = passage.tried
                 response = await self._call_route(name, endpoint, pending, target_headers, tried)
@@ -181,10 +186,13 @@ class Table:
             copy.add_response(response, variant)
         return response
 
-    async def _call_either(
+    async def _call_split(
         self, split: Split, pending: PendingRequest, target_headers: Headers, passage: Passage
     ) -> Response:
-        """Draws the serving route or the canary's. The other may take it until a model answers."""
+        """Send the request to the serving route or the canary's, chosen at random by their shares.
+
+        If that route's model is gone and no model has answered yet, try the other route.
+        """
         name, tried, old, new = passage.endpoint, passage.tried, split.serving, split.canary
         routes = [each for each in (old, new) if self._has_targets(name, each, target_headers)]
         if len(routes) < 2:
@@ -240,9 +248,9 @@ class Table:
     def _choose(
         self, name: str, route: Endpoint, target_headers: Headers
     ) -> tuple[str | None, str | None, Headers]:
-        """The variant that the caller named, the model or endpoint to call, and the headers left.
+        """Return the variant that the caller named, the member to call, and the unused headers.
 
-        There is none to call yet if the endpoint is a pipeline, or if its weights decide.
+        The member is a model or an endpoint. It is None for a pipeline, or if weights must choose.
         """
         left = dict(target_headers)
         if (variants := route.variants) and (chosen := left.pop(targets.VARIANT, "")):
@@ -269,7 +277,7 @@ class Table:
         target_headers: Headers,
         tried: list[str],
     ) -> Response:
-        """Draws among the variants that can serve, or among all if none can. Adds to `tried`."""
+        """Choose a variant by weight, among those that can serve if any can. Add it to `tried`."""
         earlier_answers, variants = pending.answers, route.variants
         untried = [key for key, each in variants.items() if each.weight]
 
@@ -302,7 +310,8 @@ class Table:
         try:
             _, reference, left = self._choose(name, route, target_headers)
         except BadRequest:
-            return True  # An unknown target is the caller's mistake, and is refused by name.
+            # An unknown target is the caller's mistake, which gets its own error later.
+            return True
         members = [reference] if reference else route.pipeline or _weighted(route)
         needed = all if route.pipeline else any
         return needed(self._can_serve(name, each, left) for each in members)
@@ -390,7 +399,10 @@ class Table:
         return state.info if state else _UNKNOWN_MODEL
 
     def missing_model(self, owner: str, model: str) -> str:
-        """It suggests no other model, which might not be among the reader's names."""
+        """Build the error for a missing model.
+
+        It suggests no other model, since the caller's key might not be allowed to see that one.
+        """
         return (
             f"The endpoint {owner} names the model {model!r}, which does not exist. "
             "GET /models lists those that do."

@@ -22,7 +22,7 @@ _MAX_BODY_MB = 2
 
 
 def is_call(path: str, headers: Mapping[str, str]) -> bool:
-    """A page on another site cannot make a browser send this header."""
+    """Return whether this is an AWS API call. A cross-site page cannot send X-Amz-Target."""
     return not path and _TARGET in headers
 
 

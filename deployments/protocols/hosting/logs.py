@@ -24,7 +24,7 @@ from ...telemetry import log_events
 from ...telemetry.log_events import Event, Page, Query
 
 _MAX_FILTERED_STREAMS = 200
-_MAX_FILTERED_EVENTS = 1000  # A page is built on the ingress's loop.
+_MAX_FILTERED_EVENTS = 1000  # Keep pages small, since they are built on the ingress's event loop.
 _CURSOR = re.compile(r"([fb])/(\d{1,18})", re.ASCII)
 _POSITION = re.compile(r"(\d{1,10})-(\d{1,18})", re.ASCII)
 
@@ -43,7 +43,7 @@ class _Stream:
 
     @property
     def id(self) -> int:
-        """Unlike the name, it stays the same if an update renames the replica's variant."""
+        """A stable id. Unlike the name, it stays the same if an update renames the variant."""
         return zlib.crc32((self.file or self.name).encode())
 
 
@@ -86,7 +86,11 @@ class Logs:
         }
 
     async def filter_events(self, call: Call, request: Described) -> Described:
-        """The SDKs print only a page that has a token, and go on until one has none."""
+        """Answer FilterLogEvents.
+
+        Every page that has events gets a token, since the SDKs print only such pages. They stop at
+        the first page without a token.
+        """
         if request.get("startFromHead") is False:
             raise _invalid("rehost gives the oldest events first. Remove startFromHead.")
         names, prefix = request.get("logStreamNames"), request.get("logStreamNamePrefix", "")
@@ -99,7 +103,7 @@ class Logs:
                 f"rehost reads {_MAX_FILTERED_STREAMS} streams at once. Give a logStreamNamePrefix."
             )
         starts = _positions(request.get("nextToken"))
-        # Unlike that of GetLogEvents, this endTime is included.
+        # This endTime is inclusive, unlike that of GetLogEvents.
         query = _query(request, request["endTime"] + 1 if "endTime" in request else None)
         query = replace(query, limit=min(query.limit, _MAX_FILTERED_EVENTS))
         pages = await asyncio.gather(
@@ -152,7 +156,7 @@ class Logs:
         return [each for each in found if each.name.startswith(prefix)]
 
     async def _read(self, stream: _Stream, query: Query) -> Page:
-        """A log that is out of reach, or not yet begun, has nothing new."""
+        """Read a page. A log that is unreachable or does not exist yet gives an empty page."""
         read = partial(
             log_events.read, query=query, started_ms=stream.started_ms, has_ended=stream.has_ended
         )
@@ -174,7 +178,7 @@ def _summary(stream: _Stream) -> Described:
 
 
 def _listing(streams: list[tuple[str, Described]], request: Described) -> Described:
-    """Each comes with its place in the order. A token is the last place that was given."""
+    """Return one page of (sort key, summary) pairs. The token is the last sort key returned."""
     is_descending, limit = request.get("descending", False), request.get("limit", 50)
     streams.sort(key=lambda each: each[0], reverse=is_descending)
     if last := request.get("nextToken"):
@@ -184,7 +188,7 @@ def _listing(streams: list[tuple[str, Described]], request: Described) -> Descri
 
 
 def _positions(token: str | None) -> dict[int, int]:
-    """The offset in each stream, by its id."""
+    """Parse a token into each stream's offset, by stream id."""
     positions = {}
     for text in token.split(".", _MAX_FILTERED_STREAMS) if token else ():
         if not (found := _POSITION.fullmatch(text)):

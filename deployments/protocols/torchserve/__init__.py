@@ -1,1 +1,1 @@
-"""TorchServe's two APIs. Its errors have the shape of the server's own."""
+"""TorchServe's inference and management APIs. Their errors have rehost's usual format."""

@@ -1,6 +1,6 @@
-"""TorchServe's inference API, with the addresses that it has for KServe.
+"""TorchServe's inference API, including its KServe routes.
 
-The Open Inference protocol has one more of those, /v2/models/NAME/infer.
+Its other KServe route, /v2/models/NAME/infer, is in `open_inference.py`.
 """
 
 from functools import partial

@@ -221,7 +221,7 @@ def _described(name: str, state: State, report: dict[str, Any]) -> dict[str, Any
 
 
 async def _customized(description: dict[str, Any], body: bytes) -> Response:
-    """TorchServe leaves out a handler's None, and shows anything else that is no object as {}."""
+    """Add customizedMetadata as TorchServe does: omit None, and show a non-object as {}."""
     if body in (b"", b"null"):
         return web.json_response([description])
     is_object = re.match(rb"\s*{", body) and await json_bodies.is_json(body)

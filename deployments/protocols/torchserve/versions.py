@@ -18,12 +18,12 @@ def version_of(state: State) -> str:
 
 
 def name_of(state: State) -> str:
-    """A version that is not the default is the model NAME.VERSION."""
+    """Return the model's TorchServe name. A non-default version is deployed as NAME.VERSION."""
     return state.name.removesuffix(f".{version_of(state)}")
 
 
 def versions(name: str, states: Mapping[str, State]) -> list[State]:
-    """The models with this name, and those with other versions whose manifests have it."""
+    """Return the models with this name, and other versions whose manifests have this name."""
     named = [each for each in states.values() if name in (each.name, name_of(each))]
     by_manifest = [
         each
