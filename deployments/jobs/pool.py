@@ -38,7 +38,8 @@ class WorkerPool:
         self._actor_options, self._load_args, self._on_change = actor_options, load_args, on_change
         self._states: dict[Any, str] = {}
         self._idle: asyncio.Queue[tuple[Any, asyncio.Event]] = asyncio.Queue()
-        self._first_in_line = asyncio.Lock()  # The queue alone lets a new caller overtake others.
+        # With only the queue, a new caller could overtake waiting ones.
+        self._first_in_line = asyncio.Lock()
 
     async def run(self, size: int, *feeders: Coroutine[Any, Any, None]) -> None:
         """Keeps `size` workers until the feeders, which use `call`, have all returned.
@@ -68,9 +69,9 @@ class WorkerPool:
                 worker, died = await self._idle.get()
             has_begun = False
             try:
-                if (
-                    causes
-                ):  # A lost node's idle workers are dead too, which is not the work's fault.
+                # Check the worker before a retry. A lost node's idle workers are dead too, which
+                # must not count against this work.
+                if causes:
                     await worker.ping.remote()
                 has_begun = True
                 result = await work(worker)

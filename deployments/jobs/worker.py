@@ -25,7 +25,7 @@ class WorkerDied(Exception):
 
 
 async def started(name: str, plan: Plan, timeout_s: float, **placed: Any) -> RunningModel:
-    """The model of any job's actor, in one worker. `placed` amends that actor's `Placement`."""
+    """Start the model with one worker in a job's actor. `placed` overrides `Placement` fields."""
     await asyncio.to_thread(keys.learn)
     model = await asyncio.to_thread(planner.fetch, plan)
     model = model.with_args(workers=1, timeout_s=timeout_s)
@@ -33,7 +33,10 @@ async def started(name: str, plan: Plan, timeout_s: float, **placed: Any) -> Run
 
 
 class WorkerActor:
-    """The failures of the model's code come back as values, so an exception means a death."""
+    """Runs a job's batches.
+
+    Model errors are returned, so an exception means that the worker died.
+    """
 
     _model: RunningModel | None = None
 

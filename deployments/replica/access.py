@@ -1,4 +1,4 @@
-"""Who may call a model's own route. The ingress's `keys` hold there too, and may change."""
+"""Checks access to a model's own route against the ingress's `keys`, which may change."""
 
 import asyncio
 import logging
@@ -30,7 +30,7 @@ class ModelAccess:
     async def rights(self, request: Request, scope: Scope, in_path: bytes | None) -> Rights:
         if time.monotonic() - self._asked_at > _FRESH_S and not self._asking:
             self._asked_at, self._asking = time.monotonic(), spawn(self._refresh())
-        # While the head node is away, the last known keys hold.
+        # Wait only briefly, so that the last known keys apply while the head node is down.
         if self._asking and (left_s := self._asked_at + _ANSWER_S - time.monotonic()) > 0:
             await asyncio.wait([self._asking], timeout=left_s)
         return self._access.check(request, scope.get("client"), in_path)

@@ -1,17 +1,18 @@
-"""How many requests a worker that is not batched is sent before it has room for them.
+"""Decides how many requests to send ahead to a busy worker that does not batch.
 
-It then never waits for the next, and one write carries an answer and the next request's `Begun`.
+The worker then never waits for its next request, and one write carries both an answer and the next
+request's `Begun`.
 """
 
-_AHEAD_S, _MOST = 0.1, 16  # of work, and of requests
-# A request that waits behind a slow one then goes to any worker.
+_AHEAD_S, _MOST = 0.1, 16  # the limits in seconds of work and in requests
+# After this long, a request that waits behind a slow one is taken back for any worker.
 TAKEN_BACK_AFTER_S = 2 * _AHEAD_S
 _NEWEST_WEIGHT = 0.125
 
 
 class SendAhead:
     def __init__(self) -> None:
-        self._each_s: float | None = None  # a moving average
+        self._each_s: float | None = None  # the moving average of the seconds per request
 
     def answered(self, work_s: float | None) -> None:
         """`work_s` is None for a stream, whose length is unknown."""

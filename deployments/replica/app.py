@@ -55,13 +55,14 @@ class ModelReplica:
             raise plan
         logs.warn_if_slow_path()
         args = plan if isinstance(plan, ModelArgs) else ModelArgs.parse(plan.settings)
-        known = await asyncio.to_thread(keys.learn)  # Before anything reads the environment.
+        # This hides the keys' variables, so it must come first.
+        known = await asyncio.to_thread(keys.learn)
         self._access = ModelAccess(model_of(name), network.of_this_replica(), known)
         planner.hide_secrets(args)
         self._gate, self._info = Gate(), info
         self._exporter = Exporter(name)
         self._recorder = Recorder(name, admitted.revision, self._exporter, args.log_requests)
-        gc.set_threshold(10_000)  # As in the ingress.
+        gc.set_threshold(10_000)  # Collect garbage less often, as the ingress does.
         try:
             self._model = await self._started(name, plan, jobs, admitted.workers)
         except LoadError as error:
@@ -93,7 +94,10 @@ class ModelReplica:
         return caller.reply(response, request.id)
 
     async def record_replica_metadata(self) -> dict[str, Any]:
-        """Serve passes this on to the ingress and to control, behind Ray's token."""
+        """Give Serve the metadata for the ingress and control.
+
+        Ray's token protects the secret in it.
+        """
         limits = self._info.as_user_config() if self._info else {}
         return {"channel": asdict(self._address), **limits}
 
@@ -102,11 +106,11 @@ class ModelReplica:
         return self._gate.close()
 
     async def wake(self) -> None:
-        """A call that waits for a replica makes Serve start one."""
+        """Do nothing. The ingress calls this because a waiting call makes Serve start a replica."""
 
     async def check_health(self) -> None:
         self._export_gauges()
-        # Ray can then put the replica elsewhere.
+        # Fail the health check, so that Ray can replace the replica on another node.
         if self._model.lasting_fault and serve.get_replica_context().world_size > 1:
             raise RuntimeError(self._model.lasting_fault)
 
@@ -115,11 +119,11 @@ class ModelReplica:
         return {autoscaling.REQUESTS_METRIC: self._demand.sample(self._queue.admitted, unanswered)}
 
     async def reconfigure(self, config: Any) -> None:
-        """Serve requires this of a deployment with a `user_config`. Only control reads it."""
+        """Do nothing. Serve requires this method for a `user_config`, which only control reads."""
 
     async def __del__(self) -> None:
         if channel := vars(self).pop("_channel", None):
-            await channel.drain()  # Serve waits only for the requests that it knows of.
+            await channel.drain()  # Serve does not wait for the requests on the channel.
         if model := vars(self).pop("_model", None):
             await model.close()
         await asyncio.to_thread(tracing.flush)
@@ -136,7 +140,7 @@ class ModelReplica:
         if isinstance(plan, ModelArgs):
             return MultiModel(plan, placement, self._recorder)
         model = await asyncio.to_thread(planner.fetch, plan)
-        if jobs:  # This worker only takes submissions.
+        if jobs:  # This worker only accepts job submissions.
             placement = replace(placement, jobs=jobs(name, model.plan))
             model = model.with_args(workers=1)
         elif workers:
@@ -155,7 +159,10 @@ class ModelReplica:
         return await self._model.describe(os.getpid())
 
     async def _report(self, revision: int | None, of_replicas: list[str]) -> dict[str, Any]:
-        """What has happened since the last report. A later revision may keep this replica."""
+        """Return what has happened since the last report.
+
+        Also update the revision number, since a later revision may reuse this replica.
+        """
         recorder, gauges = self._recorder, self._gauges.read()
         gauges |= {
             "queueDepth": max(recorder.deepest, self._queue.depth),
@@ -187,7 +194,7 @@ class ModelReplica:
         try:
             self._gate.admit()
             if is_ping:
-                if model.is_down:  # Without the reason, since this route needs no key.
+                if model.is_down:  # Leave out the reason, since this route needs no key.
                     raise Unavailable("The model has no worker. GET /models/NAME says why.")
                 return container.healthy()
             is_reading = (request.method, request.path) == ("GET", "/execution-parameters")
@@ -203,7 +210,7 @@ class ModelReplica:
             caller.calls(None, scope.get("root_path") or "/")
             if request.path == "/invocations":
                 request.path = ""
-            self._queue.refuse_if_unable()  # Before the body takes up memory.
+            self._queue.refuse_if_unable()  # Refuse before the body takes up memory.
             request.body = await caller.read_body(model.args.max_body_mb)
         except RequestError as error:
             if not is_ping:

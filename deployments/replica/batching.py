@@ -31,7 +31,7 @@ class Batching:
         self._tasks[pending] = asyncio.create_task(self._send_batch(pending))
 
     def remove(self, pending: PendingRequest) -> None:
-        """Serve leaves a cancelled call out of its batch."""
+        """Cancel the request's call, so that Serve leaves it out of its batch."""
         self._tasks.pop(pending).cancel()
 
     def apply_size_limit(self) -> None:

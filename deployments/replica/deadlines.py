@@ -1,4 +1,4 @@
-"""Holds each request in a replica to `timeout_s`, but not for time that another request cost it."""
+"""Enforces `timeout_s` in a replica, without counting delays that another request caused."""
 
 import time
 from collections.abc import Iterable
@@ -16,7 +16,8 @@ class Deadlines:
     def __init__(self, pool: WorkerPool, pace: Pace, timeout_s: float) -> None:
         self._pool, self._pace, self._timeout_s = pool, pace, timeout_s
         self.not_begun: set[PendingRequest] = set()
-        self._overdue: set[PendingRequest] = set()  # past their deadline, behind a possible hang
+        # Past their deadline, but waiting behind a possible hang.
+        self._overdue: set[PendingRequest] = set()
 
     def start(self, pending: PendingRequest) -> None:
         self.not_begun.add(pending)
@@ -34,14 +35,18 @@ class Deadlines:
             pending.restart_timeout()
 
     def allow_for_retry(self, worker: Worker) -> None:
-        """Give back the time that a batch spends finding its bad item, in it and behind it."""
-        since = time.monotonic() - 3 * self._timeout_s  # Bad items may keep coming.
+        """Restart the timeouts of requests in or behind a batch that is retried for a bad item."""
+        # Limit the extension, since bad items may keep coming.
+        since = time.monotonic() - 3 * self._timeout_s
         for pending in [*worker.unanswered, *self.not_begun]:
             if pending.begun or pending.arrived_at > since:
                 pending.restart_timeout()
 
     def fail_overdue(self) -> None:
-        """A worker has finished a request, so it was slow and not hung: these are simply late."""
+        """Time out the overdue requests.
+
+        A worker has just finished one, so it was slow and not hung.
+        """
         for pending in list(self._overdue):
             pending.fail(timed_out(self._timeout_s))
 
@@ -68,7 +73,7 @@ class Deadlines:
             pending.fail(timed_out(self._timeout_s))
 
     def _waits_behind_streams(self, pending: PendingRequest, now: float) -> bool:
-        """A stream may outlast `timeout_s`, and so may the wait for its worker."""
+        """Return whether the request waits behind a stream, which may outlast `timeout_s`."""
         if pending.status or now - pending.arrived_at > _MAX_WAIT_BEHIND_STREAMS_S:
             return False
         if isinstance(worker := pending.sent_to, Worker):

@@ -12,7 +12,7 @@ from .pace import Pace
 from .pool import WorkerPool
 from .worker import Worker
 
-# Requests in a batch. The handler splits them further, by its own cap in rows.
+# The number of requests in a batch. The handler may split a batch by its own limit on rows.
 _DEFAULT_BATCH_SIZE = 64
 # A body this large is never sent ahead to a busy worker.
 _MAX_BYTES_AHEAD = 1 << 16
@@ -25,7 +25,7 @@ class Dispatcher:
         self._pool, self._pace, self._deadlines = pool, pace, deadlines
         self._batch, self._cores = batch, cores
         self._unassigned: OrderedDict[PendingRequest, None] = OrderedDict()
-        self._formed_size = 0  # of the batch from `@serve.batch` that is being sent, if any
+        self._formed_size = 0  # the size of the `@serve.batch` batch being sent, or 0
         self._is_due = False
         self._room_changed = asyncio.Event()
 
@@ -54,7 +54,7 @@ class Dispatcher:
         self._unassigned.pop(pending, None)
 
     def put_back(self, requests: list[PendingRequest]) -> None:
-        """Give requests that a worker did not begin their places in the order of arrival again."""
+        """Requeue requests that a worker did not begin, in their original order of arrival."""
         for pending in requests:
             pending.sent_to = None
         waiting = [*self._unassigned, *(each for each in requests if not each.closed)]
@@ -76,7 +76,8 @@ class Dispatcher:
         for worker, requests in shares.items():
             worker.submit(requests, threads)
         self._pool.note_work()
-        # A busy worker may have passed up its share, which another's free threads can take.
+        # A busy worker may have left part of its share, which another worker's free threads can
+        # take.
         if self._unassigned and any(len(each.requests) < each.threads for each in shares):
             self.dispatch_soon()
 
@@ -96,7 +97,10 @@ class Dispatcher:
         return shares
 
     def _workers_with_room(self) -> list[Worker]:
-        """The least loaded first, and among equals the lowest seat, so that the rest fall idle."""
+        """Return the workers with room, least loaded first.
+
+        Ties go to the lowest seat, so that extra workers become idle and can be stopped.
+        """
         seated = [worker for _, worker in sorted(self._pool.ready.items())]
         return sorted(filter(self._room_of, seated), key=lambda worker: len(worker.requests))
 
@@ -106,7 +110,8 @@ class Dispatcher:
         if worker.batched:
             return max(self.max_batch_size, self._formed_size) if worker.wants_batch else 0
         free = worker.threads - len(worker.requests)
-        # A worker is sent only its share ahead, or a request might wait there while another idles.
+        # Send ahead only the worker's share, or a request might wait there while another worker
+        # idles.
         share = len(self._unassigned) // len(self._pool.ready)
         ahead = min(worker.ahead.room(waiting=max(-free, 0)), share)
         upcoming = itertools.islice(self._unassigned, ahead + max(free, 0) if ahead else 0)

@@ -1,4 +1,4 @@
-"""What a replica reads of itself for the figures."""
+"""Measures a replica's queue depth, workers, memory and GPU use."""
 
 import asyncio
 import math
@@ -24,7 +24,10 @@ class Gauges:
         self._measuring = spawn(self._measure())
 
     def read(self) -> dict[str, float]:
-        """Memory and the GPU are as last measured, so that no reading waits for them."""
+        """Return the gauges.
+
+        Memory and GPU values come from the last measurement, so this never waits.
+        """
         model = self._model
         is_due = self._has_gpu or time.monotonic() - self._memory_at > _MEMORY_EVERY_S
         if is_due and self._measuring.done():

@@ -8,11 +8,11 @@ from typing import Any
 
 import pynvml
 
-_MARGIN = 0.15  # of each GPU, for the memory that requests take while they run
+_MARGIN = 0.15  # the share of each GPU kept free for running requests
 
 
 def used_mb(pids: Collection[int]) -> int | None:
-    """The GPU memory of these processes, with CUDA's own. None if the driver lists none."""
+    """Return these processes' GPU memory, including CUDA's overhead, or None if none is listed."""
     with suppress(pynvml.NVMLError):
         running = [p for gpu in _gpus() for p in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)]
         if sizes := [p.usedGpuMemory for p in running if p.pid in pids and p.usedGpuMemory]:
@@ -21,7 +21,7 @@ def used_mb(pids: Collection[int]) -> int | None:
 
 
 def busy_percent() -> float | None:
-    """The share of the last moment in which the GPUs ran a kernel, of any process."""
+    """Return the GPUs' mean utilization, which includes the work of other processes."""
     with suppress(pynvml.NVMLError):
         rates: list[Any] = list(map(pynvml.nvmlDeviceGetUtilizationRates, _gpus()))
         return sum(each.gpu for each in rates) / len(rates)

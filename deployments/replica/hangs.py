@@ -11,7 +11,7 @@ class HangWatch:
     def __init__(self, timeout_s: float, batched: bool) -> None:
         self._timeout_s, self._batched = timeout_s, batched
         self._submitted: set[int] = set()
-        self._running: dict[int, float] = {}  # when each last made progress
+        self._running: dict[int, float] = {}  # the time of each running request's last progress
         self._active_at = 0.0
 
     def submitted(self, call: int, now: float) -> None:

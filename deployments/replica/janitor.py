@@ -1,4 +1,4 @@
-"""A folder for one replica, which goes with its workers when the replica ends in any way."""
+"""A replica's working folder, and a process that cleans up however the replica ends."""
 
 import os
 import subprocess
@@ -7,8 +7,9 @@ from pathlib import Path
 
 from ...sources import cache
 
-# It reads process groups, a whole list to a line, and acts when its input closes. That happens even
-# if the replica is killed. The subshell survives Ray's killing of a replica's direct children.
+# The script reads lines that each list all process groups. When its input closes, even because the
+# replica was killed, it kills those groups and deletes the folder. The subshell survives Ray's
+# killing of a replica's direct children.
 _SCRIPT = """(
     while read -r line; do groups=$line; done
     for group in $groups; do kill -s KILL -- "-$group"; done
@@ -20,7 +21,7 @@ class Janitor:
     def __init__(self) -> None:
         home = cache.folder("work")
         with cache.locked(home):
-            cache.remove_unused(home)  # What a loss of power left.
+            cache.remove_unused(home)  # Remove folders left by a loss of power.
             self.folder = Path(tempfile.mkdtemp(prefix="", dir=home)).resolve()
             self._held = cache.hold(self.folder)
         self._groups: set[int] = set()
@@ -29,19 +30,19 @@ class Janitor:
 
     def watch(self, group: int) -> None:
         self._groups.add(group)
-        self._tell()
+        self._send_groups()
 
     def forget(self, group: int) -> None:
         self._groups.discard(group)
-        self._tell()
+        self._send_groups()
 
     def clean_up(self) -> None:
-        """A new process does the work, since the one that waited may have been killed."""
+        """Clean up now. Use a new process, since the waiting one may have been killed."""
         self._is_done = True
         self._start().communicate(self._line())
         self._groups.clear()
-        self._tell()
-        self._dismiss()
+        self._send_groups()
+        self._kill()
         os.close(self._held)
 
     def _start(self) -> subprocess.Popen[bytes]:
@@ -56,19 +57,19 @@ class Janitor:
             start_new_session=True,
         )
 
-    def _dismiss(self) -> None:
+    def _kill(self) -> None:
         self._process.kill()
         self._process.communicate()
 
     def _line(self) -> bytes:
         return " ".join(map(str, self._groups)).encode() + b"\n"
 
-    def _tell(self) -> None:
+    def _send_groups(self) -> None:
         assert self._process.stdin
         try:
             self._process.stdin.write(self._line())
-        except (BrokenPipeError, ValueError):  # It was killed, or has cleaned up.
+        except (BrokenPipeError, ValueError):  # The janitor was killed, or has already cleaned up.
             if not self._is_done:
-                self._dismiss()
+                self._kill()
                 self._process = self._start()
-                self._tell()
+                self._send_groups()

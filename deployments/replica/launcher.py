@@ -1,4 +1,4 @@
-"""Starts and ends a model's worker processes, on its own Python."""
+"""Starts and ends a model's worker processes, which run on the model's Python."""
 
 import asyncio
 import itertools
@@ -22,12 +22,12 @@ from ...sources.environments.environment import Environment
 from .output import Output
 from .parents import Parent, Parents
 
-# A process holds one replica, whose models all share its GPUs.
+# This is global because a process holds one replica, whose models all share its GPUs.
 _workers_by_gpu: Counter[int] = Counter()
 
 
 class DiedLoading(LoadError):
-    """The process ended without saying why."""
+    """The process died during loading without reporting an error."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class WorkerProcess:
 
 
 class Launcher:
-    """The constructor blocks while it copies the model's files."""
+    """Starts and ends one model's workers. The constructor blocks while it copies the files."""
 
     def __init__(
         self,
@@ -90,7 +90,8 @@ class Launcher:
     async def _fork(self, parent: Parent, written: list[str]) -> WorkerProcess:
         folder = self._folder / str(next(self._numbers))
         gpu = min(range(self._launch.gpus), key=_workers_by_gpu.__getitem__, default=0)
-        # The launch holds secrets, so it is neither an argument nor a file on disk.
+        # The launch settings hold secrets, so pass them in memory and not as an argument or on
+        # disk.
         with open(launch := os.memfd_create("launch"), "w", closefd=False) as given:
             given.write(json.dumps(asdict(replace(self._launch, written=written, first_gpu=gpu))))
             given.seek(0)
@@ -138,7 +139,7 @@ class Launcher:
 
 
 def ending(code: int | None) -> str:
-    """How a process ended, to follow "it"."""
+    """Describe how a process ended, as a phrase that follows "it"."""
     if code is None:
         return "ended"
     if code >= 0:

@@ -9,7 +9,7 @@ from ..requests.background import blocking, spawn
 from . import sizing
 from .pool import WorkerPool
 
-# The limit protects memory, so a load whose memory has not grown for this long need not count.
+# The limit protects memory, so a load whose memory has not grown for this long frees its slot.
 STALLED_AFTER_S = 3.0
 _GROWTH_MB = 1
 
@@ -26,13 +26,13 @@ class Load:
 
 class LoadSlots:
     def __init__(self, count: int, patience_s: float) -> None:
-        """`patience_s` is for a load with no worker yet, which is downloading or installing."""
+        """`patience_s` is the stall limit while a load is still downloading or installing."""
         self._free, self._patience_s = asyncio.Semaphore(count), patience_s
         self._active: set[Load] = set()
 
     @property
     def starting(self) -> int:
-        """How many loads are expected to fill the room that was made for them."""
+        """The number of loads for which room has been made, and which have not finished."""
         return sum(load.has_room for load in self._active)
 
     @asynccontextmanager

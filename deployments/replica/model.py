@@ -46,9 +46,10 @@ class RunningModel:
         parents: Parents | None = None,
         on_pool: Callable[[WorkerPool], None] = lambda _: None,
     ) -> Self:
-        """Raises `LoadError`. Without `batcher`, a batch is what waits when a worker is free.
+        """Load the model.
 
-        `on_pool` is given the pool before its workers load.
+        Raises `LoadError` if that fails. Without `batcher`, a batch is whatever is waiting when a
+        worker becomes free. `on_pool` is given the pool before its workers load.
         """
         started, plan = time.monotonic(), model.plan
         planner.hide_secrets(model.args)
@@ -102,11 +103,11 @@ class RunningModel:
 
     @property
     def pids(self) -> list[int]:
-        """Of the workers and their parent."""
+        """The process ids of the workers and of their parent."""
         return list(filter(None, [self._launcher.parent_pid, *self.pool.pids]))
 
     async def describe(self, *other_pids: int) -> dict[str, Any]:
-        """Its memory is that of the workers, their parent and their programs, and `other_pids`."""
+        """Describe the model. Its memory covers `pids`, their descendants, and `other_pids`."""
         pool, workers = self.pool, [worker for _, worker in sorted(self.pool.ready.items())]
         roots = self.pids
         total, each = await asyncio.to_thread(

@@ -62,7 +62,8 @@ class MultiModel:
         self._parents = cache.with_room(Parents)
         self._loaded: OrderedDict[str, _Loaded] = OrderedDict()  # the least recently used first
         self._leaving: set[_Loaded] = set()
-        self._waiting: dict[str, dict[PendingRequest, None]] = {}  # by archive that is loading
+        # The requests waiting for each archive that is loading.
+        self._waiting: dict[str, dict[PendingRequest, None]] = {}
         self._loads: set[asyncio.Task[None]] = set()
         self._slots = LoadSlots(int(min(_LOADS_AT_ONCE, self._max_loaded)), args.timeout_s)
         self._making_room = asyncio.Lock()
@@ -143,7 +144,10 @@ class MultiModel:
         pending.set_timeout(self.args.timeout_s, partial(PendingRequest.fail, error=late))
 
     async def _load(self, name: str) -> None:
-        """The load goes on if its callers leave, so that their next try finds the model."""
+        """Load an archive.
+
+        This continues if its callers leave, so that their next try finds it loaded.
+        """
         args = None
         try:
             args = await blocking(collection.member, self.args, name)
@@ -174,7 +178,7 @@ class MultiModel:
                 planned, self._placement, self._observer, parents=self._parents, on_pool=load.follow
             )
         )
-        if load.has_stalled:  # Others may have taken its room meanwhile.
+        if load.has_stalled:  # Other loads may have taken this one's room meanwhile.
             async with self._making_room:
                 while self._loaded and len(self._loaded) + self._slots.starting >= self._max_loaded:
                     await self._unload_one()
@@ -225,7 +229,10 @@ class MultiModel:
         self._measured_at = time.monotonic()
 
     async def _unload_one(self) -> None:
-        """If all are busy, the oldest gets no more requests, and goes once it has answered."""
+        """Unload the least recently used idle model.
+
+        If all are busy, drain and unload the oldest.
+        """
         candidates = self._loaded.values()
         oldest = next((each for each in candidates if not each.depth), next(iter(candidates)))
         self._leaving.add(self._loaded.pop(oldest.name))

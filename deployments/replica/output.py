@@ -34,7 +34,7 @@ class Output:
         return " ".join(" ".join(self._last)[-300:].split())
 
     def close(self) -> None:
-        self._read()  # A pipe holds no more than one block.
+        self._read()  # One read is enough, since a pipe holds at most one block.
         self._finish()
 
     def _read(self) -> None:
@@ -49,7 +49,7 @@ class Output:
             return
         *lines, self._unfinished = (self._unfinished + self._decoder.decode(data)).split("\n")
         if len(self._unfinished) > _LONGEST_LINE:
-            # The end stays, since it may be the start of a secret.
+            # Hold back the end of the text, since it may be the start of a secret.
             text = secrets.hidden(self._unfinished)
             cut = len(text) - secrets.longest()
             lines.append(text[:cut])

@@ -17,7 +17,8 @@ class Pace:
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
         self._durations: deque[float] = deque(maxlen=_SAMPLES)
-        self._ends: deque[float] = deque(maxlen=_MOST_GAPS)  # since the replica was last idle
+        # When requests finished, since the replica was last idle.
+        self._ends: deque[float] = deque(maxlen=_MOST_GAPS)
         self._busy_since = 0.0
         self._each_s, self._estimated_at = 0.0, -math.inf
         self._overloaded_until = -math.inf
@@ -34,9 +35,10 @@ class Pace:
         self._ends.append(now)
 
     def answered(self, seconds: float, batch: int) -> None:
-        """A request took this long from its beginning, in a batch of that size."""
+        """Note that a request took `seconds` from when it began, in a batch of size `batch`."""
         self._durations.append(seconds)
-        # A batch may cost as much as its items alone, so it is sized for a third of the timeout.
+        # A batch may take as long as its items would one by one, so size it for a third of the
+        # timeout.
         fitting = math.ceil(batch * self._timeout_s / 3 / max(seconds, 1e-6))
         was_in_time = seconds <= self._timeout_s / 2
         self._proven_batch = max(self._proven_batch, batch) if was_in_time else 0
@@ -45,7 +47,8 @@ class Pace:
     def admits(self, ahead: int, now: float) -> bool:
         """Whether a request behind that many others would be answered in time."""
         allowed_s = self._timeout_s * _FILLED
-        if ahead * self._mean_gap() <= allowed_s:  # The estimate costs more, and is never higher.
+        # Try the mean first: the estimate costs more, and is never higher.
+        if ahead * self._mean_gap() <= allowed_s:
             return True
         if now - self._estimated_at > _ESTIMATE_EVERY_S:
             self._each_s, self._estimated_at = self._seconds_each(), now
@@ -62,7 +65,7 @@ class Pace:
         if len(self._durations) < _TRUSTED_COUNT:
             return 0
         if now > self._overloaded_until:
-            # Only this backlog's requests count, since its batches are fuller than a quiet time's.
+            # Use only this backlog's requests, since its batches are fuller than at quiet times.
             needed = min(
                 islice(reversed(self._durations), max(len(self._ends) - 1, _TRUSTED_COUNT))
             )
@@ -84,6 +87,7 @@ class Pace:
 
     def _seconds_each(self) -> float:
         ends = self._ends
-        # One slow request says little of the rest, so the longest gap counts as the next longest.
+        # One slow request says little about the rest, so replace the longest gap with the second
+        # longest.
         longest, second = heapq.nlargest(2, (b - a for a, b in pairwise(ends)))
         return (ends[-1] - ends[0] - longest + second) / (len(ends) - 1)

@@ -1,4 +1,4 @@
-"""The processes that a replica's workers are forked from. Models that are alike share one."""
+"""The processes that a replica's workers are forked from. Models with the same set-up share one."""
 
 import asyncio
 import json
@@ -40,7 +40,8 @@ class Parent:
                 cwd=folder,
                 env=variables,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the server, which lets requests finish.
+                # Keep Ctrl-C from reaching it, so that requests can finish.
+                start_new_session=True,
             )
         self.output = Output(reading)
         self.users: set[object] = set()
@@ -52,7 +53,10 @@ class Parent:
         return self.process.poll() is None
 
     async def ask(self, command: dict[str, Any], descriptors: list[int]) -> int | None:
-        """Return its answer, or None if the process has ended. Close the descriptors either way."""
+        """Send a command, and close `descriptors`.
+
+        Return the answer, or None if the parent has ended.
+        """
 
         def exchange() -> int | None:
             try:
@@ -97,7 +101,8 @@ class Parents:
         variables["PATH"] = os.pathsep.join([*programs, variables.get("PATH", os.defpath)])
         variables["VIRTUAL_ENV"] = os.path.dirname(programs[0])
         variables.setdefault("TMPDIR", str(self.janitor.folder))
-        # A script that prepares for a library's import must not find it imported for another.
+        # Models share a parent only if they preload the same libraries, since a script may
+        # configure a library before it imports it.
         imported = frozenset(re.split("[.:]", entry)[0] for entry in launch.plan.preload)
         key = frozenset(variables.items()), launch.plan.recipe.loader, imported
         if key in self._running and not self._running[key].is_alive:
@@ -120,7 +125,7 @@ class Parents:
         await asyncio.gather(*self._ending, *[parent.wait() for parent in self._running.values()])
 
     def _end_unused(self) -> None:
-        """End the unused parents but the latest, whose kind of model may well be called again."""
+        """End the unused parents, except the newest, which a similar model may soon need."""
         for key in [key for key, parent in self._running.items() if not parent.users][:-1]:
             parent = self._running.pop(key)
             parent.process.kill()

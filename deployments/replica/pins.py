@@ -7,7 +7,7 @@ from ray.serve.schema import ApplicationStatus
 
 from ...sources import cache
 
-# Ray sets this for its workers. A pin ends with that process, and so with the cluster.
+# Ray gives its workers the raylet's process id in this variable. A pin lasts as long as the raylet.
 _RAYLET_VARIABLE = "RAY_RAYLET_PID"
 
 
@@ -18,11 +18,14 @@ def keep(name: str) -> None:
 
 def drop_deleted() -> None:
     """Unpins deleted models. Call it before a load, since Serve tells no node of a deletion."""
-    if raylet := os.environ.get(_RAYLET_VARIABLE):  # A driver is not given it.
+    if raylet := os.environ.get(_RAYLET_VARIABLE):  # Ray does not set it for a driver.
         cache.unpin_all_but(_deployed, int(raylet))
 
 
 def _deployed() -> list[str]:
-    """The replicas of a model that is being deleted hold their own files until they end."""
+    """List the applications that are not being deleted.
+
+    The replicas of a model that is being deleted lock their own files until they end.
+    """
     found = serve.status().applications
     return [name for name, each in found.items() if each.status != ApplicationStatus.DELETING]

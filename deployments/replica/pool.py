@@ -21,10 +21,10 @@ from .worker import Worker
 log = logging.getLogger("rehost")
 
 TICK_S = 0.1
-IDLE_S = 30  # after which an added worker is given back
+IDLE_S = 30  # An added worker is stopped after being idle this long.
 _STEADY_S = 30  # A worker that lived this long did not fail at its start.
 _MAX_PAUSE_S = 30
-# While the only worker's restart is put off for this long, requests are refused, not held.
+# If the only worker's restart is delayed this long, requests are refused instead of queued.
 _REFUSING_PAUSE_S = 4
 
 
@@ -48,19 +48,23 @@ class Listener(Protocol):
 
 
 def pause_s(failures: int) -> float:
-    """The wait before a restart: none after one bad request, and long for a broken model."""
+    """Return the restart backoff: none after one bad request, and long for a broken model."""
     return 0 if failures < 3 else min(2 ** min(failures - 5, 10), _MAX_PAUSE_S)
 
 
 class WorkerPool:
-    """Each worker has a seat. The first seats are permanent; `auto` adds and removes the others."""
+    """Keeps each worker in a numbered seat.
+
+    The first seats are permanent, and `workers: auto` adds and removes the others.
+    """
 
     listener: Listener
 
     def __init__(self, launcher: Launcher, args: ModelArgs, placement: Placement) -> None:
         self._launcher, self._args, self._placement = launcher, args, placement
         self.is_auto = args.workers == "auto"
-        self.shares_cores = self.is_auto  # by the load, instead of in fixed shares
+        # Whether cores are divided by load, instead of in fixed shares.
+        self.shares_cores = self.is_auto
         self._permanent = 1 if args.workers == "auto" else args.workers
         self.most = placement.threads if self.is_auto else self._permanent
         self.ready: dict[int, Worker] = {}  # by seat
@@ -69,7 +73,7 @@ class WorkerPool:
         self.last_fault: str | None = None
         self._seats: dict[int, asyncio.Task[None]] = {}
         self._failing: set[int] = set()  # seats that no worker will fill soon
-        self._everyone: set[Worker] = set()
+        self._all_workers: set[Worker] = set()
         self._grow_after = 0.0
         self._busy = asyncio.Event()
         self._ticker: asyncio.Task[None] | None = None
@@ -85,7 +89,7 @@ class WorkerPool:
 
     @property
     def pids(self) -> list[int]:
-        return [worker.process.pid for worker in self._everyone]
+        return [worker.process.pid for worker in self._all_workers]
 
     async def start(self) -> protocol.Ready:
         """Raises `LoadError` unless every permanent worker loads."""
@@ -104,7 +108,7 @@ class WorkerPool:
         return first[1]
 
     def resize(self, workers: int) -> None:
-        """Fix the number of workers. A worker that must leave first answers its requests."""
+        """Set a fixed number of workers. Surplus workers first answer their requests."""
         self.is_auto, self.shares_cores = False, True
         self._permanent = self.most = workers
         self._failing &= set(range(workers))
@@ -122,7 +126,7 @@ class WorkerPool:
         self._ticker = None
         await asyncio.gather(*self._seats.values(), return_exceptions=True)
         self.ready.clear()
-        await asyncio.gather(*map(self._stop, list(self._everyone)))
+        await asyncio.gather(*map(self._stop, list(self._all_workers)))
         await self._launcher.close()
 
     async def _load(self) -> tuple[Worker, protocol.Ready]:
@@ -141,7 +145,7 @@ class WorkerPool:
                 worker = Worker(
                     process, self._placement, self._args.timeout_s, self.listener.on_event
                 )
-                self._everyone.add(worker)
+                self._all_workers.add(worker)
                 loop = asyncio.get_running_loop()
                 await loop.create_unix_connection(lambda: worker, sock=process.connection)
                 outcome = await worker.loaded
@@ -157,9 +161,9 @@ class WorkerPool:
         raise LoadError(outcome.reason) if outcome else died_loading(code, process.output)
 
     async def _end(self, worker: Worker) -> int | None:
-        if worker not in self._everyone:
+        if worker not in self._all_workers:
             return None
-        self._everyone.remove(worker)
+        self._all_workers.remove(worker)
         code = await self._launcher.end(worker.process)
         worker.disconnect()
         return code
@@ -198,15 +202,22 @@ class WorkerPool:
             since = time.monotonic()
             await self._until_lost(seat, worker)
             # A worker that served others before one request ended it is not failing.
-            was_provoked = worker.answered and any(each.begun for each in worker.requests.values())
-            failures = 1 if was_provoked or time.monotonic() - since > _STEADY_S else failures + 1
-            if self._placement.job:  # The job decides where its batch goes next.
+            crashed_on_request = worker.answered and any(
+                each.begun for each in worker.requests.values()
+            )
+            failures = (
+                1 if crashed_on_request or time.monotonic() - since > _STEADY_S else failures + 1
+            )
+            if self._placement.job:  # Do not restart a job's worker. The job reassigns its batch.
                 self._fail(seat)
                 return
             worker = None
 
     async def _replacement(self, seat: int, failures: int) -> tuple[Worker | None, int]:
-        """Return a new worker and the count of failures, or None if the seat is not wanted now."""
+        """Load a worker with backoff, and return it with the number of failures in a row.
+
+        The worker is None if the seat is no longer wanted.
+        """
         cause = self.last_fault
         while seat < self._permanent:
             if pause := pause_s(failures):
@@ -291,7 +302,8 @@ class WorkerPool:
             self._grow_after = time.monotonic() + _MAX_PAUSE_S
         finally:
             del self._seats[seat]
-            if seat < self._permanent and self._ticker:  # It was resized meanwhile.
+            # A resize has made this seat permanent meanwhile.
+            if seat < self._permanent and self._ticker:
                 self.resize(self._permanent)
             if self.is_down:
                 self.listener.on_down()

@@ -1,6 +1,7 @@
-"""A replica's request queue. It admits requests, and passes on what the workers say of them.
+"""A replica's request queue.
 
-`deadlines` times each admitted request, `batching` groups them, and `dispatch` picks their worker.
+It admits requests, and passes on the workers' events for them. `deadlines` times each admitted
+request, `batching` groups them, and `dispatch` picks their worker.
 """
 
 import time
@@ -138,7 +139,8 @@ class RequestQueue:
                 self._batching.apply_size_limit()
         timing = ", ".join([f"{stage};dur={s * 1000:.2f}" for stage, s in event.seconds.items()])
         event.headers.append(("server-timing", timing))
-        pending.stage_seconds, event.seconds = event.seconds, {}  # The ingress has no use for them.
+        # The ingress does not need the timings.
+        pending.stage_seconds, event.seconds = event.seconds, {}
         pending.put(event)
 
     def _finished(self, pending: PendingRequest, error: str | None) -> None:

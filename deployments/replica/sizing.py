@@ -12,21 +12,22 @@ import psutil
 
 from ...sources import cache
 
-Slot = BinaryIO  # held until it is closed
+Slot = BinaryIO  # a locked file, which holds the slot until it is closed
 
 _WINDOW, _ENOUGH = 5, 4  # samples, and how many of them must find requests waiting
 _ADVICE_S = 60
-# Requests do not wait for a worker that takes less than this for each, and is busy for less than
-# this share of its time. They only come in bursts, and another worker would slow them.
+# A worker keeps up if it takes less than this per request, and is busy for less than this share of
+# the time. Requests then wait only in bursts, and another worker would slow them.
 _QUICK_S, _BUSY_SHARE = 0.001, 0.75
-# Below this time for each, the server's own work on requests can fill the cores beside a worker.
-# Another worker then helps only if the node has this many idle.
+# Below this time per request, the server's own overhead can fill the cores that a worker leaves.
+# Another worker then helps only if the node has this many idle cores.
 _SHORT_S, _IDLE_CORES = 0.003, 0.5
-# All the models of a node share the slots. With more than one a core, two busy models can grow.
-_SLOTS_A_CORE = 2
+# All the models of a node share the slots. More than one slot per core lets two busy models grow.
+_SLOTS_PER_CORE = 2
 _MARGIN = 0.15
 _CGROUP, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# By controller, which v2 leaves unnamed: the limit's file, and the counts that cannot be reclaimed.
+# For each cgroup controller (unnamed in v2): the file with the limit, and the statistics that count
+# memory that cannot be reclaimed.
 _CGROUP_MEMORY = {
     "": ("memory.max", ("anon", "shmem")),
     "memory": ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
@@ -39,7 +40,8 @@ class Demand:
         self._waited: deque[bool] = deque(maxlen=_WINDOW)
         self._totals: deque[tuple[float, ...]] = deque(maxlen=_WINDOW)
         self._is_enough = False
-        self._last_waste: tuple[float, float] | None = None  # when, and the cores in use
+        # When requests last waited beside idle cores, and the cores in use then.
+        self._last_waste: tuple[float, float] | None = None
 
     @property
     def is_sustained(self) -> bool:
@@ -84,7 +86,7 @@ def take_slot(pids: Sequence[int], limit_mb: float | None) -> Slot | None:
     if 2 * needed > _free_memory_mb() or (limit_mb and held + needed > limit_mb):
         return None
     folder = cache.folder("slots")
-    for number in range(_SLOTS_A_CORE * len(os.sched_getaffinity(0))):
+    for number in range(_SLOTS_PER_CORE * len(os.sched_getaffinity(0))):
         slot = (folder / str(number)).open("ab")
         if cache.try_lock(slot.fileno()):
             return slot
@@ -93,7 +95,7 @@ def take_slot(pids: Sequence[int], limit_mb: float | None) -> Slot | None:
 
 
 def memory_mb(pids: Iterable[int]) -> float:
-    """Proportional size, which counts a page once however many of them share or map it."""
+    """Return the total PSS, which counts a page once however many of the processes share it."""
     return _sum_mb(pids, lambda process: process.memory_full_info().pss)
 
 
@@ -107,7 +109,10 @@ def resident_mb(pids: Iterable[int]) -> float:
 
 
 def has_spare(megabytes: float) -> bool:
-    """Whether the node keeps a margin if this much more is used. At 95%, Ray kills replicas."""
+    """Return whether the node keeps a margin if this much more memory is used.
+
+    Ray kills replicas when 95% of a node's memory is in use.
+    """
     return _free_memory_mb() - megabytes > _MARGIN * _total_memory_mb()
 
 
@@ -152,7 +157,8 @@ def _cgroup_limits() -> Iterator[tuple[int, int]]:
             continue
         (limit_file, counts), own = _CGROUP_MEMORY[controller], Path(path.lstrip("/"))
         for folder in (_CGROUP / controller / each for each in (own, *own.parents)):
-            with suppress(OSError, ValueError):  # A container does not show it, or it has no limit.
+            # The cgroup is hidden in a container, or has no limit.
+            with suppress(OSError, ValueError):
                 usage = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                 taken = sum(int(usage.get(name, 0)) for name in counts)
                 yield int((folder / limit_file).read_text()), taken

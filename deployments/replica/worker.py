@@ -21,7 +21,7 @@ from .launcher import WorkerProcess
 
 log = logging.getLogger("rehost")
 
-# Holds the place of a request that was taken back, until the worker says that it has skipped it.
+# A placeholder for a request that was taken back, until the worker reports that it skipped it.
 _TAKEN_BACK = PendingRequest(Request(b""))
 _TAKEN_BACK.abandon()
 
@@ -38,15 +38,15 @@ class Worker(asyncio.Protocol):
         self.requests: dict[int, PendingRequest] = {}  # by number, until the worker has finished
         self.loaded: asyncio.Future[protocol.Ready | protocol.LoadFailed | None] = asyncio.Future()
         self.closed = asyncio.Event()
-        self.fault: str | None = None  # why it was given up, to follow "it"
+        self.fault: str | None = None  # why the worker was abandoned, as a phrase that follows "it"
         self.answered, self.started_at = 0, round(time.time())
-        self.work_s = 0.0  # on all that it has answered
+        self.work_s = 0.0  # the total time spent on answered requests
         self.idle_since = time.monotonic()
         self.batched, self.threads = False, 1
         self.ahead = SendAhead()
         self.is_leaving = False
         self.stop_s = 0.0
-        self.description: dict[str, Any] = {}  # empty until it changes after the load
+        self.description: dict[str, Any] = {}  # set only if the description changes after the load
         self._timeout_s = timeout_s
         self._hangs = HangWatch(timeout_s, batched=False)
         self._decoder = protocol.Decoder()
@@ -60,15 +60,16 @@ class Worker(asyncio.Protocol):
 
     @property
     def has_requests_to_skip(self) -> bool:
-        """Whether it has yet to skip requests that were taken back, which are always its latest.
+        """Whether the worker has yet to skip requests that were taken back.
 
-        It is sent no more until then, since they would use the new requests' permits.
+        Those are always its latest requests. It gets no new ones until then, since the old ones
+        would use the new ones' permits.
         """
         return bool(self.requests) and next(reversed(self.requests.values())) is _TAKEN_BACK
 
     @property
     def is_stuck(self) -> bool:
-        """Whether it is held up by work that nobody waits for, which may prove to be a hang."""
+        """Whether the worker is held up by work that nobody waits for, which may be a hang."""
         running = [each for each in self.requests.values() if each.begun]
         unwanted = sum(each.closed for each in running)
         return bool(self.requests) and (not running or unwanted >= self.threads)
@@ -113,7 +114,7 @@ class Worker(asyncio.Protocol):
         self._send(protocol.Taken(pending.number, weight))
 
     def take_back_if_late(self, now: float) -> list[PendingRequest]:
-        """Return the requests that were sent ahead and have waited too long. None will begin."""
+        """Take back and return the requests that were sent ahead and have waited too long."""
         waiting, taken = list(self.requests.values())[self.threads :], []
         if self.batched or self.has_requests_to_skip or not waiting:
             return []
@@ -137,7 +138,7 @@ class Worker(asyncio.Protocol):
             self._transport.pause_reading()
 
     def disconnect(self) -> None:
-        """Call this once the process has ended."""
+        """Read the last messages and close the connection. Call this once the process has ended."""
         self._read_the_rest()
         (self._transport.abort if self._transport else self.process.connection.close)()
 
@@ -182,7 +183,8 @@ class Worker(asyncio.Protocol):
             return
         self._hangs.progressed(number, now)
         if isinstance(message, protocol.Begun):
-            pending.begun, pending.begun_at = True, now  # also if it is closed, for `is_stuck`
+            # Set this even on a closed request, for `is_stuck`.
+            pending.begun, pending.begun_at = True, now
         elif isinstance(message, protocol.Chunk) and pending.unread is not None:
             pending.unread += protocol.weight(message.body)
         elif isinstance(message, protocol.Responded):

@@ -1,4 +1,4 @@
-"""What happened to one revision of a name during some time. Any two such figures add up."""
+"""The statistics of one revision over a span of time. Any two `Figures` can be added together."""
 
 import math
 from collections import Counter
@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 # A latency is counted in a bucket, whose upper bound is 7% above that of the one before.
-_BUCKETS_A_DOUBLING = 10
+_BUCKETS_PER_DOUBLING = 10
 _SHORTEST_S = 1e-4
 
 STAGES = "ingress", "queue", "decode", "model", "encode", "stream"
 STATES = "failed", "loading", "ready", "idle"  # the worst first
-# What a replica reads at a moment. Their sums are divided by the number of readings.
+# The gauges that a replica samples. Their sums are divided by the number of samples.
 REPLICA_GAUGES = "queueDepth", "workers", "memoryMb", "gpuMemoryMb", "gpuPercent"
 
 
@@ -41,22 +41,22 @@ class Figures:
 
     def add_latencies(self, seconds: Iterable[float]) -> None:
         self.latencies.update(
-            math.ceil(math.log2(each / _SHORTEST_S) * _BUCKETS_A_DOUBLING)
+            math.ceil(math.log2(each / _SHORTEST_S) * _BUCKETS_PER_DOUBLING)
             if each > _SHORTEST_S
             else 0
             for each in seconds
         )
 
     def latency_s(self, share: float) -> float | None:
-        """The time within which this share of the timed requests ended."""
+        """Return the latency at this quantile, or None if no request was timed."""
         left = share * self.latencies.total()
         for bucket, count in sorted(self.latencies.items()):
             if (left := left - count) <= 0:
-                return _SHORTEST_S * 2 ** (bucket / _BUCKETS_A_DOUBLING)
+                return _SHORTEST_S * 2 ** (bucket / _BUCKETS_PER_DOUBLING)
         return None
 
     def as_data(self) -> list[Any]:
-        """For JSON. The buckets are the number of the first, and then each one's count."""
+        """Convert to JSON data. Latencies become the first bucket's number and a list of counts."""
         first, last = min(self.latencies, default=0), max(self.latencies, default=-1)
         counts = [self.latencies[bucket] for bucket in range(first, last + 1)]
         return [list(self.statuses.items()), first, counts, dict(self.sums)]
@@ -68,7 +68,7 @@ class Figures:
         return cls(Counter(dict(statuses)), Counter(latencies), Counter(sums))
 
     def traffic(self, seconds: float) -> dict[str, Any]:
-        """The requests of a span of this length, as the API shows them."""
+        """Summarize the requests for the API. `seconds` is the length of the span."""
         shares = {"medianMs": 0.5, "p90Ms": 0.9, "p99Ms": 0.99}
         latencies = {name: self.latency_s(share) for name, share in shares.items()}
         return {

@@ -18,14 +18,14 @@ from .request_log import Event
 
 Key = tuple[str, str]  # the kind and the name
 
-# For each length of a step, how long its rows are kept. Both are in seconds.
+# How long rows are kept at each resolution. Both numbers are in seconds.
 KEPT_S = {5: 15 * 60, 60: 6 * 3600, 300: 24 * 3600}
 FINEST_S, DAY_S = min(KEPT_S), max(KEPT_S.values())
-SERVER: Key = "", ""  # Its figures count how often the gauges were read.
-KEPT_EVENTS = 100  # of each name's errors, and as many of its refusals and of its slow requests
+SERVER: Key = "", ""  # The figures under this key count how often the gauges were read.
+KEPT_EVENTS = 100  # per name, for each of errors, refusals and slow requests
 KEPT_UNKNOWN_NAMES = 1000
 
-# A row is too short to compress by itself, so zlib is told the names that most rows have.
+# A row is too short to compress by itself, so zlib gets a dictionary of the common keys.
 _NAMES = *STAGES, *REPLICA_GAUGES, "batches", "batched", "ready", "replicas", "wantedReplicas"
 _USUAL_TEXT = "".join(f',"{name}":' for name in _NAMES).encode()
 
@@ -44,10 +44,13 @@ CREATE TABLE IF NOT EXISTS senders (sender PRIMARY KEY, number, at);
 
 
 class History:
-    """Its methods block, and raise `sqlite3.Error`. One thread calls them all."""
+    """The SQLite history.
+
+    Its methods block and raise `sqlite3.Error`, and one thread calls them.
+    """
 
     def __init__(self, path: Path) -> None:
-        path.touch(0o600)  # A traceback may tell of a caller's data.
+        path.touch(0o600)  # A traceback may contain a caller's data.
         self._db = sqlite3.connect(path, isolation_level="IMMEDIATE")
         self._db.executescript(_SCHEMA)
 
@@ -73,7 +76,8 @@ class History:
                 "SET count = count + ?2, at = ?3, key = ?4, address = ?5",
                 [(e.name, e.count, e.at, e.key, e.address) for e in delivery.unknown],
             )
-            if delivery.unknown:  # The most asked for stay, so a scan of names pushes none out.
+            # Keep the most requested names, so that a scan of random names does not push them out.
+            if delivery.unknown:
                 self._db.execute(
                     "DELETE FROM unknown WHERE name IN (SELECT name FROM unknown "
                     "ORDER BY count DESC, at DESC LIMIT -1 OFFSET ?)",
@@ -104,7 +108,7 @@ class History:
             yield at, revision, Figures.of_data(_unpacked(data))
 
     def counts(self, step: int, start: int, width: int) -> Iterator[tuple[Key, int, int, int]]:
-        """Every name's requests and errors, by the number of each span of `width` seconds."""
+        """Yield each name's key, span index, requests and errors, in spans of `width` seconds."""
         for kind, name, *counts in self._db.execute(
             "SELECT kind, name, (at - ?2) / ?3 AS span, sum(requests), sum(errors) FROM figures "
             "WHERE step = ?1 AND at >= ?2 AND requests GROUP BY kind, name, span",
@@ -121,7 +125,10 @@ class History:
         return [at for (at,) in found]
 
     def events(self, key: Key, after: int = 0) -> list[Event]:
-        """The oldest first. Each has its `number`, and the `replica` whose log has it."""
+        """Return a name's events, oldest first.
+
+        Each has its `number`, and the `replica` that logged it.
+        """
         found = self._db.execute(
             "SELECT id, replica, data FROM events WHERE kind = ? AND name = ? AND id > ? "
             "ORDER BY id",

@@ -40,13 +40,14 @@ class Page:
     events: list[Event]
     start: int
     end: int
-    has_more: bool = False  # after `end`
+    has_more: bool = False  # whether there are more lines after `end`
 
 
 def read(path: Path, query: Query, started_ms: int, has_ended: bool) -> Page:
-    """About one block at most. It has no events only if there are no more in that direction.
+    """Read a page of up to about one block.
 
-    A line without its newline is left for a later reading, unless its process has ended.
+    It is empty only if no events are left in that direction. A line without its newline is left for
+    a later read, unless its process has ended.
     """
     with path.open("rb") as file:
         size = file.seek(0, os.SEEK_END)
@@ -65,7 +66,7 @@ def read(path: Path, query: Query, started_ms: int, has_ended: bool) -> Page:
         start = end = last if at is None else min(at, last)
         while start > first:
             until, start = start, max(start_of_last(file, start, query.limit), first)
-            if until - start > BLOCK:  # The page then begins at a later line.
+            if until - start > BLOCK:  # Limit the page to one block, starting at a line.
                 cut = _bytes(file, until - BLOCK, until - 1).find(b"\n")
                 start = until - BLOCK + cut + 1 if cut >= 0 else start_of_last(file, until, 1)
             if events := _page(file, start, until, query.limit, started_ms, until - start).events:
@@ -89,7 +90,7 @@ def _page(
 
 
 def _time_at(file: BinaryIO, offset: int, started_ms: int) -> int:
-    """That of the line which holds the byte at `offset`."""
+    """Return the timestamp of the line that contains the byte at `offset`."""
     end, width = offset, 2**11
     while end >= 0:
         start = max(end - width, 0)

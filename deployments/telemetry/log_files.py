@@ -11,14 +11,14 @@ from typing import BinaryIO
 
 BLOCK = 2**18
 RAYS_MARKS = (b":job_id:", b":actor_name:")
-_SEARCHED = 2**27  # how far back a search goes
+_SEARCHED = 2**27  # how many bytes back a search goes
 _ENTRY = re.compile(rb"(?m)^.*\n(?: .*\n)*")  # An entry's further lines are indented.
 _ERROR = re.compile(rb'ERROR |CRITICAL |WARNING [^]]*] \{"event": "(?:failed|thinned)"')
 
 
 @dataclass(frozen=True)
 class Filter:
-    id: str | None  # a request's, or the caller's inference id
+    id: str | None  # a request id, or the caller's inference id
     only_errors: bool
 
     def matches(self, entry: bytes) -> bool:

@@ -41,12 +41,15 @@ def as_lines(label: str, level: int, at: float, text: str) -> list[str]:
 
 
 def excerpt(text: str, longest: int) -> str:
-    """Of a caller's text. Secrets are hidden before it is cut, which could leave a part of one."""
+    """Shorten a caller's text. Secrets are hidden first, since cutting could leave part of one."""
     return secrets.hidden(text)[:longest].encode(errors="replace").decode()
 
 
 def telemetry_failed(what: str, error: BaseException) -> None:
-    """No request fails for this, and it may happen for each, so it is said only now and then."""
+    """Log a telemetry failure.
+
+    The warning is rate-limited, since it may recur for every request.
+    """
     if time.monotonic() - _warned_at.get(what, -math.inf) > _REPEATED_AFTER_S:
         _warned_at[what] = time.monotonic()
         log.warning("%s: %s", what, summary(error))

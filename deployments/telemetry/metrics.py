@@ -50,7 +50,7 @@ def own(name: str) -> Series:
 
 
 class Exporter:
-    """Passes on the figures of a model or an endpoint."""
+    """Exports the figures of a model or an endpoint as metrics."""
 
     def __init__(self, name: str, kind: str = "model") -> None:
         self.name, self._kind = name, kind
@@ -63,7 +63,7 @@ class Exporter:
         by_stage: Mapping[str, Sequence[float]],
         batch_sizes: Sequence[int],
     ) -> None:
-        if self._kind == "endpoint":  # The routing table counts its requests, by variant.
+        if self._kind == "endpoint":  # `Counts` exports an endpoint's request counts, by variant.
             own("endpoint_request_seconds").observe(seconds, {"endpoint": self.name})
             return
         labels = self._labels(revision)
@@ -128,6 +128,6 @@ def _identifier(text: str) -> str:
 
 
 def _label(text: str) -> str:
-    """Those that rehost or Prometheus sets get a prefix."""
+    """Make a valid label name. Names that rehost or Prometheus reserve get a prefix."""
     name = _identifier(text)
     return f"user_{name}" if name in ("replica", "le") or name.startswith("__") else name

@@ -1,4 +1,4 @@
-"""How a request ended, and the interface through which a queue tells that without Ray."""
+"""A request's outcome, and the interface through which a queue reports it without needing Ray."""
 
 import logging
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from ...handlers import Request
 
 log = logging.getLogger("rehost")
 
-CALLER_LEFT = 499  # nginx's status for it
+CALLER_LEFT = 499  # nginx's status for a client that closed the connection
 
 
 @dataclass(slots=True)
@@ -15,27 +15,30 @@ class Outcome:
     request: Request
     status: int
     seconds: float
-    stages: dict[str, float]  # in their order
+    stages: dict[str, float]  # the seconds spent in each stage, in order
     key: str | None = None  # the name of the caller's key
     called: str | None = None  # the name that the caller used
     error: str | None = None
     traceback: str | None = None
-    is_logged: bool = False  # whether another name's log has its line
+    is_logged: bool = False  # whether it is already logged under another name
 
 
 class Observer:
-    """Logs only the errors of the model's code, as a job needs. A replica passes a `Recorder`."""
+    """The default observer, for jobs: it logs only the model's errors.
+
+    A replica uses a `Recorder`.
+    """
 
     def ended(self, outcome: Outcome) -> None:
         if outcome.traceback:
             self.failed_unheard(outcome.request.id, outcome.traceback)
 
     def failed_unheard(self, request_id: str, traceback: str) -> None:
-        """The model's code failed, and no line for the request will say so."""
+        """Log an error in the model's code that no line of the request log will report."""
         log.error("Request %s failed.\n%s", request_id, traceback)
 
     def admitted(self, depth: int) -> None:
-        """A request was admitted, so that this many are waiting or running."""
+        """Called when a request is admitted, with the number that are now waiting or running."""
 
     def batch(self, size: int) -> None:
         """A batch of this many requests was formed."""

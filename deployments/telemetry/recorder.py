@@ -1,4 +1,4 @@
-"""Takes each outcome of one name in this process to the figures, the metrics, the log and a trace.
+"""Records one name's request outcomes in the figures, the metrics, the log and the traces.
 
 A request is recorded once, by the process that decides its outcome: a replica, or the ingress if
 that answers in the model's place.
@@ -21,9 +21,10 @@ log = logging.getLogger("rehost")
 
 SLOW_S, SLOW_FACTOR = 1, 10
 _FLUSH_S = 0.25
-_WAITED_IN_VAIN = CALLER_LEFT, 504
-_RECENT = 256  # requests, of which the median is taken
-# Figures that no ingress has taken for this long would show in the history at the wrong time.
+_TIMED_FAILURES = CALLER_LEFT, 504
+_RECENT = 256  # how many recent requests the median covers
+# Figures that no ingress has collected for this long are dropped, since they would appear in the
+# history at the wrong time.
 _KEPT_S = 60
 _UNUSED_AFTER_S = 3600
 
@@ -39,7 +40,7 @@ class Recorder(Observer):
         self._events: deque[Event] = deque(maxlen=3 * BURST)
         self._recent: deque[float] = deque(maxlen=_RECENT)
         self._median_s: float | None = None
-        # Adding up many at once costs a quick model less than doing so for each request.
+        # Buffer the values, since adding them up in bulk is cheaper than doing so for each request.
         self._statuses: list[int] = []
         self._seconds: list[float] = []
         self._stages: list[dict[str, float]] = []
@@ -57,11 +58,11 @@ class Recorder(Observer):
         self._statuses.append(outcome.status)
         if outcome.status >= 400 or outcome.seconds > SLOW_S or self._logs_all or self._traces:
             try:
-                self._tell(outcome)
+                self._log_and_trace(outcome)
             except Exception as error:
                 logs.telemetry_failed("A request cannot be logged or traced", error)
         # A request that fails at once says nothing of latency, and would only lower the median.
-        if outcome.status < 400 or outcome.status in _WAITED_IN_VAIN:
+        if outcome.status < 400 or outcome.status in _TIMED_FAILURES:
             self._seconds.append(outcome.seconds)
             self._stages.append(outcome.stages)
 
@@ -114,7 +115,7 @@ class Recorder(Observer):
             self._is_due, self._used_at = True, time.monotonic()
             asyncio.get_running_loop().call_later(_FLUSH_S, self.flush)
 
-    def _tell(self, outcome: Outcome) -> None:
+    def _log_and_trace(self, outcome: Outcome) -> None:
         if outcome.is_logged:
             return
         is_slow = outcome.seconds > SLOW_S and self._is_far_above_median(outcome)

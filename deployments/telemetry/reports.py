@@ -14,7 +14,7 @@ class Report:
     """What one process has recorded of one name since its last report."""
 
     kind: str  # "model" or "endpoint"
-    name: str  # a canary's is that of its model
+    name: str  # for a canary, the name of its model
     revision: int | None
     at: float
     figures: list[Any] | None = None  # see `Figures.as_data`
@@ -33,7 +33,7 @@ class UnknownName:
     name: str
     count: int
     at: float
-    # These are of its latest caller.
+    # The key and the address of the latest caller.
     key: str | None
     address: str | None
 
@@ -41,7 +41,7 @@ class UnknownName:
 @dataclass
 class Delivery:
     sender: str
-    number: int  # One that is sent again keeps its number, so that it is not counted twice.
+    number: int  # A retry keeps its number, so that it is not counted twice.
     reports: list[Report]
     unknown: list[UnknownName] = field(default_factory=list)
-    families: list[Family] | None = None  # the ingress's own metrics, if another needs them
+    families: list[Family] | None = None  # the ingress's own metrics, if there are other ingresses

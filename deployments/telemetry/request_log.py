@@ -1,4 +1,4 @@
-"""One structured line for each request that matters. A flood of them is thinned and counted."""
+"""Logs one structured line for each failed or slow request. Floods are rate-limited and counted."""
 
 import asyncio
 import json
@@ -15,7 +15,7 @@ from .outcomes import Outcome
 Event = dict[str, Any]
 
 # Each status has its own allowance, so that a flood of 503 does not hide a single 500.
-BURST, _LINES_A_SECOND = 100, 2
+BURST, _LINES_PER_SECOND = 100, 2
 _SUMMARY_S = 5
 _LONGEST_TEXT, _LONGEST_TRACEBACK = 400, 6000
 _HEADERS = {
@@ -52,14 +52,14 @@ class RequestLog:
             "stageMs": {stage: round(each * 1000, 2) for stage, each in outcome.stages.items()},
         }
         more = {"called": _text(outcome.called), **given, "error": _text(outcome.error)}
-        if outcome.traceback:  # Its end names the error, and the code that raised it.
+        if outcome.traceback:  # Keep the end, which names the error and the code that raised it.
             more["traceback"] = secrets.hidden(outcome.traceback)[-_LONGEST_TRACEBACK:]
         self._write(event | {name: value for name, value in more.items() if value})
 
     def _allows(self, status: int) -> bool:
         now = time.monotonic()
         left, since = self._allowances.get(status, (BURST, now))
-        left = min(left + (now - since) * _LINES_A_SECOND, BURST)
+        left = min(left + (now - since) * _LINES_PER_SECOND, BURST)
         self._allowances[status] = left - (left >= 1), now
         return left >= 1
 

@@ -12,10 +12,10 @@ from ray.util import metrics
 
 from ...handlers.metrics import Kind
 
-# Not a registry, which refuses a name that a script uses with two sets of labels.
+# This is not a Prometheus registry, which would refuse a name that has two sets of labels.
 _ALL: list["Series"] = []
 _FOR_RAY = {"counter": "inc", "gauge": "set"}
-# An observation costs Ray about as much as a small model's request, so it gets only a few of many.
+# An observation costs Ray about as much as a small model's request, so Ray gets only a sample.
 _SAMPLES_FOR_RAY = 10
 
 Sample = tuple[str, dict[str, str], float]
@@ -48,7 +48,7 @@ class Series:
         held[0] = value + (held[0] if self._kind == "counter" else 0)
 
     def observe(self, values: Sequence[float], labels: dict[str, str]) -> None:
-        """Adds them all at once, at a small part of what the client library takes for each."""
+        """Add many observations at once, which is much cheaper than adding them one by one."""
         if not values:
             return
         held, ordered = self._held(labels, len(self._bounds) + 2), sorted(values)
@@ -83,7 +83,11 @@ def families() -> list[Family]:
 def as_text(
     by_replica: Mapping[str, Iterable[Family]], is_shown: Callable[[str], bool] | None = None
 ) -> bytes:
-    """The server's own are under "". `is_shown` picks series by their model or endpoint."""
+    """Render the metrics in Prometheus's text format.
+
+    The server's own metrics are under the replica "". `is_shown` picks series by their model or
+    endpoint.
+    """
     merged: dict[str, prometheus_client.Metric] = {}
     for replica, found in by_replica.items():
         own = {"replica": replica} if replica else {}
@@ -101,5 +105,8 @@ def as_text(
 
 
 def _owner(labels: Mapping[str, str]) -> str:
-    """A script may set the label `endpoint`, but not `model`. A canary's is NAME@canary."""
+    """Return the model or endpoint that a series belongs to, without any @canary suffix.
+
+    `model` takes precedence, since a script can set the label `endpoint` but not `model`.
+    """
     return (labels.get("model") or labels.get("endpoint", "")).partition("@")[0]

@@ -1,7 +1,8 @@
-"""OpenTelemetry traces. They are off, and nothing is imported, unless its variables ask for them.
+"""OpenTelemetry traces.
 
-The process that has the caller starts the request's span, and names it in the request's
-`traceparent`. Whichever process records the outcome adds the stages below that span.
+They are off, and nothing is imported, unless OTEL_ variables enable them. The process that receives
+the HTTP request starts its span, and names that in the request's `traceparent`. Whichever process
+records the outcome adds the stages below that span.
 """
 
 import os
@@ -60,12 +61,16 @@ def end(span: Any, status: int) -> None:
 
 
 def add_stages(name: str, revision: int | None, outcome: Outcome) -> None:
-    """A stage may be entered several times, so its span has its whole time and a nominal start."""
+    """Add a span for each stage.
+
+    A stage may be entered several times, so its span has the total duration and only a nominal
+    start.
+    """
     from opentelemetry import propagate, trace
 
     parent, at = propagate.extract(outcome.request.headers), time.time() - outcome.seconds
     attributes = {"rehost.model": name, "rehost.revision": revision or 0}
-    # An asynchronous request has no caller's span any more.
+    # An asynchronous request has no parent span, so start one.
     if not trace.get_current_span(parent).get_span_context().is_valid:
         known = attributes | {"rehost.request_id": outcome.request.id}
         whole = _tracer().start_span(name, parent, attributes=known, start_time=_ns(at))
@@ -80,7 +85,7 @@ def add_stages(name: str, revision: int | None, outcome: Outcome) -> None:
 
 
 def flush() -> None:
-    """Ray ends a replica without running `atexit`. This blocks."""
+    """Export the buffered spans, since Ray ends a replica without running `atexit`. This blocks."""
     if provider := _provider():
         provider.force_flush(_FLUSH_MS)
 
@@ -103,7 +108,7 @@ def _tracer() -> Any:
 
 @cache
 def _provider() -> Any:
-    """It is not the global one, which Ray may set for its own spans."""
+    """Return a private tracer provider, or None. Ray may use the global one for its own spans."""
     chosen = os.environ.get("OTEL_TRACES_EXPORTER") or ("otlp" if _otlp("ENDPOINT") else "none")
     if chosen == "none" or os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
         return None

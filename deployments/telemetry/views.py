@@ -29,7 +29,7 @@ def last_minute(history: History, key: Key, now: float) -> dict[int | None, dict
 
 
 def failing_since(history: History, key: Key, now: float) -> int | None:
-    """The time of the first error that no quiet spell has followed, to the finest step kept."""
+    """Return when the current run of errors began, at the finest resolution kept, or None."""
     coarsest, *finer = sorted(KEPT_S, reverse=True)
     since, is_found = now, False
     for at in reversed(history.times_of_errors(key, coarsest, _times(coarsest, DAY_S, now))):
@@ -106,6 +106,6 @@ def _step(window_s: int) -> int:
 
 
 def _times(step: int, window_s: int, now: float) -> range:
-    """The starts of the steps of a window, whose last one has not ended."""
+    """Return the start time of each step in the window. The last step is still in progress."""
     last = int(now // step * step)
     return range(last - step * (math.ceil(window_s / step) - 1), last + 1, step)

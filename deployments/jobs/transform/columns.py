@@ -10,7 +10,8 @@ from ....handlers.codecs import media, tables
 
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _CELLS = {s: re.compile(rf"[{s}]({_QUOTED.pattern}[^{s}]*|[^{s}]*)") for s in ",;\t|"}
-_ENDS_IN_NUMBERS = re.compile(r"(,[-+.\deE]*){2}$")  # as does the row of commas user|7,1.5,2
+# Matches a comma-separated row such as user|7,1.5,2.
+_ENDS_IN_NUMBERS = re.compile(r"(,[-+.\deE]*){2}$")
 HEAD_BYTES, _LINES_READ = 1 << 18, 100
 
 
@@ -25,9 +26,10 @@ class Layout:
         is_filtered = job.input_filter != "$"
         if media.essence(job.content_type) != media.CSV or not (is_filtered or job.joins):
             return cls()
-        found = head.splitlines()[: -1 if len(head) == HEAD_BYTES else None]  # One may be cut.
+        # The last line may be incomplete.
+        found = head.splitlines()[: -1 if len(head) == HEAD_BYTES else None]
         lines = [line.decode("latin-1") for line in found[:_LINES_READ] if line.strip()]
-        # A tab after a comma only pads a cell.
+        # A tab after a comma is padding, not a separator.
         bare = [re.sub(r",\s+", ",", _QUOTED.sub(_placeholder, line)) for line in lines]
         separator = next((s for s in ";\t|" if _separates(s, bare, is_filtered)), ",")
         ends = (len(line) - len(line.rstrip(separator)) for line in bare)
@@ -48,9 +50,9 @@ def _placeholder(quoted: re.Match[str]) -> str:
 
 
 def _separates(separator: str, lines: Sequence[str], is_filtered: bool) -> bool:
-    """Whether most lines are rows with this separator, and not rows of commas that hold it.
+    """Return whether most lines use this separator, and do not merely contain it in a cell.
 
-    A file may be one column of text, unless an input filter picks among its columns.
+    Lines with no numbers may be a single column of text, so they count only with an input filter.
     """
     rows = [line.split(separator) for line in lines if separator in line]
     commas = {line.count(",") for line in lines}
@@ -65,5 +67,5 @@ def _separates(separator: str, lines: Sequence[str], is_filtered: bool) -> bool:
 
 
 def _is_number(cell: str) -> bool:
-    """Also with a decimal comma, or with its thousands grouped."""
+    """Return whether the cell is a number, allowing a decimal comma or thousands separators."""
     return tables.is_number(re.sub(r"[.,](?=\d{3})", "", cell).replace(",", "."))

@@ -33,7 +33,10 @@ class Ending:
 
 
 class Drivers:
-    """A job is known by the name of its log's file. Only `close` waits for one."""
+    """Manages the driver actors, by the name of each job's log file.
+
+    Only `close` waits for them.
+    """
 
     def __init__(self) -> None:
         self._running: dict[str, tuple[Any, Future[Ending]]] = {}
@@ -50,7 +53,7 @@ class Drivers:
         self._running[job][0].stop.remote()
 
     def ending(self, job: str) -> Ending | None:
-        """None while the job runs. Once there is one, the job writes no more."""
+        """Return how the job ended, or None while it runs. An ended job's actor is killed."""
         actor, result = self._running[job]
         if not result.done():
             return None
@@ -72,7 +75,7 @@ class Drivers:
             replica_logs.path_of(job).unlink()
 
     def close(self) -> None:
-        """Lets the jobs free their outputs' locks, so that the next owner goes on at once."""
+        """Stop the jobs, and wait briefly for them to release their locks for the next control."""
         for job in self.jobs:
             self.stop(job)
         wait([result for _, result in self._running.values()], _CLOSE_S)
@@ -83,7 +86,7 @@ class _Driver:
         logs.start("transform")
         self._journal = Journal(replica_logs.path_of(job))
         log.addHandler(self._journal)
-        self._is_stopped, self._has_news = threading.Event(), threading.Event()
+        self._is_stopped, self._stopped_or_done = threading.Event(), threading.Event()
         self._ending = Ending(is_interrupted=True)
 
     def run(self, order: Order) -> Ending:
@@ -91,13 +94,13 @@ class _Driver:
         guest = Guest(ray.get_runtime_context().current_actor, self._check)
         thread = threading.Thread(target=self._carry_out, args=(order, guest), daemon=True)
         thread.start()
-        self._has_news.wait()
+        self._stopped_or_done.wait()
         thread.join(_STOP_S)
         return self._ending
 
     def stop(self) -> None:
         self._is_stopped.set()
-        self._has_news.set()
+        self._stopped_or_done.set()
 
     def note(self, lines: list[Line]) -> None:
         self._journal.add(lines)
@@ -111,7 +114,7 @@ class _Driver:
             with suppress(Interrupted):
                 self._ending = Ending(hosted.carry_out(order, guest))
         finally:
-            self._has_news.set()
+            self._stopped_or_done.set()
 
 
 # `run` holds one thread for as long as the job lasts.

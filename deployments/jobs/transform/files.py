@@ -23,13 +23,13 @@ _AT_ONCE = 16
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-Guard = Callable[[str], object]  # It raises for an address that the job may not use.
+Guard = Callable[[str], object]  # raises for an address that the job may not use
 
 
 @dataclass(frozen=True)
 class InputFile:
     address: str
-    name: str  # below the input, and with .out below the output
+    name: str  # the path relative to the input; the output's path adds .out
     size: int
     fingerprint: str  # empty until a local file has been read
 
@@ -39,7 +39,10 @@ class InputFile:
 
 
 def listed(job: Transform, require_allowed: Guard = lambda _: None) -> list[InputFile]:
-    """`require_allowed` gets each address that a manifest names, before that is looked up."""
+    """List the input files.
+
+    `require_allowed` checks each address in a manifest before any lookup.
+    """
     if job.data_type == "ManifestFile":
         found = _named(*_in_manifest(job.input, require_allowed))
     else:
@@ -47,7 +50,11 @@ def listed(job: Transform, require_allowed: Guard = lambda _: None) -> list[Inpu
     output, start = places.at(job.output).address(""), places.at(job.input).root
 
     def is_own_output(file: InputFile) -> bool:
-        """They lie among the inputs if the output is below those, or is a key prefix's folder."""
+        """Return whether a listed file is one of the job's own outputs.
+
+        That happens if the output is below the input, or if the input's key prefix also matches the
+        output folder.
+        """
         is_beside = not f"{file.address}/".startswith(f"{start}/") and job.data_type == "S3Prefix"
         is_in_output = file.address.startswith(output) and file.name.endswith(".out")
         return is_in_output and (output.startswith(start) or is_beside)
@@ -96,13 +103,16 @@ def refreshed(file: InputFile) -> InputFile:
 
 
 def in_threads(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """On S3 each file costs a round trip."""
+    """Run `work` on the items in threads, since on S3 each file costs a round trip."""
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         return list(pool.map(work, items))
 
 
 def _is_litter(name: str) -> bool:
-    """That includes what a job leaves beside its outputs, which may be this job's inputs."""
+    """Return whether to skip a file.
+
+    This includes the bookkeeping files of an earlier job, whose output may be this job's input.
+    """
     last = name.rpartition("/")[2]
     return layout.is_litter(name) or last in (RECORD, LOCK) or fnmatchcase(last, ".*.partial")
 
@@ -123,7 +133,10 @@ def _at_path(address: str) -> list[InputFile]:
 
 
 def _at_prefix(address: str) -> list[InputFile]:
-    """Each key that starts so, as in SageMaker. A name leaves out the folder that is named."""
+    """List every key with this prefix, as SageMaker does.
+
+    Names are relative to the prefix's folder.
+    """
     parent, _, start = address.rpartition("/")
     place, start = (places.at(address), "") if parent == "s3:/" else (places.at(parent), start)
     try:

@@ -43,7 +43,10 @@ class Interrupted(Exception):
 
 
 def carry_out(order: Order, guest: Guest) -> str | None:
-    """Returns why the job failed, without a secret, or None. Raises `Interrupted`."""
+    """Run the job.
+
+    Return why it failed, with secrets hidden, or None. Raises `Interrupted` if the job is stopped.
+    """
     try:
         return _report(_completed(order, guest))
     except Interrupted:
@@ -73,21 +76,22 @@ def _completed(order: Order, guest: Guest) -> Summary:
     inputs = files.listed(settings, order.require_allowed)
     log.info("Files in the input: %d.", len(inputs))
     plans = [_plan(args, version) for args, version in given]
-    # A worker holds all the GPUs that an instance had.
+    # A worker takes all the GPUs of one instance, so run one worker per instance.
     has_gpus = any(ModelArgs.parse(plan.settings).gpus_per_replica for plan in plans)
     workers = order.instances * (1 if has_gpus else order.workers_per_instance)
 
     def score(todo: Sequence[InputFile], outputs: Outputs) -> Outcome:
         return running.run(plans, settings, todo, outputs, workers, lambda _: None, guest)
 
-    # As on SageMaker, a new job scores every file. Only its own restart skips those that are done.
+    # As on SageMaker, a new job scores every file. The job's id is in the digest, so only a restart
+    # of the same job skips finished files.
     digest = stages.digest(plans, settings, order.job_id)
     place, has_warned = places.at(settings.output), False
     while True:
         guest.check()
         try:
             return complete(inputs, place, digest, score)
-        except OutputInUse:  # That may be this job's last driver, which is about to end.
+        except OutputInUse:  # The holder may be this job's previous driver, which is about to end.
             if not has_warned:
                 log.warning("The job is waiting for another that writes to %s.", place.root)
             has_warned = True

@@ -1,4 +1,4 @@
-"""Brings a transform's output up to date with its input, whatever does the scoring."""
+"""Brings a transform's output up to date with its input. The caller supplies the scoring."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,15 +9,15 @@ from .files import InputFile
 from .outputs import Outputs
 from .writing import Outcome
 
-_ROUNDS = 3  # for an input that changes while the job runs
+_ROUNDS = 3  # how many times to score an input that changes while the job runs
 
 
 @dataclass
 class Summary:
-    records: dict[str, int]  # by the name of each file that got an output
-    failures: dict[str, str]  # by name, each as it follows the name
+    records: dict[str, int]  # the number of records in each file that got an output
+    failures: dict[str, str]  # by file name, the text to print after that name
     skipped: int
-    untried: int  # because the job stopped early
+    untried: int  # files not tried because the job stopped early
     others: int  # see `Outputs.count_others`
 
 

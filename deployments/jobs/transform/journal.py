@@ -1,4 +1,4 @@
-"""The one log of a job on a server's cluster, which gathers the lines of all its processes."""
+"""The log of a hosted transform job, which gathers the lines of all its processes."""
 
 import asyncio
 import logging
@@ -13,14 +13,14 @@ from ...requests.background import spawn
 
 log = logging.getLogger("rehost")
 
-MAX_MB = 64  # of the workers' lines
+MAX_MB = 64  # the limit for the workers' lines
 _SEND_EVERY_S = 0.5
 
-Line = tuple[int, str]  # with its level
+Line = tuple[int, str]  # the log level and the text
 
 
 class Journal(logging.FileHandler):
-    """It has the format of this process's own log, which must have been started."""
+    """Writes a job's log file in this process's log format. Call `logs.start` first."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, encoding="utf-8", errors="backslashreplace")
@@ -28,7 +28,7 @@ class Journal(logging.FileHandler):
         self._path, self._is_full = path, False
 
     def emit(self, record: logging.LogRecord) -> None:
-        # The time is taken under the handler's lock, since the SDK needs the lines in its order.
+        # Take the time under the handler's lock, since the SDK needs the lines in order of time.
         record.created = time.time()
         record.msecs = int(record.created % 1 * 1000)
         super().emit(record)
@@ -44,7 +44,7 @@ class Journal(logging.FileHandler):
 
 
 class Forwarder(logging.Handler):
-    """Sends what an actor logs to the driver's journal. It is made on that actor's event loop."""
+    """Sends an actor's log lines to the driver's journal. Create it on the actor's event loop."""
 
     def __init__(self, driver: Any) -> None:
         super().__init__()

@@ -26,7 +26,10 @@ class OutputInUse(LoadError):
 
 @contextmanager
 def held(output: Place) -> Iterator[Callable[[], None]]:
-    """Yields a check to call before each change to the output. Both raise `OutputInUse`."""
+    """Lock the output, and yield a check to call before each change to it.
+
+    Both the locking and the check raise `OutputInUse` if another job has the lock.
+    """
     lock = output.lock(LOCK, EXPIRY_S)
     _acquire(lock, output)
     try:
@@ -36,7 +39,7 @@ def held(output: Place) -> Iterator[Callable[[], None]]:
 
 
 def _acquire(lock: Lock, output: Place) -> None:
-    """Waits only for as long as the holder may be a job that was killed."""
+    """Acquire the lock. Wait only while its holder may be a killed job whose lease will expire."""
     has_warned = False
     while True:
         try:

@@ -1,8 +1,7 @@
 """A transform's output files, and the record of what made each of them.
 
-An entry says that a job made this output from that input, and names both by their content. That
-stays true whatever happens later, so a kill between any two writes can only cause a file to be
-redone.
+An entry holds the job's digest and the fingerprints of an input and its output. An entry can never
+become wrong, so a kill between any two writes can only cause a file to be redone.
 """
 
 import io
@@ -52,10 +51,13 @@ class Outputs:
         self._place, self._job, self._check_lock = place, job_digest, check_lock
         self._entries = self._recorded()
         self._saved = dict(self._entries)
-        self.unremoved: dict[str, str] = {}  # why each old output that is still there stayed
+        self.unremoved: dict[str, str] = {}  # why an old output could not be deleted, by name
 
     def unfinished(self, inputs: Sequence[InputFile]) -> list[InputFile]:
-        """Files that failed before come last, so that they cannot stop each run at its start."""
+        """Return the files still to do.
+
+        Earlier failures come last, so they cannot stop every run early.
+        """
         todo = [
             file
             for file, is_done in zip(inputs, files.in_threads(self._is_done, inputs), strict=True)
@@ -75,13 +77,14 @@ class Outputs:
 
     def discard(self, inputs: Sequence[InputFile]) -> None:
         def remove(file: InputFile) -> None:
-            if self._entries.get(file.name):  # The note of a failure outlasts a job that stops.
+            # Keep the None that marks a failure, in case this job stops.
+            if self._entries.get(file.name):
                 del self._entries[file.name]
             try:
                 if self._exists(file.output_key):
                     self._check_lock()
                     self._place.delete(file.output_key)
-            except SourceError as error:  # The new output may yet replace it.
+            except SourceError as error:  # The new output may still overwrite it.
                 self.unremoved[file.name] = str(error)
 
         files.in_threads(remove, inputs)
@@ -92,7 +95,7 @@ class Outputs:
         self.unremoved.pop(file.name, None)
         with suppress(SourceError):  # Without an entry, the next run redoes the file.
             made = files.fingerprint(self._place, file.output_key)
-            self._check_lock()  # Or else that may have been another job's output.
+            self._check_lock()  # If the lock was lost, `made` may be another job's output.
             self._entries[file.name] = self._entry(file, made)
 
     def note_failure(self, name: str) -> None:
@@ -110,7 +113,7 @@ class Outputs:
         took_s = 0.0
         while not ended.wait(max(_SAVE_EVERY_S, 20 * took_s)):
             began = time.monotonic()
-            with suppress(LoadError):  # The last save reports it.
+            with suppress(LoadError):  # The final save reports the error.
                 self.save()
             took_s = time.monotonic() - began
 
@@ -130,7 +133,7 @@ class Outputs:
         return False
 
     def _recorded(self) -> Entries:
-        """Version 1 did not say which content made an output, so its files are all redone."""
+        """Read the record. Version 1 had no fingerprints, so all its files are redone."""
         with _unless_absent(), suppress(ValueError, KeyError, TypeError, AttributeError):
             record = json.loads(self._place.read(RECORD) or b"")
             if record["version"] == VERSION:
@@ -143,7 +146,10 @@ class Outputs:
 
 @contextmanager
 def _unless_absent() -> Iterator[None]:
-    """S3 refuses a missing key, and does not call it missing, unless one may list the bucket."""
+    """Treat a refusal as a missing file.
+
+    Without permission to list the bucket, S3 answers 403 for a key that does not exist.
+    """
     try:
         yield
     except (Outage, NoCredentials):

@@ -28,7 +28,7 @@ class JsonPath:
         return any(isinstance(s, tuple) and s[1] is not None for step in self._steps for s in step)
 
     def __call__(self, value: Any) -> Any:
-        """Raises `LookupError`."""
+        """Apply the path. Raises `LookupError` if the value does not fit it."""
         return self._select(value, self._steps)
 
     def _select(self, value: Any, steps: list[list[Selector]]) -> Any:
@@ -54,7 +54,7 @@ class JsonPath:
         for selector in step or [(None, None)]:
             try:
                 first, last = selector if isinstance(selector, tuple) else (selector, selector)
-                # SageMaker's guide has a slice include its end.
+                # According to SageMaker's guide, a slice includes its end.
                 begin = 0 if first is None else places[int(first)]
                 found += places[begin : None if last is None else places[int(last)] + 1]
             except (IndexError, ValueError):

@@ -18,7 +18,7 @@ _COMMAS = Layout()
 
 class Processing:
     def __init__(self, job: Transform) -> None:
-        """Raises `ConfigError`."""
+        """Raises `ConfigError` if the job's filters, join and content types do not fit together."""
         self._job = job
         self.before, self.after = JsonPath(job.input_filter), JsonPath(job.output_filter)
         self.accept = job.accept or (job.content_type if job.joins else None)
@@ -55,9 +55,12 @@ class Processing:
 
     def _processed(self, records: Sequence[Record], layout: Layout, reply: Response) -> bytes:
         span = records[0].number, records[-1].number
-        said = _kind(reply.content_type)  # Scripts often leave it at their server's default.
-        kind = self._kind if self._job.joins else _kind(self.accept) or said
-        if not kind or (kind == "csv" and said == "json" and reply.body.lstrip()[:1] in b"[{"):
+        # Scripts often leave the content type at their server's default.
+        reply_kind = _kind(reply.content_type)
+        kind = self._kind if self._job.joins else _kind(self.accept) or reply_kind
+        if not kind or (
+            kind == "csv" and reply_kind == "json" and reply.body.lstrip()[:1] in b"[{"
+        ):
             raise BadRecord(f"The reply is {reply.content_type}, which cannot be used here.", *span)
         is_one_value = kind == "json" and not self._job.groups_records
         answers = [reply.body] if is_one_value else _lines(reply.body)
@@ -94,7 +97,10 @@ def _lines(body: bytes) -> list[bytes]:
 
 
 def _picked(path: JsonPath, record: Record, layout: Layout, answer: list[str]) -> Any:
-    """What a filter picks of a line of CSV and its answer, unless the columns are in doubt."""
+    """Apply a filter to a CSV line and its answer.
+
+    Raises `BadRecord` if the columns are ambiguous.
+    """
     cells = layout.cells(record.payload)
     if layout.separator != "," and any("," in cell and cell[0] != '"' for cell in cells):
         raise BadRecord(
@@ -109,7 +115,7 @@ def _picked(path: JsonPath, record: Record, layout: Layout, answer: list[str]) -
             record.number,
         )
     if layout.trailing and not any(_filled(cells[-layout.trailing :])):
-        with suppress(LookupError):  # The filter needs those columns, so they are meant.
+        with suppress(LookupError):  # If the filter needs the trailing columns, they are real.
             otherwise = path(cells[: -layout.trailing] + answer)
             if list(_filled(otherwise)) != list(_filled(picked)):
                 raise BadRecord(

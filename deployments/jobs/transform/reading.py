@@ -1,4 +1,4 @@
-"""Reads a transform's files in order, in parcels that are each worth a trip to a worker."""
+"""Reads a transform's files in order, and groups their pieces into parcels for the workers."""
 
 import gzip
 import hashlib
@@ -61,7 +61,7 @@ def _pieces(files: Sequence[InputFile], job: Transform, size: int) -> Iterator[P
                             header = records.first_line(data)
             except BadRecord as error:
                 failure = str(error), 1, 1
-            except Exception as error:  # Of this file alone.
+            except Exception as error:  # Fail only this file.
                 failure = f"It cannot be read: {reason(error)}", 0, 0
             if held and failure:
                 yield held
@@ -78,7 +78,7 @@ def _fetched(file: InputFile) -> IO[bytes] | None:
 
 
 def _opened(file: InputFile) -> Any:
-    """Reading fails unless it gives the content that the file's fingerprint names."""
+    """Open the file so that reading fails if its content no longer matches its fingerprint."""
     place, key = places.of_file(file.address)
     opened = place.open(key, file.fingerprint)
     return _Verified(opened, file.fingerprint) if place.is_local else opened

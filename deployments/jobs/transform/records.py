@@ -1,4 +1,4 @@
-"""Cuts a file where its records end, and takes a piece apart into them."""
+"""Splits a file into pieces at record boundaries, and a piece into records."""
 
 import codecs
 import io
@@ -17,7 +17,7 @@ _BLOCK = 1 << 20
 
 class BadRecord(Exception):
     def __init__(self, message: str, first: int = 1, last: int | None = None) -> None:
-        """The numbers count a piece's lines or records from 1."""
+        """`first` and `last` number the lines or records within a piece, from 1."""
         super().__init__(message)
         self.first, self.last = first, last or first
 
@@ -25,14 +25,14 @@ class BadRecord(Exception):
 @dataclass(slots=True)
 class Record:
     number: int
-    payload: bytes  # as it is sent alone
-    framed: bytes  # as it is sent among others
+    payload: bytes  # the bytes to send if the record goes alone
+    framed: bytes  # the bytes to send among other records, with its newline or header
 
 
 def pieces(
     file: IO[bytes], split_type: str, size: int, limit: int, head: bytes = b""
 ) -> Iterator[bytes]:
-    """Each has as many whole records as fit in `size`, or else one of up to `limit` bytes.
+    """Yield pieces of as many whole records as fit in `size`, or of one record up to `limit`.
 
     `head` is what has been read of the file already.
     """
@@ -104,14 +104,18 @@ def _require_lines(data: bytes, has_cr_lines: bool) -> None:
 
 
 def _end(data: bytes, start: int, split_type: str, size: int, limit: int) -> int:
-    """`data` goes past the limit, unless the file ends sooner."""
+    """Return where the piece at `start` ends.
+
+    `data` must extend past `limit`, or to the file's end.
+    """
     if split_type == "Line":
         if len(data) - start <= size:
             return len(data)
         end = data.rfind(b"\n", start, start + size) + 1 or data.find(b"\n", start) + 1 or len(data)
     else:
         end = _frame(data, start, split_type)[2]
-        with suppress(BadRecord):  # It is raised once that record comes first, with its number.
+        # A bad record raises when it starts a piece, with the right number.
+        with suppress(BadRecord):
             while end < len(data) and (after := _frame(data, end, split_type)[2]) <= min(
                 start + size, len(data)
             ):

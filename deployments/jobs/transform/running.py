@@ -102,7 +102,7 @@ async def _score_in_order(
 def _with_models_parameters(
     plans: Sequence[Plan], job: Transform, guest: Guest | None
 ) -> Transform:
-    """Fills the settings that the job leaves unset by asking the model, as SageMaker does."""
+    """Fill in the job's unset settings from the model's execution parameters, as SageMaker does."""
     is_open = job.max_payload_mb is None or (job.split_type != "None" and not job.batch_strategy)
     if not (is_open and len(plans) == 1 and plans[0].recipe.has_execution_parameters):
         return job

@@ -17,13 +17,13 @@ from .columns import Layout
 from .processing import Processing
 from .records import BadRecord, Record
 
-# Enough for the next batch to be ready, or for a quick worker never to wait.
+# Enough requests in flight for the next batch to be ready, or for a quick worker never to wait.
 _IN_FLIGHT_BATCHED, _IN_FLIGHT = 128, 32
 _MAX_REPLY_MB = 1024
 _CRASHED, _HUNG = 502, 504
-# A model is hopeless once it has lost this many workers in a row, on this many files. Beyond that,
-# each restart waits for many seconds.
-_HOPELESS_LOSSES, _HOPELESS_FILES = 8, 2
+# Stop the job once the model has lost this many workers in a row, on this many files. After that
+# many losses, each restart waits for many seconds.
+_MAX_LOSSES, _MAX_FILES_WITH_LOSSES = 8, 2
 
 
 @dataclass(slots=True)
@@ -34,12 +34,13 @@ class Piece:
     data: bytes = b""
     is_first: bool = False
     is_last: bool = False
-    lines: int = 0  # or records
+    lines: int = 0  # the number of lines, or of records in a binary format
     records: int = 0
     input_size: int = 0
     layout: Layout = Layout()
-    header: bytes = b""  # the first line of a CSV file, once that is no longer in `data`
-    failure: tuple[str, int, int] | None = None  # and its first and last line in the piece
+    header: bytes = b""  # a CSV file's first line, if that is not in `data`
+    # The message, and the first and last line in the piece.
+    failure: tuple[str, int, int] | None = None
     stops_job: bool = False
 
 
@@ -56,14 +57,15 @@ class Scorer:
         self._failed_in: dict[int, int] = {}  # by file, the number of the parcel where it failed
         self._one_at_a_time = asyncio.Lock()
         self._restarts_at_answer = 0
-        self._unanswered_files: set[int] = set()  # since the last answer
+        self._unanswered_files: set[int] = set()  # files that lost a worker since the last answer
         self._last_loss = ""
-        self._is_hopeless = False
+        self._should_stop = False
 
     async def score(self, pieces: Sequence[Piece], parcel: int = 0) -> None:
-        """Replaces each piece's input with its output.
+        """Replace each piece's input with its output.
 
-        `parcel` is their place in the job, since a lost worker's parcel arrives out of order.
+        `parcel` is the parcel's number in the job. It is needed because a lost worker's parcel
+        arrives out of order.
         """
         outputs: list[list[bytes]] = [[] for _ in pieces]
         requests = self._requests(pieces, outputs, parcel)
@@ -75,7 +77,7 @@ class Scorer:
                 except BadRecord as error:
                     _fail(piece, error)
                 except _Unwanted:
-                    piece.stops_job = self._is_hopeless
+                    piece.stops_job = self._should_stop
 
         await asyncio.gather(*[keep_sending() for _ in range(self._in_flight)])
         for piece, output in zip(pieces, outputs, strict=True):
@@ -108,7 +110,8 @@ class Scorer:
             (each for each in quoted if piece.layout.ends_in_quotes(each.payload)), None
         ):
             if piece.is_first and piece.is_last and job.groups_records and not job.reads_records:
-                return [[Record(1, piece.data, piece.data)]]  # Nothing cuts it.
+                # The file is sent whole, so no field is split.
+                return [[Record(1, piece.data, piece.data)]]
             message = (
                 "A quoted field has a line break, where the file would be cut. Use JSON Lines."
             )
@@ -139,13 +142,17 @@ class Scorer:
     async def _reply(
         self, piece: Piece, line: int, group: list[Record], is_alone: bool
     ) -> Response:
-        """`line` is the first one that the request could show to be at fault."""
+        """Send the records through the models.
+
+        `line` is the earliest line that this request could blame. The request is skipped if an
+        earlier line has already failed.
+        """
 
         async def wait_for_turn() -> None:
             if not is_alone and self._one_at_a_time.locked():
                 async with self._one_at_a_time:
                     pass
-            if self._is_hopeless or (piece.failure and piece.failure[1] < line):
+            if self._should_stop or (piece.failure and piece.failure[1] < line):
                 raise _Unwanted
 
         body = self._processing.body(group, piece.layout)
@@ -162,9 +169,10 @@ class Scorer:
                 break
         if reply.status >= 500 and (reply.status in (_CRASHED, _HUNG) or self._cannot_reload):
             self._unanswered_files.add(piece.file)
-            self._last_loss = _gist(reply)
-            self._is_hopeless |= self._cannot_reload or (
-                self._losses >= _HOPELESS_LOSSES and len(self._unanswered_files) >= _HOPELESS_FILES
+            self._last_loss = _error_summary(reply)
+            self._should_stop |= self._cannot_reload or (
+                self._losses >= _MAX_LOSSES
+                and len(self._unanswered_files) >= _MAX_FILES_WITH_LOSSES
             )
         else:
             self._restarts_at_answer += self._losses
@@ -179,29 +187,31 @@ class Scorer:
 async def _culprit(
     group: list[Record], reply: Response, send: Callable[[list[Record]], Awaitable[Response]]
 ) -> BadRecord:
-    """Finds the shortest start of a failed request that fails too, and blames its last record.
+    """Bisect a failed request to find the shortest prefix that fails, and blame its last record.
 
-    Every trial keeps the first record, which a script may read as a header. A hang is not sought.
+    Every attempt keeps the first record, which a script may read as a header. A request that timed
+    out is not bisected.
     """
-    passed, failed, last = 0, len(group), reply  # counts of records
+    passed, failed, last = 0, len(group), reply  # lengths of the prefixes known to pass and to fail
     while failed - passed > 1 and reply.status != _HUNG:
-        # After a crash, an answer to the first record spares the next restart its growing pause.
+        # After a crash, get one successful answer, which resets the backoff between restarts.
         if last.status == _CRASHED and (alone := await send(group[:1])).status == _CRASHED:
-            return BadRecord(_gist(alone), group[0].number)
+            return BadRecord(_error_summary(alone), group[0].number)
         middle = (passed + failed + 1) // 2
         if (last := await send(group[:middle])).status < 300:
             passed = middle
-        elif middle == 1 and _gist(last) != _gist(reply):
-            # A header alone may fail for having no rows. Whether it fails with another row tells.
+        elif middle == 1 and _error_summary(last) != _error_summary(reply):
+            # A header may fail alone because it has no rows. Try it with another row to find out.
             passed = int(len(group) > 2 and (await send([group[0], group[2]])).status < 300)
             break
         else:
             failed, reply = middle, last
-    # A record that passes with only the first is not at fault. The request's size may be.
+    # If the suspect passes when sent with only the first record, the request's size may be at
+    # fault.
     if failed - passed == 1 < passed and (await send([group[0], group[passed]])).status < 300:
         passed = 0
     first = passed if failed - passed == 1 else 0
-    return BadRecord(_gist(reply), group[first].number, group[failed - 1].number)
+    return BadRecord(_error_summary(reply), group[first].number, group[failed - 1].number)
 
 
 async def _call(
@@ -210,7 +220,7 @@ async def _call(
     headers: dict[str, str],
     wait_for_turn: Callable[[], Awaitable[None]],
 ) -> Response:
-    """A request that had not begun is not to blame, and is sent again."""
+    """Call the model. Retry a request that was refused or timed out before it began."""
     while True:
         await wait_for_turn()
         pending = PendingRequest(Request(body, headers))
@@ -230,7 +240,7 @@ def _fail(piece: Piece, error: BadRecord) -> None:
         piece.failure = str(error), error.first, error.last
 
 
-def _gist(reply: Response) -> str:
+def _error_summary(reply: Response) -> str:
     message = reply.body[:1000].decode(errors="replace")
     with suppress(ValueError, KeyError, TypeError, RecursionError):
         message = str(json.loads(reply.body)["message"])[:1000]

@@ -12,13 +12,13 @@ from ....handlers.planning.plan import Plan
 
 
 def with_variables(args: Mapping[str, Any], of_job: Mapping[str, Any]) -> dict[str, Any]:
-    """A model's `args`, with the variables that tell it of a transform and the job's own."""
+    """Return a model's `args`, with the batch transform variables and the job's own added."""
     usual = dict(registry.conventions().transform_variables)
     return {**args, "env": {**(args.get("env") or {}), **usual, **of_job}}
 
 
 def digest(plans: Sequence[Plan], settings: Transform, *more: str) -> str:
-    """Of all that decides an output, the input aside."""
+    """Hash everything that determines an output, except the input."""
     job = settings.model_dump(exclude={"timeout", "max_retries", "input", "data_type", "output"})
     stages = [(plan.version, ModelArgs.parse(plan.given)) for plan in plans]
     models = [

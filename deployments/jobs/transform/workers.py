@@ -1,4 +1,4 @@
-"""A transform's scoring actors, and what they take of the cluster."""
+"""A transform's scoring actors, and the cluster resources that they request."""
 
 import asyncio
 import logging
@@ -24,16 +24,16 @@ from .scoring import Piece, Scorer
 log = logging.getLogger("rehost")
 
 _NAME = "transform"
-_GLANCE_S, _QUIET_WAIT_S = 0.2, 10
+_POLL_S, _WARN_AFTER_S = 0.2, 10
 _GUEST_NICENESS = 5  # On a busy core, a served model then gets about three times a job's share.
 
 
 @dataclass(frozen=True)
 class Guest:
-    """For a job on a cluster that serves models, which come first."""
+    """Marks a job that shares its cluster with served models, which take priority."""
 
     driver: Any  # the actor whose `note` takes the lines that the workers log
-    check: Callable[[], None]  # It is called several times a second, and raises to end the job.
+    check: Callable[[], None]  # called several times a second, and raises to end the job
 
 
 class Workers:
@@ -44,7 +44,7 @@ class Workers:
         self._states: dict[str, int] = {}
 
     def run(self, work: Callable[[WorkerPool], Coroutine[Any, Any, None]]) -> None:
-        """Raises `LoadError`. The actors have been ended when it returns."""
+        """Run `work` with a pool of actors, which are killed afterwards. Raises `LoadError`."""
         load_args: list[Any] = [self._plans, self._job]
         if self._guest:
             threads = math.ceil(_resources(self._plans, self._count)["num_cpus"])
@@ -64,25 +64,25 @@ class Workers:
         return options | _as_a_replica(self._plans) if self._guest else options
 
     async def _watch(self, work: Coroutine[Any, Any, None]) -> None:
-        """Says what the job waits for while none of its workers has a node."""
+        """Await `work`. While no worker has a node, log which resources the job is waiting for."""
         task, since, has_warned = asyncio.create_task(work), time.monotonic(), False
         patience_s = max(plan.settings["load_timeout_s"] for plan in self._plans)
-        while not (await asyncio.wait([task], timeout=_GLANCE_S))[0]:
+        while not (await asyncio.wait([task], timeout=_POLL_S))[0]:
             if self._guest:
                 self._guest.check()
             if self._states.keys() != {"pending"}:
                 since, has_warned = time.monotonic(), False
             elif self._guest and time.monotonic() - since > patience_s:
                 raise LoadError(
-                    f"CapacityError: For {patience_s:g} s the job has waited for {self._lack()}. "
+                    f"CapacityError: For {patience_s:g} s the job has waited for {self._needs()}. "
                     "Add a node, or remove a model that reserves those."
                 )
-            elif time.monotonic() - since > _QUIET_WAIT_S and not has_warned:
-                log.warning("The job is waiting for %s.", self._lack())
+            elif time.monotonic() - since > _WARN_AFTER_S and not has_warned:
+                log.warning("The job is waiting for %s.", self._needs())
                 has_warned = True
         task.result()
 
-    def _lack(self) -> str:
+    def _needs(self) -> str:
         options = self._options()
         needs = {
             "CPU": options["num_cpus"],
@@ -102,7 +102,11 @@ class _ScoringActor:
     async def load(
         self, plans: Sequence[Plan], job: Transform, driver: Any = None, threads: int = 0
     ) -> str | None:
-        """The last two are a guest's, which reserves no cores and so cannot count those."""
+        """Load the models, and return an error message or None.
+
+        Only a `Guest` job passes `driver` and `threads`. It may reserve no cores, so it cannot
+        derive its thread count from them.
+        """
         logs.start(_NAME)
         if driver:
             os.nice(_GUEST_NICENESS)
@@ -126,7 +130,7 @@ class _ScoringActor:
         return parcel
 
     async def _forward(self) -> None:
-        """The actor may be ended as soon as it has answered."""
+        """Send the log lines now, since the actor may be killed as soon as it has answered."""
         if self._forwarder:
             await self._forwarder.send()
 
@@ -166,7 +170,7 @@ def _resources(plans: Sequence[Plan], workers: int) -> dict[str, Any]:
 
 
 def _as_a_replica(plans: Sequence[Plan]) -> dict[str, Any]:
-    """A model that reserves no cores to serve reserves none for a job on the same cluster."""
+    """Reserve for a job's worker only the cores and memory that a serving replica would reserve."""
     wanted = [resources.wanted(ModelArgs.parse(plan.settings)) for plan in plans]
     memory = sum(each.get("memory", 0) for each in wanted)
     return {"num_cpus": max(each["num_cpus"] for each in wanted), "memory": memory or None}

@@ -19,9 +19,10 @@ _IN_MEMORY = 1 << 20
 
 @dataclass
 class Outcome:
-    records: dict[str, int] = field(default_factory=dict)  # by file that was written
+    # The number of records in each file that was written.
+    records: dict[str, int] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)  # by file
-    is_stopped: bool = False  # before the last file, since the model is hopeless
+    is_stopped: bool = False  # whether the job stopped early because the model kept crashing
 
 
 class Writer:
@@ -43,7 +44,7 @@ class Writer:
 
     def add(self, parcel: Sequence[Piece]) -> None:
         if not self._has_begun:
-            # Old outputs go only now, so that a model that does not load leaves them alone.
+            # Delete old outputs only now, so that they survive if the model fails to load.
             self._output.discard(self._files)
             self._has_begun = True
         for piece in parcel:
@@ -99,7 +100,7 @@ class Writer:
             self.outcome.records[name] = records
 
     def _located(self, message: str, first: int, last: int) -> str:
-        """To follow the file's name."""
+        """Format a failure with its line or record numbers, to be printed after the file's name."""
         if self._job.split_type == "None" or not first:
             return f": {message}"
         unit = "line" if self._job.split_type == "Line" else "record"
@@ -112,5 +113,5 @@ class Writer:
 
 
 def _new_spool() -> IO[bytes]:
-    # Not in /tmp, which may be memory.
+    # Do not use /tmp, which may be held in memory.
     return tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=str(cache.folder("spool")))
