@@ -13,7 +13,7 @@ from .output import Unable
 
 @dataclass(frozen=True)
 class Reply:
-    status: int  # 0 if none came, and then the body says why
+    status: int  # 0 if no reply came, and then the body says why
     content_type: str | None
     body: bytes
     seconds: float = 0

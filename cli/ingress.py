@@ -53,7 +53,7 @@ class Ingress:
 
 def path_of(name: str, action: str = "", **query: str | int | None) -> str:
     """The route for one name. Parameters that are None are left out."""
-    if action == "logs":  # It also takes a route, or a name on the Hub.
+    if action == "logs":  # `logs` also accepts a route, or a name on the Hub.
         name = name.strip("/") or name
     if {"", ".", ".."} & set(name.split("/")) or ("/" in name and action != "logs"):
         raise Unable(f"{name!r} is not a name. `rehost status` lists them.")

@@ -1,4 +1,4 @@
-"""The commands and their options. Each imports its work late, so that `--help` is instant."""
+"""The commands and their options. Each imports its code lazily, so that `--help` is instant."""
 
 import os
 import re
@@ -37,7 +37,7 @@ def main() -> None:
 
 
 def _off_the_command_line(context: click.Context, _option: Any, env: tuple[str, ...]) -> Any:
-    """Every user of the machine can read a command line, and Ray logs that of its driver."""
+    """Hide `--env` values from the process title, which any user can read and which Ray logs."""
     if any("=" in each for each in env):
         from setproctitle import setproctitle
 
@@ -306,7 +306,7 @@ def remove(**options: Any) -> None:
 
 
 def _refuse_dashboard(context: click.Context, _option: Any, address: str | None) -> None:
-    """A script that names another machine's dashboard must not act on this machine's server."""
+    """Refuse a Ray dashboard address, or a script meant for another machine would act here."""
     host = re.sub(r"^\w+://|(:\d+)?/*$", "", os.environ.get("RAY_DASHBOARD_ADDRESS", ""))
     has_url = context.get_parameter_source("url") is not ParameterSource.DEFAULT
     if address is not None or not (has_url or host in ("", "localhost", "127.0.0.1", "[::1]")):

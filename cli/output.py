@@ -41,7 +41,7 @@ _UNWRAPPED = 1000
 
 
 class Unable(click.ClickException):
-    """The command cannot do its work, as opposed to finding a fault."""
+    """The command cannot run at all, as opposed to running and finding a problem."""
 
     exit_code = 2
 
@@ -54,9 +54,8 @@ def say(message: str = "") -> None:
 
 
 def note(message: str) -> None:
-    click.echo(
-        _printable(message), sys.stderr
-    )  # A progress bar replaces that, to print above itself.
+    # Pass sys.stderr explicitly: a progress bar replaces it, to print above itself.
+    click.echo(_printable(message), sys.stderr)
 
 
 def as_json(value: Any) -> None:
@@ -79,19 +78,22 @@ def count(number: int, noun: str) -> str:
 
 
 def label(named: Mapping[str, Any]) -> str:
-    """A model goes by its name alone, and an endpoint may have the same one."""
+    """Return a name for display.
+
+    An endpoint gets a prefix, since a model may have the same name.
+    """
     return f"Endpoint {named['name']}" if named["kind"] == "endpoint" else named["name"]
 
 
 def short_version(version: str | None) -> str:
-    """A version has one part for the source, and another if the script is kept apart."""
+    """Shorten each part of a version: one for the source, and another for a separate script."""
     return "+".join(part[:8] for part in (version or "").split("+"))
 
 
 def with_progress(
     label: str, work: Callable[[Item], Result], items: Sequence[Item], at_once: int
 ) -> list[Result]:
-    """`map` on threads, with a progress bar if a person is watching."""
+    """Run `map` on threads, with a progress bar if standard error is a terminal."""
     console, pool = Console(stderr=True), ThreadPoolExecutor(at_once)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     try:
@@ -115,7 +117,7 @@ def progress_in_bytes(label: str, total: int) -> Iterator[Callable[[int], None]]
 
 @contextmanager
 def spinner(label: str) -> Iterator[None]:
-    """Shows the time that has passed, if a person is watching."""
+    """Show the elapsed time, if standard error is a terminal."""
     console = Console(stderr=True)
     columns = SpinnerColumn(), label, TimeElapsedColumn()
     with Progress(
@@ -139,6 +141,6 @@ def _without_secrets(value: Any) -> Any:
 
 
 def _printable(text: str) -> str:
-    """File names and models' messages must not steer the terminal."""
+    """Hide secrets, and escape the control characters that untrusted text may contain."""
     unsafe = r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
     return re.sub(unsafe, lambda found: ascii(found[0])[1:-1], secrets.hidden(text))

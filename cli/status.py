@@ -41,7 +41,7 @@ def run(url: str, watch: bool, as_json: bool) -> int:
         return int(any(each["status"] == "failed" for each in described))
     with suppress(KeyboardInterrupt):
         while True:
-            click.clear()  # Only on a terminal.
+            click.clear()  # This does nothing unless the output is a terminal.
             _show(found, as_json)
             found = _next_reading(ingress)
     return 0
@@ -113,7 +113,7 @@ def _show(found: Reading, as_json: bool) -> None:
 
 
 def _rows(model: Description) -> list[list[object]]:
-    """One for the serving revision, and one for a canary."""
+    """Return a row for the serving revision, and one for any canary."""
     update = f", update {model['update']}" if model.get("update") else ""
     state, canary = model["status"] + update, model.get("canary")
     if not canary:

@@ -85,8 +85,10 @@ def _read_job(path: Path) -> dict[str, Any]:
         request = dict(text.read_json(path.read_bytes()))
     except (OSError, RequestError, TypeError, ValueError) as error:
         raise output.Unable(f"{path} cannot be read as a JSON object: {error}") from None
-    given, idle = transform.from_request(request)
-    if unused := [key for key in idle if key in ("TransformResources", "MaxConcurrentTransforms")]:
+    given, ignored = transform.from_request(request)
+    if unused := [
+        key for key in ignored if key in ("TransformResources", "MaxConcurrentTransforms")
+    ]:
         output.note(f"Not used: {', '.join(unused)}. See --workers and --address.")
     return given
 
@@ -110,7 +112,7 @@ def _plans(
     shared: Mapping[str, Any],
     env: Mapping[str, str],
 ) -> list[Plan]:
-    """One for each stage."""
+    """Return a plan for each stage of the pipeline, or for the single model."""
     if config := given_config.read(sources, shared):
         named = _stages_in(config, name or job_model)
         found = findings.examine_named(

@@ -1,4 +1,4 @@
-"""From what was typed to the settings of each model that it holds."""
+"""Turns the command line's sources and options into each model's settings."""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -14,8 +14,8 @@ class Finding:
     route_prefix: str | None = None
     model: Fetched | None = None
     endpoint: dict[str, Any] | None = None  # its entry under the ingress's `endpoints`, if any
-    is_unsupported: bool = False  # no setting would mend its problem
-    is_model: bool = True  # or else only an endpoint
+    is_unsupported: bool = False  # whether no setting could fix the problem
+    is_model: bool = True  # False for an entry that is only an endpoint
     facts: dict[str, Any] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)  # each stops the model from serving
     warnings: list[str] = field(default_factory=list)

@@ -61,7 +61,10 @@ def judge_endpoints(findings: Sequence[Finding]) -> None:
 
 
 def of_endpoints(args: Any, models: Sequence[Finding]) -> list[Finding]:
-    """For the `args` of a config's ingress. Those of a model's name are added to its finding."""
+    """Check the endpoints in an ingress's `args`, and return their findings.
+
+    An endpoint that shares a model's name is added to that model's finding instead.
+    """
     try:
         endpoints = IngressArgs.parse(args).endpoints
     except LoadError as error:
@@ -75,7 +78,7 @@ def of_endpoints(args: Any, models: Sequence[Finding]) -> list[Finding]:
 
 
 def examine_named(models: Sequence[tuple[str, Any]]) -> list[Finding]:
-    """For the applications of a Serve config, as they stand."""
+    """Check a Serve config's models, keeping their names and settings."""
     scanning.register_stand_ins()
     return output.with_progress("Reading", _examine_named, models, _AT_ONCE)
 
@@ -115,7 +118,7 @@ def _examined(finding: Finding) -> Finding:
     try:
         _examine(finding)
     except IsEndpoint as found:
-        if finding.name:  # A config names it as a model.
+        if finding.name:  # A Serve config lists this endpoint as a model.
             finding.problems.append(str(found))
         else:
             finding.name, finding.endpoint, finding.is_model = (

@@ -15,7 +15,7 @@ MODEL_PATH, INGRESS_PATH = "rehost.deployments:model", "rehost.deployments:ingre
 
 
 def read(sources: Sequence[str], shared: Mapping[str, Any]) -> dict[str, Any] | None:
-    """A Serve config, as opposed to a Cortex project's YAML."""
+    """Return the Serve config among `sources`, or None. A Cortex project's YAML does not count."""
     for path in map(Path, sources):
         if path.suffix.lower() not in (".yaml", ".yml") or not path.is_file():
             continue
@@ -40,9 +40,10 @@ def read(sources: Sequence[str], shared: Mapping[str, Any]) -> dict[str, Any] | 
 
 
 def _withhold_keys(config: Mapping[str, Any]) -> None:
-    """A command may run on a node, and the models that it loads must not see the teams' keys."""
+    """Hide the API keys' variables from any models that this command loads."""
     for _, args in applications(config, INGRESS_PATH):
-        with suppress(AttributeError, LookupError, TypeError):  # The ingress's check says why.
+        # Validating the ingress reports this error.
+        with suppress(AttributeError, LookupError, TypeError):
             withhold([str(each["from_env"]) for each in args["keys"].values()])
 
 

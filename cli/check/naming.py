@@ -11,7 +11,7 @@ _RESERVED = ("ingress",)
 
 
 def from_addresses(addresses: Sequence[str]) -> list[str]:
-    """Each file's name, or where that is shared, the folders that tell its holders apart."""
+    """Name each address after its file. If names collide, use the folders that tell them apart."""
     paths = {address: address.rstrip("/").split("/") for address in addresses}
     namesakes = defaultdict(list)
     for address, parts in paths.items():
@@ -19,13 +19,13 @@ def from_addresses(addresses: Sequence[str]) -> list[str]:
     names = {}
     for stem, group in namesakes.items():
         for address in group:
-            folders = _telling_folders(paths[address], [paths[other] for other in group])
+            folders = _distinguishing_folders(paths[address], [paths[other] for other in group])
             names[address] = "-".join(folders if folders and stem == "model" else [*folders, stem])
     return [names[address] for address in addresses]
 
 
 def distinct(names: Iterable[str]) -> list[str]:
-    """The names as they can stand in a URL, with a number after any that repeats."""
+    """Make the names safe for URLs, and add a number to any that repeats."""
     taken: dict[str, None] = dict.fromkeys(_RESERVED)
     for name in names:
         plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
@@ -43,14 +43,14 @@ def _stem(name: str) -> str:
     return next((name[: -len(end)] for end in endings if name.lower().endswith(end)), name)
 
 
-def _telling_folders(own: list[str], rivals: list[list[str]]) -> list[str]:
+def _distinguishing_folders(own: list[str], rivals: list[list[str]]) -> list[str]:
     folders: list[str] = []
     for up in range(2, len(own) + 1):
         alike = [path for path in rivals if path[-up:][0] == own[-up]]
         if len(alike) < len(rivals):
             folders.insert(0, own[-up])
         rivals = alike
-    # SageMaker puts every job's model in a folder of this name.
+    # SageMaker puts every training job's model in a folder named "output".
     if folders == ["output"] and len(own) > 2 and own[-2] == "output":
         return [own[-3]]
     return [name for name in folders if name != "output"] or folders

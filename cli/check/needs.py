@@ -24,13 +24,13 @@ _WILL_INSTALL = "Loading will install"
 
 @dataclass(frozen=True)
 class Forecast:
-    python: Python  # the model's, or the one that its packages will be installed over
+    python: Python  # the model's Python, or the base of its future environment
     coming: set[str] = field(default_factory=set)  # the packages that are yet to be installed
-    is_whole: bool = True  # or else others may come too
+    is_whole: bool = True  # False if `coming` may be incomplete
 
 
 def judge_packages(finding: Finding, model: Fetched) -> Forecast:
-    """Raises `SourceError` if the installer finds that the packages cannot be had."""
+    """Predict the model's packages. Raises `SourceError` if the installer cannot resolve them."""
     asked, chosen = wanted.of(model), model.plan.libraries
     if found := environment.existing(asked):
         settle(finding, {"python": found.python.version, **packages.describe(model, found)})
@@ -60,7 +60,7 @@ def judge_imports(finding: Finding, model: Fetched, scanned: Needs, forecast: Fo
             continue
         finding.facts["missing_packages"].append(package)
         fix = usercode.missing_advice(module, forecast.python.is_servers)
-        if certain and not _may_bring(coming, package, model):
+        if certain and not _may_provide(coming, package, model):
             finding.problems.append(f"The code imports {module}, which is not installed. {fix}")
         else:
             finding.warnings.append(f"The code may import {module}, which is not installed. {fix}")
@@ -74,7 +74,7 @@ def judge_imports(finding: Finding, model: Fetched, scanned: Needs, forecast: Fo
 
 
 def settle(finding: Finding, description: dict[str, Any]) -> None:
-    """Puts what an installed environment shows in place of what was expected."""
+    """Replace the predicted Python and packages with those of an installed environment."""
     finding.facts |= {
         "python": description["python"],
         "unmet_pins": [],
@@ -98,8 +98,8 @@ def _forecast(asked: Wanted, env: tuple[tuple[str, str], ...]) -> Forecast:
     return Forecast(*found, is_whole=not projects)
 
 
-def _may_bring(coming: set[str], package: str, model: Fetched) -> bool:
-    """Whether a package that is yet to be installed may have this module, under another name."""
+def _may_provide(coming: set[str], package: str, model: Fetched) -> bool:
+    """Return whether a package still to be installed may provide this module under another name."""
     if package in {
         *images.packages_of_any(),
         *map(library_of, installed.Installed(pythons.servers())),

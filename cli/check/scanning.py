@@ -1,4 +1,4 @@
-"""What a model's code asks of the machine, as far as reading it shows."""
+"""Reads a model's code, without running it, to find the modules, paths and GPU that it needs."""
 
 import ast
 import importlib.util
@@ -24,17 +24,17 @@ _REMOVED_METHODS = (
     "as_target_tokenizer", "build_inputs_with_special_tokens", "prepare_for_model",
     "create_token_type_ids_from_sequences", "prepare_seq2seq_batch", "truncate_sequences",
 )  # fmt: skip
-_IMPORTING = (
-    threading.Lock()
-)  # transformers' lazy modules are not safe to use from several threads.
+# transformers' lazy modules are not thread-safe.
+_IMPORTING = threading.Lock()
 _MAY_NOT_RUN = (ast.If, ast.IfExp, ast.Try)
 
 
 @dataclass
 class Needs:
-    # Each absent module, and whether importing the script is sure to fail for want of it.
+    # Each missing module, and whether its absence is certain to break the script's import.
     missing: dict[str, bool] = field(default_factory=dict)
-    removed: dict[str, bool] = field(default_factory=dict)  # likewise, what transformers dropped
+    # The same for names that transformers has removed.
+    removed: dict[str, bool] = field(default_factory=dict)
     paths: set[str] = field(default_factory=set)
     gpu: str | None = None  # where the code calls CUDA without checking that it is available
 
@@ -47,7 +47,7 @@ def scan(archive: Archive, scripts: Iterable[Path], python: Python) -> Needs:
 
 
 def _add_needs(needs: Needs, archive: Archive, script: Path, python: Python) -> None:
-    """Reads the script and the neighbours that it imports."""
+    """Scan the script and the local modules that it imports."""
     roots = [archive.root, *([archive.script] if archive.script else [])]
     own = _module_names(roots) | {path.stem for path in layout.entries(script.parent)}
     seen, upcoming = set(), [(script, True)]

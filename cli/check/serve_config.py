@@ -41,7 +41,8 @@ def build(
     if args := ({"endpoints": endpoints} if endpoints else {}) | dict(ingress_args or {}):
         ingress["args"] = args
     return {
-        # With no host, which on a cluster must be every node's own. `rehost serve` fills it in.
+        # Leave out the host, since on a cluster each node needs its own. `rehost serve` fills it
+        # in.
         "http_options": {"port": HTTP_OPTIONS["port"]},
         "controller_options": {"runtime_env": {"env_vars": dict(FAST_PATH)}},
         "applications": [ingress, *(_application(each) for each in findings if each.is_model)],
@@ -66,7 +67,7 @@ def write(path: Path, config: Mapping[str, Any], force: bool) -> None:
                 "version control. On a cluster, copy it to that path on each node."
             )
         with path.open("w" if force else "x", encoding="utf-8") as file:
-            # Through JSON, or YAML would write what two models share as an alias.
+            # Round-trip through JSON, or YAML would write values that two models share as aliases.
             yaml.safe_dump(json.loads(json.dumps(config)), file, sort_keys=False, width=1000)
     except OSError as error:
         raise output.Unable(f"{path} cannot be written: {error.strerror}.") from None

@@ -20,7 +20,7 @@ _ABOUT_A_GPU = re.compile(r"cuda|gpu|nvidia", re.IGNORECASE)
 
 
 def load_each(findings: Sequence[Finding]) -> None:
-    """One at a time: models that each fit in memory may not fit together."""
+    """Load the models one at a time, since they may not fit in memory together."""
     output.with_progress("Loading", _try, [f for f in findings if f.model and not f.problems], 1)
 
 
@@ -43,7 +43,7 @@ def _try(finding: Finding) -> None:
 
 
 def gpu_count() -> int:
-    """Those that this process may use, which it numbers for its workers as Ray would."""
+    """Count the usable GPUs, and set CUDA_VISIBLE_DEVICES for the workers as Ray would."""
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
         present = len(list(Path("/dev").glob("nvidia[0-9]*")))
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(present)))
@@ -52,7 +52,7 @@ def gpu_count() -> int:
 
 def load(model: Fetched, gpus: int) -> dict[str, Any]:
     """The loaded model's description. Raises `LoadError` with the reason that it did not load."""
-    # The report has the outcome, and the log would run through the progress bar.
+    # Silence the log, which would garble the progress bar. The report shows the outcome.
     logging.getLogger("rehost").addHandler(logging.NullHandler())
     return asyncio.run(_load(model.with_args(workers=1), gpus))
 

@@ -1,6 +1,6 @@
 """Keeps the values of a model's variables out of its `args`, which Ray logs.
 
-No name or value tells a secret from a setting, so only rehost's own settings stay in the open.
+A secret cannot be recognized by its name or value, so all are hidden but rehost's own settings.
 """
 
 import copy
@@ -21,7 +21,7 @@ def file_beside(config: Path) -> Path:
 
 
 def set_aside(config: Mapping[str, Any], file: Path) -> tuple[dict[str, Any], dict[str, str]]:
-    """A config that names `file` in place of each marked value, and what that file must hold."""
+    """Return a config whose `hidden` values refer to `file` instead, and that file's content."""
     made, values = copy.deepcopy(dict(config)), {}
     for model, args in given_config.applications(made, given_config.MODEL_PATH):
         for name, value in _marked(args).items():
@@ -31,7 +31,8 @@ def set_aside(config: Mapping[str, Any], file: Path) -> tuple[dict[str, Any], di
 
 
 def write(file: Path, values: Mapping[str, str]) -> None:
-    # A new file has the mode 600 from the start. An old one may have any mode, or be a link.
+    # Write a new file, which has mode 600 from the start. An old one may have any mode, or be a
+    # link.
     with tempfile.TemporaryDirectory(dir=file.parent) as folder:
         descriptor, draft = tempfile.mkstemp(dir=folder)
         with open(descriptor, "w", encoding="utf-8") as opened:
@@ -40,7 +41,7 @@ def write(file: Path, values: Mapping[str, str]) -> None:
 
 
 def kept_aside(config: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """A config that names a private file in `folder` in place of each marked value.
+    """Move the `hidden` values to private files in `folder`, and return a config that names those.
 
     The same values get the same file at every start, so a restart does not look like a change of
     the model's entry. No file is rewritten or removed, since an earlier revision may name it.

@@ -14,8 +14,8 @@ from botocore.exceptions import BotoCoreError, ClientError
 from ...configs import Address
 from ...configs.sagemaker import Described, Unreadable
 
-# The control plane allows a few calls a second. This mode slows down when it is throttled.
-_PATIENT = Config(retries={"mode": "adaptive", "max_attempts": 10}, connect_timeout=10)
+# SageMaker's API allows only a few calls a second. Adaptive retries slow down when throttled.
+_CLIENT_CONFIG = Config(retries={"mode": "adaptive", "max_attempts": 10}, connect_timeout=10)
 
 
 class Account:
@@ -24,9 +24,9 @@ class Account:
             # The AWS command line reads AWS_REGION, and boto3 does not.
             region = region or os.environ.get("AWS_REGION") or None
             session = boto3.Session(region_name=region, profile_name=profile)
-            self._s3: Any = session.client("s3", config=_PATIENT)
-            self._sagemaker: Any = session.client("sagemaker", config=_PATIENT)
-            self._scaling: Any = session.client("application-autoscaling", config=_PATIENT)
+            self._s3: Any = session.client("s3", config=_CLIENT_CONFIG)
+            self._sagemaker: Any = session.client("sagemaker", config=_CLIENT_CONFIG)
+            self._scaling: Any = session.client("application-autoscaling", config=_CLIENT_CONFIG)
         self.region: str = self._sagemaker.meta.region_name
         self._described = cache(self._describe)
 
@@ -39,7 +39,7 @@ class Account:
 
     def etag(self, address: str) -> str | None:
         parsed = Address(address)
-        with suppress(BotoCoreError, ClientError):  # The check of the model reports why.
+        with suppress(BotoCoreError, ClientError):  # Checking the model reports the error.
             return self._s3.head_object(Bucket=parsed.bucket, Key=parsed.key)["ETag"]
         return None
 

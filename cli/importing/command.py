@@ -1,4 +1,4 @@
-"""Reads what is to be moved, checks it, reports on it and writes its config."""
+"""Reads the models to import, checks them, reports on them and writes their config."""
 
 import os
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ def run(
     serve_config.require_writable(write, force)
     is_store = torchserve.is_meant(names)
     estate = torchserve.read(names) if is_store else sagemaker.read(names, region, profile)
-    if profile:  # The archives are read as the account was.
+    if profile:  # Read the archives with the same profile as the account.
         os.environ["AWS_PROFILE"] = profile
     for args in (args for entry in estate.entries for args in entry.models.values()):
         if libraries:
@@ -56,7 +56,7 @@ def _check(entries: Sequence[Imported], load: bool) -> dict[str, Finding]:
             IngressArgs.parse({"endpoints": entry.endpoints})
             for args in entry.models.values():
                 ModelArgs.parse(args)
-        except LoadError as error:  # In the config it could stop the others too.
+        except LoadError as error:  # An invalid entry in the config could stop the others too.
             entry.unsupported.append(str(error))
     named = [pair for entry in entries if not entry.unsupported for pair in entry.models.items()]
     found = findings.examine_named(named)

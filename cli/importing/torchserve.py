@@ -17,12 +17,12 @@ from .. import output
 from ..check import naming
 
 _FILE = "config.properties"
-_USUAL_PORT, _USUAL_TIMEOUT_S, _USUAL_DELAY_MS = 8080, 120, 100
+_DEFAULT_PORT, _DEFAULT_TIMEOUT_S, _DEFAULT_DELAY_MS = 8080, 120, 100
 _ENVELOPES = {"kfserving": "kserve"}
 _ARCHIVES = (".mar", ".model", ".tar.gz")
 
-# These keys change no answer. A key that is neither among them nor translated is refused.
-_NO_BEARING = re.compile(
+# These keys affect no response. Any other key that is not translated is refused.
+_NO_EFFECT = re.compile(
     r"""(management|metrics)_address|(\w+_)?metrics?(_\w+)?|(\w+_)?grpc_\w+|cors_allowed_\w+
     |keystore(_pass|_type)?|(certificate|private_key)_file|allowed_urls|use_env_allowed_urls
     |disable_token_authorization|token_expiration_min|blacklist_env_vars|max_response_size
@@ -35,13 +35,13 @@ _NO_BEARING = re.compile(
 )
 _VERSION_KEYS = {
     *("defaultVersion", "marName", "minWorkers", "batchSize", "maxBatchDelay", "responseTimeout"),
-    *("name", "version", "maxWorkers", "startupTimeout"),  # The last two change no answer.
+    *("name", "version", "maxWorkers", "startupTimeout"),  # The last two affect no response.
 }
 _USUAL = {("runtimeType", "python"), ("runtimeType", "python3"), ("parallelLevel", "1")}
 
 
 def is_meant(names: Sequence[str]) -> bool:
-    """An endpoint's name has neither a slash nor a dot."""
+    """Return whether the arguments are paths. An endpoint's name has neither a slash nor a dot."""
     return any(re.search("[/.]", name) or any(Path(name).glob("*.mar")) for name in names)
 
 
@@ -49,7 +49,7 @@ def read(names: Sequence[str]) -> Estate:
     store, file = _located(list(map(Path, names)))
     settings = _Properties(file)
     named_store = settings.take("model_store")
-    # The file's own is a path in the old container, as often as not.
+    # `model_store` is often a path inside the old container, so look beside the file too.
     beside = (
         [file.parent / each for each in (named_store, Path(named_store).name, ".") if file and each]
         if file
@@ -60,7 +60,7 @@ def read(names: Sequence[str]) -> Estate:
         raise output.Unable(f"The model store of {file} is not here. Give its folder too.")
     shared, listed = _shared(settings), settings.take("load_models")
     configured, snapshot = settings.data("models"), settings.data("model_snapshot")
-    if snapshot:  # TorchServe then loads these models alone, under these names.
+    if snapshot:  # With a snapshot, TorchServe loads only its models, under its names.
         versions = _versions(snapshot.get("models", {}))
         versions.sort(key=lambda each: not each.get("defaultVersion"))
         wanted = [
@@ -83,7 +83,7 @@ def read(names: Sequence[str]) -> Estate:
                 "Nothing says which version is its default. List them in load_models, that first."
             )
     port = re.search(r":(\d+)$", address := settings.take("inference_address"))
-    estate = Estate(list(entries.values()), port=int(port[1]) if port else _USUAL_PORT)
+    estate = Estate(list(entries.values()), port=int(port[1]) if port else _DEFAULT_PORT)
     if address.startswith("https"):
         estate.notes.append("rehost serves plain HTTP. Put TLS in front of it.")
     if settings.take("enable_model_api").lower() == "true":
@@ -91,7 +91,7 @@ def read(names: Sequence[str]) -> Estate:
     unknown = [
         k
         for k, v in settings.items()
-        if v.strip() not in ("", "false") and not _NO_BEARING.fullmatch(k)
+        if v.strip() not in ("", "false") and not _NO_EFFECT.fullmatch(k)
     ]
     unknown += snapshot.keys() - {"name", "modelCount", "created", "models"}
     if unknown:
@@ -105,7 +105,10 @@ def read(names: Sequence[str]) -> Estate:
 
 
 class _Properties(dict[str, str]):
-    """What is left in it at the end was not understood."""
+    """The keys of config.properties.
+
+    Reading removes a key, so those that remain were not translated.
+    """
 
     def __init__(self, file: Path | None) -> None:
         self._file = file
@@ -148,7 +151,7 @@ def _shared(settings: _Properties) -> dict[str, Any]:
     envelope = settings.take("service_envelope")
     found = {
         "workers": settings.number("default_workers_per_model"),
-        "timeout_s": settings.number("default_response_timeout") or _USUAL_TIMEOUT_S,
+        "timeout_s": settings.number("default_response_timeout") or _DEFAULT_TIMEOUT_S,
         "max_queue": settings.number("job_queue_size"),
         "max_body_mb": math.ceil(settings.number("max_request_size") / 2**20),
         "envelope": _ENVELOPES.get(envelope, envelope),
@@ -212,7 +215,7 @@ def _add(
     if (size := own.get("batchSize", 1)) not in (0, 1) or (
         is_snapshot and recipe.settings.get("batch")
     ):
-        wait_ms = own.get("maxBatchDelay", _USUAL_DELAY_MS)
+        wait_ms = own.get("maxBatchDelay", _DEFAULT_DELAY_MS)
         stated["batch"] = {"max_size": size, "max_wait_ms": wait_ms}
     stated = {key: value for key, value in stated.items() if value}
     # As in TorchServe, the archive's own config beats the server's, and a snapshot beats both.

@@ -22,7 +22,7 @@ def rollback(name: str, url: str, kind: str | None, to: int | None, as_json: boo
     before = ingress.get(path_of(name, kind=kind), "revisions")["revisions"]
     changes = request(ingress, "POST", path_of(name, "rollback", kind=kind), body)
     for change in changes:
-        # A rollback either makes a revision, or takes back a canary or a release under way.
+        # A rollback either adds a revision, or cancels a canary or a release in progress.
         change["takesBack"] = any(each["number"] == change["revision"] for each in before)
     return finish(ingress, changes, as_json)
 

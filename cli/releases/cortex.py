@@ -1,4 +1,4 @@
-"""A Cortex API's own URL, which is in its YAML and has to be known before it is deployed."""
+"""Reads a Cortex API's route from its YAML, since the deploy request must include it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +22,7 @@ class Api:
 
 
 def is_meant(args: ModelArgs) -> bool:
-    """Decides without a download, since other sources are fetched only by the server."""
+    """Return whether the source is a Cortex project, without downloading it."""
     if args.api or args.cortex.release or args.source.lower().endswith(_YAML):
         return True
     if args.multi_model or args.app or not Address(args.source).is_local:
@@ -32,11 +32,11 @@ def is_meant(args: ModelArgs) -> bool:
 
 
 def read(name: str, given: ModelArgs) -> Api:
-    """Of several APIs it takes the one called `name`, as `rehost check` names them."""
+    """Read a project's API. If it has several, take the one called `name`."""
     from ...handlers.planning import planner
     from ..check import findings
 
-    # The model's node has the variables that are only named, and this machine may not.
+    # Drop `from_env` variables, which the model's node has but this machine may not.
     env = {key: value for key, value in given.env.items() if not isinstance(value, FromEnv)}
     args = given.model_copy(update={"env": env})
     if len(apis := [str(each.api) for each in planner.parts(args)]) > 1:

@@ -56,7 +56,7 @@ def run(
 
 
 def _keep_settings(ingress: Ingress, splitters: dict[str, Any]) -> None:
-    """A TrafficSplitter replaces its endpoint's routing, and keeps what a YAML cannot say."""
+    """Copy the existing endpoint's `capture` and `async`, which a TrafficSplitter cannot set."""
     for each in ingress.get("/endpoints", "endpoints")["endpoints"]:
         if each["endpointName"] in splitters:
             kept = {key: each[key] for key in ("capture", "async") if key in each}

@@ -94,16 +94,17 @@ def _add_endpoints(found: dict[str, Any], args: Any) -> None:
 
 
 def _parsed(given: Any) -> ModelArgs:
-    """Relative paths start at the current folder, as they do for `serve run`."""
+    """Parse a model's `args`. Relative paths start at the current folder, as for `serve run`."""
     args = ModelArgs.parse(given).anchored(Path.cwd())
     secrets.register(args.secrets())
     return args
 
 
 def _as_sent(args: ModelArgs) -> dict[str, Any]:
-    """Only the keys that were given. A secret stays marked, so that replicas hide it in their logs.
+    """Return the `args` to send, with only the keys that were given.
 
-    A `from_env` is left for the model's node to read.
+    A secret stays marked as `hidden`, so that replicas hide it in their logs. A `from_env` is left
+    for the model's node to read.
     """
     sent = args.model_dump(exclude_unset=True)
     for name, value in args.env.items():

@@ -10,11 +10,11 @@ Change = dict[str, Any]
 Record = dict[str, Any]
 
 _POLL_S = 0.25
-_PATIENCE_S = 120  # for a server that does not answer, as while it restarts
+_RETRY_FOR_S = 120  # how long to wait for a server that may be restarting
 
 
 def until_ended(ingress: Ingress, changes: list[Change]) -> list[Change]:
-    """The changes, each with the keys of its `result`."""
+    """Wait until every change has ended, and return each merged with its `result`."""
     results: dict[int, dict[str, Any]] = {}
     shown: dict[int, str] = {}
     with output.spinner("Waiting"):
@@ -35,7 +35,7 @@ def until_ended(ingress: Ingress, changes: list[Change]) -> list[Change]:
 
 
 def result(change: Change, record: Record | None) -> dict[str, Any] | None:
-    """None while the change is under way."""
+    """Return the change's result, or None while it is in progress."""
     action, serving = change["action"], record and record["serving"]
 
     def ended(error: str | None = None, **facts: Any) -> dict[str, Any]:
@@ -70,11 +70,11 @@ def _progress(change: Change, record: Record) -> str:
 
 
 def _records(ingress: Ingress) -> dict[tuple[str, str], Record]:
-    deadline, has_said = time.monotonic() + _PATIENCE_S, False
+    deadline, has_warned = time.monotonic() + _RETRY_FOR_S, False
     while True:
         try:
             found = ingress.names()
-            if found["store"]["error"] and not found["names"]:  # It has not been read yet.
+            if found["store"]["error"] and not found["names"]:  # The store has not been read yet.
                 raise Unavailable(found["store"]["error"])
             return {(each["kind"], each["name"]): each for each in found["names"]}
         except Unavailable as error:
@@ -83,7 +83,7 @@ def _records(ingress: Ingress) -> dict[tuple[str, str], Record]:
                     f"{error.message} The change was accepted, and `rehost history NAME` will "
                     "show how it ends."
                 ) from None
-            if not has_said:
+            if not has_warned:
                 output.note(f"{error.message} Trying on.")
-            has_said = True
+            has_warned = True
             time.sleep(_POLL_S)

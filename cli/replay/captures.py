@@ -18,7 +18,7 @@ from ..output import Unable
 VARIANT = "x-amzn-sagemaker-target-variant"
 _MAX_BYTES = 100 * 10**9
 _SET_BY_CLIENT = ("host", "content-length", "transfer-encoding", "connection")
-# Data Capture files a record under VARIANT/yyyy/mm/dd/hh, and names the variant nowhere else.
+# Data Capture stores a record under VARIANT/yyyy/mm/dd/hh, and names the variant nowhere else.
 _FILED_UNDER = re.compile(r"/([\w.-]+)/\d{4}/\d\d/\d\d/\d\d/[^/]+$", re.ASCII)
 # An endpoint that captures a replayed request records this as its InferenceId.
 _REPLAYED = "rehost-replay"
@@ -57,7 +57,10 @@ def _lines(path: Path) -> Iterator[str]:
 
 
 def _recorded(line: str, place: str, variant: re.Match[str] | None) -> Recorded | None:
-    """None for the capture of an earlier replay, which holds no caller's request."""
+    """Parse a line.
+
+    Return None if it is the capture of an earlier replay, and not a real request.
+    """
     if "\0" in line:
         raise Unable(f"{place} is not UTF-8 text. If it is UTF-16, save it as UTF-8.")
     try:

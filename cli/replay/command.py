@@ -46,7 +46,7 @@ def run(
         raise output.Unable(f"{bare.place} records no answer. Name a server with --against.")
     send = _sender(url, Client(timeout, concurrency))
     reference = _sender(against, Client(timeout, concurrency, with_key=False)) if against else None
-    # One server after the other, so that neither's latency includes the other's work.
+    # Call one server after the other, so that neither's latency includes the other's work.
     found, speed = _send_all(send, url, requests, concurrency)
     speeds = [speed]
     expected = [each.expected for each in requests if each.expected]
@@ -108,7 +108,7 @@ def _send_all(
 
 
 def _first_differences(mismatches: list[Mismatch], chance: Chance) -> list[dict[str, str]]:
-    """At most three of a request, and those that chance does not explain before the others."""
+    """Return up to three differences per request, with those that randomness explains last."""
     ranked = (
         (mismatch.request.place, each)
         for by_chance in (False, True)

@@ -13,7 +13,7 @@ Verdict = Literal["same", "differs", "differs under load", "random"]
 Sender = Callable[[Recorded], Reply]
 
 _REQUESTS_RETRIED, _REPEATS = 8, 4
-# A number this many times further off than it ever strays is wrong, not random.
+# A difference this many times larger than the observed random variation counts as wrong.
 _MARGIN = 10
 
 
@@ -25,10 +25,11 @@ class Mismatch:
 
 
 class Chance:
-    """The values that change between two lone answers to one request."""
+    """Tracks the fields that vary when the same request is sent several times, one at a time."""
 
     def __init__(self) -> None:
-        self._widest: dict[str, float] = {}  # by field; infinite for what is no decimal number
+        # The largest variation by field, or infinity if it is not a float.
+        self._widest: dict[str, float] = {}
 
     @property
     def fields(self) -> list[str]:
@@ -36,7 +37,8 @@ class Chance:
 
     def observe(self, replies: list[Reply], compare: Comparison) -> None:
         for each in (each for reply in replies[1:] for each in compare(replies[0], reply)):
-            if each.field not in (STATUS, CONTENT_TYPE):  # Failing now and then is not random.
+            # Intermittent failures do not count as randomness.
+            if each.field not in (STATUS, CONTENT_TYPE):
                 self._widest[each.field] = max(self._widest.get(each.field, 0), _gap(each))
 
     def explains(self, difference: Difference) -> bool:
@@ -68,7 +70,7 @@ def _gap(difference: Difference) -> float:
 
 
 def _of_every_kind(mismatches: Sequence[Mismatch]) -> list[Mismatch]:
-    """A few mismatches, those that bring a new field first."""
+    """Pick a few mismatches to retry, preferring those that differ in a new field."""
     seen: set[str] = set()
     novel, others = [], []
     for mismatch in mismatches:

@@ -13,7 +13,7 @@ from ...deployments.cluster.state import State, is_canary
 from .. import output
 from ..client import Client, Reply
 
-# A model that has loaded is mentioned if it cannot be reached for this long.
+# Report a loaded model that has been unreachable for this long.
 _UNREACHABLE_S = 15
 _TEXT = json.dumps({"inputs": "I loved it."})
 _SAMPLES = {
@@ -38,36 +38,40 @@ class Announcer:
         self._has_only_ingress = len(entries) == 1
         self._client = Client(5)
         self._models: dict[str, State] = {}
-        self._said: dict[str, str] = {}
+        self._announced: dict[str, str] = {}
         self._unreachable_since: dict[str, float] = {}
         self._served = self._has_summed_up = False
 
     @property
     def waiting(self) -> bool:
         return not self._served or not all(
-            state.settled and name in self._said for name, state in self._models.items()
+            state.settled and name in self._announced for name, state in self._models.items()
         )
 
     @property
     def is_hopeless(self) -> bool:
-        """Only at the start: a server that has served stays up for its operator to mend."""
+        """Whether the start has failed for good.
+
+        A server that has served stays up, to be repaired.
+        """
         if self._served:
             return False
-        if self._ingress_name in self._said:  # It has failed, and every replica waits for it.
+        # The ingress has failed, and every replica waits for it.
+        if self._ingress_name in self._announced:
             return True
         all_failed = {state.status for state in self._models.values()} == {"failed"}
         return all_failed and not self._has_stored_releases()
 
     def update(self) -> None:
         for name, error in (status.other_failures() if self.waiting else {}).items():
-            if name not in self._said:
-                self._said[name] = error
+            if name not in self._announced:
+                self._announced[name] = error
                 output.say(f"{name} failed: {error}")
         found = status.read(self._models)
         self._models = {name: state for name, state in found.items() if not is_canary(name)}
         for name, state in self._models.items():
             news = _news(state)
-            if not news or news == self._said.get(name):
+            if not news or news == self._announced.get(name):
                 continue
             if news != "is ready":
                 output.say(f"{name} {news}")
@@ -77,12 +81,12 @@ class Announcer:
                 self._unreachable_since.pop(name, None)
             else:
                 continue
-            self._said[name] = news
+            self._announced[name] = news
         if not self._has_summed_up:
             self._sum_up()
 
     def _sum_up(self) -> None:
-        """Say once how the start has ended. Each model's own line is by then far up the log."""
+        """Print one summary of the start, since each model's own line has scrolled away."""
         if self._has_only_ingress and self._ingress and not self._models:
             if self._client.send(f"{self._ingress}/control/names").status in (200, 401):
                 output.say(
@@ -101,14 +105,17 @@ class Announcer:
         if not self._ingress:
             return False
         reply = self._client.send(f"{self._ingress}/control/names")
-        if reply.status != 200:  # The ingress is starting, unless it refuses this process.
+        if reply.status != 200:  # The ingress is still starting, unless it refused this process.
             return reply.status not in (401, 403)
         records = json.loads(reply.body)["names"]
         models = [each for each in records if each["kind"] == "model"]
         return any(each["serving"] and not each["error"] for each in models)
 
     def _command_once_reachable(self, state: State) -> str | None:
-        """Ray's proxy learns of a replica a moment after Serve does."""
+        """Return a sample command once the model is reachable, or None until then.
+
+        Ray's proxy learns of a replica a moment after Serve does.
+        """
         url, task = "", None
         if self._ingress:
             reply = self._ask(state.name, f"{self._ingress}/models/{state.name}")
@@ -127,7 +134,7 @@ class Announcer:
         if reply.status == 200:
             return reply
         if now - self._unreachable_since.setdefault(name, now) > _UNREACHABLE_S:
-            self._unreachable_since[name] = math.inf  # It is said once.
+            self._unreachable_since[name] = math.inf  # Report it only once.
             output.say(f"{name} has loaded, but {url} {_obstacle(reply)}")
         return reply
 

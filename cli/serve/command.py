@@ -50,7 +50,7 @@ def _prepare_keys(config: dict[str, Any]) -> None:
         if isinstance(args, dict) and read_values(
             IngressArgs.parse({"keys": args.get("keys", {})}).keys
         ):
-            # This command asks the ingress whether each model is ready, which no team's key may.
+            # Make sure of a key with all rights, which this command needs to poll every model.
             os.environ[API_KEY_VARIABLE] = os.environ.get(API_KEY_VARIABLE) or secrets.token_hex()
 
 
@@ -92,9 +92,10 @@ def _serve(config: dict[str, Any]) -> int:
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     output.note("Starting Ray.")
     with instance.running(schema):
-        stopping = _on_signals()  # After Ray has set its own.
+        stopping = _on_signals()  # Install the handlers after Ray has installed its own.
         announcer, took = Announcer(config), 0.0
-        # With many models each reading keeps Serve's controller busy, so the pause grows with it.
+        # With many models each poll keeps Serve's controller busy, so pause longer after a slow
+        # one.
         while not stopping.wait(max(0.5, took) if announcer.waiting else min(3 + 50 * took, 60)):
             began = time.monotonic()
             announcer.update()
