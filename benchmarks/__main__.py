@@ -19,7 +19,7 @@ Result = dict[str, Any]
 # Where the model costs nothing, Java's compiler must have done its work.
 FIRST_WARM_UP_S = {"echo": 10}
 # A quick model's run lasts seconds, so one noisy minute could decide the median of a few.
-QUICK_ROW_S = 180
+QUICK_ROW_S = 45
 
 
 def main() -> None:
@@ -57,7 +57,7 @@ def main() -> None:
     for workload in (workloads[name] for name in options.workloads):
         rows = [row for row in ROWS if row.workload is workload]
         for peer in (each for each in workload.peers if each in options.peers):
-            for setting in servers.settings_of(peer, any(row.by_latency for row in rows)):
+            for setting in servers.settings_of(peer, workload, any(row.by_latency for row in rows)):
                 if (key := f"{workload.name}|{peer}|{setting}") in results["survey"]:
                     continue
                 try:

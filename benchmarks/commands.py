@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from . import environments
-from .workloads import HERE, Workload
+from .workloads import HERE, VARIANTS, Workload
 
 if TYPE_CHECKING:
     from .servers import Server
@@ -39,8 +39,10 @@ def prefix_of(server: str) -> Path:
 def checked_args(workload: Workload, *options: str) -> dict[str, Any]:
     """What `rehost check --write` gives this workload."""
     script = ["--script", str(workload.script_folder)] if workload.script_folder else []
+    image = ["--image", workload.image] if workload.image else []
     with tempfile.TemporaryDirectory() as folder:
-        command = [prefix_of("rehost") / "bin/rehost", "check", workload.folder, *script, *options]
+        command = [prefix_of("rehost") / "bin/rehost", "check", workload.folder, *script, *image]
+        command += options
         subprocess.run([*command, "--write", f"{folder}/config"], check=True, capture_output=True)
         return yaml.safe_load(Path(folder, "config").read_text())["applications"][1]["args"]
 
@@ -89,11 +91,9 @@ def _rehost(server: Server) -> list[str]:
     sources = sorted({each["args"]["source"] for each in server.others if "args" in each})
     applications = [
         ingress | {"args": {"allow_sources": sources}},  # Some benchmarks deploy these again.
-        application("default", **args),
+        *(application(name, **args | VARIANTS[name]) for name in server.variants or ["default"]),
         *server.others,
     ]
-    if "merge" in server.variants:
-        applications.append(application("merge", **args, batch={"merge": True}))
     serve_run(server.folder, server.port, applications)
     return ["rehost", "serve", "serve.yaml"]
 
@@ -212,4 +212,5 @@ _COMMANDS: dict[str, Callable[[Server], list[str]]] = {
     "LitServe": lambda server: ["python", str(HERE / "peers/on_litserve.py")],
     "TorchServe": _torchserve,
     "Hugging Face toolkit": _toolkit,
+    "Hugging Face image": _toolkit,
 }

@@ -24,7 +24,7 @@ def call(server: str, variant: str, workload: Workload, body: bytes) -> Call:
     return Call(paths.get(server, "/predictions/model"), body, workload.content_type)
 
 
-def answer(server: str, workload: Workload, body: bytes) -> Any:
+def answer(server: str, variant: str, workload: Workload, body: bytes) -> Any:
     found = json.loads(body)
     if server == "MLServer":
         values = found["outputs"][0]["data"]
@@ -33,4 +33,4 @@ def answer(server: str, workload: Workload, body: bytes) -> Any:
         return found["data"][0][:1]
     if server == "Infinity":
         return {"vectors": [found["data"][0]["embedding"]]}
-    return found
+    return {"vectors": found} if (server, variant) == ("rehost", "tei") else found

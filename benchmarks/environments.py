@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from rehost.sources.environments import pythons
+
 from .workloads import HERE, STATE
 
 _STOCK = ["transformers==5.27.1", "pillow"]
@@ -18,6 +20,14 @@ PACKAGES = {
         "multi-model-server==1.1.11",
         "transformers==4.51.3",
         "sentence-transformers<5",
+        "setuptools<80",
+    ],
+    "Hugging Face image": [
+        "sagemaker-huggingface-inference-toolkit==2.4.1",
+        "multi-model-server==1.1.11",
+        "torch==2.1.0",
+        "transformers==4.37.0",
+        "numpy==1.24.4",
         "setuptools<80",
     ],
     "Ray Serve": ["ray[serve]==2.61.0", *_STOCK],
@@ -40,10 +50,13 @@ def install(server: str) -> None:
         return
     print(f"Installing {server}", flush=True)
     python, packages = [sys.executable, "-m"], PACKAGES.get(server, _REHOST)
+    base = pythons.find("3.10") if server == "Hugging Face image" else pythons.servers()
+    if base is None:
+        sys.exit(f"The peer {server!r} needs Python 3.10. Install it, or choose other --peers.")
     subprocess.run(
-        [*python, "uv", "venv", "-q", "--clear", "-p", sys.executable, folder], check=True
+        [*python, "uv", "venv", "-q", "--clear", "-p", base.executable, folder], check=True
     )
-    if _TABULAR[0] not in packages:
+    if base.is_servers and _TABULAR[0] not in packages:
         # By pip, which unlike uv honours a local CPU build of torch.
         pip = [*python, "pip", "--python", folder / "bin/python", "install", "-q", "--no-deps"]
         subprocess.run([*pip, "--no-compile", "torch==2.13.0"], check=True)

@@ -44,14 +44,15 @@ def _stolen_s() -> float:
 
 
 def _run(server: Server, row: Row, share: float) -> dict[str, float]:
-    calls = server.calls(int(row.requests * share), row.variant)
+    calls = server.calls(max(int(row.requests * share), row.callers), row.variant)
     before = _stolen_s()
     outcomes, seconds = load.run(server.port, calls, row.callers)
     stolen = (_stolen_s() - before) / seconds
     answers = row.workload.answers
     for index, outcome in enumerate(outcomes):
         if outcome.status != 200 or not same(
-            dialects.answer(server.name, row.workload, outcome.body), answers[index % len(answers)]
+            dialects.answer(server.name, row.variant, row.workload, outcome.body),
+            answers[index % len(answers)],
         ):
             raise WrongAnswer(
                 f"{server.name} answered {index} wrongly: {outcome.status} {outcome.body[:300]}"
@@ -82,3 +83,5 @@ def warm_up(server: Server, row: Row, least_s: float = 2) -> None:
                 yield next(calls)
 
     load.run(server.port, until_warm(), row.callers)
+    if row.callers > 1:
+        server.note_workers(row.variant)

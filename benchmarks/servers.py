@@ -33,15 +33,18 @@ class Setting:
         return f"{self.workers} x {self.threads} threads, batch {self.batch}"
 
 
-def settings_of(peer: str, has_lone_caller: bool) -> list[Setting]:
+def settings_of(peer: str, workload: Workload, has_lone_caller: bool) -> list[Setting]:
     """One worker on all cores wins only with a lone caller."""
     a_core = Setting(CORES, 1)
     unbatched = [a_core, Setting(1, CORES)] if has_lone_caller else [a_core]
+    if workload.task == "text-generation":
+        return unbatched
     return {
         "gunicorn": [a_core],
         "MLServer": [Setting(1, 1, 32), Setting(CORES, 1, 32), a_core],
         "Infinity": [Setting(1, CORES, 8), Setting(1, CORES, 32)],
         "Hugging Face toolkit": unbatched,
+        "Hugging Face image": unbatched,
     }.get(peer, [*unbatched, Setting(CORES, 1, 8)])
 
 
@@ -63,6 +66,7 @@ class Server:
         self.port = commands.free_port()
         self.folder = Path(tempfile.mkdtemp(prefix="bench"))
         self.startup_s = 0.0
+        self._workers_reached: dict[str, int] = {}
 
     def __enter__(self) -> Self:
         env = os.environ | {
@@ -136,7 +140,12 @@ class Server:
         if self.name != "rehost":
             return False
         model = self.describe(variant)
-        return model["workers"] < model["maxWorkers"]
+        return model["workers"] < self._workers_reached.get(variant, model["maxWorkers"])
+
+    def note_workers(self, variant: str) -> None:
+        """A later warm-up waits only for as many workers as the first one brought on."""
+        if self.name == "rehost":
+            self._workers_reached.setdefault(variant, self.describe(variant)["workers"])
 
     def processes(self) -> list[psutil.Process]:
         with suppress(psutil.Error):

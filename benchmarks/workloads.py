@@ -5,7 +5,7 @@ import json
 import math
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,13 @@ from .peers import predictor
 HERE = Path(__file__).parent
 STATE = HERE / ".peers"
 FAULTY = HERE / "models/faulty"
+
+# What a row adds to the settings that `rehost check --write` gives.
+VARIANTS = {
+    "default": {},
+    "merge": {"batch": {"merge": True}},
+    "tei": {"contract": "tei", "script": None, "workers": "auto"},
+}
 
 WORDS = (
     "the", "a", "film", "story", "was", "is", "not", "very", "quite", "good", "bad", "slow",
@@ -36,6 +43,7 @@ class Workload:
     peers: tuple[str, ...]
     content_type: str = "application/json"
     train: Callable[[Path], None] | None = None
+    image: str | None = None  # whose libraries rehost and the peer both run on
 
     @cached_property
     def folder(self) -> Path:
@@ -65,7 +73,8 @@ class Workload:
             return tabular.lines(self.distinct)
         if self.content_type == "image/jpeg":
             return [_image(chance) for _ in range(self.distinct)]
-        return [json.dumps({"inputs": _text(chance)}).encode() for _ in range(self.distinct)]
+        make = _prompt if self.task == "text-generation" else lambda c: {"inputs": _text(c)}
+        return [json.dumps(make(chance)).encode() for _ in range(self.distinct)]
 
     @cached_property
     def answers(self) -> list[Any]:
@@ -84,7 +93,7 @@ class Row:
     workload: Workload
     callers: int
     requests: int
-    variant: str = "default"  # or "merge", which adds that to rehost's settings
+    variant: str = "default"  # a key of VARIANTS
     against: tuple[str, ...] = ()  # the peers to report, if not just the fastest
 
     @property
@@ -96,6 +105,12 @@ def _text(chance: random.Random) -> str:
     """Log-normal lengths with a mean of 29 tokens. Each of these words is one token."""
     length = min(max(round(chance.lognormvariate(math.log(27) - 0.32, 0.8)), 2), 250)
     return " ".join(chance.choices(WORDS, k=length))
+
+
+def _prompt(chance: random.Random) -> dict[str, Any]:
+    parameters = {"max_new_tokens": chance.randint(16, 64), "do_sample": False}
+    prompt = " ".join(chance.choices(WORDS, k=chance.randint(5, 80)))
+    return {"inputs": prompt, "parameters": parameters}
 
 
 def _image(chance: random.Random) -> bytes:
@@ -122,11 +137,18 @@ DISTILBERT = Workload(
     256,
     (*_TORCH, "Infinity", "Ray Serve"),
 )
+DISTILGPT2 = Workload("distilgpt2", "distilbert/distilgpt2", "text-generation", 32, _TORCH)
+_ON_IMAGE: dict[str, Any] = {
+    "image": "huggingface-pytorch-inference:2.1.0-transformers4.37.0-cpu-py310-ubuntu22.04",
+    "peers": ("Hugging Face image",),
+}
+DISTILBERT_ON_IMAGE = replace(DISTILBERT, name="distilbert-image", **_ON_IMAGE)
+DISTILGPT2_ON_IMAGE = replace(DISTILGPT2, name="distilgpt2-image", **_ON_IMAGE)
 MINILM = Workload("minilm", _MINILM, "feature-extraction", 512, (*_TORCH, "Infinity"))
 SENTENCES = Workload("sentences", _MINILM, "feature-extraction", 512, (*_TORCH, "Infinity"))
 RESNET = Workload("resnet", "microsoft/resnet-50", _IMAGES, 64, _TORCH, "image/jpeg")
 VIT = Workload("vit", "google/vit-base-patch16-224", _IMAGES, 32, _TORCH, "image/jpeg")
-ECHO = Workload("echo", None, None, 8192, ("Ray Serve", "TorchServe"))
+ECHO = Workload("echo", None, None, 8192, ("LitServe", "Ray Serve", "TorchServe"))
 
 ROWS = [
     Row("Random forest, 32 callers", FOREST, 32, 4096, against=_TABULAR),
@@ -135,10 +157,14 @@ ROWS = [
     Row("XGBoost, 32 callers", XGBOOST, 32, 8192),
     Row("DistilBERT, 32 callers", DISTILBERT, 32, 256),
     Row("DistilBERT, 1 caller", DISTILBERT, 1, 64),
+    Row("DistilBERT on the 4.37 image, 32 callers", DISTILBERT_ON_IMAGE, 32, 256),
+    Row("distilgpt2, 16 callers", DISTILGPT2, 16, 48),
+    Row("distilgpt2 on the 4.37 image, 16 callers", DISTILGPT2_ON_IMAGE, 16, 32),
     Row("MiniLM script, 32 callers", MINILM, 32, 512),
     Row("MiniLM script with merge, 32 callers", MINILM, 32, 512, "merge"),
     Row("SentenceTransformer, 32 callers", SENTENCES, 32, 512),
     Row("SentenceTransformer with merge, 32 callers", SENTENCES, 32, 512, "merge"),
+    Row("MiniLM under tei, 32 callers", SENTENCES, 32, 512, "tei"),
     Row("ResNet-50, 16 callers", RESNET, 16, 64),
     Row("ViT, 16 callers", VIT, 16, 32),
     Row("Echo, 64 callers", ECHO, 64, 8192, against=ECHO.peers),

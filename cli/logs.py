@@ -24,7 +24,7 @@ def run(
                 if not follow or after is None:
                     raise
                 if not is_away:
-                    output.note(f"{error.message} Trying on.")
+                    output.note(f"{error.message} Retrying.")
                 is_away = True
             else:
                 if after is None and not found["logs"]:

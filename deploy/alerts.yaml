@@ -1,5 +1,5 @@
 # Prometheus alert rules. They expect a job named rehost, which scrapes /metrics at one address of
-# the ingress. docs/operating.md has that job.
+# the ingress. docs/monitoring.md has that job.
 groups:
   - name: rehost
     rules:

@@ -40,6 +40,12 @@ def build(workload: str, model_dir: str, script: str, threads: str) -> Predictor
         return lambda bodies: pipe(
             [Image.open(io.BytesIO(body)).convert("RGB") for body in bodies], batch_size=len(bodies)
         )
+    if workload.startswith("distilgpt2"):
+        pipe = transformers.pipeline("text-generation", model_dir)
+        # Each text has its own length, so a pipeline cannot take two in one call.
+        return lambda bodies: [
+            pipe(each["inputs"], **each["parameters"]) for each in map(json.loads, bodies)
+        ]
     pipe = transformers.pipeline("text-classification", model_dir)
 
     def classify(bodies: list[bytes]) -> list[Any]:

@@ -84,6 +84,6 @@ def _records(ingress: Ingress) -> dict[tuple[str, str], Record]:
                     "show how it ends."
                 ) from None
             if not has_warned:
-                output.note(f"{error.message} Trying on.")
+                output.note(f"{error.message} Retrying.")
             has_warned = True
             time.sleep(_POLL_S)

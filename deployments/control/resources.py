@@ -18,7 +18,7 @@ ResourceKey = tuple[ResourceKind, str]
 
 
 class Resource(BaseModel):
-    """It never changes. A change puts a copy in its place."""
+    """A resource is immutable, so a change replaces it with a changed copy."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 

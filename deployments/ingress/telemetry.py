@@ -193,7 +193,13 @@ def _families_of(states: list[State]) -> list[series.Family]:
     return [
         family("model_state", "1 for the state that a model is in.", in_state),
         family("replicas_running", "Replicas that serve.", of_each(lambda e: len(e.replicas))),
-        family("replicas_wanted", "Replicas that should.", of_each(lambda e: e.wanted_replicas)),
+        family(
+            "replicas_wanted", "Replicas that should serve.", of_each(lambda e: e.wanted_replicas)
+        ),
         family("revision", "The revision that serves.", of_each(lambda e: e.revision or 0)),
-        family("release_failed", "1 if the last one did.", of_each(lambda e: e.update == "failed")),
+        family(
+            "release_failed",
+            "1 if the last release failed.",
+            of_each(lambda e: e.update == "failed"),
+        ),
     ]

@@ -42,7 +42,13 @@ class ConsoleApi(Protocol):
         self._router = router
         self.routes = [
             Route("GET", ROUTE, self._file, {200: "The console"}, right=None),
-            Route("GET", ROUTE + "/{file}", self._file, {200: "It", 404: "None"}, right=None),
+            Route(
+                "GET",
+                ROUTE + "/{file}",
+                self._file,
+                {200: "The file", 404: "No such file"},
+                right=None,
+            ),
         ]
 
     def serves(self, method: str, path: str) -> bool:

@@ -28,15 +28,27 @@ class FiguresApi(Protocol):
         away, unknown = {503: "The reconciler is out of reach"}, {404: "No such name"}
         self.routes = [
             Route("GET", "/metrics", self._metrics, {200: "Prometheus's text format"}),
-            Route("GET", "/control/figures", self._overview, {200: "They"} | away, window | only),
+            Route(
+                "GET",
+                "/control/figures",
+                self._overview,
+                {200: "The overview"} | away,
+                window | only,
+            ),
             Route(
                 "GET",
                 f"{name}/figures",
                 self._graphs,
-                {200: "They"} | unknown | away,
+                {200: "The figures"} | unknown | away,
                 kind | window,
             ),
-            Route("GET", f"{name}/requests", self._requests, {200: "They"} | unknown | away, kind),
+            Route(
+                "GET",
+                f"{name}/requests",
+                self._requests,
+                {200: "The requests"} | unknown | away,
+                kind,
+            ),
         ]
 
     async def _metrics(self, caller: Caller, request: Request) -> Response:

@@ -23,7 +23,12 @@ class NativeApi(Protocol):
                 right="invoke",
             ),
             Route("GET", "/endpoints", self._list, {200: "The endpoints"}),
-            Route("GET", "/endpoints/{name}", self._describe, {200: "The endpoint", 404: "None"}),
+            Route(
+                "GET",
+                "/endpoints/{name}",
+                self._describe,
+                {200: "The endpoint", 404: "No such endpoint"},
+            ),
         ]
 
     async def _invoke(self, caller: Caller, request: Request, name: str, rest: str) -> Response:

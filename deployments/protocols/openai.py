@@ -29,7 +29,12 @@ class OpenAiApi(Protocol):
             # parameter is not called `name`, since `Route` would check that against the key's
             # names.
             *(
-                Route("GET", f"/v1/models/{name}", self._describe, {200: "The model", 404: "None"})
+                Route(
+                    "GET",
+                    f"/v1/models/{name}",
+                    self._describe,
+                    {200: "The model", 404: "No such model"},
+                )
                 for name in ("{model}", "{owner}/{model}")
             ),
             *(

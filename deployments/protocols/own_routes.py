@@ -38,7 +38,13 @@ class OwnRoutes:
         )
         return [
             Route("GET", f"{prefix}/ping", ping, {200: "It can serve"}, right=None, owner=name),
-            Route("GET", f"{prefix}/execution-parameters", parameters, {200: "They"}, owner=name),
+            Route(
+                "GET",
+                f"{prefix}/execution-parameters",
+                parameters,
+                {200: "The parameters"},
+                owner=name,
+            ),
             Route(
                 "POST", prefix, invoke, INVOKE_STATUSES, open_ended=True, right="invoke", owner=name
             ),

@@ -1,5 +1,7 @@
 """A classifier reads only the first token, or a ResNet's average, so the rest can be skipped."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any

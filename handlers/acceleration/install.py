@@ -1,15 +1,18 @@
 """Picks the fast path that suits a model."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .encoders import layouts, packed_forward
-from .generation import continuous, encoder_decoder
+from .generation import CONTINUOUS_ARCHITECTURES, ENCODER_DECODER_ARCHITECTURES
 from .gpu import index_checks, shared_forward
+from .graphs import sessions
 from .guard import checks
-from .suitability import OnDisabled, Unsuited
+from .suitability import OnDisabled, Unsuited, require_version
 from .vision import resnet, vit
 
 
@@ -19,6 +22,8 @@ def install(
     """Returns what was done, and how calls are batched. Raises `Unsuited` with the model intact."""
     on_gpu = shared_forward.is_on_gpu(model)
     is_encoder = model.config.model_type in layouts.GPU_LAYOUTS
+    if on_gpu:
+        require_version("torch", (1, 13), "a fast path on a GPU")
     if on_gpu and not is_encoder:
         index_checks.check_embeddings(model)
     try:
@@ -48,11 +53,19 @@ def _choose(model: Any, precision: str) -> Callable[..., tuple[str, str]]:
         return shared_forward.install
     if kind in layouts.LAYOUTS and not shared_forward.is_on_gpu(model):
         return packed_forward.install
-    if kind in continuous.ARCHITECTURES:
+    if kind in CONTINUOUS_ARCHITECTURES:
+        require_version("transformers", (5, 0), "batched generation")
+        from .generation import continuous
+
         return continuous.install
-    if kind in encoder_decoder.ARCHITECTURES and model.config.is_encoder_decoder:
+    if kind in ENCODER_DECODER_ARCHITECTURES and model.config.is_encoder_decoder:
+        require_version("transformers", (5, 0), "batched generation")
+        from .generation import encoder_decoder
+
         installer = encoder_decoder.install
     elif is_image_model and kind in ("resnet", "vit"):
+        if not sessions.is_available():
+            raise Unsuited("the fast path of this architecture needs ONNX Runtime 1.19 or later")
         installer = resnet.install if kind == "resnet" else vit.install
     else:
         raise Unsuited(f"no fast path knows the architecture {kind!r}")

@@ -4,12 +4,14 @@ Threads that share one matrix product wait for each other after every step, and 
 the server's other processes take a core from one.
 """
 
+from __future__ import annotations
+
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
+from functools import lru_cache
 
 import torch
 
@@ -47,7 +49,7 @@ class CpuLanes:
         return _pool(self._threads).submit(work)
 
 
-@cache
+@lru_cache(maxsize=None)
 def _pool(threads: int) -> ThreadPoolExecutor:
     both_started = threading.Barrier(2)
 

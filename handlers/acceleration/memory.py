@@ -1,5 +1,7 @@
 """Hints to Linux and glibc that reduce a model's memory use and page faults."""
 
+from __future__ import annotations
+
 import ctypes
 import mmap
 import platform
@@ -23,7 +25,7 @@ def page_out(weights: Iterable[Tensor]) -> None:
     for weight in weights:
         if weight.device.type == "cpu":
             start = weight.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-            length = weight.data_ptr() + weight.nbytes - start
+            length = weight.data_ptr() + weight.numel() * weight.element_size() - start
             madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_PAGEOUT)
 
 

@@ -1,10 +1,11 @@
 """Lets the rows of one pipeline call share forward passes, as the calls of several requests do."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from __future__ import annotations
+
+from typing import Any, Callable, Mapping
 
 import torch
-from transformers.pipelines.base import ChunkPipeline
+from transformers.pipelines import base
 
 from ..batching.scheduler import map_batched
 from .gpu import shared_forward
@@ -15,6 +16,10 @@ Parameters = Mapping[str, Any]
 
 
 def batch_rows(pipeline: Any) -> None:
+    if not hasattr(
+        base, "ChunkPipeline"
+    ):  # Before 4.14, a pipeline's steps were arranged otherwise.
+        return
     stock = overriding.stock_method(pipeline, "get_iterator")
 
     def get_iterator(
@@ -34,7 +39,7 @@ def batch_rows(pipeline: Any) -> None:
 
         def answer(row: Any) -> Any:
             prepared = pipeline.preprocess(row, **pre)
-            if isinstance(pipeline, ChunkPipeline):
+            if isinstance(pipeline, base.ChunkPipeline):
                 outputs: Any = _map_in_this_mode(forward, list(prepared))
                 return pipeline.postprocess(outputs, **post)
             return pipeline.postprocess(forward(prepared), **post)

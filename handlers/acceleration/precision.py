@@ -9,6 +9,7 @@ import torch
 from ...configs import LoadError
 from .guard import overriding
 from .suitability import has_transformers_5
+from .torch_compat import cpu_supports
 
 
 def of(model: Any) -> str:
@@ -36,9 +37,7 @@ def lower(model: Any, name: str) -> str:
     if before is not None and after is not None:
         difference, size = float((after - before).abs().max()), float(before.abs().max())
         note = f"{name}, which moved the probe's outputs of up to {size:.2g} by {difference:.2g}"
-    short = "bf16" if name == "bfloat16" else "fp16"
-    supported = getattr(torch.ops.mkldnn, f"_is_mkldnn_{short}_supported", None)
-    if model.device.type == "cpu" and supported and not supported():
+    if model.device.type == "cpu" and cpu_supports(getattr(torch, name)) is False:
         note += f". This processor has no {name}, so float32 would be faster"
     return note
 

@@ -5,14 +5,13 @@ from functools import lru_cache
 from importlib import import_module
 
 from ..planning.archive import Options
-from .suitability import has_transformers_5
 
 
 def preload(options: Options) -> None:
     transformers = sys.modules.get("transformers")
-    if transformers and options.accelerate and has_transformers_5():
-        for module in (f"{__package__}.install", "onnx.parser", "onnxruntime"):
-            import_module(module)
+    if transformers and "torch" in sys.modules and options.accelerate:
+        import_module(f"{__package__}.install")
+        import_module(f"{__package__}.graphs.sessions").is_available()
         transformers.PreTrainedModel  # noqa: B018 (It imports its classes on first use.)
     if "sklearn" in sys.modules:
         _warm_up_sklearn()

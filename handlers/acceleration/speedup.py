@@ -12,7 +12,7 @@ from .. import description
 from ..errors import summary
 from ..planning.archive import Options
 from . import search
-from .suitability import OnDisabled, Unsuited, has_transformers_5
+from .suitability import OnDisabled, Unsuited, require_version
 
 log = logging.getLogger("rehost")
 
@@ -29,19 +29,6 @@ def accelerate(loaded: Any, options: Options, script: ModuleType | None = None) 
     if not (is_batched or loaded is None or isinstance(loaded, (Mapping, list, tuple))):
         speedup.own_classes.append(type(loaded).__name__)
     return speedup
-
-
-def _is_supported_on_transformers_4(model: Any) -> bool:
-    """Only the packed encoder on a CPU is, and it needs a recent Python and torch."""
-    torch, transformers = (
-        tuple(map(int, sys.modules[name].__version__.split(".")[:2]))
-        for name in ("torch", "transformers")
-    )
-    if sys.version_info < (3, 10) or torch < (2, 6) or transformers < (4, 49):
-        return False
-    from .encoders.layouts import LAYOUTS
-
-    return model.device.type == "cpu" and model.config.model_type in LAYOUTS
 
 
 class Speedup:
@@ -126,9 +113,8 @@ class Speedup:
         try:
             if not self._options.accelerate:
                 raise Unsuited("`accelerate` is false")
-            if not (has_transformers_5() or _is_supported_on_transformers_4(model)):
-                version = sys.modules["transformers"].__version__
-                raise Unsuited(f"it has no fast path on transformers {version}")
+            require_version("transformers", (4, 12))
+            require_version("torch", (1, 9))
             from .install import install
 
             note, batching = install(

@@ -47,6 +47,9 @@ def of(model: Fetched) -> Wanted:
         name if (name := line.partition("==")[0]) in chosen.written_for else line
         for line in [*_WORKER_PACKAGES, *recipe.packages.needed, *releases]
     ]
+    if args.accelerate and not args.gpus_per_replica and _has_transformers(packages + held + lines):
+        # The fast paths run on it. Any version will do, so it never conflicts with a pin.
+        held += ["onnxruntime"] * bool(chosen.python or args.python)
     if args.libraries == "server" and not args.python:
         present = set(map(library_of, server))
         packages = [line for line in packages if requirements.named([line]) <= present]
@@ -66,6 +69,10 @@ def of(model: Fetched) -> Wanted:
 
 def library_of(name: str) -> str:
     return _LIBRARY_OF.get(name, name)
+
+
+def _has_transformers(lines: list[str]) -> bool:
+    return bool(requirements.named(lines) & {"sentence-transformers", "transformers"})
 
 
 def _companions(releases: Mapping[str, str], server: Installed) -> list[str]:

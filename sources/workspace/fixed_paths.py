@@ -1,4 +1,4 @@
-"""Rewrites container paths such as /opt/ml/model in a model's code and settings.
+"""Rewrites a container's fixed paths in a model's code and settings.
 
 This is the fallback for a node that cannot mount those folders. On other nodes, a worker's
 `FixedPaths` has no folders and changes nothing.

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from rehost.handlers.acceleration.generation import encoder_decoder
+from rehost.handlers.acceleration import generation
 from support import NPY, from_npy, npy, tiny, write
 from support.local import request
 from support.models import assert_same, texts
@@ -45,7 +45,7 @@ def test_a_scripts_encoder(load, tmp_path, kind):
     assert is_shared == (kind != "moved at each call")
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama", *encoder_decoder.ARCHITECTURES])
+@pytest.mark.parametrize("kind", ["gpt2", "llama", *generation.ENCODER_DECODER_ARCHITECTURES])
 def test_texts_are_generated_as_they_are_alone(load, tmp_path, kind):
     folder, greedy = tiny.generator(tmp_path, kind), {"do_sample": False, "max_new_tokens": 8}
     requests = [request({"inputs": each, "parameters": greedy}) for each in texts(1, 9, 3, 20)]

@@ -1,6 +1,7 @@
 """Old releases of the model libraries, each in an environment of its own, as its image had it."""
 
 import json
+import shutil
 import subprocess
 
 from . import ASSETS, REPOSITORY
@@ -31,3 +32,17 @@ def save(image, folder):
     command = [folder_of(image) / "bin/python", "-I", program, image, folder]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     return json.loads((folder / "answers.json").read_text())
+
+
+def in_torchs_format(address, folder):
+    """A Hub model as the archives of the older images hold it, which had no safetensors."""
+    import safetensors.torch
+    import torch
+    from rehost import sources
+
+    for path in sources.fetch(address, {}, 10**10).iterdir():
+        if path.suffix == ".safetensors":
+            torch.save(safetensors.torch.load_file(path), folder / "pytorch_model.bin")
+        elif path.is_file():
+            shutil.copy(path, folder)
+    return folder

@@ -30,7 +30,7 @@ _OWN_KEYS = {"capture": ["max_disk_mb"], "async": ["inputs", "max_backlog"]}
 # An update of an endpoint's only model preserves these settings. None can change a response.
 _KEPT = (
     "cpus", "memory_mb", "workers", "accelerate", "allow_inputs", "timeout_s", "load_timeout_s",
-    "max_queue", "max_body_mb", "max_buffer_mb", "max_unpacked_gb",
+    "max_queue", "max_body_mb", "max_buffer_mb", "max_unpacked_gb", "log_requests",
 )  # fmt: skip
 _KEPT_OF_BATCH = ("max_size", "max_wait_ms")
 _INTERRUPTED = "The server stopped while the change was being stored. Try again."

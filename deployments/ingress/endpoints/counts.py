@@ -46,7 +46,9 @@ class Counts:
             "captured": counter("captured", "Requests that were drawn for capture.", "result"),
             "async": counter("async", "Asynchronous requests that ended.", "result"),
         }
-        self._backlog = Series("gauge", "rehost_async_backlog", "Unfinished ones.", ("endpoint",))
+        self._backlog = Series(
+            "gauge", "rehost_async_backlog", "Unfinished asynchronous requests.", ("endpoint",)
+        )
         self._backlog_sizes: dict[str, dict[str, int]] = {}
         self._unsent: Counter[tuple[str, str, int]] = Counter()
         self.last_errors: dict[str, str] = {}

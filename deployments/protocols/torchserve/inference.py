@@ -1,6 +1,6 @@
 """TorchServe's inference API, including its KServe routes.
 
-Its other KServe route, /v2/models/NAME/infer, is in `open_inference.py`.
+Its other KServe route, /v2/models/NAME/infer, is in the module `open_inference`.
 """
 
 from functools import partial

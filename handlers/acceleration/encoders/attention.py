@@ -3,14 +3,16 @@
 Queries, keys and values are (tokens, width), except that there may be one query for each sequence.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from functools import cached_property
 
 import numpy
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
+from ..torch_compat import attention
 from .layouts import PositionBias
 
 
@@ -34,8 +36,8 @@ class OneByOne:
         self._masks = [None if mask is None else mask.view(1, 1, 1, -1) for mask in masks]
         if bias:
             self._masks = [
-                own if mask is None else own.masked_fill(~mask, -torch.inf)
-                for own, mask in zip(biases(bias, lengths), self._masks, strict=True)
+                own if mask is None else own.masked_fill(~mask, float("-inf"))
+                for own, mask in zip(biases(bias, lengths), self._masks)
             ]
         self.firsts = torch.tensor([0, *lengths[:-1]]).cumsum(0)
 
@@ -44,7 +46,7 @@ class OneByOne:
         if len(query) != len(key):
             queries, masks = 1, [None if mask is None else mask[:, :, :1] for mask in masks]
         query, key, value = (
-            each.unflatten(1, (self._heads, -1)).transpose(0, 1)[None]
+            each.view(len(each), self._heads, -1).transpose(0, 1)[None]
             for each in (query, key, value)
         )
         parts = zip(
@@ -52,9 +54,8 @@ class OneByOne:
             key.split(self._lengths, dim=2),
             value.split(self._lengths, dim=2),
             masks,
-            strict=True,
         )
-        mixed = [scaled_dot_product_attention(*part)[0].transpose(0, 1) for part in parts]
+        mixed = [attention(*part)[0].transpose(0, 1) for part in parts]
         return (torch.cat(mixed) if len(mixed) > 1 else mixed[0]).flatten(1)
 
 
@@ -76,7 +77,7 @@ class Padding:
         sent = joined.to(device, non_blocking=True).split([each.size for each in arrays])
         self.firsts, self.rows, self.columns = sent[:3]
         self.tokens, self.real, self.by_head = (
-            each.view(array.shape) for each, array in zip(sent[3:], arrays[3:], strict=True)
+            each.view(array.shape) for each, array in zip(sent[3:], arrays[3:])
         )
 
 
@@ -94,7 +95,7 @@ class Padded:
         queries = (
             query.view(-1, size)[padding.by_head] if is_whole else query.view(rows, heads, 1, size)
         )
-        mixed = scaled_dot_product_attention(queries, keys, values, self._attention_mask)
+        mixed = attention(queries, keys, values, self._attention_mask)
         return (mixed[padding.rows, :, padding.columns] if is_whole else mixed).reshape(query.shape)
 
     @cached_property

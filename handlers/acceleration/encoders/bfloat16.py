@@ -1,18 +1,20 @@
 """An encoder's bfloat16 weights in oneDNN's own layout, which torch would make for every call."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from ..torch_compat import cpu_supports
 from .layouts import Parts
 
 _TYPICAL_TOKENS = 256  # The layout suits other numbers too.
 
 
 def suits(layers: Sequence[Parts]) -> bool:
-    is_supported = getattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", bool)
-    return layers[0].query.weight.dtype == torch.bfloat16 and is_supported()
+    return layers[0].query.weight.dtype == torch.bfloat16 and bool(cpu_supports(torch.bfloat16))
 
 
 def with_onednn_weights(layers: Sequence[Parts]) -> list[Parts]:

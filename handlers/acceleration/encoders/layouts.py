@@ -1,10 +1,14 @@
 """Where each BERT-style architecture keeps the parts that all of them have."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import torch
+
+from ..guard import checks
+from ..suitability import Unsuited
 
 # For a number of tokens, what each head adds to its attention scores: (1, heads, queries, keys).
 PositionBias = Callable[[int], torch.Tensor]
@@ -65,6 +69,14 @@ _MPNET = (
 # A GPU's fast path adds no position bias, which MPNet needs.
 GPU_LAYOUTS = {"bert": _BERT, "roberta": _BERT, "xlm-roberta": _BERT, "distilbert": _DISTILBERT}
 LAYOUTS = {**GPU_LAYOUTS, "mpnet": _MPNET}
+
+
+def require_plain_encoder(base: Any) -> None:
+    settings = base.config.to_dict()
+    if settings.get("is_decoder") or not checks.has_stock_forward(base):
+        raise Unsuited("it is set up as a decoder, or its forward is replaced")
+    if settings.get("position_embedding_type") not in (None, "absolute"):
+        raise Unsuited("its attention uses relative positions")
 
 
 def stack_of(base: Any) -> Any:

@@ -1,5 +1,7 @@
 """An encoder's layers as one ONNX graph over packed tokens, for a CPU."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -12,10 +14,11 @@ from ..graphs.sessions import Sessions
 from .attention import biases
 from .layouts import Parts, PositionBias
 
+# By the name of its class, or of the function that early releases of transformers have instead.
 _ACTIVATIONS = {
-    "GELUActivation": "Gelu",
-    "NewGELUActivation": 'Gelu <approximate = "tanh">',
-    "ReLU": "Relu",
+    **dict.fromkeys(("GELUActivation", "gelu"), "Gelu"),
+    **dict.fromkeys(("NewGELUActivation", "gelu_new"), 'Gelu <approximate = "tanh">'),
+    **dict.fromkeys(("ReLU", "relu"), "Relu"),
 }
 
 # `wanted` picks the tokens whose last output is wanted, and `visible` those that others attend to.
@@ -53,27 +56,31 @@ _ATTENTION = """
     merged@ = Gemm <transB = 1> (attended@, merge_weight@, merge_bias@)
 """
 _OVER_ONE = """
+    i@ = Identity (zero)
     {pick_bias}
     batched@ = com.microsoft.MultiHeadAttention <num_heads = {heads}> (qb@, kb@, vb@{bias})
 """
+# SequenceMap would be shorter, but some releases of ONNX Runtime cannot load it once they saved it.
 _OVER_EACH = """
     qs@ = SplitToSequence <axis = 1> (qb@, {query_lengths})
     ks@ = SplitToSequence <axis = 1> (kb@, visible_lengths)
     vs@ = SplitToSequence <axis = 1> (vb@, visible_lengths)
-    pieces@ = SequenceMap (qs@, ks@, vs@{biases}) <body = attend@ (
-        float[1, a, {width}] qi@, float[1, n, {width}] ki@, float[1, n, {width}] vi@{bias_input}
-    ) => (float[1, a, {width}] piece@) {{
+    none@ = SequenceEmpty <dtype = 1> ()
+    pieces@ = Loop (count, "", none@) <body = attend@ (
+        int64 i@, bool going@, seq(float[]) earlier@
+    ) => (bool goes_on@, seq(float[]) later@) {{
+        goes_on@ = Identity (going@)
+        qi@ = SequenceAt (qs@, i@)
+        ki@ = SequenceAt (ks@, i@)
+        vi@ = SequenceAt (vs@, i@)
+        {pick_bias}
         piece@ = com.microsoft.MultiHeadAttention <num_heads = {heads}> (qi@, ki@, vi@{bias})
+        later@ = SequenceInsert (earlier@, piece@)
     }}>
     batched@ = ConcatFromSequence <axis = 1> (pieces@)
 """
 # These fill the blanks above for a model with a position bias. {0} names the list of biases.
-_WITH_BIAS = {
-    "pick_bias": "bias@ = SequenceAt ({0}, zero)",
-    "biases": ", {0}",
-    "bias_input": ", float[1, h, a, n] bias@",
-    "bias": ', "", "", bias@',
-}
+_WITH_BIAS = {"pick_bias": "bias@ = SequenceAt ({0}, i@)", "bias": ', "", "", bias@'}
 _FEED_FORWARD = """
     wide@ = Gemm <transB = 1> (normal@, expand_weight@, expand_bias@)
     active@ = {activation} (wide@)
@@ -101,9 +108,14 @@ _NORM_FIRST = """
 def suits(layers: Sequence[Parts]) -> bool:
     return all(
         parts.query.weight.dtype == torch.float32
-        and type(parts.activation).__name__ in _ACTIVATIONS
+        and parts.query.bias is not None
+        and _operator_for(parts.activation)
         for parts in layers
     )
+
+
+def _operator_for(activation: Any) -> str | None:
+    return _ACTIVATIONS.get(getattr(activation, "__name__", type(activation).__name__))
 
 
 class GraphLayers:
@@ -144,7 +156,7 @@ class GraphLayers:
         every = numpy.arange(count)
         visible = [
             every[start : start + length] if mask is None else start + mask.numpy().nonzero()[0]
-            for start, length, mask in zip(starts, lengths, masks, strict=True)
+            for start, length, mask in zip(starts, lengths, masks)
         ]
         inputs: dict[str, Any] = {
             "x0": tokens.numpy(),
@@ -157,7 +169,7 @@ class GraphLayers:
         if self._bias:
             own = [
                 (each if mask is None else each[..., mask]).contiguous().numpy()
-                for each, mask in zip(biases(self._bias, lengths), masks, strict=True)
+                for each, mask in zip(biases(self._bias, lengths), masks)
             ]
             inputs["biases"] = own
             inputs["wanted_biases"] = [each[:, :, :1].copy() for each in own] if first_only else own
@@ -180,15 +192,13 @@ def _layer(
         over=over.format(
             query_lengths="wanted_lengths" if is_last else "lengths",
             heads=heads,
-            width=len(parts.query.bias),
             **{key: text.format(listed) * has_bias for key, text in _WITH_BIAS.items()},
         ),
         **picking,
     )
-    activation = _ACTIVATIONS[type(parts.activation).__name__]
     text = (_NORM_FIRST if norm_first else _NORM_LAST).format(
         attention=attention,
-        feed_forward=_FEED_FORWARD.format(activation=activation),
+        feed_forward=_FEED_FORWARD.format(activation=_operator_for(parts.activation)),
         attention_norm=f"LayerNormalization <epsilon = {parts.attention_norm.eps:e}>",
         output_norm=f"LayerNormalization <epsilon = {parts.output_norm.eps:e}>",
         next=number + 1,

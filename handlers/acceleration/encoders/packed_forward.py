@@ -1,5 +1,7 @@
 """Routes a stock encoder's calls on a CPU through the packed one. Its head stays the same."""
 
+from __future__ import annotations
+
 import inspect
 import logging
 from collections.abc import Callable
@@ -11,12 +13,13 @@ from torch import Tensor
 from ...batching.scheduler import DEFAULT_MAX_ROWS, BatchedCall
 from ...errors import summary
 from .. import first_token
+from ..graphs import sessions
 from ..guard import checks, overriding
 from ..lanes import CpuLanes
 from ..memory import page_out
-from ..suitability import OnDisabled, Unsuited
+from ..suitability import OnDisabled
 from . import bfloat16, onnx_layers
-from .layouts import layers_of, position_bias_of, stack_of
+from .layouts import layers_of, position_bias_of, require_plain_encoder, stack_of
 from .packed_layers import Layers, Rows, TorchLayers, encode, model_output, probe_calls
 
 log = logging.getLogger("rehost")
@@ -26,8 +29,7 @@ _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 def install(model: Any, max_rows: int | None, on_disabled: OnDisabled) -> tuple[str, str]:
     base = model.base_model
-    if base.config.to_dict().get("is_decoder") or not checks.has_stock_forward(base):
-        raise Unsuited("it is set up as a decoder, or its forward is replaced")
+    require_plain_encoder(base)
     guard = checks.Guard(base, on_disabled)
     forward = _PackedForward(base, max_rows or DEFAULT_MAX_ROWS, guard)
     limit = first_token.install(model, forward, guard, forward.comparison())
@@ -42,14 +44,14 @@ def install(model: Any, max_rows: int | None, on_disabled: OnDisabled) -> tuple[
     )
 
 
-def installed_in(base: Any) -> "_PackedForward | None":
+def installed_in(base: Any) -> _PackedForward | None:
     forward = inspect.unwrap(overriding.current_method(base, "forward"))
     return forward if isinstance(forward, _PackedForward) else None
 
 
 def _fastest_layers(base: Any, guard: checks.Guard) -> Layers:
     layers, heads, bias = layers_of(base), base.config.num_attention_heads, position_bias_of(base)
-    if onnx_layers.suits(layers):
+    if sessions.is_available() and onnx_layers.suits(layers):
         try:
             guard.watch(stack_of(base))
             return onnx_layers.GraphLayers(layers, heads, bias)
@@ -69,17 +71,23 @@ def _max_tokens(base: Any) -> int:
     return 768 if base.config.hidden_size < 768 else 384
 
 
+def _is_plain_mask(mask: Tensor) -> bool:
+    """Whether it holds only ones and zeros, and leaves each row a token to attend to."""
+    visible = mask.bool()
+    return bool((mask == visible).all() and visible.any(1).all())
+
+
 class _PackedForward:
     def __init__(self, base: Any, max_rows: int, guard: checks.Guard) -> None:
         self._base, self._device, self.guard = base, base.device, guard
         self._stock = overriding.stock_method(base, "forward")
-        self._names = list(inspect.signature(base.forward).parameters)
+        self._arguments = checks.Arguments(base)
         self.layers = _fastest_layers(base, guard)
         self.batched = BatchedCall(self._run, max_rows, _max_tokens(base), CpuLanes())
 
     def __call__(self, *values: Any, **named: Any) -> Any:
-        given = dict(zip(self._names, values, strict=False)) | named
-        if not self._suits(given):
+        given = self._arguments.by_name(values, named)
+        if not (given and self._suits(given)):
             return self._stock(*values, **named)
         rows = self._embed(given, first_token.is_only_token_read.get())
         count, length, _ = rows.embedded.shape
@@ -99,7 +107,7 @@ class _PackedForward:
         def compare(first_only: bool) -> None:
             rows = [self._embed(call, first_only) for call in calls]
             found = self._run(rows) + self._run(rows[:1])
-            for fast, stock in zip(found, wanted + wanted[:1], strict=True):
+            for fast, stock in zip(found, wanted + wanted[:1]):
                 checks.require_same(fast, stock[:, :1] if first_only else stock)
 
         return compare
@@ -114,7 +122,7 @@ class _PackedForward:
             isinstance(ids, Tensor)
             and ids.ndim == 2
             and ids.numel() > 0
-            and (mask is None or (mask.shape == ids.shape and bool(mask.any(1).all())))
+            and (mask is None or (mask.shape == ids.shape and _is_plain_mask(mask)))
             and checks.wants_usual_output(self._base.config, options)
             and checks.is_plain_inference(self._device)
             and self.guard.allows()
@@ -123,7 +131,7 @@ class _PackedForward:
     def _embed(self, given: dict[str, Any], first_only: bool) -> Rows:
         """Runs before the call is batched, so that an input out of range fails its caller alone."""
         inputs = {"input_ids": given["input_ids"]}
-        if "token_type_ids" in self._names:
+        if "token_type_ids" in self._arguments.names:
             inputs["token_type_ids"] = given.get("token_type_ids")
         mask = given.get("attention_mask")
         mask = None if mask is None or bool(mask.all()) else mask.bool()

@@ -1,8 +1,9 @@
 """A BERT-style encoder over the tokens of many texts at once, with no padding between them."""
 
-from collections.abc import Callable, Sequence
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Callable, List, Optional, Sequence
 
 import torch
 from torch import Tensor
@@ -12,10 +13,10 @@ from .attention import OneByOne, Padded
 from .layouts import Parts, PositionBias
 
 # Takes packed tokens, each sequence's length and mask, and `first_only`. Gives the hidden states.
-Layers = Callable[[Tensor, list[int], Sequence[Tensor | None], bool], Tensor]
+Layers = Callable[[Tensor, List[int], Sequence[Optional[Tensor]], bool], Tensor]
 
 
-@dataclass(slots=True)
+@dataclass
 class Rows:
     """The input of one call: embedded tokens, and which of them others attend to."""
 
@@ -32,14 +33,14 @@ def encode(layers: Layers, calls: Sequence[Rows]) -> list[Tensor]:
     lengths = [length for rows, length in shapes for _ in range(rows)]
     masks = [
         mask
-        for call, (rows, _) in zip(calls, shapes, strict=True)
+        for call, (rows, _) in zip(calls, shapes)
         for mask in ([None] * rows if call.mask is None else call.mask)
     ]
     hidden = layers(tokens, lengths, masks, first_only)
     kept = [(rows, 1 if first_only else length) for rows, length in shapes]
     pieces = hidden.split_with_sizes([rows * length for rows, length in kept])
     # Each is copied, since a view would let one caller read the others' values.
-    return [piece.view(*shape, -1).clone() for piece, shape in zip(pieces, kept, strict=True)]
+    return [piece.view(*shape, -1).clone() for piece, shape in zip(pieces, kept)]
 
 
 def model_output(base: Any, hidden: Any) -> Any:

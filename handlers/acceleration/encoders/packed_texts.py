@@ -4,6 +4,8 @@ Since nothing can change the model, a text needs no call of its `forward` and no
 one lookup embeds a whole batch. The probe and the spot checks remain.
 """
 
+from __future__ import annotations
+
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -24,7 +26,7 @@ class _Text(NamedTuple):
     first_only: bool
 
 
-def of(model: Any) -> "PackedTexts | None":
+def of(model: Any) -> PackedTexts | None:
     """None unless this is a bare encoder that has the fast path of a CPU."""
     forward = packed_forward.installed_in(model)
     try:
@@ -43,7 +45,7 @@ class PackedTexts:
         self._padding = getattr(base.embeddings, "padding_idx", -1)
         self._batched = BatchedCall(self._run, call.max_rows, call.max_tokens, call.lanes)
         probes = [_Text([5, 6, 7], [0, 0, 1], False), _Text([9, 8], [0, 0], False)]
-        for found, text in zip(self._run(probes), probes, strict=True):
+        for found, text in zip(self._run(probes), probes):
             checks.require_same(found, self._stock(text))
         self._guard.release()
 

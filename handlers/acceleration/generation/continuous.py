@@ -23,12 +23,6 @@ from . import calls, paged, stepping
 
 log = logging.getLogger("rehost")
 
-ARCHITECTURES = (
-    "cohere", "gemma", "gemma3_text", "gpt2", "gpt_bigcode", "granite", "llama", "mistral",
-    "mixtral", "olmo", "olmo2", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3",
-    "starcoder2",
-)  # fmt: skip
-
 _MAX_TEXTS = 32
 # Without flash attention, each text's step reads the whole batch's cache.
 _MAX_CACHED_TOKENS = 32768

@@ -14,8 +14,6 @@ from ..suitability import OnDisabled
 from . import calls
 from .calls import Call
 
-ARCHITECTURES = ("bart", "t5")
-
 _MAX_TEXTS, _MAX_TOKENS = 16, 4096
 
 

@@ -24,7 +24,6 @@ def pages(tokens: int) -> int:
 
 class PagedBatch:
     def __init__(self, model: Any, max_texts: int, page_count: int) -> None:
-        # It is looked up only here, since this module is imported on transformers 4 too.
         settings = transformers.ContinuousBatchingConfig(
             page_size=_PAGE_TOKENS,
             num_blocks=page_count,

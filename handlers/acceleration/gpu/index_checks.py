@@ -3,18 +3,21 @@
 On a GPU, one index out of range, as from a text that is too long, makes every later call fail.
 """
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.jit._trace import is_tracing
-from torch.overrides import TorchFunctionMode
 
 from ..guard import overriding
 
 # TorchScript could not compile a replaced `forward`, so its caller is replaced.
 _CALL = "_call_impl"
+# This module is also imported on releases of torch that lack the class, and get no checks.
+_FunctionMode: Any = getattr(torch.overrides, "TorchFunctionMode", object)
 
 
 def check_embeddings(model: Any) -> None:
@@ -28,7 +31,7 @@ def _call(table: nn.Embedding, *values: Any, **named: Any) -> Any:
         return overriding.stock_method(table, _CALL)(*values, **named)
 
 
-class _Checking(TorchFunctionMode):
+class _Checking(_FunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is nn.functional.embedding and len(args) > 1 and _can_be_read(args[0]):
             least, most = torch.stack(args[0].aminmax()).tolist()

@@ -4,10 +4,12 @@ Launching a kernel costs more than its arithmetic, and waiting for the device co
 only a batch launches kernels, and it waits at most once before its pass and once after it.
 """
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Dict
 
 import numpy
 import torch
@@ -15,10 +17,10 @@ from torch import Tensor
 
 from ...batching.scheduler import DEFAULT_MAX_ROWS, BatchedCall
 from ..encoders.attention import Padded, Padding
-from ..encoders.layouts import LAYOUTS, layers_of
+from ..encoders.layouts import LAYOUTS, layers_of, require_plain_encoder
 from ..encoders.packed_layers import TorchLayers, model_output, probe_calls
 from ..guard import checks, overriding
-from ..suitability import OnDisabled, Unsuited
+from ..suitability import OnDisabled
 
 IMAGE_ARCHITECTURES = ("convnext", "deit", "resnet", "swin", "vit")
 
@@ -28,7 +30,7 @@ _HEADS = (
     "ForTokenClassification",
 )  # fmt: skip
 
-Inputs = dict[str, Tensor]
+Inputs = Dict[str, Tensor]
 
 
 def is_on_gpu(model: Any) -> bool:
@@ -37,8 +39,7 @@ def is_on_gpu(model: Any) -> bool:
 
 def install(model: Any, max_rows: int | None, on_disabled: OnDisabled) -> tuple[str, str]:
     base = model.base_model
-    if base.config.to_dict().get("is_decoder") or not checks.has_stock_forward(base):
-        raise Unsuited("it is set up as a decoder, or its forward is replaced")
+    require_plain_encoder(base)
     has_stock_head = type(model).__name__.endswith(_HEADS) and checks.has_stock_forward(model)
     whole = model if has_stock_head else base
     kind = _Texts if base.config.model_type in LAYOUTS else _Images
@@ -64,10 +65,10 @@ class _SharedForward:
             checks.Guard(model, on_disabled),
         )
         self._stock = overriding.stock_method(model, "forward")
-        self._names = list(inspect.signature(model.forward).parameters)
+        self._arguments = checks.Arguments(model)
 
     def __call__(self, *values: Any, **named: Any) -> Any:
-        given = dict(zip(self._names, values, strict=False)) | named
+        given = self._arguments.by_name(values, named)
         inputs = {name: given.pop(name) for name in self.inputs if given.get(name) is not None}
         self._check_length(inputs, given)
         if not self._suits(inputs, given):
@@ -94,7 +95,7 @@ class _SharedForward:
     @torch.no_grad()
     def probe(self) -> None:
         calls = self._probes(torch.Generator().manual_seed(0))
-        for found, call in zip(self._run(calls), calls, strict=True):
+        for found, call in zip(self._run(calls), calls):
             for name, expected in self._alone(**call).items():
                 checks.require_same(found[name], expected.cpu())
 
@@ -176,7 +177,7 @@ class _Texts(_SharedForward):
         self._layers = TorchLayers(layers_of(base), base.config.num_attention_heads)
         self._first_only = type(model).__name__.endswith("ForSequenceClassification")
         self._has_types = hasattr(base.embeddings, "token_type_embeddings")
-        self._padding = ContextVar[Padding | None]("padding", default=None)
+        self._padding: ContextVar[Padding | None] = ContextVar("padding", default=None)
         # RoBERTa counts positions from after the id of its padding.
         skipped = base.config.pad_token_id + 1 if base.config.model_type.endswith("roberta") else 0
         self._max_length = base.config.max_position_embeddings - skipped
@@ -207,13 +208,13 @@ class _Texts(_SharedForward):
         lengths = [length for rows, length in shapes for _ in range(rows)]
         joined = torch.cat([_one_row(call[name]) for name in calls[0] for call in calls], 1)
         joined = joined.view(len(calls[0]), -1)
-        if not self._validate(dict(zip(calls[0], joined.cpu().numpy(), strict=True)), lengths):
+        if not self._validate(dict(zip(calls[0], joined.cpu().numpy())), lengths):
             if len(calls) > 1:
                 raise ValueError("One of these calls must run alone.")
             return [None]
         padding = Padding(lengths, self._base.config.num_attention_heads, self._device)
         on_device = joined.to(self._device, torch.long, non_blocking=True)
-        padded = dict(zip(calls[0], on_device[:, padding.tokens], strict=True))
+        padded = dict(zip(calls[0], on_device[:, padding.tokens]))
         mask = padded.get("attention_mask")
         padded["attention_mask"] = padding.real if mask is None else padding.real * mask
         previous = self._padding.set(padding)
@@ -270,5 +271,5 @@ def _split(whole: Tensor, sizes: list[int], dim: int) -> list[Tensor]:
 
 
 def _outputs(output: Any, pieces: dict[str, list[Tensor]]) -> list[Any]:
-    each_call = zip(*pieces.values(), strict=True)
-    return [type(output)(**dict(zip(pieces, own, strict=True))) for own in each_call]
+    each_call = zip(*pieces.values())
+    return [type(output)(**dict(zip(pieces, own))) for own in each_call]

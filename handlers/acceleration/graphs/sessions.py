@@ -4,21 +4,40 @@ Its kernels are the quickest of those tried, and unlike oneDNN's they are not co
 each new shape. A whole pass is one call, so a lane never waits for the interpreter's lock.
 """
 
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
 from collections import defaultdict
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...planning.launch import SERVER_PYTHON_VARIABLE
+from ..suitability import version_of
 from .shared_files import SharedFiles
 
 _NAME = "graph.onnx"
-_HEADER = '<ir_version: 10, opset_import: ["" : 20, "com.microsoft" : 1]>'
+_PARSER = Path(__file__).with_name("parse.py")
+_OLDEST = (1, 19)  # The last release for Python 3.8 and 3.9.
+_SHARES_PACKED_WEIGHTS = (1, 21)
 _SAVE_PACKED_WEIGHTS = {
     "session.optimized_model_external_initializers_file_name": "weights",
     "session.save_external_prepacked_constant_initializers": "1",
 }
+
+
+def is_available() -> bool:
+    try:
+        import onnxruntime  # noqa: F401
+    except ImportError:
+        return False
+    return version_of("onnxruntime") >= _OLDEST
 
 
 class Sessions:
@@ -53,32 +72,26 @@ class Sessions:
 
 
 def _write(graph: str, arrays: Mapping[str, Any], path: str) -> None:
-    import onnx.parser
     import onnxruntime
 
-    model = onnx.parser.parse_model(_HEADER + graph)
-    for name, array in arrays.items():
-        model.graph.initializer.add(
-            name=name,
-            dims=array.shape,
-            data_type=onnx.TensorProto.FLOAT,
-            data_location=onnx.TensorProto.EXTERNAL,
-            external_data=[{"key": "location", "value": "given"}],
-        )
-    options = onnxruntime.SessionOptions()
+    # The server has the package that parses a graph, and an old image could not install it.
+    command = [os.environ.get(SERVER_PYTHON_VARIABLE, sys.executable), "-P", str(_PARSER)]
+    shapes = {name: array.shape for name, array in arrays.items()}
+    model = subprocess.check_output(command, input=json.dumps([graph, shapes]).encode())
+    options = _options()
     values = [onnxruntime.OrtValue.ortvalue_from_numpy(each) for each in arrays.values()]
     options.add_external_initializers(list(arrays), values)
     options.optimized_model_filepath = path
     options.log_severity_level = 3
     for key, value in _SAVE_PACKED_WEIGHTS.items():
         options.add_session_config_entry(key, value)
-    onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
 def _session(path: str, threads: int) -> Any:
     import onnxruntime
 
-    options = onnxruntime.SessionOptions()
+    options = _options()
     options.intra_op_num_threads = threads
     # Its arena would keep the memory of the largest batch for good.
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False
@@ -86,3 +99,13 @@ def _session(path: str, threads: int) -> Any:
     # Work in small pieces, so that one thread takes over when another loses its core.
     options.add_session_config_entry("session.dynamic_block_base", "4")
     return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+
+def _options() -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    if version_of("onnxruntime") < _SHARES_PACKED_WEIGHTS:
+        # Each session would hold its own copies of the weights, in the layout of its kernels.
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    return options

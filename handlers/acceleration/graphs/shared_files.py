@@ -1,5 +1,7 @@
 """Files that the first of a replica's workers writes, and that all of them map."""
 
+from __future__ import annotations
+
 import hashlib
 import os
 import shutil

@@ -1,6 +1,9 @@
 """Keeps a fast path to the calls for which it is known to be exact."""
 
-from collections.abc import Callable, Iterator, Mapping
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from operator import attrgetter
 from typing import Any
@@ -10,7 +13,7 @@ from torch import Tensor, nn
 from torch.jit._trace import is_tracing
 from torch.nn.modules import module as every_module
 
-from .. import memory
+from .. import memory, torch_compat
 from ..suitability import OnDisabled, Unsuited
 from . import overriding
 from .spot_checks import SpotChecks
@@ -24,7 +27,8 @@ _LIBRARIES = ("torch.", "transformers.", "kernels.")  # The last wraps some of t
 # Settings of a model's config that its layers never read, or that saving it changes.
 _UNREAD_SETTINGS = {
     "_name_or_path", "architectures", "dtype", "id2label", "label2id", "problem_type",
-    "transformers_version", "pad_token_id", "eos_token_id", "bos_token_id", "use_cache",
+    "torch_dtype", "transformers_version", "pad_token_id", "eos_token_id", "bos_token_id",
+    "use_cache",
 }  # fmt: skip
 
 _gradients_as_loaded = True
@@ -157,18 +161,34 @@ def _has_user_hook(hooks: Mapping[int, Any]) -> bool:
     return bool(homes - {"transformers.utils.output_capturing"})
 
 
+class Arguments:
+    """Names the arguments of a call of a model, as its stock `forward` does."""
+
+    def __init__(self, model: nn.Module) -> None:
+        parameters = inspect.signature(model.forward).parameters
+        self.names = [name for name, each in parameters.items() if each.kind != each.VAR_KEYWORD]
+        self._takes_any = len(self.names) < len(parameters)
+
+    def by_name(self, values: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns no arguments for a call that the stock model would refuse."""
+        given = {**dict(zip(self.names, values)), **named}
+        is_known = self._takes_any or all(name in self.names for name in named)
+        return given if is_known and len(given) == len(values) + len(named) else {}
+
+
 def wants_usual_output(config: Any, options: Mapping[str, Any]) -> bool:
     """Whether a call with these options asks only for the last layer's output."""
     return (
         all(value is None or value is False for k, value in options.items() if k != "return_dict")
         and options.get("return_dict") is not False
         and config.return_dict
+        and not vars(config).get("torchscript")  # In transformers 4, this asks for a tuple.
         and not (config.output_hidden_states or config.output_attentions)
     )
 
 
 def is_plain_inference(device: torch.device) -> bool:
-    return not (torch.is_grad_enabled() or torch.is_autocast_enabled(device.type) or is_tracing())
+    return not (torch.is_grad_enabled() or torch_compat.is_autocasting(device) or is_tracing())
 
 
 def remember_mode() -> None:

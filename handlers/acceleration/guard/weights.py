@@ -5,6 +5,8 @@ moved to a private mapping of a file. Linux gives a process its own copy of any 
 it writes to, and its page map tells the two kinds of page apart.
 """
 
+from __future__ import annotations
+
 import math
 import mmap
 from collections.abc import Sequence
@@ -18,6 +20,7 @@ from torch import Tensor
 from ..graphs.shared_files import SharedFiles
 from ..memory import page_out
 from ..suitability import Unsuited
+from ..torch_compat import storage_references
 
 _ALIGNMENT = 64
 # In the last byte of a page's entry: it is in memory, it is in swap, and it is the file's own.
@@ -38,7 +41,7 @@ class WatchedWeights:
 
         def write(folder: Path) -> None:
             with (folder / "weights").open("wb") as file:
-                for start, array in zip(starts, arrays, strict=True):
+                for start, array in zip(starts, arrays):
                     file.seek(start)
                     file.write(array.tobytes())
                 file.truncate(size)
@@ -52,10 +55,10 @@ class WatchedWeights:
         self._require_pagemap(content)
         mapped = [
             torch.from_numpy(content[start : start + a.nbytes].view(a.dtype).reshape(a.shape))
-            for start, a in zip(starts, arrays, strict=True)
+            for start, a in zip(starts, arrays)
         ]
         page_out(weights)
-        for weight, new in zip(weights, mapped, strict=True):
+        for weight, new in zip(weights, mapped):
             weight.data = new.view(weight.dtype)
 
     @property
@@ -88,5 +91,4 @@ def _as_array(weight: Tensor) -> numpy.ndarray:
 
 def _storage_references(weight: Tensor) -> int:
     """Counts the tensors that share its memory. A loaded buffer's own base is not counted."""
-    storage = weight.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) - weight._is_view()
+    return storage_references(weight) - weight._is_view()

@@ -1,5 +1,7 @@
 """ResNet as an ONNX graph, where a convolution, its norm, its shortcut and its ReLU are fused."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
-from transformers.modeling_outputs import BaseModelOutputWithPoolingAndNoAttention
+from transformers import modeling_outputs
 
 from ...batching.scheduler import BatchedCall, map_batched
 from .. import first_token
@@ -46,7 +48,8 @@ def install(model: Any, max_rows: int | None, on_disabled: OnDisabled) -> tuple[
         hidden: Any = torch.cat(outputs)
         if expected and not guard.agrees(hidden, expected[0]):
             return expected
-        return BaseModelOutputWithPoolingAndNoAttention(hidden, base.pooler(hidden))
+        pooled = base.pooler(hidden)
+        return modeling_outputs.BaseModelOutputWithPoolingAndNoAttention(hidden, pooled)
 
     limit = first_token.install(model, forward, guard, _comparison(base, network))
     return f"fused convolutions{limit}", "images run side by side"
@@ -64,7 +67,7 @@ def are_images(pixels: Any, base: Any) -> bool:
 
 
 @torch.no_grad()
-def _comparison(base: Any, network: "_Network") -> Callable[[bool], None]:
+def _comparison(base: Any, network: _Network) -> Callable[[bool], None]:
     generator = torch.Generator().manual_seed(0)
     image = torch.randn(1, base.config.num_channels, 224, 224, generator=generator)
     both = network.each([image])[0], base(image).last_hidden_state
@@ -98,7 +101,7 @@ class _Network:
         statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
         names = f"weight{len(weights)}", f"bias{len(weights)}"
         fused = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
-        weights.update(zip(names, fused, strict=True))
+        weights.update(zip(names, fused))
         geometry = (
             f"pads = {list(conv.padding) * 2}, strides = {list(conv.stride)}, "
             f"dilations = {list(conv.dilation)}, group = {conv.groups}"

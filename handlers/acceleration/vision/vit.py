@@ -1,5 +1,7 @@
 """A vision transformer's layers as an ONNX graph, for a CPU."""
 
+from __future__ import annotations
+
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -18,26 +20,44 @@ from ..lanes import CpuLanes
 from ..suitability import OnDisabled, Unsuited
 from .resnet import are_images
 
-_PARTS = attrgetter(
-    "attention.q_proj",
-    "attention.k_proj",
-    "attention.v_proj",
-    "attention.o_proj",
-    "layernorm_before",
-    "mlp.fc1",
-    "mlp.activation_fn",
-    "mlp.fc2",
-    "layernorm_after",
+_LAYOUT = (
+    "layers",
+    Parts(
+        "attention.q_proj",
+        "attention.k_proj",
+        "attention.v_proj",
+        "attention.o_proj",
+        "layernorm_before",
+        "mlp.fc1",
+        "mlp.activation_fn",
+        "mlp.fc2",
+        "layernorm_after",
+    ),
+)
+# That of transformers 4, and of the first releases of 5.
+_EARLIER_LAYOUT = (
+    "encoder.layer",
+    _LAYOUT[1]._replace(
+        query="attention.attention.query",
+        key="attention.attention.key",
+        value="attention.attention.value",
+        merge="attention.output.dense",
+        expand="intermediate.dense",
+        activation="intermediate.intermediate_act_fn",
+        contract="output.dense",
+    ),
 )
 
 
 def install(model: Any, max_rows: int | None, on_disabled: OnDisabled) -> tuple[str, str]:
     base = model.base_model
-    parts = [Parts(*_PARTS(layer)) for layer in base.layers]
-    if not (onnx_layers.suits(parts) and base.config.qkv_bias and checks.has_stock_forward(base)):
+    place, names = _LAYOUT if hasattr(base, "layers") else _EARLIER_LAYOUT
+    stack = attrgetter(place)(base)
+    parts = [Parts(*attrgetter(*names)(layer)) for layer in stack]
+    if not (onnx_layers.suits(parts) and checks.has_stock_forward(base)):
         raise Unsuited("its layers are not the usual ones, or its forward is replaced")
     stock, guard = overriding.stock_method(base, "forward"), checks.Guard(base, on_disabled)
-    guard.watch(base.layers)
+    guard.watch(stack)
     layers = onnx_layers.GraphLayers(parts, base.config.num_attention_heads, norm_first=True)
     # An image has enough tokens by itself, so all that requests share is the lanes.
     batched = BatchedCall(partial(encode, layers), max_rows=2, lanes=CpuLanes())

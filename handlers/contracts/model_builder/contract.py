@@ -25,7 +25,10 @@ class ModelBuilderContract(Contract):
 
     def recipe(self, archive: Archive) -> Recipe:
         if (archive.root / _TRITON).is_file():
-            raise LoadError("This archive was built for Triton, which rehost does not replace.")
+            raise LoadError(
+                "This archive was built for Triton. rehost runs Triton's model repositories, but "
+                "not those that ModelBuilder makes."
+            )
         if archive.script:
             raise LoadError("A ModelBuilder archive's code is in serve.pkl. Remove `script`.")
         content = integrity.verified_pickle(archive)

@@ -17,6 +17,7 @@ from ....configs import LoadError
 from ... import acceleration
 from ...acceleration.generation.stepping import as_it_is_made, between_tokens, take_turn
 from ...acceleration.speedup import Speedup
+from ...acceleration.suitability import has_transformers_5
 from ...batching.scheduler import never_pause_again
 from ...errors import RequestError
 from ...worker.placement import LoadInputs
@@ -25,7 +26,6 @@ from .sampling import Sampler
 from .settings import EngineSettings
 
 _USUAL = EngineSettings()
-_IS_VERSION_4 = transformers.__version__.startswith("4.")
 _NO_TOKEN = 2**30
 _SPECIAL_TOKENS = "bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"
 # The engine finds stops itself, and reads one token a step, where a guess would take several.
@@ -53,7 +53,7 @@ class TransformersEngine(Engine):
         options = given.archive.options
         is_kept = given.placement.gpu or options.precision == "checkpoint"
         dtype = settings.dtype or ("auto" if is_kept else "float32")
-        key = "torch_dtype" if _IS_VERSION_4 else "dtype"
+        key = "dtype" if has_transformers_5() else "torch_dtype"
         model, found = getattr(transformers, kind).from_pretrained(
             model_dir, output_loading_info=True, **{key: getattr(torch, dtype, dtype)}, **trust
         )
@@ -135,7 +135,7 @@ class TransformersEngine(Engine):
 def _holds_a_texts_state(model: Any) -> bool:
     """Whether the model itself may remember a text between steps, which another would spoil."""
     cache = getattr(getattr(model, "generation_config", None), "cache_implementation", None)
-    if cache == "hybrid" and not _IS_VERSION_4:  # Gemma saves this, and version 5 passes over it.
+    if cache == "hybrid" and has_transformers_5():  # Gemma saves this, and version 5 ignores it.
         cache = None
     return (
         cache not in (None, "dynamic")

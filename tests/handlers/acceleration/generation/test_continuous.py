@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 import transformers
+from rehost.handlers.acceleration import generation
 from rehost.handlers.acceleration.generation import continuous, paged
 from rehost.handlers.acceleration.guard.overriding import stock_method
 from rehost.handlers.acceleration.suitability import Unsuited
@@ -75,7 +76,7 @@ def bodies(answers):
     return [(answer.status, answer.body) for answer in answers]
 
 
-@pytest.mark.parametrize("model_type", continuous.ARCHITECTURES)
+@pytest.mark.parametrize("model_type", generation.CONTINUOUS_ARCHITECTURES)
 def test_every_architecture(steps, model_type):
     model = installed(small(model_type, **OWN_SETTINGS.get(model_type, {})), steps)
     assert_together_is_alone(model, (1, 17, 30))

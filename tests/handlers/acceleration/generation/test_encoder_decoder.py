@@ -1,6 +1,7 @@
 import pytest
 import torch
 import transformers
+from rehost.handlers.acceleration import generation
 from rehost.handlers.acceleration.generation import encoder_decoder
 from support import tiny
 from support.local import request
@@ -42,7 +43,7 @@ def test_a_real_model_writes_together_what_it_writes_alone(load, batches):
     assert batches == [4]
 
 
-@pytest.mark.parametrize("model_type", encoder_decoder.ARCHITECTURES)
+@pytest.mark.parametrize("model_type", generation.ENCODER_DECODER_ARCHITECTURES)
 def test_every_architecture(load, tmp_path, batches, model_type):
     folder = tiny.generator(tmp_path, model_type)
     requests = [request({"inputs": text, "parameters": GREEDY}) for text in PROMPTS]
