@@ -7,7 +7,7 @@ import itertools
 import logging
 import math
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from enum import Enum
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ from transformers import StoppingCriteriaList
 from ...batching import scheduler
 from ..guard import checks, overriding
 from ..suitability import OnDisabled, Unsuited
-from . import calls, paged, stepping
+from . import calls, paged, products, stepping
 
 log = logging.getLogger("rehost")
 
@@ -41,7 +41,8 @@ def install(model: Any, max_rows: int | None, on_disabled: OnDisabled) -> tuple[
     batch = _Batch(model, max_rows or _MAX_TEXTS, checks.Guard(model, on_disabled))
     overriding.override(model, "generate", _Generate(model, batch))
     texts = batch.step.max_rows
-    return "continuous batching", f"batched: up to {texts} texts join and leave between tokens"
+    note = "continuous batching" + (", on ONNX Runtime" if batch.products else "")
+    return note, f"batched: up to {texts} texts join and leave between tokens"
 
 
 class _Verdict(Enum):
@@ -88,21 +89,26 @@ class _Batch:
     def __init__(self, model: Any, max_texts: int, guard: checks.Guard) -> None:
         self._model, self.guard = model, guard
         self.step = scheduler.BatchedCall(self._step, max_texts, is_step=True)
-        self._engine: paged.PagedBatch | None = None  # Its cache is made when texts first meet.
+        self._engine: paged.PagedBatch | None = None  # Its cache is made at its first step.
         self._names, self._admitted = map(str, itertools.count()), set[str | None]()
         config = model.config
         rope = getattr(config, "rope_parameters", None) or {}
         if rope.get("rope_type") in ("dynamic", "longrope"):
             raise Unsuited("its positions depend on the longest text that it reads")
         self._longest = config.max_position_embeddings  # Past this length a step fails.
+        self.products = products.install(model, guard)
+        self._mode = self.products or nullcontext()
+        self._is_quicker_for_one = bool(self.products and self.products.is_quicker_on(1))
         wanted = min(max_texts * (self._longest + 1), _MAX_CACHED_TOKENS)
         self._pages = paged.pages(min(wanted, _cache_bytes(model) // self._probe()))
+        guard.release()
 
     def _probe(self) -> int:
         """Compares a few steps of two texts with `generate`'s. Returns a cached token's bytes."""
         model = self._model
         prompt = torch.arange(5, 45, device=model.device)[None, : self._longest - 2]
-        engine, texts = paged.PagedBatch(model, 2, 4), {"long": prompt, "short": prompt[:, :3]}
+        engine = paged.PagedBatch(model, 2, 4, self._mode)
+        texts = {"long": prompt, "short": prompt[:, :3]}
         options = {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
         options |= {"max_new_tokens": 2, "min_new_tokens": 2, "num_beams": 1, "pad_token_id": 0}
         stock = {
@@ -123,7 +129,7 @@ class _Batch:
     def _step(self, texts: list[_Text]) -> list[Tensor | _Verdict]:
         alone = {text for text in texts if not self._may_share(text)}
         sharing = [text for text in texts if text not in alone]
-        if len(sharing) == 1 and sharing[0].is_caught_up:
+        if len(sharing) == 1 and sharing[0].is_caught_up and not self._is_quicker_for_one:
             alone.add(sharing.pop())
         needed = itertools.accumulate(paged.pages(text.ids.shape[1]) for text in sharing)
         admitted = sharing[: sum(total <= self._pages for total in needed)]
@@ -150,7 +156,9 @@ class _Batch:
     def _scores(self, texts: list[_Text]) -> dict[str, Tensor]:
         with torch.no_grad():
             if self._engine is None:
-                self._engine = paged.PagedBatch(self._model, self.step.max_rows, self._pages)
+                self._engine = paged.PagedBatch(
+                    self._model, self.step.max_rows, self._pages, self._mode
+                )
             return self._engine.step({str(text.name): text.ids[0] for text in texts})
 
 

@@ -6,6 +6,7 @@ schedules the texts and pages their caches, and each text's own `generate` call 
 
 import math
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -23,7 +24,10 @@ def pages(tokens: int) -> int:
 
 
 class PagedBatch:
-    def __init__(self, model: Any, max_texts: int, page_count: int) -> None:
+    def __init__(
+        self, model: Any, max_texts: int, page_count: int, mode: AbstractContextManager[object]
+    ) -> None:
+        """`mode` is entered for each forward pass."""
         settings = transformers.ContinuousBatchingConfig(
             page_size=_PAGE_TOKENS,
             num_blocks=page_count,
@@ -35,7 +39,7 @@ class PagedBatch:
             use_async_batching=False,
             use_cuda_graph=False,
         )
-        self._model, self._names = model, set[str]()
+        self._model, self._mode, self._names = model, mode, set[str]()
         greedy = transformers.GenerationConfig(do_sample=False, eos_token_id=-1)
         with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
             self._manager = model.init_continuous_batching(greedy, settings)
@@ -62,7 +66,9 @@ class PagedBatch:
         buffers = processor.inputs_and_outputs
         names = [each.state.request_id for each in buffers.requests_in_batch if each.has_new_token]
         inputs = dict(buffers.get_model_kwargs())
-        logits = self._model(**inputs, logits_to_keep=inputs["logits_indices"]).logits[0].float()
+        with self._mode:
+            output = self._model(**inputs, logits_to_keep=inputs["logits_indices"])
+        logits = output.logits[0].float()
         processor.update_batch()
         # It reports only a text that has failed. And a NaN in one text would spread to all.
         if not (manager.output_router.output_queue.empty() and logits.max().isfinite()):

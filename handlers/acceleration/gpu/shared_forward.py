@@ -50,7 +50,7 @@ def install(model: Any, max_rows: int | None, on_disabled: OnDisabled) -> tuple[
 
 
 def accepts_host_tensors(model: Any) -> bool:
-    """Whether the model takes tensors on the host. It then returns them on the host too."""
+    """Whether the model takes tensors on the host, and moves them to its device itself."""
     return isinstance(inspect.unwrap(overriding.current_method(model, "forward")), _SharedForward)
 
 
@@ -155,11 +155,13 @@ class _Images(_SharedForward):
         size = getattr(config, "image_size", 224)
         shape = config.num_channels, *((size, size) if isinstance(size, int) else size)
         # A full batch, since the choice of kernels, and so of TF32's rounding, depends on its size.
-        images = torch.randn(self.batched.max_rows, *shape, generator=generator).to(dtype)
+        images = torch.randn(max(self.batched.max_rows, 2), *shape, generator=generator).to(dtype)
         return [{"pixel_values": each} for each in images.split(1)]
 
     @torch.no_grad()
     def _run(self, calls: list[Inputs]) -> Sequence[Any]:
+        if len(calls) == 1:
+            return [None]
         images = [call["pixel_values"] for call in calls]
         output = self._stock(pixel_values=torch.cat(images).to(self._device, non_blocking=True))
         rows, home = list(map(len, images)), images[0].device
@@ -211,6 +213,8 @@ class _Texts(_SharedForward):
         if not self._validate(dict(zip(calls[0], joined.cpu().numpy())), lengths):
             if len(calls) > 1:
                 raise ValueError("One of these calls must run alone.")
+            return [None]
+        if len(lengths) == 1:  # Packing a lone text would only add kernels.
             return [None]
         padding = Padding(lengths, self._base.config.num_attention_heads, self._device)
         on_device = joined.to(self._device, torch.long, non_blocking=True)

@@ -41,8 +41,8 @@ def is_available() -> bool:
 
 
 class Sessions:
-    def __init__(self, graph: str, weights: Mapping[str, Tensor]) -> None:
-        """`graph` is in ONNX's text syntax, and has one output."""
+    def __init__(self, graph: str, weights: Mapping[str, Tensor], in_lanes: bool = True) -> None:
+        """`graph` is in ONNX's text syntax."""
         # Every session maps the weights from one file, so a replica's workers hold them once.
         arrays = {name: weight.detach().contiguous().numpy() for name, weight in weights.items()}
         self._files = SharedFiles()
@@ -56,17 +56,19 @@ class Sessions:
         self._idle: defaultdict[int, list[Any]] = defaultdict(list)
         threads = torch.get_num_threads()
         # The sessions for a lone call and for the two lanes are made now, so that no request waits.
-        for count in [threads] if threads % 2 else [threads, threads // 2, threads // 2]:
+        lanes = [threads // 2] * 2 if in_lanes and threads % 2 == 0 else []
+        for count in [threads, *lanes]:
             self._idle[count].append(_session(self._path, count))
 
-    def __call__(self, inputs: Mapping[str, Any]) -> Tensor:
+    def __call__(self, inputs: Mapping[str, Any], output: str | None = None) -> Tensor:
+        """Returns the named output, or else the graph's first."""
         threads = torch.get_num_threads()
         try:
             session = self._idle[threads].pop()
         except IndexError:
             session = _session(self._path, threads)
         try:
-            return torch.from_numpy(session.run(None, inputs)[0])
+            return torch.from_numpy(session.run(output and [output], inputs)[0])
         finally:
             self._idle[threads].append(session)
 
@@ -82,7 +84,6 @@ def _write(graph: str, arrays: Mapping[str, Any], path: str) -> None:
     values = [onnxruntime.OrtValue.ortvalue_from_numpy(each) for each in arrays.values()]
     options.add_external_initializers(list(arrays), values)
     options.optimized_model_filepath = path
-    options.log_severity_level = 3
     for key, value in _SAVE_PACKED_WEIGHTS.items():
         options.add_session_config_entry(key, value)
     onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
@@ -105,6 +106,7 @@ def _options() -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3  # Only errors.
     if version_of("onnxruntime") < _SHARES_PACKED_WEIGHTS:
         # Each session would hold its own copies of the weights, in the layout of its kernels.
         options.add_session_config_entry("session.disable_prepacking", "1")

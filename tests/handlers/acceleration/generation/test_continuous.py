@@ -4,7 +4,8 @@ import pytest
 import torch
 import transformers
 from rehost.handlers.acceleration import generation
-from rehost.handlers.acceleration.generation import continuous, paged
+from rehost.handlers.acceleration.generation import continuous, paged, products
+from rehost.handlers.acceleration.graphs import sessions
 from rehost.handlers.acceleration.guard.overriding import stock_method
 from rehost.handlers.acceleration.suitability import Unsuited
 from rehost.handlers.batching.scheduler import map_batched
@@ -278,3 +279,26 @@ def test_a_slow_reader_holds_up_nobody(load, folder, monkeypatch):
     batches.run()
     assert [each.call for each in sent if isinstance(each, protocol.Finished)] == [1, 0]
     assert [each.body for each in sent if isinstance(each, protocol.Chunk)] == expected[0].chunks
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "qwen2"])
+def test_products_on_onnx_runtime_until_a_weight_is_written(steps, monkeypatch, model_type):
+    monkeypatch.setattr(products, "_MIN_WEIGHTS", 0)
+    monkeypatch.setattr(products, "_LAYERS_IN_A_GRAPH", 4)
+    monkeypatch.setattr(products.Products, "is_quicker_on", lambda *_: True)
+    model, reasons, runs, real = small(model_type), [], [], sessions.Sessions.__call__
+    monkeypatch.setattr(sessions.Sessions, "__call__", lambda *a: runs.append(1) or real(*a))
+    assert continuous.install(model, None, reasons.append)[0].endswith("on ONNX Runtime")
+    runs.clear()
+    assert_together_is_alone(model)
+    assert runs and not reasons
+    assert steps[-1] == 1  # Even the last text stayed in the batch.
+    model.lm_head.weight.data.numpy()[:100] *= -1
+    assert_together_is_alone(model)
+    assert reasons == ["the script has changed its weights"]
+
+
+def test_products_that_are_no_quicker_are_not_used(monkeypatch):
+    monkeypatch.setattr(products, "_MIN_WEIGHTS", 0)
+    monkeypatch.setattr(products.Products, "_seconds", lambda *_: 1)
+    assert continuous.install(small(), None, pytest.fail)[0] == "continuous batching"
