@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 INPUTS := pyproject.toml constraints.txt
 
-.PHONY: serve setup test test-fast test-gpu test-long test-ray test-terraform lint benchmark families hosting multi_model overload precision profiling releases scaling soak telemetry transform
+.PHONY: serve setup test test-fast test-gpu test-long test-ray test-terraform lint benchmark survey hosting multi_model overload precision profiling releases scaling soak telemetry transform
 
 # `serve run serve_config.yaml` serves the same, but Ctrl-C then cuts off the requests in flight.
 serve: .venv/.serve
@@ -41,8 +41,8 @@ lint: .venv/.setup
 benchmark: .venv/.setup
 	$(BIN)/python -m benchmarks $(ARGS)
 
-families: .venv/.setup
-	PYTHONPATH=tests HF_HUB_OFFLINE=1 .ci/offline $(BIN)/python -m benchmarks.$@
+survey: .venv/.setup
+	PYTHONPATH=tests HF_HUB_OFFLINE=1 .ci/offline $(BIN)/python -m benchmarks.$@ $(ARGS)
 
 hosting multi_model overload precision profiling releases scaling soak telemetry transform: .venv/.setup
 	.ci/offline $(BIN)/python -m benchmarks.$@ $(ARGS)

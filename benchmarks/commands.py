@@ -88,9 +88,10 @@ def application(
 def _rehost(server: Server) -> list[str]:
     args = checked_args(server.workload)
     ingress = {"name": "ingress", "route_prefix": "/", "import_path": "rehost.deployments:ingress"}
+    # Some benchmarks deploy these again.
     sources = sorted({each["args"]["source"] for each in server.others if "args" in each})
     applications = [
-        ingress | {"args": {"allow_sources": sources}},  # Some benchmarks deploy these again.
+        ingress | {"args": {"allow_sources": [*sources, *server.allowed_sources]}},
         *(application(name, **args | VARIANTS[name]) for name in server.variants or ["default"]),
         *server.others,
     ]

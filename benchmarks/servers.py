@@ -59,7 +59,9 @@ class Server:
         variants: tuple[str, ...] = (),
         others: Sequence[dict[str, Any]] = (),
         prefix: Path | None = None,
+        allowed_sources: Sequence[str] = (),
     ) -> None:
+        self.allowed_sources = allowed_sources  # for models that are deployed while rehost runs
         self.name, self.workload, self.setting, self.variants = name, workload, setting, variants
         self.others = others  # further applications, for rehost
         self._prefix = prefix or commands.prefix_of(name)
@@ -176,7 +178,7 @@ class Server:
     def _wait_for_application(self, config: dict[str, Any]) -> None:
         name = config["name"]
         if "args" in config:  # It is one of rehost's.
-            self.wait_for(load.Call(f"/models/{name}/invoke", b'{"inputs": "a"}'), (200, 400))
+            self.wait_for(load.Call(f"/models/{name}/invoke", b'{"inputs": "a"}'), (200, 400, 500))
         else:
             self._wait_until(lambda: bool(self.titled(f"ServeReplica:{name}:")))
 

@@ -1,0 +1,1 @@
+"""Times every contract through each interface that users call: `make survey`."""
