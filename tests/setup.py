@@ -25,7 +25,7 @@ SDKS = {"sdk2": "sagemaker==2.257.1", "sdk3": "sagemaker-serve==1.27.0"}
 WHEELS = ["transformers==4.51.3", "tokenizers==0.21.4", "huggingface_hub==0.36.0", "numpy==1.23.5"]
 # For models on Python 3.8: what rehost installs for the contracts, and the SDK for that Python.
 OLD_WHEELS = [
-    "boto3", "cloudpickle", "greenlet", "multi-model-server", "numpy", "onnxruntime",
+    "boto3", "cloudpickle", "greenlet", "multi-model-server", "numpy", "onnxruntime", "orjson",
     "python-mimeparse", "python-multipart", "pyyaml", "requests", "scikit-learn", "starlette", "threadpoolctl", "torchserve",
 ]  # fmt: skip
 TOOLKIT = "sagemaker-inference==1.10.1"

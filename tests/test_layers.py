@@ -74,7 +74,7 @@ def test_what_a_worker_imports_uses_nothing_newer_than_python_3_8():
     # An alias is evaluated at import, and the import below stops at a library that is missing.
     aliases = having(r"^\w+ = (Callable|dict|list|tuple|Mapping|Sequence)\[", worker_files())
     assert aliases <= having(r"^from typing import .*Callable")
-    needed = "numpy greenlet threadpoolctl python-mimeparse pyyaml starlette python-multipart boto3 pillow onnxruntime scipy"
+    needed = "numpy greenlet orjson threadpoolctl python-mimeparse pyyaml starlette python-multipart boto3 pillow onnxruntime scipy"
     python = python_with(needed.split(), OLD_PIP, "3.8")
     names = [
         ".".join(["rehost", *path.relative_to(REPOSITORY).with_suffix("").parts]).removesuffix(
@@ -94,7 +94,6 @@ for name in {names}:
     assert set(missing.split()) == {
         "huggingface_hub",
         "mxnet",
-        "orjson",
         "psutil",
         "requests",
         "tensorflow",

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any, List, Tuple
 
 import numpy as np
+import orjson
 
 from ..errors import BadRequest
 from . import limits, text
@@ -19,6 +20,7 @@ csv.field_size_limit(2**31 - 1)
 
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+([eE][+-]?\d+)?")
 _PLAIN = re.compile(r"[-+0-9.eE, \r\n]*")
+_NEGATIVE_ZERO = re.compile(r"-0(?![.\d])")  # JSON would read it as the integer 0.
 _EXCEL_SEP_LINE = re.compile(r"sep=(.)\r?\n")
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
@@ -112,12 +114,15 @@ def require_filled(table: Iterable[Row]) -> None:
             )
 
 
-def read_numbers(body: text.Body, content_type: str | None, others: str) -> list[list[float]]:
+def read_numbers(body: text.Body, content_type: str | None, others: str) -> np.ndarray:
     """Read rows of numbers, all of the same length. An empty cell is NaN."""
-    table = rows(body, content_type, others)
+    content = text.decode(body, content_type)
+    if (plain := plain_numbers(content)) is not None:
+        return plain
+    table = rows(content, None, others)
     require_filled(table)
     require_even(table)
-    return [numbers(row, missing=True) for row in table]
+    return np.array([numbers(row, missing=True) for row in table])
 
 
 def numbers(row: Row, *, missing: bool) -> list[float]:
@@ -148,7 +153,7 @@ def is_number(cell: str) -> bool:
 def read_array(body: text.Body, content_type: str | None = None, *, numeric: bool) -> np.ndarray:
     """A 2-D array: int64 if every cell is whole, else float64, bool or (unless `numeric`) text."""
     content = text.decode(body, content_type)
-    if (plain := _plain_numbers(content)) is not None:
+    if "." in content and (plain := plain_numbers(content)) is not None:
         return plain
     # numpy.savetxt writes its header as a comment. Strip comments only if that leaves a table of
     # numbers, so that a # in text or in #N/A is kept.
@@ -171,19 +176,19 @@ def read_array(body: text.Body, content_type: str | None = None, *, numeric: boo
     return np.array([numbers(row, missing=True) for row in table])
 
 
-def _plain_numbers(content: str) -> np.ndarray | None:
-    """Quickly parse the common case: equally long rows of numbers, some with a decimal point.
+def plain_numbers(content: str) -> np.ndarray | None:
+    """Parse the common case, equally long rows of plain numbers. Return None for any other body.
 
-    Return None for any other body.
+    A JSON parser reads such rows several times faster than `float` does, and rounds them alike.
     """
-    if "." not in content or not _PLAIN.fullmatch(content):
+    if not _PLAIN.fullmatch(content) or _NEGATIVE_ZERO.search(content):
         return None
     limits.require_table(content, ",")
     try:
-        table = [list(map(float, line.split(","))) for line in content.splitlines()]
+        table = orjson.loads(f"[[{'],['.join(content.splitlines())}]]")
     except ValueError:
         return None
-    return np.array(table) if len(set(map(len, table))) == 1 else None
+    return np.array(table, np.float64) if table[0] and len(set(map(len, table))) == 1 else None
 
 
 def write_rows(table: Iterable[Iterable[Any]]) -> str:

@@ -11,7 +11,7 @@ from ...sources.environments.installer import index_settings
 from .libraries import choice, images
 from .planner import Fetched
 
-_WORKER_PACKAGES = ("numpy", "greenlet", "threadpoolctl", "python-mimeparse")
+_WORKER_PACKAGES = ("numpy", "greenlet", "orjson", "threadpoolctl", "python-mimeparse")
 # One library under several names, the smallest first.
 _BUILDS = {
     "mxnet": ("mxnet", "mxnet-cu102", "mxnet-cu110", "mxnet-cu112", "mxnet-cu117"),

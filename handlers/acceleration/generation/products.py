@@ -26,6 +26,7 @@ _USUAL_ROWS = 8
 # Each graph has threads of its own, and each of its layers adds a little to every call.
 _LAYERS_IN_A_GRAPH = 32
 _GRAPH = "products ({inputs}) => ({outputs}) <{defaults}> {{ {steps} }}"
+_PRODUCT = "product{n} = Gemm <transB = {is_transposed:d}> (rows{n}, weight{n})"
 
 
 def install(model: Any, guard: checks.Guard) -> "Products | None":
@@ -90,14 +91,14 @@ def _input_width(layer: Any) -> int:
 
 
 def _sessions_for(layers: list[Any]) -> sessions.Sessions:
-    """A graph with an input and an output for each layer. An input that is not given has no rows."""
+    """The graph has an input and an output for each layer. By default an input has no rows."""
     numbers = range(len(layers))
     graph = _GRAPH.format(
         inputs=", ".join(f"float[?, ?] rows{n}" for n in numbers),
         outputs=", ".join(f"float[?, ?] product{n}" for n in numbers),
         defaults=", ".join(f"float[0, {_input_width(layers[n])}] rows{n} = {{}}" for n in numbers),
         steps="\n".join(
-            f"product{n} = Gemm <transB = {isinstance(layer, torch.nn.Linear):d}> (rows{n}, weight{n})"
+            _PRODUCT.format(n=n, is_transposed=isinstance(layer, torch.nn.Linear))
             for n, layer in enumerate(layers)
         ),
     )

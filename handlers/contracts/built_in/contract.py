@@ -59,7 +59,7 @@ class BuiltInContract(Contract):
         recipe = container_recipe(archive, "built_in.handler", None)
         recipe.files.read_only = True
         recipe.packages.requirements_file = None
-        recipe.packages.needed = ["orjson", "protobuf"]
+        recipe.packages.needed = ["protobuf"]
         recipe.packages.why_servers = "rehost computes a built-in algorithm's answers itself"
         recipe.report.warnings = list(_warnings(archive, model))
         return recipe

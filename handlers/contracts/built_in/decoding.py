@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from array import array
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,6 @@ from .rows import Rows, Sparse, ends_of, values_of
 TYPES = (media.JSON, media.JSON_LINES, media.RECORDIO, media.CSV)
 
 _LABEL_SIZE = re.compile(r";\s*label_size\s*=\s*(\d{1,9})\b", re.IGNORECASE)
-_PLAIN_CSV_BYTES = b"0123456789+-.eE, \r\n"
 _ROW_FORMS = (
     'A dense row is {"features": [1.5, 2]}, and a sparse one {"data": {"features": {"keys": [3], '
     '"values": [1.5], "shape": [10]}}}.'
@@ -32,7 +30,8 @@ def read(body: bytes, kind: str, content_type: str, features: int) -> Rows:
     # double the decoding time.
     with np.errstate(over="ignore"), rarely_collecting():
         if kind == media.CSV:
-            rows = _without_labels(_table(body, content_type), content_type)
+            table = tables.read_numbers(body, content_type, ";\t").astype(np.float32)
+            rows = _without_labels(table, content_type)
             _require_width(0, rows.shape[1], features)
         elif kind == media.RECORDIO:
             rows = _validated_rows(recordio.read(body), features)
@@ -44,15 +43,6 @@ def read(body: bytes, kind: str, content_type: str, features: int) -> Rows:
             "feature, with no separator at the end of a line."
         )
     return rows
-
-
-def _table(body: bytes, content_type: str) -> np.ndarray:
-    if not body.translate(None, _PLAIN_CSV_BYTES):
-        limits.require_table(body.decode(), ",")
-        with suppress(ValueError):  # Plain numeric CSV parses several times faster as JSON.
-            as_json = b"[[%b]]" % b"],[".join(body.strip().splitlines())
-            return np.array(orjson.loads(as_json), np.float32)
-    return np.array(tables.read_numbers(body, content_type, ";\t"), np.float32)
 
 
 def _without_labels(table: np.ndarray, content_type: str) -> np.ndarray:

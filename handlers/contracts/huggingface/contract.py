@@ -77,7 +77,6 @@ class HuggingFaceContract(Contract):
             recipe = container_recipe(archive, "huggingface.endpoint", script)
             recipe.report.hooks = [settings.endpoint_class(script)]
             recipe.report.worker_per_core = False
-            packages.append("orjson")
         else:
             recipe = script_recipe(archive, "huggingface.defaults")
             recipe.report.problems += signatures.problems(archive.located(recipe.script))

@@ -79,7 +79,7 @@ class TeiContract(Contract):
             variables={"USE_TORCH": "1"},
             files=Files(read_only=True),
             packages=Packages(
-                needed=["torch", "transformers", "orjson"],
+                needed=["torch", "transformers"],
                 why_servers="TEI is not a Python program",
             ),
             report=Report(task=found.kind, warnings=warnings),

@@ -14,6 +14,7 @@ from ...errors import BadRequest, RequestError
 
 _FLOATS = {"float32": "float", "float64": "double"}
 _INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint32", "uint64")
+_POWERS_OF_TEN = np.array([10**n for n in range(13)], np.float64)
 _MAX_AXES = 32
 _JSON_TYPES = {str: "String", dict: "Object", list: "Array", int: "Number", float: "Number"}
 
@@ -84,10 +85,23 @@ def write(array: np.ndarray, name: str = "") -> Any:
         raise RequestError(f"The output {name} is complex, which JSON cannot hold.", 501)
     # Write six significant digits if they round-trip to the same float32, and otherwise nine.
     exact = array.astype(np.float32).ravel()
-    digits = np.array([float(f"{each:.6g}") for each in exact.tolist()])
+    digits = _rounded(exact, 6)
     inexact = digits.astype(np.float32) != exact
-    digits[inexact] = [float(f"{each:.9g}") for each in exact[inexact].tolist()]
+    digits[inexact] = _rounded(exact[inexact], 9)
     return digits.reshape(array.shape).tolist()
+
+
+def _rounded(values: np.ndarray, digits: int) -> np.ndarray:
+    """Round float32 values to this many significant digits, exactly as formatting them would."""
+    rounded = values.astype(np.float64)
+    with np.errstate(all="ignore"):
+        shift = digits - 1 - np.floor(np.log10(np.abs(rounded)))
+    # A float32 times a power of ten up to the twelfth is exact in float64.
+    is_exact = (shift >= 0) & (shift <= 12)
+    scale = _POWERS_OF_TEN[shift[is_exact].astype(int)]
+    rounded[is_exact] = np.rint(rounded[is_exact] * scale) / scale
+    rounded[~is_exact] = [float(f"{each:.{digits}g}") for each in rounded[~is_exact].tolist()]
+    return rounded
 
 
 def _flattened(value: Any, name: str) -> tuple[list[int], list[Any]]:

@@ -50,7 +50,7 @@ class TritonContract(Contract):
         recipe.report.warnings += [f"{k} is not served. {v}" for k, v in models.refused.items()]
         _choose_device(recipe, archive, loaded)
         served = {**loaded, **on_demand}
-        recipe.packages.needed = sorted({"orjson", *_runtimes(served.values())})
+        recipe.packages.needed = sorted(_runtimes(served.values()))
         recipe.packages.preload = sorted(_runtimes(loaded.values()) & {"torch"})
         if not is_multi_model(archive.env):
             recipe.settings |= _batch_settings(archive, [each.config for each in loaded.values()])

@@ -128,7 +128,8 @@ def test_an_interpreters_own_packages_are_used_with_no_index(spawn, tmp_path):
     subprocess.run([pythons.find("3.8").executable, "-m", "venv", tmp_path / "env"], check=True)
     pip = [tmp_path / "env/bin/pip", "install", "-q", "--no-index", "-f", OLD_PIP["PIP_FIND_LINKS"]]
     subprocess.run(
-        [*pip, "numpy", "greenlet", "threadpoolctl", "python-mimeparse", "six"], check=True
+        [*pip, "numpy", "greenlet", "orjson", "threadpoolctl", "python-mimeparse", "six"],
+        check=True,
     )
     code = (
         WITHOUT_THE_SERVER

@@ -166,9 +166,10 @@ def test_a_pipeline_has_only_the_methods_that_it_had():
 @given(st.integers(0, 2**32))
 def test_plain_numbers_are_read_as_by_the_full_reader(seed):
     chance = random.Random(seed)
-    cells = ["1", "-2.5", "1e3", ".5", " 3. ", "+7", "", "1.2.3", "e", "1 2"]
+    cells = ["1", "-2.5", "1e3", " 0.1 ", "9007199254740993", repr(chance.gauss(0, 1e-9))]
+    cells += [".5", "3.", "+7", "-0", "1e999", "007", "", "1.2.3", "e", "1 2"]
     ends = ["\n", "\r\n", "\r", "\n\n", "\n \n"]
-    weights, width = [9] * 6 + [1] * 4, chance.randint(1, 3)
+    weights, width = [9] * 6 + [1] * 10, chance.randint(1, 3)
     content = "".join(
         ",".join(chance.choices(cells, weights, k=width + (chance.random() < 0.05)))
         + chance.choices(ends, [9, 9, 1, 1, 1])[0]
@@ -177,14 +178,14 @@ def test_plain_numbers_are_read_as_by_the_full_reader(seed):
 
     def read():
         try:
-            found = tables.read_array(content, numeric=True)
-            return found.dtype, found.shape, found.tobytes()
+            both = tables.read_array(content, numeric=True), tables.read_numbers(content, None, "")
+            return [(found.dtype, found.shape, found.tobytes()) for found in both]
         except RequestError as error:
             return error.message
 
     quick = read()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tables, "_plain_numbers", lambda _: None)
+        patch.setattr(tables, "plain_numbers", lambda _: None)
         assert read() == quick
 
 
