@@ -1,5 +1,7 @@
 """Which Python and packages a model will run on, as far as can be told without installing."""
 
+import threading
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
@@ -20,6 +22,8 @@ from .finding import Finding
 from .scanning import Needs
 
 _WILL_INSTALL = "Loading will install"
+# Models are checked side by side, and those with equal needs should wait for one dry run.
+_FORECASTING = defaultdict[Wanted, Any](threading.Lock)
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ def judge_packages(finding: Finding, model: Fetched) -> Forecast:
         settle(finding, {"python": found.python.version, **packages.describe(model, found)})
         _judge_contracts_packages(finding, model, found.python)
         return Forecast(found.python)
-    with packages.explaining(model, asked):
+    with packages.explaining(model, asked), _FORECASTING[asked]:
         forecast = _forecast(asked, tuple(model.archive.env.items()))
     versions = {**chosen.written_for, **chosen.releases} if model.args.libraries != "server" else {}
     shown = packages.SHOWN & set(map(library_of, forecast.coming))

@@ -3,13 +3,14 @@
 import sys
 from functools import lru_cache
 from importlib import import_module
+from importlib.util import find_spec
 
 from ..planning.archive import Options
 
 
 def preload(options: Options) -> None:
     transformers = sys.modules.get("transformers")
-    if transformers and "torch" in sys.modules and options.accelerate:
+    if transformers and options.accelerate and find_spec("torch"):
         import_module(f"{__package__}.install")
         import_module(f"{__package__}.graphs.sessions").is_available()
         transformers.PreTrainedModel  # noqa: B018 (It imports its classes on first use.)

@@ -63,13 +63,18 @@ def find(wanted: str | None) -> Python | None:
     if sys.version_info[: len(release)] == release:
         return servers()
     for candidate in _candidates(f"python{release[0]}.{release[1]}"):
-        try:
-            python = describe(candidate, is_servers=False)
-        except SourceError:  # pyenv leaves a stub on PATH for each version that is not selected.
-            continue
-        if python.release[: len(release)] == release:
+        if (python := _if_usable(candidate)) and python.release[: len(release)] == release:
             return python
     return None
+
+
+@lru_cache
+def _if_usable(executable: str) -> Python | None:
+    """pyenv leaves a stub on PATH for each version that is not selected, which is slow to fail."""
+    try:
+        return describe(executable, is_servers=False)
+    except SourceError:
+        return None
 
 
 def fetch(version: str, installer: Installer) -> Python:
