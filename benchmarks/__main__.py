@@ -19,7 +19,7 @@ Result = dict[str, Any]
 # Where the model costs nothing, Java's compiler must have done its work.
 FIRST_WARM_UP_S = {"echo": 10}
 # A quick model's run lasts seconds, so one noisy minute could decide the median of a few.
-QUICK_ROW_S = 45
+QUICK_ROW_S = 30
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ TOLERANCE = 1e-4
 # A virtual machine's host can take half of the cores for a minute, from whichever server is up.
 _MOST_STOLEN, _TRIES = 0.04, 4
 # A transformer's second worker loads slowly beside a busy first. A quick model may never get one.
-_GROWING_S, _GROWING_QUICK_S = 45, 8
+_GROWING_S, _GROWING_QUICK_S = 25, 8
 
 
 class WrongAnswer(Exception):

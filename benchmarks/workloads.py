@@ -144,7 +144,6 @@ _ON_IMAGE: dict[str, Any] = {
 }
 DISTILBERT_ON_IMAGE = replace(DISTILBERT, name="distilbert-image", **_ON_IMAGE)
 DISTILGPT2_ON_IMAGE = replace(DISTILGPT2, name="distilgpt2-image", **_ON_IMAGE)
-MINILM = Workload("minilm", _MINILM, "feature-extraction", 512, (*_TORCH, "Infinity"))
 SENTENCES = Workload("sentences", _MINILM, "feature-extraction", 512, (*_TORCH, "Infinity"))
 RESNET = Workload("resnet", "microsoft/resnet-50", _IMAGES, 64, _TORCH, "image/jpeg")
 VIT = Workload("vit", "google/vit-base-patch16-224", _IMAGES, 32, _TORCH, "image/jpeg")
@@ -160,8 +159,6 @@ ROWS = [
     Row("DistilBERT on the 4.37 image, 32 callers", DISTILBERT_ON_IMAGE, 32, 256),
     Row("distilgpt2, 16 callers", DISTILGPT2, 16, 48),
     Row("distilgpt2 on the 4.37 image, 16 callers", DISTILGPT2_ON_IMAGE, 16, 32),
-    Row("MiniLM script, 32 callers", MINILM, 32, 512),
-    Row("MiniLM script with merge, 32 callers", MINILM, 32, 512, "merge"),
     Row("SentenceTransformer, 32 callers", SENTENCES, 32, 512),
     Row("SentenceTransformer with merge, 32 callers", SENTENCES, 32, 512, "merge"),
     Row("MiniLM under tei, 32 callers", SENTENCES, 32, 512, "tei"),

@@ -26,7 +26,7 @@ def build(workload: str, model_dir: str, script: str, threads: str) -> Predictor
     from PIL import Image
 
     torch.set_num_threads(int(threads))
-    if workload in ("minilm", "sentences"):
+    if workload == "sentences":
         hooks = runpy.run_path(script)
         model = hooks["model_fn"](model_dir)
 
