@@ -100,8 +100,10 @@ class _SharedForward:
                 checks.require_same(found[name], expected.cpu())
 
     def _alone(self, *values: Any, **named: Any) -> Any:
+        device = self._model.device
+
         def moved(value: Any) -> Any:
-            return value.to(self._model.device) if isinstance(value, Tensor) else value
+            return value.to(device) if isinstance(value, Tensor) else value
 
         return self._stock(*map(moved, values), **{k: moved(each) for k, each in named.items()})
 
@@ -245,7 +247,7 @@ class _Texts(_SharedForward):
             ids = inputs.get(name)
             if ids is not None and not 0 <= ids.min() <= ids.max() < len(table.weight):
                 raise IndexError(f"One of the {name} is out of the model's range.")
-        if (mask := inputs.get("attention_mask")) is None:
+        if (mask := inputs.get("attention_mask")) is None or (mask == 1).all():
             return True
         starts = numpy.cumsum([0, *lengths[:-1]])
         return bool(numpy.isin(mask, (0, 1)).all() and numpy.add.reduceat(mask, starts).all())
