@@ -1,4 +1,4 @@
-"""Where two replies differ, for `rehost replay` and for an endpoint's shadow."""
+"""Finds where two replies differ, for `rehost replay` and for an endpoint's shadow."""
 
 import csv
 import io
@@ -23,7 +23,7 @@ _NUMBER = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASC
 
 
 class _Text(str):
-    """Text that equals no JSON string, as only values of one type are equal."""
+    """Plain text. It never equals a JSON string, because `_equal` also compares types."""
 
 
 _ABSENT = _Text("(absent)")
@@ -45,7 +45,7 @@ class Difference:
     path: str
     expected: Any
     found: Any
-    field: str  # the path without the positions that only count rows
+    field: str  # the path, with row indices left out
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class Comparison:
                 return True
             size = max(abs(expected), abs(found), least)
             absolute = self.tolerance * min(size / _SMALL, 1)
-            # An integer is a count or a name, however large it is.
+            # An integer is a count or an id, so it gets no relative tolerance.
             relative = 0 if int in kinds else self.tolerance / _LARGE
             return math.isclose(expected, found, rel_tol=relative, abs_tol=absolute)
         return False
@@ -113,9 +113,10 @@ class Comparison:
 
 
 def _least_size(values: list[Any]) -> float:
-    """The size below which a list's numbers share the rounding error of its largest one.
+    """Return the smallest magnitude to use when scaling the tolerance for a list's numbers.
 
-    That error is greater where signs differ, as in an embedding, since large terms then cancel.
+    Small numbers share the rounding error of the list's largest one. That error is greater where
+    signs differ, as in an embedding, since large terms then cancel.
     """
     numbers = [each for each in values if type(each) is float and math.isfinite(each)] or [0]
     return min(max(map(abs, numbers)), 1) * (1e-2 if min(numbers) < 0 else 2e-4)

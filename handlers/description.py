@@ -1,4 +1,4 @@
-"""Lets code deep in a handler say that `Handler.describe` now has something else to tell."""
+"""Lets code deep in a handler announce that the result of `Handler.describe` has changed."""
 
 from __future__ import annotations
 

@@ -107,7 +107,7 @@ def text_of(error: BaseException) -> str:
 
 def summary(error: BaseException) -> str:
     """One line on an exception, short enough for a reply."""
-    # Before the text is reshaped, which would leave a secret unrecognisable.
+    # Hide secrets first, since collapsing white space could make a secret unrecognisable.
     text = re.sub(r"\s+", " ", secrets.hidden(text_of(error))).strip()
     return f"{type(error).__name__}: {text[:600]}" if text else type(error).__name__
 
@@ -125,7 +125,7 @@ def as_request_error(error: BaseException) -> RequestError:
 
 
 def server_error(error: RequestError, request_id: str) -> bytes:
-    """Multi Model Server's shape. It has no key for the id, so the message ends with it."""
+    """Format an error as Multi Model Server does. The request's id goes into the message."""
     message = f"{error.message} (request {request_id})" if request_id else error.message
     body = {"code": error.status, "type": error.kind, "message": message}
     return json.dumps(body, indent=2).encode() + b"\n"

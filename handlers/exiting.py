@@ -1,4 +1,4 @@
-"""Ends a forked process, whose stack holds clean-ups that are its parent's to run."""
+"""Ends a forked process without running the clean-up code that it inherited from its parent."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NoReturn
 
 
 def exit_on(error: BaseException) -> NoReturn:
-    """With the status that Python gives when nothing catches `error`."""
+    """Exit with the status that Python gives when nothing catches `error`."""
     code = error.code if isinstance(error, SystemExit) else error
     try:
         if code is error:

@@ -69,7 +69,8 @@ class Handler(ABC):
     """
 
     batched = False
-    # Only rehost's own quick code runs around its batched call, so a batch's news can share writes.
+    # True if only rehost's own fast code runs around the batched call. A batch's messages to the
+    # replica can then be sent in one write.
     is_tabular = False
     threads = 1  # above 1, `handle` is called from that many threads at once
     batching = "not batched: requests run one at a time"
@@ -89,9 +90,10 @@ class Handler(ABC):
         return method == "POST" and not path
 
     def host(self, serve: Callable[[], None]) -> None:
-        """Runs `serve`, which answers requests until the worker is told to stop.
+        """Run `serve`, which answers requests until the worker is told to stop.
 
-        A handler that needs the main thread runs it on another. `Unhealthy` ends the worker.
+        A handler that needs the main thread runs `serve` on another. Raising `Unhealthy` ends the
+        worker.
         """
         serve()
 

@@ -45,7 +45,10 @@ class JobStatus:
 
 
 class Jobs:
-    """The server's side, where a job outlives the replica that started it. This is no server."""
+    """The server's interface for jobs, which outlive the replica that started them.
+
+    This base class is used when no server is running, and cannot start a job.
+    """
 
     def start(self, job: Job) -> None:
         raise Unavailable("Jobs need a running server.")

@@ -1,4 +1,4 @@
-"""How user code reports figures without knowing of Ray."""
+"""Lets user code report metrics without depending on Ray."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ def register(secrets: Iterable[str], private: Iterable[str] = ()) -> None:
 
 
 def hidden(text: str) -> str:
-    """The text as a log may have it."""
+    """Return the text with secrets masked, for a log."""
     return _without(_secrets, text)
 
 
@@ -29,7 +29,7 @@ def longest() -> int:
 
 
 def for_caller(text: str) -> str:
-    """The text as a reply may have it."""
+    """Return the text with secrets and private values masked, for a reply."""
     return _without(_private, hidden(text))
 
 

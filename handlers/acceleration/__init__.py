@@ -1,4 +1,4 @@
-"""Faster ways to the same answers, applied in place to the models that user code loads."""
+"""Fast paths that give the same answers, installed in place on the models that user code loads."""
 
 from .preloading import preload
 from .speedup import accelerate

@@ -1,4 +1,4 @@
-"""A classifier reads only the first token, or a ResNet's average, so the rest can be skipped."""
+"""Skips the outputs that a classifier ignores: all but the first token, or a ResNet's average."""
 
 from __future__ import annotations
 
@@ -18,11 +18,12 @@ is_only_token_read = ContextVar("first_only", default=False)
 def install(
     model: Any, forward: Callable[..., Any], guard: checks.Guard, compare: Callable[[bool], None]
 ) -> str:
-    """Probes a CPU's fast path, and makes it the base model's `forward`. Returns any limit on it.
+    """Check a CPU fast path against the stock model, and install it as the base model's `forward`.
 
-    `compare(True)` checks only what a classifier reads, and `compare(False)` checks everything.
-    Among an image's 200 tokens, the stock model's own rounding can pass the tolerance. That should
-    not cost a classifier its fast path.
+    Returns a note on any calls that the fast path will not take. `compare(True)` checks only what a
+    classifier reads, and `compare(False)` checks every output. Across an image's 200 tokens, the
+    stock model's own rounding error can exceed the tolerance, so a classifier keeps its fast path
+    if only the second check fails.
     """
     limit = ""
     with torch.no_grad():

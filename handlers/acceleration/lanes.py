@@ -1,7 +1,7 @@
-"""Two lanes for batched calls, each with half of the cores.
+"""Two lanes for batched calls. A lane is a thread that runs a batch on half of the cores.
 
-Threads that share one matrix product wait for each other after every step, and so all stall when
-the server's other processes take a core from one.
+Threads that share one matrix product synchronize after every step, so all of them stall when
+another process of the server takes a core from one. With two lanes, only one lane stalls.
 """
 
 from __future__ import annotations

@@ -14,10 +14,11 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def page_out(weights: Iterable[Tensor]) -> None:
-    """Lets Linux drop the stock copy of weights from memory; any use reads them back.
+    """Let Linux drop the stock model's weights from memory. Any later use reads them back.
 
-    transformers maps them from the checkpoint, so this holds them once without taking them from
-    the script. Pages that were changed, or are not from a file, stay.
+    transformers maps the weights from the checkpoint, so only the fast path's copy stays in memory,
+    and the script can still use the originals. Pages that were changed, or are not from a file,
+    stay.
     """
     if platform.system() != "Linux":
         return

@@ -30,7 +30,7 @@ def batch_rows(pipeline: Any) -> None:
         model: Parameters,
         post: Parameters,
     ) -> Any:
-        # An explicit batch size pads, which shows in some answers.
+        # With an explicit batch size the pipeline pads its inputs, which changes some answers.
         if not isinstance(inputs, list) or batch_size != 1:
             return stock(inputs, workers, batch_size, pre, model, post)
 

@@ -26,7 +26,7 @@ def lower(model: Any, name: str) -> str:
     """Converts the weights. Returns a note of how far that moved the answer to a probe."""
     inputs = _probe(model)
     before = _answer(model, inputs)
-    for weight in model.parameters():  # Not the buffers, which hold such things as frequencies.
+    for weight in model.parameters():  # Buffers, such as rotary frequencies, keep their type.
         if weight.is_floating_point():
             weight.data = weight.data.to(getattr(torch, name))
     for norm in model.modules():

@@ -25,7 +25,7 @@ def accelerate(loaded: Any, options: Options, script: ModuleType | None = None) 
         speedup.offer(loaded)
         is_batched = bool(speedup.batching)
         search.walk([loaded, *(vars(script).values() if script else ())], speedup.offer)
-    # The models inside any other object are called by its code, which may keep a request's state.
+    # Any other object calls its models from its own code, which may keep per-request state.
     if not (is_batched or loaded is None or isinstance(loaded, (Mapping, list, tuple))):
         speedup.own_classes.append(type(loaded).__name__)
     return speedup

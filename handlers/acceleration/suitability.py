@@ -6,11 +6,12 @@ import re
 import sys
 from typing import Callable
 
-OnDisabled = Callable[[str], None]  # is told why a fast path was turned off after its install
+# Called with the reason when an installed fast path is turned off.
+OnDisabled = Callable[[str], None]
 
 
 class Unsuited(Exception):
-    """A model keeps the stock path, for the reason given."""
+    """A fast path does not suit the model, which runs unmodified. The message says why."""
 
 
 def version_of(library: str) -> tuple[int, ...]:

@@ -39,7 +39,8 @@ if TYPE_CHECKING:
 DEFAULT_MAX_ROWS = 64
 # Bounds the memory of one request that holds very many rows.
 ROWS_AT_ONCE = 32
-_MAX_TURNS = 16  # Likewise of the requests that take turns. Later ones wait at their first.
+# Bounds the memory of requests that take turns. Further requests wait at their first turn.
+_MAX_TURNS = 16
 
 
 class Miscounted(RequestError):
@@ -50,7 +51,7 @@ class Lanes(Protocol):
     """Two threads that run batched calls while the main thread goes on with other requests."""
 
     def halves(self, tokens: Sequence[int]) -> Sequence[Sequence[int]]:
-        """The indices for each lane, or none if these calls are quicker as one."""
+        """Split the calls' indices between the lanes. Return nothing if one batch is faster."""
         ...
 
     def in_use(self) -> AbstractContextManager[object]: ...
@@ -59,14 +60,15 @@ class Lanes(Protocol):
 
 
 class BatchedCall(Generic[Item, Result]):
-    """A function over a list of items, called with one item at a time.
+    """Wraps a function over a list of items, so that each caller passes a single item.
 
-    `run` returns one result an item. With `retry`, a batch that fails is tried again in halves,
-    so `run` must leave the items unchanged. That suits a model's arithmetic. A call of the user's
-    own code may have side effects, and takes `retry` from the user's `batch.retry`.
+    `run` returns one result per item. With `retry`, a batch that fails is tried again in halves, so
+    `run` must leave the items unchanged. That is safe for a model's forward pass. User code may
+    have side effects, so for it `retry` comes from the setting `batch.retry`.
 
-    A call that `is_step` is made again and again, as for each token of a text. New requests are
-    let in between two such calls, and streams catch up first so that they share the next.
+    `is_step` marks a call that a request makes repeatedly, as for each token of a text. New
+    requests are admitted between two steps, and streams catch up first so that they share the next
+    step.
     """
 
     def __init__(
@@ -109,7 +111,7 @@ class Scheduler:
     ) -> None:
         self._at_once = at_once
         self._on_pause = on_pause  # called whenever all jobs have paused or ended
-        self._on_room = on_room  # called when it waits for the lanes and could start more jobs
+        self._on_room = on_room  # called when the scheduler is waiting and could start more jobs
         self._upcoming: deque[Job] = deque()
         self._spare: list[_Task] = []
         self._in_lanes: list[Future[None]] = []
@@ -121,7 +123,7 @@ class Scheduler:
         self.wake()
 
     def wake(self) -> None:
-        """Says that a job which gave way may be able to go on, or that one is no longer wanted."""
+        """Wake the scheduler, because a job paused in `give_way` may resume, or was cancelled."""
         self._news.set()
 
     def run(self) -> None:
@@ -145,7 +147,10 @@ class Scheduler:
             self._lane_mode.close()
 
     def _start_more(self, paused: list[_Task]) -> bool:
-        """Return whether room is left. At most two groups wait, as decoded requests take memory."""
+        """Start queued jobs, and return whether there is room for more.
+
+        At most two batches may wait for a lane, since decoded requests take memory.
+        """
         backlog = sum(task.backlog for task in paused)
         while (has_room := len(paused) < self._at_once and backlog < 2) and self._upcoming:
             task = self._spare.pop() if self._spare else _Task()
@@ -156,7 +161,7 @@ class Scheduler:
         return has_room
 
     def _has_ended(self, task: _Task) -> bool:
-        """Whether its job has ended. If so, the greenlet is kept for another job."""
+        """Whether the task's job has ended. If so, its greenlet is kept for another job."""
         if task.dead:
             return True
         if task.job is None:
@@ -175,7 +180,7 @@ class Scheduler:
         self._advance(tickets, has_room)
 
     def _advance(self, tickets: list[_Ticket], has_room: bool) -> None:
-        """Runs a group of the calls, or gives it to a free lane, or waits for news."""
+        """Run one batch of the waiting calls, or give it to a free lane, or wait to be woken."""
         self._in_lanes = [future for future in self._in_lanes if not future.done()]
         waiting = [ticket for ticket in tickets if not (ticket.taken or ticket.done)]
         group = _first_group(waiting) if waiting else []
@@ -214,7 +219,7 @@ def run_batched(jobs: Iterable[Job], at_once: float = math.inf) -> None:
 
 
 def never_pause_again() -> None:
-    """Lets no other request's code run until this one ends. Its calls of the model go alone."""
+    """Let no other request's code run until this request ends. Its model calls are not batched."""
     if isinstance(current := getcurrent(), _Task):
         current.may_pause = False
 
@@ -283,7 +288,7 @@ class _Ticket:
     key: Hashable
     rows: int
     tokens: int
-    taken: bool = False  # by a lane
+    taken: bool = False  # whether a lane has taken the call
     done: bool = False
     result: Any = None
     error: BaseException | None = None
@@ -310,7 +315,7 @@ class _Task(greenlet):
 
     @property
     def backlog(self) -> float:
-        """How many groups its calls that wait for a lane would fill."""
+        """How many batches this task's calls that are waiting for a lane would fill."""
         return sum(
             max(each.rows / each.call.max_rows, each.tokens / (each.call.max_tokens or math.inf))
             for each in self.tickets
@@ -319,7 +324,7 @@ class _Task(greenlet):
 
     def resume(self) -> None:
         if not self.wanted():
-            # It ends only when its lane has, so that a hang in the lane is still noticed.
+            # A cancelled task ends only after its call in a lane, so that a hang there is noticed.
             if not any(ticket.taken and not ticket.done for ticket in self.tickets):
                 self.throw()
         elif self.gave_way_until:
@@ -330,14 +335,17 @@ class _Task(greenlet):
 
 
 class _Writer(greenlet):
-    """Makes the items of `as_iterator`, whose reader pauses in its place."""
+    """Produces the items of `as_iterator`. When it must pause, the consumer pauses instead."""
 
 
 _TURN: BatchedCall[None, None] = BatchedCall(lambda turns: turns, _MAX_TURNS, is_step=True)
 
 
 def _run_jobs() -> None:
-    """Not a method: a paused greenlet whose frame refers to it is never collected."""
+    """Run a task's jobs.
+
+    This is not a method, because a paused greenlet whose frame refers to itself is never collected.
+    """
     current: Any = getcurrent
     while True:
         current().job()
@@ -413,7 +421,7 @@ def _fail_together(group: list[_Ticket], error: BaseException) -> None:
 
 
 def _halve(group: list[_Ticket]) -> None:
-    """Each half waits again under a key of its own, which finds one bad item in few calls."""
+    """Requeue each half under its own key, so that bisection finds a bad item in few calls."""
     middle = len(group) // 2
     for half in (group[:middle], group[middle:]):
         key = object()

@@ -51,7 +51,8 @@ class Stacking:
             raise self._give_up("its result is not an array with a row for each input row")
         pieces = [_piece(result, start, end) for start, end in zip([0, *ends], ends)]
         if self._checks_left:
-            # Copies of one request, as in a warm-up, prove nothing, and share one answer.
+            # Identical requests, as in a warm-up, need only one reference call, and do not count as
+            # a check.
             are_copies = all(_same(inputs[0], each, 0) for each in inputs[1:])
             alone = repeat(self._predict(inputs[0])) if are_copies else map(self._predict, inputs)
             if not all(map(_same, pieces, alone)):

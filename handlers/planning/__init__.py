@@ -1,1 +1,1 @@
-"""An archive becomes a plan. This runs in the server, and runs none of the model's code."""
+"""Turns an archive into a plan. Planning runs in the server, and runs none of the model's code."""

@@ -1,4 +1,4 @@
-"""The addresses outside its archive from which a model's variables and requirements fetch."""
+"""Finds the addresses outside the archive that a model's variables and requirements refer to."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from ...configs import Address
 from .detection import registry
 
-# These choose the server that has a source or a package, or make Python load other code.
+# These variables choose where a source or a package comes from, or make Python load other code.
 _LISTS_OF_PLACES = re.compile(
     r"AWS_ENDPOINT_URL(_S3)?|HF_ENDPOINT|PIP_(INDEX_URL|EXTRA_INDEX_URL|FIND_LINKS|CONSTRAINT)"
     r"|UV_(INDEX|DEFAULT_INDEX|INDEX_URL|EXTRA_INDEX_URL|FIND_LINKS|(BUILD_)?CONSTRAINT|OVERRIDE)"
@@ -34,7 +34,7 @@ def in_requirements(lines: Iterable[str]) -> Iterator[str]:
 
 
 def is_outside(path: str) -> bool:
-    """Whether a path, which may be relative to the archive or start at its place, leaves it."""
+    """Whether a path leads outside the archive. It may be relative to the archive, or absolute."""
     parsed = PurePosixPath(path)
     if not Address(path).is_local or ".." in parsed.parts or "$" in path:
         return True
@@ -43,7 +43,11 @@ def is_outside(path: str) -> bool:
 
 
 def _in_text(text: str) -> Iterator[str]:
-    """A URL comes without its password, which neither a prefix nor a refusal should have."""
+    """Find the outside addresses in `text`.
+
+    Credentials are removed from URLs, since neither an allowed prefix nor an error should hold
+    them.
+    """
     urls = [url for word in re.split(r"[\s,]+", text) for url in _URL.findall(word)]
     words = [re.sub(r"://[^/?#\\]*@", "://", url).removeprefix("file://") for url in urls]
     words += re.split(r"[\s,;=@'\"]+|file:", _URL.sub(" ", text))

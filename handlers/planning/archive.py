@@ -77,7 +77,7 @@ class Archive:
     script: Path | None = None  # a file or folder of code kept outside the archive
     named_file: str | None = None  # the file in `root` that `source` names, if it names one
     origin: Path | None = None  # the user's own folder, if `root` is a copy of one
-    stepped_into: tuple[str, ...] = ()  # the lone folders that lead from the source to `root`
+    stepped_into: tuple[str, ...] = ()  # the single-child folders between the source and `root`
     image_version: tuple[int, ...] = ()  # if `image` names one of this contract's images
 
     @property
@@ -94,7 +94,7 @@ class Archive:
         return [p for p in entries if p.name.lower().endswith(suffixes) and p.is_file()]
 
     def portable(self, path: Path | None) -> str | None:
-        """A name for one of its files that holds on any node, and in any copy."""
+        """Return a name for a file of the archive that is valid on any node and in any copy."""
         if path is None:
             return None
         if self.script and (is_relative_to(path, self.script) or path == self._script_folder):

@@ -15,7 +15,7 @@ _MAX_KEY_BYTES = 1024  # S3's limit
 
 
 def first(args: ModelArgs) -> str | None:
-    """The name of one of its archives. Raises `LoadError` if the source is no collection."""
+    """Return the name of one archive in the source. Raises `LoadError` if it is no collection."""
     if args.source.lower().endswith(archives.SUFFIXES) or not (
         Address(args.source).is_s3 or os.path.isdir(args.source)
     ):

@@ -15,7 +15,7 @@ _DOCUMENTS = (".md", ".txt", ".json", ".jsonl", ".csv", ".log")
 
 
 def addresses(args: ModelArgs) -> list[str]:
-    """Where no model is found this gives the source itself, whose plan then says why."""
+    """Return the models' addresses. If there are none, return the source, so planning says why."""
     if Address(args.source).is_s3:
         return _on_s3(args) or [args.source]
     folder = Path(args.source)
@@ -23,7 +23,7 @@ def addresses(args: ModelArgs) -> list[str]:
         return [args.source]
     found = list(_recognised(folder, args))
     if found and found != [folder]:
-        # A neighbour that looks like a model gone wrong must not drop out unnoticed.
+        # Include sibling folders that look like broken models, so that their errors are reported.
         harmless = _DOCUMENTS + registry.conventions().other_archives
         found += [
             path
@@ -74,7 +74,7 @@ def _is_model(folder: Path) -> bool:
     archive = _as_archive(folder)
     if families.is_at_top(archive) or _is_detected(folder):
         return True
-    # A weak sign may lie further down, and so belong to one of several models there.
+    # A fallback match may come from a subfolder, which may be one of several models.
     below = [path for path in _visible(folder) if path.is_dir() and not path.is_symlink()]
     if registry.advice(archive):
         return not any(_is_detected(each) or registry.fallback(_as_archive(each)) for each in below)
@@ -91,7 +91,7 @@ def _has_named_script(folder: Path, args: ModelArgs) -> bool:
 
 
 def code_beside(args: ModelArgs) -> str | None:
-    """Where a training job left the script that the model's own archive lacks."""
+    """Return the address of a training job's script, if the model's own archive has none."""
     conventions = registry.conventions()
     if args.script or not args.source.endswith(conventions.model_archives):
         return None

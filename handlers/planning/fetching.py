@@ -32,7 +32,7 @@ def archive(args: ModelArgs, version: str | None = None) -> tuple[Archive, str]:
         return Archive(
             options, args.variables(), source.parent, script, source.name, own and own.parent
         ), found
-    # A script from outside was written for the archive as it is, top folder and all.
+    # A script from outside the archive expects the archive's top folder, so that is not unwrapped.
     root = source if script else layout.unwrap(source, content)
     steps = root.relative_to(source).parts
     origin = own.joinpath(*steps) if own and own.is_dir() else None
@@ -73,7 +73,7 @@ def _get(args: ModelArgs, address: str, version: str, is_script: bool) -> Path:
 
 
 def _is_code_of(script: Path, path: Path) -> bool:
-    """A lone script often lies in a larger project, of which it needs only the code."""
+    """Whether to copy `path` with a single script. Of its siblings, only Python code is copied."""
     is_beside = path.parent == script.parent and path != script
     return not is_beside or path.suffix == ".py" or (path / "__init__.py").is_file()
 

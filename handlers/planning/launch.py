@@ -1,4 +1,4 @@
-"""A plan on one node: all that the workers of a replica are told."""
+"""Everything that a replica tells its workers: the plan, and the details of this node."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Launch:
     job: dict[str, Any] | None
     on_servers_python: bool
 
-    cache: str  # the replica's, which a model's own variables do not move
+    cache: str  # the replica's cache folder, which a model's own variables do not change
     snapshot: str  # holds the model's files, of which each worker makes its own copy
     origin: str  # the folder that they came from
     outside_script: str | None  # as a path in the snapshot

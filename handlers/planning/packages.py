@@ -20,7 +20,7 @@ SHOWN = {
 
 
 def prepare(model: Fetched) -> Environment:
-    """Blocks while it installs. Raises `SourceError` with the way out."""
+    """Install the model's packages, blocking until done. Raises `SourceError` with advice."""
     asked = wanted.of(model)
     with explaining(model, asked):
         return environment.obtain(asked, Installer(model.archive.env))
@@ -45,7 +45,7 @@ def reason(model: Fetched, asked: Wanted) -> str:
 
 @contextmanager
 def explaining(model: Fetched, asked: Wanted) -> Iterator[None]:
-    """Adds to the installer's error what is lacking, and the ways out."""
+    """Add to the installer's error which packages are missing, and what the user can do."""
     try:
         yield
     except SourceError as error:

@@ -20,10 +20,11 @@ class Files:
 class Packages:
     """What is installed and imported for the model, besides the packages of its image."""
 
-    needed: list[str] = field(default_factory=list)  # by the contract, so installed if missing
+    needed: list[str] = field(default_factory=list)  # the contract's needs, installed if missing
     requirements_file: str | None = None
-    recorded: list[str] = field(default_factory=list)  # requirements that it holds in another form
-    # Pins that the original server installed over the archive's. They hold without `auto` too.
+    # Requirements that the archive records elsewhere.
+    recorded: list[str] = field(default_factory=list)
+    # Pins that the original server installed over the archive's. They apply even without `auto`.
     overrides: list[str] = field(default_factory=list)
     project: str | None = None  # a folder to install with the requirements, as `pip install .` does
     replaced: list[str] = field(default_factory=list)  # requirements whose job rehost does itself
@@ -56,15 +57,15 @@ class Recipe:
     loader: str  # the module below `contracts` whose `load` builds the handler
     fixed_paths: dict[str, str]  # folders of the original server, which scripts hard-code
     script: str | None = None
-    other_scripts: Sequence[str] = ()  # that the loader also imports, so they are checked too
+    other_scripts: Sequence[str] = ()  # further scripts that the loader imports, also checked
     settings: dict[str, Any] = field(default_factory=dict)  # defaults for the keys of `args`
     variables: dict[str, str] = field(default_factory=dict)  # defaults for the environment
     registered_as: Sequence[str] = ()  # the name and version that the original server gave it
     # The models that it serves by these names on Open Inference's routes, which start with /v2.
     inference_names: Sequence[str] = ()
-    parsed: dict[str, Any] = field(default_factory=dict)  # what the server read for the loader
+    parsed: dict[str, Any] = field(default_factory=dict)  # what planning parsed, for the loader
     has_execution_parameters: bool = False  # its code may choose a batch transform's settings
-    runs_jobs: bool = False  # its resources are then for each job's workers
+    runs_jobs: bool = False  # if so, the model's resources apply to each job's workers
     files: Files = field(default_factory=Files)
     packages: Packages = field(default_factory=Packages)
     report: Report = field(default_factory=Report)
@@ -81,9 +82,11 @@ class Libraries:
 
     reason: str
     pickled: Sequence[str] = ()  # the modules that its pickles name, in full
-    releases: Mapping[str, str] = field(default_factory=dict)  # that saved its files, to run on
+    # The library versions that saved the model's files, which it will run on.
+    releases: Mapping[str, str] = field(default_factory=dict)
     checks_release: bool = False  # whether an estimator that another release saved is refused
-    written_for: Mapping[str, str] = field(default_factory=dict)  # by its image and its pins
+    # The library versions that the model's image and pins name.
+    written_for: Mapping[str, str] = field(default_factory=dict)
     python: str | None = None  # the image's, if the model runs on the image's libraries
     held: Sequence[str] = ()  # the image's packages to install, beside the contract's
     cuda: str | None = None  # the image's build of torch for a GPU
@@ -92,8 +95,8 @@ class Libraries:
 @dataclass(frozen=True)
 class Plan:
     given: Mapping[str, Any]  # the model's `args`
-    settings: Mapping[str, Any]  # the same with every key, the unset ones filled from the archive
-    version: str  # of the source, and after a plus sign of the outside script
+    settings: Mapping[str, Any]  # `given`, with the unset keys filled in from the archive
+    version: str  # the source's version, followed by "+" and that of any outside script
     contract: str
     reason: str
     recipe: Recipe

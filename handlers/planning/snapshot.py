@@ -57,7 +57,7 @@ class Snapshot:
         )
 
     def restore(self) -> list[str]:
-        """Undoes what workers wrote through their links, so that the next loads what the first did.
+        """Restore the files that workers changed through links, so that new workers load the same.
 
         Returns every file that was written to. The next worker needs its own copy of those.
         """

@@ -48,7 +48,7 @@ def of(model: Fetched) -> Wanted:
         for line in [*_WORKER_PACKAGES, *recipe.packages.needed, *releases]
     ]
     if args.accelerate and not args.gpus_per_replica and _has_transformers(packages + held + lines):
-        # The fast paths run on it. Any version will do, so it never conflicts with a pin.
+        # The fast paths use ONNX Runtime. It is not pinned, so it conflicts with no other pin.
         held += ["onnxruntime"] * bool(chosen.python or args.python)
     if args.libraries == "server" and not args.python:
         present = set(map(library_of, server))
@@ -76,7 +76,7 @@ def _has_transformers(lines: list[str]) -> bool:
 
 
 def _companions(releases: Mapping[str, str], server: Installed) -> list[str]:
-    """The packages that go with releases the server lacks, since its own may not fit them."""
+    """Return the companion packages of releases that the server lacks, as its own may not fit."""
     releases = {library_of(name): version for name, version in releases.items()}
     return [
         line
@@ -90,7 +90,7 @@ def _companions(releases: Mapping[str, str], server: Installed) -> list[str]:
 def _builds(
     model: Fetched, versions: Mapping[str, str], listed: Collection[str], server: Installed
 ) -> dict[str, str]:
-    """The name to install each library by, of those that have several."""
+    """Choose the package to install for each library that has several builds."""
     found = {}
     for_gpu = (
         _GPU_BUILDS if model.args.gpus_per_replica and model.args.libraries != "server" else {}
@@ -99,7 +99,7 @@ def _builds(
     for library, builds in _BUILDS.items():
         usable = builds[1:] if library in for_gpu else builds
         if library == "xgboost" and images.numbers(versions.get(library, "99")) < (2, 1, 1):
-            usable = (library,)  # It had one build then.
+            usable = (library,)  # Earlier releases have no CPU-only build.
         if library == "tensorflow" and any(name.startswith("tensorflow-") for name in others):
             usable = (library,)  # Its add-ons depend on this name.
         present = [name for name in builds if name in listed] or [n for n in usable if n in server]

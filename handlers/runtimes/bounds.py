@@ -1,4 +1,4 @@
-"""Holds a pipeline's images and audio to the codecs' limits.
+"""Applies the codecs' size limits to a pipeline's images and audio.
 
 A pipeline decodes them itself when they come as base64, an address or a file's bytes.
 """
@@ -83,7 +83,7 @@ def _require_size(image: Any) -> None:
 
 
 def _read_audio(content: bytes, rate: int) -> np.ndarray:
-    """As transformers does it, but ffmpeg stops just past the limit."""
+    """Decode audio as transformers does, but stop ffmpeg just past the limit."""
     seconds = str(limits.MAX_SAMPLES // rate + 1)
     output = ["-t", seconds, "-ac", "1", "-ar", str(rate), "-f", "f32le", "pipe:1"]
     # A playlist in place of the audio must not make ffmpeg open what it lists.

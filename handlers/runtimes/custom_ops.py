@@ -22,7 +22,10 @@ LIBRARIES = {
 
 
 def packages(folder: Path) -> list[str]:
-    """Those that a SavedModel needs. Planning has no TensorFlow to parse the graph with."""
+    """Return the op packages that a SavedModel needs.
+
+    The graph's bytes are searched, because planning has no TensorFlow to parse them with.
+    """
     graph = (folder / "saved_model.pb").read_bytes()
     # A node's operation is its field 2: that tag, a length, and the name.
     return [

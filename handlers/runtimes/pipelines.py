@@ -19,7 +19,8 @@ _WRONG_INPUT = (ValueError, TypeError, LookupError, AttributeError, AssertionErr
 def build(task: str, model_dir: str, device: str, trusted: bool, **options: Any) -> Any:
     import transformers
 
-    # An image's own transformers may lack this and `trust_remote_code`, and take only a number.
+    # Old releases of transformers lack this function and `trust_remote_code`, and take the device
+    # only as a number.
     if hasattr(transformers.utils.logging, "disable_progress_bar"):
         transformers.utils.logging.disable_progress_bar()
     make: Any = transformers.pipeline  # Its signature lists only the tasks that it still has.
@@ -49,7 +50,10 @@ def call(model: Any, inputs: Any, parameters: dict[str, Any]) -> Any:
 
 
 def _as_refusal(error: Exception, inputs: Any, model: Any) -> BadRequest | None:
-    """Pipelines check little, so a wrong input surfaces as whatever it breaks first."""
+    """Return a `BadRequest` if bad input probably caused the error.
+
+    Pipelines validate little, so a wrong input raises whatever exception it first runs into.
+    """
     if isinstance(error, RequestError) or "CUDA" in str(error):
         return None
     tokenizer = getattr(model, "tokenizer", None)

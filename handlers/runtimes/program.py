@@ -20,7 +20,7 @@ import psutil
 from ...configs import LoadError
 from ..errors import RequestError, TimedOut, Unhealthy, summary
 
-# Between the ports that Ray gives to its workers and to replicas, and below the kernel's own.
+# This range lies between Ray's ports for workers and for replicas, and below the ephemeral ports.
 _PORTS, _BLOCK = range(23000, 30000), 10
 _TICK_S, _PING_EVERY_S, _PING_TIMEOUT_S = 0.05, 1, 2
 _FAILED_PINGS = 5
@@ -42,7 +42,7 @@ class Program:
         """The replica ends this wait after `load_timeout_s`."""
         while self._ping() != 200:
             if (code := self.exit_code) is not None:
-                # The worker ends likewise, so that the replica reports the program's last words.
+                # Exit as the program did, so that the replica reports the program's last output.
                 if code < 0 and -code in (signal.SIGKILL, signal.SIGSEGV, signal.SIGABRT):
                     os.kill(os.getpid(), -code)
                 os._exit(code if code >= 0 else 128 - code)
@@ -64,7 +64,8 @@ class Program:
             serving.join(_TICK_S)
 
     def connection(self, timeout_s: float) -> HTTPConnection:
-        # One a request: a kept connection would hold up a program that has one thread.
+        # Each request gets a new connection, since keep-alive would block a single-threaded
+        # program.
         return HTTPConnection("127.0.0.1", self.port, timeout=timeout_s)
 
     @contextmanager
@@ -83,7 +84,7 @@ class Program:
         return self._process.poll()
 
     def addresses(self) -> set[tuple[str, int]]:
-        """Where it and the processes that it started listen."""
+        """Return the addresses on which the program and its child processes listen."""
         found = set()
         for process in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):
@@ -92,7 +93,7 @@ class Program:
         return found
 
     def stop(self, patience_s: float) -> None:
-        """SIGTERM, and then the same for what it leaves. The worker's end kills the rest."""
+        """Send SIGTERM to the program, then to its children. Survivors die with the worker."""
         deadline, family = time.monotonic() + patience_s, psutil.Process().children(recursive=True)
         self._process.terminate()
         with suppress(subprocess.TimeoutExpired):
@@ -143,7 +144,7 @@ def _is_running(process: psutil.Process) -> bool:
 
 
 def _claim_ports() -> tuple[int, socket.socket]:
-    """A free block, and a socket whose name keeps other workers off it until this one ends.
+    """Return the first port of a free block, and a socket that reserves it while this worker runs.
 
     A program may take minutes to listen, and until then its port looks free.
     """

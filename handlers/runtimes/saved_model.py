@@ -123,7 +123,7 @@ def _register_ops(package: str) -> None:
 def _started(meta: Any, folder: Path) -> Any:
     """A session with the variables restored and the tables filled."""
     for node in meta.graph_def.node:
-        node.attr.pop("_output_shapes", None)  # Only Python's importer holds a graph to these.
+        node.attr.pop("_output_shapes", None)  # Only Python's importer enforces these shapes.
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(meta.graph_def, name="")
     session = tf.compat.v1.Session(
@@ -138,7 +138,7 @@ def _started(meta: Any, folder: Path) -> Any:
     has_variables = any(node.op in _VARIABLE_OPS for node in meta.graph_def.node)
     if saver.restore_op_name and (has_variables or checkpoint.with_suffix(".index").exists()):
         session.run(saver.restore_op_name, {**paths, saver.filename_tensor_name: str(checkpoint)})
-    # The three generations of exports each keep the operation in another place.
+    # Each of the three generations of the export format keeps its init op in a different place.
     initializers = [
         *(info.name for info in meta.signature_def[_INIT_SIGNATURE].outputs.values()),
         *meta.collection_def["saved_model_main_op"].node_list.value,
@@ -165,7 +165,7 @@ def use_device(placement: Placement) -> None:
 
 
 def batch_of(arrays: Arrays) -> tuple[Hashable, int] | None:
-    """What a call must share with others to be batched, and its rows. None if it has no rows."""
+    """Return a call's batching key and its number of rows, or None if it cannot be batched."""
     rows = {len(array) if array.ndim else 0 for array in arrays.values()}
     if len(rows) != 1 or 0 in rows:
         return None

@@ -51,7 +51,8 @@ class Call:
         self.announced = self.begun = self.cancelled = self.failed = False
         self.error: str | None = None
         self.afterwards: Sequence[Callable[[], object]] = ()
-        self._sent = self._taken = 0  # weights of chunks; each has one thread that writes it
+        # Total `protocol.weight` of chunks; only one thread writes each counter.
+        self._sent = self._taken = 0
         self._news: threading.Event | None = None
 
     def cancel(self) -> None:
@@ -64,7 +65,10 @@ class Call:
             self._news.set()
 
     def send_chunk(self, chunk: bytes) -> None:
-        """Waits while the reader is a window behind. In a batch, other requests run meanwhile."""
+        """Send a chunk, and wait while the reader is `STREAM_WINDOW` or more behind.
+
+        In a batched worker, other requests run during the wait.
+        """
         news = self._news = self._news or threading.Event()
         self._sent += protocol.weight(chunk)
         self.send(Chunk(self.number, chunk))
@@ -88,7 +92,8 @@ class Batches:
         self._to_follow_up: deque[Call] = deque()
 
     def add(self, calls: Sequence[Call]) -> None:
-        # A large body may end the worker as it is decoded, which must not fail those behind it.
+        # Decoding a large body may kill the worker. The requests behind it must not be marked as
+        # begun yet, so that they can go to another worker.
         are_small = all(len(call.request.body) < _SMALL_BODY for call in calls)
         together = list(calls) if self._handler.is_tabular and are_small else []
         self._scheduler.add(
@@ -235,7 +240,7 @@ def _reported(error: BaseException, call: Call) -> RequestError:
     text = redaction.without_bodies(failure.message, error)
     if failure.status >= 500:
         call.error = text
-    # A refusal has a cause when user code raised it.
+    # A 4xx error has a `__cause__` if user code raised it.
     raised = error if failure.status >= 500 else error.__cause__
     call.send(Raised(call.number, text, raised and redaction.traceback_of(raised)))
     return failure

@@ -26,14 +26,15 @@ class Channel:
         self._lock = threading.Lock()
         self._pid = os.getpid()
         self._held: list[Message] = []
-        self._held_size = 0  # of their bodies
+        self._held_size = 0  # the total size of the buffered messages' bodies
         # The replica learns of this worker's end when the socket closes, so no child may keep it.
         os.register_at_fork(after_in_child=connection.close)
 
     def send(self, *messages: Message, more_follow: bool = False) -> None:
-        """From any thread. A process that the script forked sends nothing.
+        """Send messages, from any thread. A process that the script forked sends nothing.
 
-        Each write wakes the replica, which costs more than a quick model's answer.
+        With `more_follow`, small messages are buffered, because each write wakes the replica, which
+        costs more than a fast model's prediction.
         """
         if not (messages or self._held) or os.getpid() != self._pid:
             return

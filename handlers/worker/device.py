@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import summary
 
-# Running out of memory passes, and so does a call that is refused while a CUDA graph is recorded.
+# CUDA errors that are temporary: out of memory, and calls refused during CUDA graph capture.
 _PASSING_ERRORS = {2, *range(900, 909)}
 
 _driver: Any = None  # set by `verify`
@@ -54,7 +54,7 @@ def lasting_fault() -> str | None:
     if _driver is None:
         return None
     try:
-        if _has_context():  # Making one would take hundreds of megabytes.
+        if _has_context():  # Creating a context would take hundreds of megabytes.
             context, size = ctypes.c_void_p(), ctypes.c_size_t()
             _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
             _driver.cuCtxPushCurrent_v2(context)

@@ -31,7 +31,7 @@ def prepare() -> None:
 
 @contextmanager
 def rarely_collecting() -> Iterator[None]:
-    """Large libraries make millions of objects that stay, and scanning those slows the import."""
+    """Collect garbage less often, since scanning a large library's objects slows its import."""
     usual = gc.get_threshold()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
@@ -83,7 +83,7 @@ class _StandIns(MetaPathFinder, Loader):
         return None
 
     def _has_own_copy(self) -> bool:
-        """A copy among the model's files may have been changed, and so it wins."""
+        """Whether the model ships its own copy of the package. It may be modified, so it wins."""
         found = PathFinder.find_spec(self.package)
         return bool(found and found.origin and "-packages/" not in found.origin)
 

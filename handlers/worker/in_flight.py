@@ -5,6 +5,6 @@ from __future__ import annotations
 from ..interface import Request
 from ..planning.archive import Options
 
-# All of them count, since a batch or a script's thread may act for any.
+# Guards check every request, since a batch or a script's thread may act for any of them.
 requests: dict[int, Request] = {}  # by `id`
 options: Options | None = None  # of the loaded model

@@ -55,7 +55,7 @@ def load(
     secrets.register(launch.secrets, launch.private_values)
     plan, recipe = launch.plan, launch.plan.recipe
     placement = Placement(launch.name, launch.threads, launch.gpus, metrics, jobs, launch.job)
-    if launch.first_gpu:  # With its own first, code that names no GPU uses that one.
+    if launch.first_gpu:  # List this worker's GPU first, so that it is the default device.
         visible, first = os.environ["CUDA_VISIBLE_DEVICES"].split(","), launch.first_gpu
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[first:] + visible[:first])
     places = _places(launch, folder)
@@ -104,7 +104,7 @@ def _places(launch: Launch, folder: Path) -> dict[str, Path]:
 
 
 def _as_mounted(path: Path, places: dict[str, Path]) -> Path:
-    """The container's name for a path, with which a script may compare what it is given."""
+    """Return the path as it was in the container, since a script may compare it with that name."""
     for fixed, place in sorted(places.items(), key=lambda pair: -len(pair[1].parts)):
         if is_relative_to(path, place):
             return fixed / path.relative_to(place)

@@ -30,7 +30,7 @@ def start() -> None:
     handler = logging.StreamHandler(sys.stdout)
     handler.setFormatter(_Formatter())
     logging.basicConfig(level=logging.INFO, handlers=[handler])
-    # Apart from the root logger, which a script may set up anew.
+    # rehost's logger has its own handler, since a script may reconfigure the root logger.
     own = logging.getLogger("rehost")
     own.addHandler(handler)
     own.setLevel(logging.INFO)

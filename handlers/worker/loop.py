@@ -51,11 +51,12 @@ def run(launch: Launch, folder: Path, connection: socket.socket, permits: Permit
 class _Worker:
     def __init__(self, launch: Launch, channel: Channel, permits: Permits) -> None:
         self._launch, self._channel, self._permits = launch, channel, permits
-        os.register_at_fork(after_in_child=permits.close)  # No child may take a request's.
+        # A child process must not take a request's permit.
+        os.register_at_fork(after_in_child=permits.close)
         self._jobs = RemoteJobs(channel)
         self._threads = MathThreads(launch.threads)
         self._calls: dict[int, Call] = {}
-        # From the thread that listens to those that answer. None stops one of them.
+        # Passes calls from the listener thread to the answering threads. None stops one of those.
         self._inbox: SimpleQueue[list[Call] | None] = SimpleQueue()
         self._taking = threading.Lock()
         self._batches: Batches | None = None
@@ -134,9 +135,10 @@ class _Worker:
 
     def _hand_on(self, batch: list[Call]) -> None:
         if self._batches:
-            self._batches.add(batch)  # It may be running, and takes them up at once.
+            self._batches.add(batch)  # The scheduler may be running, and then starts them at once.
             self._batches_received += 1
-            self._batches.wake()  # It may have asked for more before that was counted.
+            # The scheduler may have asked for more before this batch was counted.
+            self._batches.wake()
             self._inbox.put([])
         else:
             for call in batch:
@@ -146,8 +148,8 @@ class _Worker:
         while (calls := self._take_next()) is not None:
             self._threads.apply(self._thread_limit)
             answer(handler, calls.pop())
-        self._channel.send()  # What was held.
-        self._inbox.put(None)  # For the next thread.
+        self._channel.send()  # Flush the buffered messages.
+        self._inbox.put(None)  # Stop the next thread too.
 
     def _take_next(self) -> list[Call] | None:
         with self._taking:  # The replica counts on permits going to the earliest calls.
@@ -172,7 +174,8 @@ class _Worker:
         for message in messages:
             if isinstance(message, Finished):
                 del self._calls[message.call]
-        # The next call starts at once and says so, or a pause of the batch sends what is held.
+        # `Finished` may be buffered if a write follows soon: the next call's `Begun`, or the flush
+        # when the batch pauses.
         is_followed = self._shares_writes or (self._takes_turns and not self._inbox.empty())
         self._channel.send(
             *messages, more_follow=is_followed and isinstance(messages[-1], Finished)

@@ -45,7 +45,8 @@ def main() -> None:
             with imports.rarely_collecting():
                 _preload(launch)
             if len(sys.modules) > imported:
-                # A collection in a worker would write to every object, and so copy every page.
+                # A garbage collection in a worker would touch every object, and so copy every
+                # shared page.
                 gc.collect()
                 gc.freeze()
                 imported = len(sys.modules)

@@ -1,7 +1,8 @@
-"""Lets a replica take back the calls that a worker has not begun, even from a frozen one.
+"""Lets a replica take back the calls that a worker has not begun, even if the worker is frozen.
 
-A worker that is not batched gets a permit with each call, and takes one before it begins the next
-in order. The kernel gives each permit to one taker, so no call runs in two workers.
+For an unbatched worker, the replica adds one permit to a semaphore with each call. The worker must
+take a permit before it begins its next call, and the replica takes permits to withdraw calls. The
+kernel gives each permit to one taker, so no call runs in two workers.
 """
 
 from __future__ import annotations

@@ -20,13 +20,13 @@ _KINDS: dict[str, type[Message]] = {}
 _write_json = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 _read_json = json.JSONDecoder().raw_decode
 
-# A stream runs ahead of its reader by at most a window, in chunks of at most half of one.
+# Flow control: a stream may be `STREAM_WINDOW` bytes ahead of its reader, in chunks of half that.
 STREAM_WINDOW = 2 << 20
 MAX_CHUNK = STREAM_WINDOW // 2
 
 
 def weight(chunk: bytes) -> int:
-    """What a chunk counts against the window. Even an empty one takes memory."""
+    """Return a chunk's size for flow control. Even an empty chunk takes memory."""
     return len(chunk) + 128
 
 
@@ -179,7 +179,7 @@ class Retrying(Message):
 
 @dataclass
 class Room(Message):
-    """A batched worker could start more, having been sent this many batches."""
+    """A batched worker has room for more requests. `batches` counts those that it has received."""
 
     batches: int
 
@@ -207,7 +207,7 @@ class JobQuestion(Message):
 
 
 def encode(messages: Iterable[Message]) -> list[bytes]:
-    """Of one or more messages: the header and each body, apart so that none need be copied."""
+    """Encode messages as one header and their bodies, kept separate so that no body is copied."""
     rows, bodies = [], []
     for message in messages:
         row = [*vars(message).values(), type(message).__name__]

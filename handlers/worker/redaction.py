@@ -1,4 +1,4 @@
-"""An error as a log may have it. Its message often quotes the body that caused it."""
+"""Redacts errors for the log, since an error's message often quotes the request's body."""
 
 from __future__ import annotations
 
@@ -15,26 +15,31 @@ from . import in_flight
 
 # An escape such as \n is no part of a word, and one such as \xc3 stands for a letter.
 _TOKEN = re.compile(r"\\[nrt]|(?:\\(?:x[0-9a-f]{2}|u[0-9a-f]{4})|\w|[.@+-](?=\w))+")
-# Numbers and bytes are printed otherwise than they were sent, so no search would find them.
+# Numbers and bytes are not printed as they were sent, so they are masked without a search.
 _DATA = re.compile(r"\d\.\d{3}|\\[xu]")
 _QUOTED = re.compile(r"""(?<!\w)b?('[^']*'?|"[^"]*"?)""")
 _SHORTEST_WORD = 3
 # A word this long is hidden also as a part of another, since a message may cut a value short.
 _LONG_WORD = 6
 _LONGEST_MESSAGE = 1000
-_SEARCHED = 1 << 18  # bytes of all bodies, since the reply and other requests wait for this
+# How many bytes of all bodies together are searched. The reply and other requests wait for this.
+_SEARCHED = 1 << 18
 _CHAIN = "\nThat led to:\n\n"
 
 
 def without_bodies(text: str, error: BaseException, *ended: Request) -> str:
-    """Hides each word that a request in flight has, unless the code that raised has it too."""
+    """Mask each word that occurs in a request in flight, unless it is a literal in the code.
+
+    Only the string literals of the functions that raised the error and its causes are exempt.
+    """
     text = secrets.hidden(text)[:_LONGEST_MESSAGE]
     # A batch's error may quote any of its requests.
     requests = [*in_flight.requests.copy().values(), *ended]
     share = _SEARCHED // max(len(requests), 1)
     sent = " ".join(f"{e.body[:share].decode(errors='replace')} {e.query}" for e in requests)
     sent += unquote_plus(sent) if "%" in sent else ""
-    if any(len(each.body) > share for each in requests):  # What is not searched may be quoted.
+    # The message may quote a part of a body that was not searched.
+    if any(len(each.body) > share for each in requests):
         sent += " ".join(["", *_QUOTED.findall(text), *re.findall(r"\S*(?:\d{5}|@)\S*", text)])
     own = set(_TOKEN.findall(" ".join(_constants(error))))
     words = {each for each in _TOKEN.findall(text) if len(each) >= _SHORTEST_WORD} - own

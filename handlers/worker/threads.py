@@ -10,7 +10,7 @@ from threadpoolctl import ThreadpoolController
 
 
 class MathThreads:
-    """Made after the load. It never goes above what the script or its variables chose."""
+    """Limits the math libraries' threads, never above what the script or its variables chose."""
 
     def __init__(self, cores: int) -> None:
         self._cores = cores

@@ -43,7 +43,7 @@ def _as_in_main(script: ModuleType, folder: Path, name: str) -> Any:
             return getattr(script, name)
         for path in sorted(folder.glob("*.py")):
             shown = outline.of(path)
-            # Without that test, importing the file would train the model again.
+            # Without a `__main__` guard, importing the file would train the model again.
             if name in shown.classes | shown.functions and b"__main__" in path.read_bytes():
                 return getattr(importlib.import_module(path.stem), name)
     raise AttributeError(f"{name} is defined neither in the script nor in a file beside it")

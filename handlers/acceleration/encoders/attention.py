@@ -17,7 +17,10 @@ from .layouts import PositionBias
 
 
 def biases(bias: PositionBias, lengths: Sequence[int]) -> list[Tensor]:
-    """A bias depends only on two tokens' distance, so the longest sequence's holds all others."""
+    """Return each sequence's position bias, sliced from that of the longest sequence.
+
+    Slicing is exact because a bias depends only on the distance between two tokens.
+    """
     longest = bias(max(lengths))
     return [longest[:, :, :length, :length] for length in lengths]
 
@@ -60,7 +63,7 @@ class OneByOne:
 
 
 class Padding:
-    """Where packed tokens lie once their sequences are padded to one length.
+    """Indices that convert between packed tokens and a batch padded to one length.
 
     The indices are computed on the host and sent in one copy, so nothing waits for the GPU.
     """

@@ -1,4 +1,4 @@
-"""An encoder's bfloat16 weights in oneDNN's own layout, which torch would make for every call."""
+"""Converts an encoder's bfloat16 weights to oneDNN's layout once, instead of on every call."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..torch_compat import cpu_supports
 from .layouts import Parts
 
-_TYPICAL_TOKENS = 256  # The layout suits other numbers too.
+_TYPICAL_TOKENS = 256  # The layout also works for other token counts.
 
 
 def suits(layers: Sequence[Parts]) -> bool:

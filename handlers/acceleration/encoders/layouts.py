@@ -1,4 +1,4 @@
-"""Where each BERT-style architecture keeps the parts that all of them have."""
+"""The attribute paths of the submodules that all BERT-style architectures have in common."""
 
 from __future__ import annotations
 

@@ -14,16 +14,16 @@ from ..graphs.sessions import Sessions
 from .attention import biases
 from .layouts import Parts, PositionBias
 
-# By the name of its class, or of the function that early releases of transformers have instead.
+# ONNX operators by the activation's class name, or its function name in early transformers.
 _ACTIVATIONS = {
     **dict.fromkeys(("GELUActivation", "gelu"), "Gelu"),
     **dict.fromkeys(("NewGELUActivation", "gelu_new"), 'Gelu <approximate = "tanh">'),
     **dict.fromkeys(("ReLU", "relu"), "Relu"),
 }
 
-# `wanted` picks the tokens whose last output is wanted, and `visible` those that others attend to.
-# A mask in place of `visible` would take memory in the square of a sequence's length.
-# A lone sequence is spared each layer's loop over sequences. Both branches use the same weights.
+# `wanted` indexes the tokens whose final output is needed, and `visible` the unmasked tokens. An
+# attention mask in place of `visible` would need memory quadratic in the sequence length. A single
+# sequence takes a branch with no loop over sequences. Both branches share the weights.
 _GRAPH = """
 encoder (
     float[tokens, {width}] x0, int64[rows] lengths,

@@ -1,4 +1,4 @@
-"""Routes a stock encoder's calls on a CPU through the packed one. Its head stays the same."""
+"""Runs a model's encoder on packed tokens, on a CPU. The model's head is not changed."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def _fastest_layers(base: Any, guard: checks.Guard) -> Layers:
         try:
             guard.watch(stack_of(base))
             return onnx_layers.GraphLayers(layers, heads, bias)
-        except Exception as error:  # A full disk or the model's own pins can cause this.
+        except Exception as error:  # A full disk or the model's pinned packages can cause this.
             log.warning("ONNX Runtime cannot run the encoder, so torch will: %s", summary(error))
     elif bfloat16.suits(layers):
         try:
@@ -72,7 +72,7 @@ def _max_tokens(base: Any) -> int:
 
 
 def _is_plain_mask(mask: Tensor) -> bool:
-    """Whether it holds only ones and zeros, and leaves each row a token to attend to."""
+    """Whether the mask holds only ones and zeros, with at least one unmasked token in each row."""
     visible = mask.bool()
     return bool((mask == visible).all() and visible.any(1).all())
 
@@ -100,7 +100,7 @@ class _PackedForward:
 
     @torch.no_grad()
     def comparison(self) -> Callable[[bool], None]:
-        """Makes the check against the stock model: a batch of mixed lengths, and a lone call."""
+        """Return a function that compares a mixed batch and a single call with the stock model."""
         calls = probe_calls(self._base, torch.Generator().manual_seed(0))
         wanted = [self._stock(**call)[0] for call in calls]
 

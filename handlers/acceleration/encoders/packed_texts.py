@@ -1,7 +1,8 @@
-"""The packed encoder for a contract that has token ids, and runs no script beside the model.
+"""Runs the packed encoder directly on token ids, for contracts that run no user script.
 
-Since nothing can change the model, a text needs no call of its `forward` and no fingerprint, and
-one lookup embeds a whole batch. The probe and the spot checks remain.
+Without user code nothing can change the model, so `forward` and the guard's check for changes are
+skipped, and one lookup embeds a whole batch. Results are still compared with the stock model's, at
+load and in spot checks.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ class _Text(NamedTuple):
 
 
 def of(model: Any) -> PackedTexts | None:
-    """None unless this is a bare encoder that has the fast path of a CPU."""
+    """Return None unless `model` is an encoder without a head that has the CPU fast path."""
     forward = packed_forward.installed_in(model)
     try:
         return forward and PackedTexts(model, forward.layers, forward.guard, forward.batched)

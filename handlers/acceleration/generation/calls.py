@@ -11,9 +11,9 @@ from transformers import GenerationConfig
 from ..guard import checks
 from ..suitability import Unsuited
 
-# Rounding differs in a batch. If the best two tokens score this close, the text decides alone.
+# Rounding differs in a batch, so a text is recomputed alone if its top two scores are this close.
 MIN_MARGIN = 1e-3
-# Settings under which a search follows one sequence, and reads nothing but its tokens.
+# The settings under which `generate` decodes one sequence, and depends only on its tokens.
 FOR_ONE_SEQUENCE = {
     "max_new_tokens", "max_length", "bos_token_id", "eos_token_id", "pad_token_id",
     "decoder_start_token_id", "temperature", "top_k", "top_p", "early_stopping", "length_penalty",
@@ -25,8 +25,8 @@ FOR_ONE_SEQUENCE = {
 @dataclass(slots=True)
 class Call:
     ids: Tensor
-    settings: dict[str, Any]  # its other arguments
-    chosen: dict[str, Any]  # the settings, its own and the model's, that differ from the defaults
+    settings: dict[str, Any]  # the other arguments of `generate`
+    chosen: dict[str, Any]  # the call's and the model's settings that differ from the defaults
 
 
 def require_stock_generate(model: Any) -> None:
@@ -55,7 +55,7 @@ def one_sequence(
     allowed: Set[str],
     guard: checks.Guard,
 ) -> Call | None:
-    """The call, if it has one text without padding, and only the allowed settings."""
+    """Return the call if it has one unpadded text and only allowed settings, or else None."""
     settings = dict(zip(["input_ids"], values, strict=False)) | named
     ids, mask = settings.pop("input_ids"), settings.pop("attention_mask", None)
     rest = dict(settings)

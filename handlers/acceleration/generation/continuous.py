@@ -1,6 +1,7 @@
-"""Lets `generate` calls share their steps, since a step reads all the weights for one text or ten.
+"""Continuous batching: concurrent `generate` calls share each decoding step.
 
-`generate` still prepares each call's processors and stopping rules, and only its loop is replaced.
+A step reads all the weights, whether it serves one text or ten. `generate` still prepares each
+call's logits processors and stopping criteria, and only its loop is replaced.
 """
 
 import itertools
@@ -56,7 +57,7 @@ class _Text:
     def __init__(self, model: Any, ids: Tensor) -> None:
         self._model, self._prompt_length = model, ids.shape[1]
         self.ids = ids
-        self.name: str | None = None  # in the batch
+        self.name: str | None = None  # its request id in the batching engine
         self.may_share = True
         self.cache: Any = None
         self._cached = 0
@@ -66,7 +67,11 @@ class _Text:
         return self.ids.shape[1] <= max(self._cached + 1, self._prompt_length)
 
     def logits_alone(self) -> Tensor:
-        """Repeats the steps that it took in the batch, since a longer one would round otherwise."""
+        """Compute the next token's logits without batching.
+
+        Steps that the text took in the batch are replayed one token at a time, because a single
+        pass over several tokens would round differently.
+        """
         while True:
             end = max(self._cached + 1, self._prompt_length)
             inputs = self._model.prepare_inputs_for_generation(
@@ -89,7 +94,7 @@ class _Batch:
     def __init__(self, model: Any, max_texts: int, guard: checks.Guard) -> None:
         self._model, self.guard = model, guard
         self.step = scheduler.BatchedCall(self._step, max_texts, is_step=True)
-        self._engine: paged.PagedBatch | None = None  # Its cache is made at its first step.
+        self._engine: paged.PagedBatch | None = None  # created, with its cache, at the first step
         self._names, self._admitted = map(str, itertools.count()), set[str | None]()
         config = model.config
         rope = getattr(config, "rope_parameters", None) or {}
@@ -104,7 +109,7 @@ class _Batch:
         guard.release()
 
     def _probe(self) -> int:
-        """Compares a few steps of two texts with `generate`'s. Returns a cached token's bytes."""
+        """Compare two batched texts with `generate`. Return the cache's bytes per token."""
         model = self._model
         prompt = torch.arange(5, 45, device=model.device)[None, : self._longest - 2]
         engine = paged.PagedBatch(model, 2, 4, self._mode)
@@ -141,7 +146,7 @@ class _Batch:
             if admitted:
                 scores = self._scores(admitted)
         except Exception as error:
-            # Any of the texts may be the cause, and by itself it fails only its own request.
+            # Any of the texts may be the cause. Run unbatched, it will fail only its own request.
             log.warning("A step of %d texts failed. They go on alone.", len(texts), exc_info=error)
             self._engine, self._admitted = None, set()
             for text in admitted:
@@ -172,7 +177,7 @@ class _Generate:
         if threading.get_ident() != self._thread or not scheduler.can_pause():
             return self._stock(*values, **named)
         is_shareable = False
-        with suppress(Exception):  # The stock call below raises what is wrong with it.
+        with suppress(Exception):  # If the call is invalid, the stock call below raises.
             is_shareable = self._is_shareable(values, dict(named))
         if is_shareable:
             streamer = named.pop("streamer", None)
@@ -186,7 +191,7 @@ class _Generate:
         processors = named.pop("logits_processor", None) or ()
         for name in ("stopping_criteria", "streamer"):
             named.pop(name, None)
-        # In a script, other requests' draws would change what follows its `set_seed`.
+        # A script may call `set_seed`, and other requests' sampling would then change its results.
         allowed = _SHAREABLE | {"do_sample"} if stepping.draws_unseeded.get() else _SHAREABLE
         call = calls.one_sequence(self._model, values, named, allowed, self._batch.guard)
         return bool(call) and all(hasattr(each, "rounding_gain") for each in processors)
@@ -203,7 +208,7 @@ class _Generate:
     ) -> Tensor:
         text, samples = _Text(model, input_ids), generation_config.do_sample
         criteria = [each for each in stopping_criteria if each is not stepping.between_tokens]
-        # In half precision a near tie is the rule, and setting `precision` has accepted that.
+        # Near ties are common in half precision, and the user accepted that by setting `precision`.
         margin = 0 if samples or model.dtype != torch.float32 else calls.MIN_MARGIN
         margin *= math.prod(getattr(each, "rounding_gain", 1) for each in logits_processor)
         if streamer:

@@ -1,4 +1,4 @@
-"""Batches whole greedy `generate` calls of encoder-decoders, which continuous batching lacks."""
+"""Batches whole greedy `generate` calls of encoder-decoders, which have no continuous batching."""
 
 from contextlib import suppress
 from typing import Any
@@ -34,7 +34,7 @@ class _BatchedGenerate:
 
     def __call__(self, *values: Any, **named: Any) -> Any:
         call, allowed = None, calls.FOR_ONE_SEQUENCE
-        with suppress(Exception):  # The stock call below raises what is wrong with it.
+        with suppress(Exception):  # If the call is invalid, the stock call below raises.
             call = calls.one_sequence(self._model, values, named, allowed, self._guard)
         if not call:
             return self._stock(*values, **named)

@@ -1,7 +1,7 @@
 """Drives transformers' continuous batching one step at a time, on the caller's thread.
 
-Its own loop would run in a thread and choose the tokens itself, with no seeds or penalties. Here it
-schedules the texts and pages their caches, and each text's own `generate` call takes the scores.
+transformers' own loop would run in a thread and choose tokens without seeds or penalties. Here its
+engine only schedules the texts and pages their caches. Each text's `generate` call picks the token.
 """
 
 import math
@@ -14,7 +14,7 @@ import transformers
 from torch import Tensor
 
 _PAGE_TOKENS = 32
-# A longer prompt is read over several steps, so that the other texts go on meanwhile.
+# A longer prompt is prefilled over several steps, so that the other texts keep generating.
 _STEP_TOKENS = 512
 
 
@@ -34,8 +34,9 @@ class PagedBatch:
             max_batch_tokens=_STEP_TOKENS + max_texts,
             max_requests_per_batch=max_texts,
             safety_margin=0,  # The caller admits only what fits.
-            allow_block_sharing=False,  # It would go by the tokens that the engine chose.
-            auto_switch_to_flash=False,  # So the model is not changed, and `generate` still works.
+            # The engine would match blocks by its own tokens, not by those that `generate` chose.
+            allow_block_sharing=False,
+            auto_switch_to_flash=False,  # Leave the model unchanged, so that `generate` works.
             use_async_batching=False,
             use_cuda_graph=False,
         )
@@ -46,10 +47,10 @@ class PagedBatch:
             self._manager.warmup()
 
     def step(self, texts: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The scores for the token after each text, except for those that it is still reading.
+        """Return the next token's scores for each text whose prompt has been fully prefilled.
 
-        A text must have grown by one token since it last got scores. One that is left out loses
-        its place, and may come back only under another name.
+        A text must have grown by one token since it last got scores. A text that is left out of
+        `texts` is cancelled, and may come back only under another name.
         """
         manager, processor = self._manager, self._manager.batch_processor
         for name in self._names - texts.keys():
@@ -70,7 +71,7 @@ class PagedBatch:
             output = self._model(**inputs, logits_to_keep=inputs["logits_indices"])
         logits = output.logits[0].float()
         processor.update_batch()
-        # It reports only a text that has failed. And a NaN in one text would spread to all.
+        # The output queue only ever holds failed texts. A NaN in one text would spread to all.
         if not (manager.output_router.output_queue.empty() and logits.max().isfinite()):
             raise RuntimeError("The engine failed a text.")
         return dict(zip(names, logits.split(1), strict=False))

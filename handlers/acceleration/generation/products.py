@@ -1,7 +1,7 @@
-"""Computes the matrix products of a CPU's steps with ONNX Runtime, where that is quicker.
+"""Runs the matrix products of generation on ONNX Runtime, on CPUs where that is faster.
 
-A step multiplies a few rows by every weight, so its time is that of reading the weights. ONNX
-Runtime keeps a copy in the order in which its kernels read them. torch rearranges them every time.
+A decoding step multiplies a few rows by every weight matrix, so reading the weights dominates. ONNX
+Runtime keeps a copy prepacked for its kernels, whereas torch repacks the weights on every call.
 """
 
 import logging
@@ -19,11 +19,11 @@ from ..guard import checks
 
 log = logging.getLogger("rehost")
 
-# In a smaller model Python takes most of a step. For a larger one a copy costs too much memory.
+# Below this range Python's overhead dominates a step. Above it, the copy takes too much memory.
 _MIN_WEIGHTS, _MAX_WEIGHTS = 16_000_000, 600_000_000
 _TRIALS, _TRIAL_LAYERS, _LEAST_GAIN = 3, 24, 1.15
 _USUAL_ROWS = 8
-# Each graph has threads of its own, and each of its layers adds a little to every call.
+# A compromise: each graph has its own thread pool, but each layer in a graph slows all its calls.
 _LAYERS_IN_A_GRAPH = 32
 _GRAPH = "products ({inputs}) => ({outputs}) <{defaults}> {{ {steps} }}"
 _PRODUCT = "product{n} = Gemm <transB = {is_transposed:d}> (rows{n}, weight{n})"
@@ -39,7 +39,7 @@ def install(model: Any, guard: checks.Guard) -> "Products | None":
     try:
         guard.watch(model)
         products = Products(layers)
-    except Exception as error:  # A full disk or the model's own pins can cause this.
+    except Exception as error:  # A full disk or the model's pinned packages can cause this.
         log.warning("ONNX Runtime cannot run the products, so torch will: %s", summary(error))
         return None
     return products if products.is_quicker_on(_USUAL_ROWS) else None
@@ -91,7 +91,7 @@ def _input_width(layer: Any) -> int:
 
 
 def _sessions_for(layers: list[Any]) -> sessions.Sessions:
-    """The graph has an input and an output for each layer. By default an input has no rows."""
+    """Build a graph with one input and output for each layer. Inputs not given are empty."""
     numbers = range(len(layers))
     graph = _GRAPH.format(
         inputs=", ".join(f"float[?, ?] rows{n}" for n in numbers),

@@ -1,4 +1,4 @@
-"""Lets a request pause inside `generate`, between two tokens. It runs on any release of torch."""
+"""Lets a request pause inside `generate`, between two tokens, on any release of torch."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ...batching import scheduler
 
 Item = TypeVar("Item")
 
-# True where no user code can have seeded torch, so that requests may draw in any order.
+# True if no user code can have seeded torch, so that requests may sample in any order.
 draws_unseeded = ContextVar("draws_unseeded", default=False)
 
 
@@ -46,13 +46,13 @@ def take_turn() -> None:
 
 
 def between_tokens(made: Any, *_: Any, **__: Any) -> Any:
-    """A stopping criterion for `generate` that stops nothing, and takes a turn."""
+    """A stopping criterion for `generate` that never stops it, but lets other requests run."""
     take_turn()
     return made.new_zeros(len(made), dtype=torch.bool)
 
 
 @contextmanager
 def _usual_modes(has_gradients: bool) -> Iterator[None]:
-    """torch's modes belong to the thread, on which other requests run meanwhile."""
+    """Reset torch's inference and gradient modes, since other requests share this thread."""
     with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
         yield

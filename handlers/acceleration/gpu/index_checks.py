@@ -14,9 +14,9 @@ from torch.jit._trace import is_tracing
 
 from ..guard import overriding
 
-# TorchScript could not compile a replaced `forward`, so its caller is replaced.
+# `_call_impl` is overridden because TorchScript could not compile an overridden `forward`.
 _CALL = "_call_impl"
-# This module is also imported on releases of torch that lack the class, and get no checks.
+# Old releases of torch lack this class. They get no index checks, but must import this module.
 _FunctionMode: Any = getattr(torch.overrides, "TorchFunctionMode", object)
 
 
@@ -41,6 +41,6 @@ class _Checking(_FunctionMode):
 
 
 def _can_be_read(indices: torch.Tensor) -> bool:
-    """Reading waits for the device, which neither a trace nor a CUDA graph can record."""
+    """Reading indices synchronizes with the GPU, which a trace or a CUDA graph cannot record."""
     is_recorded = is_tracing() or (indices.is_cuda and torch.cuda.is_current_stream_capturing())
     return indices.numel() > 0 and not is_recorded

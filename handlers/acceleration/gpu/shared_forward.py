@@ -1,7 +1,8 @@
-"""One call of the whole model for many requests, on a GPU.
+"""Runs many requests in one forward pass of the whole model, on a GPU.
 
-Launching a kernel costs more than its arithmetic, and waiting for the device costs more still. So
-only a batch launches kernels, and it waits at most once before its pass and once after it.
+Launching a kernel costs more than its arithmetic, and synchronizing with the GPU costs more still.
+So kernels are launched per batch, not per request, and a batch synchronizes at most once before its
+forward pass and once after it.
 """
 
 from __future__ import annotations
@@ -192,7 +193,8 @@ class _Texts(_SharedForward):
                 "forward",
                 lambda *v, **n: (self._encode if self._padding.get() else stock)(*v, **n),
             )
-        super().__init__(model, on_disabled)  # This comes last, or the guard would object.
+        # This comes last, or the guard would take the override above for a change by user code.
+        super().__init__(model, on_disabled)
 
     def _check_length(self, inputs: Inputs, options: dict[str, Any]) -> None:
         """Refuses a text that is too long, which would make every later GPU call fail."""

@@ -1,7 +1,8 @@
-"""One ONNX Runtime graph for a CPU, on as many threads as torch has at that moment.
+"""Runs an ONNX Runtime graph on a CPU, with as many threads as torch has at that moment.
 
-Its kernels are the quickest of those tried, and unlike oneDNN's they are not compiled and kept for
-each new shape. A whole pass is one call, so a lane never waits for the interpreter's lock.
+ONNX Runtime's kernels are the fastest of those tried, and unlike oneDNN's they are not compiled and
+cached for each new shape. A whole pass is one call, so a lane (see `lanes`) never waits for the
+GIL.
 """
 
 from __future__ import annotations
@@ -52,7 +53,7 @@ class Sessions:
             lambda at: _write(graph, arrays, str(at / _NAME)),
         )
         self._path = str(folder / _NAME)
-        # A session's threads are fixed, so there are sessions for each number that is asked for.
+        # A session's thread count is fixed, so idle sessions are pooled by thread count.
         self._idle: defaultdict[int, list[Any]] = defaultdict(list)
         threads = torch.get_num_threads()
         # The sessions for a lone call and for the two lanes are made now, so that no request waits.
@@ -76,7 +77,7 @@ class Sessions:
 def _write(graph: str, arrays: Mapping[str, Any], path: str) -> None:
     import onnxruntime
 
-    # The server has the package that parses a graph, and an old image could not install it.
+    # Parse with the server's Python, since old images cannot install the `onnx` package.
     command = [os.environ.get(SERVER_PYTHON_VARIABLE, sys.executable), "-P", str(_PARSER)]
     shapes = {name: array.shape for name, array in arrays.items()}
     model = subprocess.check_output(command, input=json.dumps([graph, shapes]).encode())
@@ -94,7 +95,7 @@ def _session(path: str, threads: int) -> Any:
 
     options = _options()
     options.intra_op_num_threads = threads
-    # Its arena would keep the memory of the largest batch for good.
+    # ONNX Runtime's memory arena would never release the memory of the largest batch.
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # Work in small pieces, so that one thread takes over when another loses its core.
@@ -108,6 +109,6 @@ def _options() -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3  # Only errors.
     if version_of("onnxruntime") < _SHARES_PACKED_WEIGHTS:
-        # Each session would hold its own copies of the weights, in the layout of its kernels.
+        # These releases cannot share prepacked weights, so each session would hold its own copy.
         options.add_session_config_entry("session.disable_prepacking", "1")
     return options

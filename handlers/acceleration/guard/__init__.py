@@ -1,1 +1,1 @@
-"""Keeps each fast path to the stock model's answers."""
+"""Checks that each fast path gives the same answers as the unmodified (stock) model."""

@@ -1,4 +1,4 @@
-"""Keeps a fast path to the calls for which it is known to be exact."""
+"""Restricts a fast path to the calls for which it is known to be exact."""
 
 from __future__ import annotations
 
@@ -20,10 +20,11 @@ from .spot_checks import SpotChecks
 from .weights import WatchedWeights
 
 TOLERANCE = 1e-4
-# As a share of the largest value. It applies where the user has set `precision`.
+# Tolerances as a fraction of the largest value, for models whose `precision` the user has set.
 _RELATIVE_TOLERANCE = {torch.float16: 0.02, torch.bfloat16: 0.1}
 
-_LIBRARIES = ("torch.", "transformers.", "kernels.")  # The last wraps some of transformers' layers.
+# `kernels` wraps some of transformers' layers.
+_LIBRARIES = ("torch.", "transformers.", "kernels.")
 # Settings of a model's config that its layers never read, or that saving it changes.
 _UNREAD_SETTINGS = {
     "_name_or_path", "architectures", "dtype", "id2label", "label2id", "problem_type",
@@ -58,7 +59,10 @@ class Guard(SpotChecks):
         return not self.is_off and self.applies()
 
     def skip_needless_eval(self) -> None:
-        """`SentenceTransformer.encode` calls `eval` each time, which sets every layer's flag."""
+        """Make `eval` a no-op if the model is already in evaluation mode.
+
+        `SentenceTransformer.encode` calls `eval` each time, which would visit every layer.
+        """
         module, stock = self._module, overriding.stock_method(self._module, "train")
 
         def train(mode: bool = True) -> nn.Module:
@@ -162,7 +166,7 @@ def _has_user_hook(hooks: Mapping[int, Any]) -> bool:
 
 
 class Arguments:
-    """Names the arguments of a call of a model, as its stock `forward` does."""
+    """Maps a call's arguments to the parameter names of the model's stock `forward`."""
 
     def __init__(self, model: nn.Module) -> None:
         parameters = inspect.signature(model.forward).parameters

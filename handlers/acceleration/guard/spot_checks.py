@@ -14,7 +14,7 @@ class SpotChecks:
         self._on_disabled, self._calls, self.is_off = on_disabled, itertools.count(1), False
 
     def wants_check(self) -> bool:
-        """Whether to compare this call with the stock model, for changes that nothing else sees."""
+        """Whether to compare this call with the stock model, to catch undetected changes."""
         number = next(self._calls)
         return number in _EARLY_CHECKS or number % _CHECK_EVERY == 0
 

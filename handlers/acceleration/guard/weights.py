@@ -1,8 +1,8 @@
-"""Notices any write to the weights that a fast path has copied, whatever code makes it.
+"""Detects any write to the weights that a fast path has copied, whatever code makes it.
 
-torch counts only some writes: not those through `.data`, numpy or a pointer. So the weights are
-moved to a private mapping of a file. Linux gives a process its own copy of any page of that which
-it writes to, and its page map tells the two kinds of page apart.
+torch's version counter misses writes through `.data`, numpy or a pointer. So the weights are moved
+to a copy-on-write mapping of a file. A write makes Linux copy the page, and /proc/self/pagemap
+shows which pages have been copied.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from ..suitability import Unsuited
 from ..torch_compat import storage_references
 
 _ALIGNMENT = 64
-# In the last byte of a page's entry: it is in memory, it is in swap, and it is the file's own.
+# Flags in the last byte of a pagemap entry: the page is in memory, in swap, or backed by the file.
 _PRESENT, _SWAPPED, _FILE = 0x80, 0x40, 0x20
 _UNWRITTEN = bytes(
     flags for flags in range(256) if flags & _FILE or not flags & (_PRESENT | _SWAPPED)
@@ -85,10 +85,10 @@ class WatchedWeights:
 
 
 def _as_array(weight: Tensor) -> numpy.ndarray:
-    kind = torch.int16 if weight.dtype == torch.bfloat16 else weight.dtype  # numpy lacks it.
+    kind = torch.int16 if weight.dtype == torch.bfloat16 else weight.dtype  # numpy has no bfloat16.
     return weight.detach().contiguous().view(kind).numpy()
 
 
 def _storage_references(weight: Tensor) -> int:
-    """Counts the tensors that share its memory. A loaded buffer's own base is not counted."""
+    """Count the tensors that share the weight's memory, not counting the base of a view."""
     return storage_references(weight) - weight._is_view()

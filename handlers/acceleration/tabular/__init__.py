@@ -1,1 +1,1 @@
-"""Fast paths for scikit-learn's estimators and other models of rows."""
+"""Fast paths for scikit-learn's estimators and other tabular models."""

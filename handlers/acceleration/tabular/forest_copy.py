@@ -1,7 +1,7 @@
-"""A forest's trees joined into one, which is used only while no other code can have changed them.
+"""Joins a forest's trees into one tree, which is used only while they cannot have changed.
 
-Comparing the copy with the trees would cost more than it saves. But code reaches a tree through
-its estimator's `tree_` or `__dict__`, or holds on to one of them, and all of that can be seen.
+Comparing the joined copy with the trees would cost more than it saves. But to change a tree, code
+must read its estimator's `tree_` or `__dict__`, or already hold a reference, and both are detected.
 """
 
 from __future__ import annotations
@@ -16,16 +16,16 @@ import numpy as np
 
 from . import joining
 
-_QUIET_CALLS = 64  # in which no tree is read, before a copy is made
-# A copy that served fewer calls doubles that wait. The check against the stock model reads the
-# trees too, but less often.
+_QUIET_CALLS = 64  # consecutive calls with no read of a tree, before a copy is made
+# If a copy is discarded after fewer calls than this, the wait for the next copy doubles. Spot
+# checks against the stock model also read the trees, but less often than this.
 _WORTHWHILE_CALLS = 1000
 _MAX_BYTES = 1 << 26
 # Beyond this many input values, repeating them for each tree costs more than a call for each.
 _MAX_INPUT = 2048
 _TREE_ATTRIBUTES = frozenset({"tree_", "__dict__", "__getstate__", "__reduce__", "__reduce_ex__"})
 
-_last_read = object()  # a token, which a read of any forest's tree replaces
+_last_read = object()  # a sentinel, replaced whenever any forest's tree is read
 
 
 def _record_read(estimator: Any, name: str) -> Any:
@@ -42,7 +42,7 @@ def dicts_of(estimators: Sequence[Any]) -> Iterator[dict[str, Any]]:
 
 
 class Leaves:
-    """The values of the leaves that rows reach, by tree and row. The estimators share a class."""
+    """Computes the leaf value for each tree and row. All estimators must be of one class."""
 
     def __init__(self) -> None:
         self._quiet_calls, self._quiet_since = 0, _last_read

@@ -30,7 +30,7 @@ def write_selector_nodes(nodes: np.ndarray, starts: Sequence[int], fields: Seque
 
 
 def for_each_tree(X: np.ndarray, count: int) -> np.ndarray:
-    """The rows once for each tree, with its number as their last column."""
+    """Repeat the rows once for each tree, with the tree's index as an extra last column."""
     rows, width = X.shape
     repeated = np.empty((count, rows, width + 1), X.dtype)
     repeated[..., :width], repeated[..., width] = X, np.arange(count)[:, None]

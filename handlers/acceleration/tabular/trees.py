@@ -1,7 +1,7 @@
-"""scikit-learn's ensembles, without Python's cost for each tree.
+"""Predicts with scikit-learn's ensembles, without the overhead of a Python call for each tree.
 
-The trees are still walked by scikit-learn's own code and added in its order, so every bit is the
-same. Its classic gradient boosting has no such cost.
+scikit-learn's own code still walks the trees, and they are summed in the same order, so results are
+bit-identical. Classic gradient boosting has no such overhead, and needs no fast path.
 """
 
 from __future__ import annotations
@@ -94,7 +94,7 @@ class _Forest:
         return mean if self._name == "predict_proba" else mean[:, 0]
 
     def _validated(self, given: Any) -> Any:
-        """scikit-learn's check is a third of a call, and would leave clean rows as they are."""
+        """Skip scikit-learn's validation, a third of a call's time, if it would change nothing."""
         forest = self._forest
         is_clean = (
             type(given) is np.ndarray
@@ -107,7 +107,7 @@ class _Forest:
 
 
 class _Boosted:
-    """Predicts with a twin of the model, which has one joined tree in place of each class's."""
+    """Predicts with a shallow copy of the model, in which each class's trees are joined in one."""
 
     def __init__(self, model: Any) -> None:
         self._model, self._kind = model, type(model._predictors[0][0])
@@ -176,5 +176,5 @@ def _are_stock(trees: Sequence[Any], kind: type, name: str, method: Any) -> bool
 
 
 def _sum_in_order(each: np.ndarray) -> np.ndarray:
-    """`sum` may add in pairs, which rounds differently."""
+    """Add the values one by one. `sum` may use pairwise summation, which rounds differently."""
     return np.cumsum(each, axis=0)[-1] + 0.0

@@ -33,7 +33,7 @@ def install(model: Any, max_rows: int | None, on_disabled: OnDisabled) -> tuple[
     stock, guard = overriding.stock_method(base, "forward"), checks.Guard(base, on_disabled)
     guard.watch(base)
     network = _Network(base)
-    # One image at a time is quicker than a batch, so all that requests share is the lanes.
+    # One image at a time is faster than a batch, so requests only run side by side in the lanes.
     batched = BatchedCall(network.each, max_rows=2, lanes=CpuLanes())
 
     def forward(pixel_values: Any, *values: Any, **named: Any) -> Any:

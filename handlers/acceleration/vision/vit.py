@@ -34,7 +34,7 @@ _LAYOUT = (
         "layernorm_after",
     ),
 )
-# That of transformers 4, and of the first releases of 5.
+# The layout in transformers 4, and in the first releases of 5.
 _EARLIER_LAYOUT = (
     "encoder.layer",
     _LAYOUT[1]._replace(
@@ -59,7 +59,7 @@ def install(model: Any, max_rows: int | None, on_disabled: OnDisabled) -> tuple[
     stock, guard = overriding.stock_method(base, "forward"), checks.Guard(base, on_disabled)
     guard.watch(stack)
     layers = onnx_layers.GraphLayers(parts, base.config.num_attention_heads, norm_first=True)
-    # An image has enough tokens by itself, so all that requests share is the lanes.
+    # One image has enough tokens to fill a batch, so requests only run side by side in the lanes.
     batched = BatchedCall(partial(encode, layers), max_rows=2, lanes=CpuLanes())
 
     def hidden_states(pixels: Tensor, first_only: bool) -> Any:

@@ -1,4 +1,4 @@
-"""The Hugging Face toolkit's family of the script contract, and Inference Endpoints' handler.py."""
+"""The contracts of SageMaker's Hugging Face toolkit and of Inference Endpoints' handler.py."""
 
 from __future__ import annotations
 

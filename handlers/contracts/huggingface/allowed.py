@@ -23,7 +23,7 @@ _SHOWN = 80
 
 
 def refusal(name: str) -> BadRequest:
-    """It is the same whether or not a file exists, so that callers cannot probe for one."""
+    """Return one error whether or not the file exists, so that callers cannot probe for files."""
     shown = name if len(name) <= _SHOWN else f"{name[:_SHOWN]}..."
     return BadRequest(
         f"{shown!r} is neither data that the model can read, nor a file or URL under its "
@@ -47,13 +47,13 @@ class Allowed(urllib.request.HTTPRedirectHandler):
 
     @contextmanager
     def file(self, name: str) -> Iterator[str]:
-        """The path of a file with that content."""
+        """Yield a local path for an allowed file or URL. A URL is downloaded first."""
         if not self.has(name):
             raise refusal(name)
         if not name.startswith(("http://", "https://")):
             yield os.path.realpath(name)
             return
-        # Alone in its folder, since a playlist can make ffmpeg read the files beside it.
+        # The file gets its own folder, since a playlist can make ffmpeg read the files beside it.
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "input")).write_bytes(self._fetched(name))
             yield str(path)
@@ -81,7 +81,8 @@ class Allowed(urllib.request.HTTPRedirectHandler):
             request = urllib.request.Request(
                 quote(url, safe="%/:?#[]@!$&'()*+,;="), headers={"User-Agent": "rehost"}
             )
-            # Half the time, so that the caller is told why, and the worker is not taken for hung.
+            # Use half of `timeout_s`, so that the caller gets this error before the worker is taken
+            # for hung.
             seconds = self._options.timeout_s / 2
             with urllib.request.build_opener(self).open(request, timeout=seconds) as reply:
                 content = reply.read(limit + 1)

@@ -70,7 +70,7 @@ class HuggingFaceContract(Contract):
         if uses_vllm(archive.env):
             refuse(archive.env, {ENGINE_VARIABLE: _NO_VLLM})
         trusted = settings.trusts_remote_code(archive.env)
-        # 4.26 and 4.28 can read safetensors with that package, where the Hub has nothing else.
+        # transformers 4.26 and 4.28 need `safetensors` for Hub repositories with no other weights.
         packages = ["torch", "transformers", "ujson>=4.2"]
         packages += ["safetensors"] if archive.from_hub or archive.env.get("HF_MODEL_ID") else []
         if script := _endpoint_handler(archive):
@@ -103,7 +103,10 @@ def _runs_on_the_servers_transformers(archive: Archive, recipe: Recipe) -> bool:
 
 
 def _leaves_tensors_to_defaults(script: Path) -> bool:
-    """Its model takes tensors, which this toolkit's default `predict_fn` would never give it."""
+    """Whether the script's model seems to take tensors, and the script defines no `predict_fn`.
+
+    This toolkit's default `predict_fn` would never pass tensors, so the script is for another one.
+    """
     shown, code = outline.of(script), script.read_text(errors="replace")
     if (
         "model_fn" not in shown.names
@@ -122,7 +125,10 @@ def _leaves_tensors_to_defaults(script: Path) -> bool:
 
 
 def _endpoint_handler(archive: Archive) -> Path | None:
-    """SageMaker's container ignores these files, so what it would have run wins."""
+    """Find an Inference Endpoints handler, unless SageMaker's container would run something else.
+
+    That container ignores handler.py and pipeline.py.
+    """
     if archive.image_version and not archive.script and hub.config(archive.root):
         return None
     base = archive.script or archive.root

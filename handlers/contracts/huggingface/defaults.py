@@ -43,7 +43,7 @@ def load(given: LoadInputs) -> Handler:
 
 
 class _Handler(ScriptHandler):
-    """With no hook of a script's to bypass, the pipeline also answers OpenAI's calls."""
+    """Also answers OpenAI's routes, unless the script defines hooks that those would bypass."""
 
     def serves(self, method: str, path: str) -> bool:
         is_openai = method == "POST" and path in OPENAI_PATHS and not self._own
@@ -101,7 +101,7 @@ class HuggingFaceDefaults(Defaults):
         return payloads.encode(prediction, chosen), chosen
 
     def error_response(self, error: RequestError, request: Request) -> Response:
-        # The toolkit's callers know one status for their own mistakes.
+        # The toolkit answered 400 to every client error, so 406 and 415 become 400.
         is_format = error.status in (406, 415) and isinstance(error, BadRequest)
         return Response.of_error(BadRequest(error.message) if is_format else error, request.id)
 

@@ -29,7 +29,7 @@ from ...worker import imports, in_flight
 from .allowed import Allowed, refusal
 
 _BASE64 = re.compile(r"(data:[^,]*,)?[\w+/=\s-]*", re.ASCII)
-# The parameters that name a file or a repository of code, and the values of them that do not.
+# Parameters that can name a file or a code repository, each with a pattern for its safe values.
 _PARAMETERS = {
     "custom_generate": "",
     "trust_remote_code": "",
@@ -47,7 +47,7 @@ def guard() -> None:
 
 
 def _sent_texts(request: Request) -> Iterator[str]:
-    """The request is decoded anew, since a script may have changed what it was given."""
+    """Yield the request's strings. It is decoded again, as a script may have changed its copy."""
     body, kind = request.body.decode(errors="replace"), media.essence(request.content_type)
     yield from (body, unquote_plus(request.query))
     with suppress(RequestError, csv.Error):
@@ -85,7 +85,7 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def _rules_for(value: Any) -> Allowed | None:
-    """None unless the value is a text that a caller sent."""
+    """Return the `allow_inputs` rules if the value is a string that a caller sent, or else None."""
     requests = list(in_flight.requests.values()) if isinstance(value, str) else []
     # The raw bodies come first, which usually spares decoding any.
     is_sent = any(value.encode(errors="replace") in request.body for request in requests) or any(
@@ -94,7 +94,7 @@ def _rules_for(value: Any) -> Allowed | None:
     return Allowed(in_flight.options) if is_sent and in_flight.options else None
 
 
-# Each guard gets the function to call with what is to be loaded, and the value that was given.
+# Each guard below takes the original loading function, and the value that was passed to it.
 
 
 def _as_file(load: Callable[[Any], Any], given: Any) -> Any:
@@ -128,7 +128,7 @@ def _as_bytes(load: Callable[[Any], Any], given: Any) -> Any:
 
 
 def _as_image(load: Callable[[Any], Any], given: Any) -> Any:
-    """`fetch_images` takes only URLs until it begins to call `load_image`."""
+    """Guard `fetch_images`, which takes only URLs in releases that do not call `load_image`."""
     if not (allowed := _rules_for(given)) or hasattr(
         sys.modules.get("transformers.image_processing_base"), "load_image"
     ):
@@ -221,7 +221,7 @@ def _guard_module(functions: Mapping[str, Callable[[Any], Any]], module: ModuleT
         guarded.is_guarded = True
         is_static = isinstance(vars(owner)[name], staticmethod)
         setattr(owner, name, staticmethod(guarded) if is_static else guarded)
-        # Those that were imported earlier have the function under a name of their own.
+        # Modules that were imported earlier hold their own reference to the function.
         for other, loaded in [] if class_name else list(sys.modules.items()):
             if "transformers" in other and getattr(loaded, "__dict__", {}).get(name) is stock:
                 setattr(loaded, name, guarded)

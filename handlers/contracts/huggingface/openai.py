@@ -24,7 +24,7 @@ def answer(request: Request, pipeline: Any, model_dir: Path, speedup: Any) -> Re
         found = embeddings.answer(Options(body), pipeline, model_dir)
         return Response(payloads.write_json(found).encode(), media.JSON)
     if request.path != EMBEDDINGS and task in ("text-generation", "text2text-generation"):
-        # An earlier `generate` takes the sampler and the stops without a word, and ignores them.
+        # Before 4.17, `generate` silently ignores the logits processor and the stopping criteria.
         settings.require_transformers((4, 17), "This route")
         engine = TransformersEngine(pipeline.model, pipeline.tokenizer, speedup)
         return Completions(engine).answer(body, is_chat=request.path == CHAT)

@@ -82,7 +82,8 @@ def _read_csv(body: text.Body, content_type: str | None) -> dict[str, Any]:
     content = text.decode(body, content_type)
     text.require_content(content)
     content = re.sub(r"\Asep=.\r?\n", "\n", content)  # Excel's first line
-    # Another separator only where the comma gives no known column, which the toolkit failed on.
+    # Try other delimiters only if the comma gives no known column. The toolkit failed on such a
+    # body.
     for delimiter in ",;\t":
         header = next(csv.reader(content.strip().splitlines()[:1], delimiter=delimiter), [])
         names = [

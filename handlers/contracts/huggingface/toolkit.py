@@ -53,7 +53,7 @@ def _task_of(model_config_path: Any, architecture_index: int = 0) -> str:
 
 
 class HuggingFaceHandlerService(Partial):
-    """Its steps, which scripts call or override. The script's own hooks take their places."""
+    """The toolkit's service class, whose steps scripts call, override, or replace with hooks."""
 
     def __init__(self) -> None:
         self.initialized = self.attempted_init = False

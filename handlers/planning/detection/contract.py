@@ -19,7 +19,8 @@ class Conventions:
     project_files: tuple[str, ...] = ()  # endings of files that `source` may name for their folder
     model_archives: tuple[str, ...] = ()  # endings of archives that are surely models
     other_archives: tuple[str, ...] = ()  # names of archives that lie beside models but are not
-    # Pairs of endings: an archive's address, and the address where its script may be.
+    # Pairs of suffixes. Replacing the first by the second in an archive's address gives the address
+    # where its script may be.
     code_beside: tuple[tuple[str, str], ...] = ()
     ignore_files: tuple[str, ...] = ()  # files that exclude others, in the syntax of .gitignore
     hub_scripts: tuple[str, ...] = ()  # code in a Hub repository, which may read any of its files
@@ -29,7 +30,8 @@ class Conventions:
     multi_model_variables: tuple[tuple[str, str], ...] = ()
     transform_variables: tuple[tuple[str, str], ...] = ()
     archive_folders: tuple[str, ...] = ()  # absolute paths below which a script finds its archive
-    # Each gives the variables that name code or a model outside the archive, with that address.
+    # Functions that yield (variable, address) for each variable that names code or a model outside
+    # the archive.
     read_addresses: tuple[Callable[[Mapping[str, str]], Iterable[tuple[str, str]]], ...] = ()
     # The settings that a model's variables imply for fetching it.
     fetch_settings: Callable[[Mapping[str, str]], dict[str, Any]] | None = None
@@ -41,7 +43,7 @@ class Contract(ABC):
     order: int  # an archive is tried against the contracts from the lowest number up
     keys: tuple[Key[Any], ...] = ()
     conventions = Conventions()
-    overrides_image = False  # whether what `detect` finds holds in any image
+    overrides_image = False  # whether a match by `detect` wins over the image's contract
 
     @abstractmethod
     def detect(self, archive: Archive) -> str | None:

@@ -1,4 +1,4 @@
-"""What the user's Python files show without being run."""
+"""Static analysis of the user's Python files, which are parsed and never run."""
 
 from __future__ import annotations
 
@@ -108,7 +108,7 @@ def imported_through(script: Path | None) -> set[str]:
 
 
 def imported_modules(tree: ast.AST) -> Iterator[str]:
-    """Each `from` import also gives its names, since they may be modules."""
+    """Yield the imported modules. `from a import b` yields `a.b`, since `b` may be a module."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)

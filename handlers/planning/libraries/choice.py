@@ -1,6 +1,6 @@
-"""Decides a model's libraries: its requirements, then its image, then its files, then the server's.
+"""Chooses a model's library versions: by its requirements, image, files, and then the server.
 
-Nothing stands in for a version that one of the first three names.
+A version named by the requirements, the image or the files is never replaced by another.
 """
 
 import re
@@ -19,7 +19,7 @@ from .images import Image
 from .package_names import package_for
 
 _NOT_MODELS = (".h", ".jpeg", ".jpg", ".png", ".py", ".pyc", ".pyi", ".so", ".txt")
-_MAX_FILES = 5000  # A worker still notices a model of another release among the rest.
+_MAX_FILES = 5000  # Beyond these, the worker still detects a model saved by another release.
 _SKLEARN = "scikit-learn"
 _OLDEST_SKLEARN = "0.22.2.post1"  # 0.22 is the first with wheels for Python 3.8.
 _READS_NUMPY_2 = (1, 26, 1)

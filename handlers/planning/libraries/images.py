@@ -1,4 +1,4 @@
-"""Looks up an image's contract and packages by name. They are in tables: nothing is pulled."""
+"""Looks up an image's contract and packages by its name, in tables. No image is pulled."""
 
 import re
 import tomllib
@@ -21,7 +21,7 @@ class Image:
     version: Sequence[int] = ()  # empty if rehost does not know it
     python: str | None = None  # None if rehost does not know what the image holds
     libraries: Mapping[str, str] = field(default_factory=dict)  # a version may end in `.*`
-    has: Sequence[str] = ()  # its other packages, whose versions are open
+    has: Sequence[str] = ()  # its other packages, whose versions are not pinned
     for_training: Sequence[str] = ()  # see images.toml
     is_lean: bool = False  # see images.toml
     cuda: str | None = None

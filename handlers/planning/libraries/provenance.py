@@ -25,7 +25,7 @@ _OLD_TORCH = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46"
 _MODULE = re.compile(
     rb"c([A-Za-z_][\w.]*)\n[\w.]+\n|\x8c.([A-Za-z_][\w.]*)\x94\x8c.[\w.]+\x94\x93", re.DOTALL
 )
-# The key, its memo, perhaps a new frame, and a string's opcode and length.
+# Matches the pickled key, its memo opcode, an optional frame, and the value's opcode and length.
 _SKLEARN = re.compile(
     rb"_sklearn_version(?:\x94|q.|r....)?(?:\x95.{8})?(?:[\x8cU](.)|X(.)\0\0\0)", re.DOTALL
 )

@@ -1,4 +1,4 @@
-"""One engine that generates text, for every contract that does. The server may import this."""
+"""The text generation engine that all generating contracts share. The server may import this."""
 
 from .engine import Engine, GenerationRequest, Token, text_of
 from .handler import GenerationHandler, streamed

@@ -1,4 +1,4 @@
-"""What a dialect asks of an engine, and the tokens that it gets back."""
+"""The interface between a contract and a generation engine: requests in, tokens out."""
 
 from __future__ import annotations
 
@@ -46,11 +46,13 @@ class GenerationRequest:
 @dataclass
 class Token:
     id: int
-    text: str = ""  # its own text, a special token's too; empty while a character lacks bytes
+    # The token's text, even for a special token; empty while a character is incomplete.
+    text: str = ""
     logprob: float | None = None
     special: bool = False
     top: Sequence[Token] = ()  # the likeliest first
-    added: str = ""  # what the generated text grows by, which lags while a stop may be starting
+    # The text to append to the output, held back while it may be the start of a stop string.
+    added: str = ""
     finish: str | None = None  # on the last token: "length", "eos" or "stop"
     stop: str | None = None  # the string that was found
 
@@ -60,9 +62,9 @@ def text_of(tokens: Iterable[Token]) -> str:
 
 
 class Engine(ABC):
-    """Its calls pause the request between tokens, and others run meanwhile on the same thread.
+    """Generates text. A request pauses between tokens, and others then run on the same thread.
 
-    When the caller has left, such a pause raises `GreenletExit`, which frees the text's place.
+    If the caller has disconnected, the pause raises `GreenletExit`, which frees the text's slot.
     """
 
     batching: str
@@ -91,7 +93,7 @@ class Engine(ABC):
         return self.max_total_tokens - len(prompt)
 
     def generate(self, request: GenerationRequest) -> Generator[Token, None, None]:
-        """Refuses a request at once. Closing the tokens frees the text's place."""
+        """Validate the request now, and return its tokens. Closing the generator frees its slot."""
         self._check(request)
         return self._with_text(request)
 
@@ -100,7 +102,7 @@ class Engine(ABC):
         return map_batched(list, [self.generate(each) for each in requests])
 
     def prefill(self, prompt: Sequence[int]) -> list[Token]:
-        """The prompt's tokens with their log probabilities, which the first has none of."""
+        """Return the prompt's tokens with their log probabilities. The first token has none."""
         self._check_ids(prompt)
         scores = [None] * len(prompt) if self.is_encoder_decoder else self._score(prompt)
         return [self._lone(Token(each, logprob=score)) for each, score in zip(prompt, scores)]
@@ -143,7 +145,7 @@ class Engine(ABC):
 
     @abstractmethod
     def _tokens(self, request: GenerationRequest) -> Generator[Token, None, None]:
-        """Tokens that have only their ids and log probabilities. The reader ends the text."""
+        """Yield tokens with only ids and log probabilities. The caller decides when to stop."""
 
     @abstractmethod
     def _score(self, prompt: Sequence[int]) -> Sequence[float | None]: ...
@@ -191,7 +193,7 @@ class Engine(ABC):
                 token.stop = stops.found or token.stop
                 if is_last or token.stop:
                     token.finish = "eos" if token.id in ends else "stop" if token.stop else "length"
-                    tokens.close()  # Its place is free before the reader takes the last token.
+                    tokens.close()  # Free the slot before the caller takes the last token.
                 yield token
 
     def _lone(self, token: Token) -> Token:

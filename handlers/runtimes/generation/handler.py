@@ -1,4 +1,4 @@
-"""Hosts an engine in a worker, so that a dialect only reads requests and writes replies."""
+"""Hosts an engine in a worker, so that a contract only has to read requests and write replies."""
 
 from __future__ import annotations
 

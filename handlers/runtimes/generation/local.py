@@ -28,9 +28,10 @@ from .settings import EngineSettings
 _USUAL = EngineSettings()
 _NO_TOKEN = 2**30
 _SPECIAL_TOKENS = "bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"
-# The engine finds stops itself, and reads one token a step, where a guess would take several.
+# These settings are turned off: the engine finds stop strings itself, and reads one token per step,
+# whereas speculative decoding would produce several.
 _TURNED_OFF = "stop_strings", "prompt_lookup_num_tokens", "assistant_early_exit"
-_ROWS_AT_ONCE = 64  # of a prompt's scores, each as long as the vocabulary
+_ROWS_AT_ONCE = 64  # rows of a prompt's logits, each as long as the vocabulary
 
 
 class TransformersEngine(Engine):
@@ -40,7 +41,7 @@ class TransformersEngine(Engine):
         generation_config = getattr(model, "generation_config", None) or model.config
         super().__init__(tokenizer, model.config, generation_config, settings.max_total_tokens)
         self.model, self._speedup, self._settings = model, speedup, settings
-        # An encoder-decoder's fast path joins whole calls, and these are read token by token.
+        # An encoder-decoder's fast path batches whole calls, but this engine reads token by token.
         batching = None if self.is_encoder_decoder else speedup.batching
         self.batching = batching or "not batched: texts take turns, a token at a time"
 
@@ -112,7 +113,8 @@ class TransformersEngine(Engine):
                 stopping_criteria=transformers.StoppingCriteriaList([watch, between_tokens]),
                 **options,
             )
-            # The reader has closed this at the last token, unless an old release hid that one.
+            # Normally the consumer has closed the generator at the last token. Old releases of
+            # transformers do not show that token to `watch`, so it is sent here.
             if made.shape[1] - first_new == request.max_new_tokens:
                 send(sampler.token(int(made[0, -1])))
             raise RequestError("The model's generation_config ended the text early.")
@@ -133,7 +135,7 @@ class TransformersEngine(Engine):
 
 
 def _holds_a_texts_state(model: Any) -> bool:
-    """Whether the model itself may remember a text between steps, which another would spoil."""
+    """Whether the model may keep state between steps, which another request would corrupt."""
     cache = getattr(getattr(model, "generation_config", None), "cache_implementation", None)
     if cache == "hybrid" and has_transformers_5():  # Gemma saves this, and version 5 ignores it.
         cache = None

@@ -14,9 +14,9 @@ from .engine import GenerationRequest, Token
 
 
 class Sampler:
-    """A logits processor after which the best score is the token to take, sampled or not.
+    """A logits processor whose output's argmax is the next token, both in greedy and in sampling.
 
-    It has its own random numbers, so a seed holds beside other callers.
+    It has its own random generator, so concurrent requests do not affect a seeded one.
     """
 
     def __init__(
@@ -32,13 +32,14 @@ class Sampler:
             self._chance.seed()
         else:
             self._chance.manual_seed(request.seed % 2**64)
-        # How much it magnifies the rounding of a batch, where that could change a repeatable text.
-        # To the fast path, having this also says that a second call for a step gives the same.
+        # The factor by which this processor magnifies a batch's rounding error, or 0 if the text
+        # need not be reproducible. The attribute also tells the fast path that the processor may be
+        # called twice for one step, with the same result.
         self.rounding_gain = 1.0
         if request.temperature:
             self._temperature = min(max(request.temperature, 1e-30), 1e30)
             self.rounding_gain = 0 if request.seed is None else 1 / self._temperature
-        self._noise: dict[int, Any] = {}  # of the latest step, by its length
+        self._noise: dict[int, Any] = {}  # the latest step's noise, by sequence length
         self._reported: Any = None
         self._reports_processed = reports_processed
         self._filters = _filters(request)
@@ -92,7 +93,7 @@ class Sampler:
 
 
 def _filters(request: GenerationRequest) -> list[Any]:
-    """In the order of `generate`."""
+    """Return the request's sampling filters, in the order in which `generate` applies them."""
     wanted = [
         ("TopKLogitsWarper", request.top_k, (request.top_k or 0) > 0),
         ("TopPLogitsWarper", request.top_p, request.top_p < 1),

@@ -19,7 +19,7 @@ class EngineSettings:
     trust_remote_code: bool = False
     uses_generation_config: bool = True  # if false, only the special tokens that it names count
     processed_logprobs: bool = False  # taken after a request's penalties and sampling keys
-    max_sequences: int | None = None  # that are generated at once; `batch.max_size` comes first
+    max_sequences: int | None = None  # how many texts run at once; `batch.max_size` overrides it
     max_total_tokens: int | None = None  # of one prompt and its new tokens
     # These two change no answer, and only vLLM reads them.
     max_prefill_tokens: int | None = None
@@ -55,7 +55,7 @@ class EngineSettings:
         recipe.packages.needed += ["psutil"] if uses_vllm(env) else []
         # transformers 4 would import a TensorFlow that is installed for other models, and fail.
         recipe.variables |= {} if "USE_TF" in env else {"USE_TORCH": "1"}
-        # Workers would each hold the weights, and share out the texts that one step could take.
+        # Several workers would each hold the weights, and split texts that could share one batch.
         recipe.settings.setdefault("workers", 1)
         recipe.report.worker_per_core = False
 

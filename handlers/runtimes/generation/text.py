@@ -9,7 +9,7 @@ _CONTEXT_TOKENS = 8
 
 
 class Decoder:
-    """A token's text depends on those before it, so each is decoded behind a few of them."""
+    """Decodes each token together with a few earlier ones, since its text depends on them."""
 
     def __init__(self, decode: Callable[[Sequence[int], bool], str], prompt: Sequence[int]) -> None:
         self._decode = decode
@@ -51,7 +51,7 @@ class Stops:
         self.found: str | None = None
 
     def add(self, news: str, is_last: bool, may_stop: bool = True) -> str:
-        """Returns the text that can be shown now. What may be the start of a cut stop waits."""
+        """Return the text to show now. Hold back what may start a stop string that will be cut."""
         self._text += news
         end = len(self._text)
         if may_stop and news and (found := self._find(len(news))):

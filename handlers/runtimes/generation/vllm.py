@@ -26,7 +26,7 @@ from .settings import VLLM_VARIABLE, EngineSettings
 
 _MODEL_NAME = "model"
 _USUAL_SEQUENCES = 256
-_POLL_S = 0.01  # The longest that a new request waits while no text has news.
+_POLL_S = 0.01  # The longest that a new request waits while no tokens arrive.
 
 
 class VllmEngine(Engine):
@@ -138,7 +138,7 @@ class VllmEngine(Engine):
     def _choices(self, body: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
         """A thread reads the reply, so that this request can pause while it waits."""
         arrived: deque[Any] = deque()
-        self._poll([True])  # It waits here while vLLM has all the texts that it may.
+        self._poll([True])  # Waits while vLLM already has the maximum number of texts.
         connection = self._program.connection(self._timeout_s)
         with self._program.failures_named():
             connection.connect()

@@ -21,9 +21,9 @@ _MAX_CHOICES, _MAX_STOP_LENGTH = 128, 1024
 
 
 class Completions:
-    """OpenAI's own behaviour. A dialect overrides the members in which its server differs."""
+    """OpenAI's behaviour. A contract overrides the members in which its original server differs."""
 
-    usual_tokens: int | None = 16  # of a completion. None fills the context.
+    usual_tokens: int | None = 16  # a completion's default length. None fills the context.
     usual_chat_tokens: int | None = None
     max_stops, max_top_logprobs = 4, 20
     stream_type, stream_end = "text/event-stream", b"data: [DONE]\n\n"

@@ -1,4 +1,4 @@
-"""One vector a text, pooled as the model's files tell sentence-transformers to."""
+"""Embeds each text as one vector, pooled as the model's sentence-transformers files specify."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def answer(options: Options, pipeline: Any, model_dir: Path) -> dict[str, Any]:
 
 
 def reply(vectors: Iterable[Any], encoding: str, model: Any, tokens: int) -> dict[str, Any]:
-    """`vectors` are numpy's, and stay so unless they become base64."""
+    """Build the reply. `vectors` are numpy arrays, which are converted only for base64."""
     if encoding == "base64":
         vectors = [base64.b64encode(each.astype("<f4").tobytes()).decode() for each in vectors]
     return {

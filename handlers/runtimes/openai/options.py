@@ -1,4 +1,4 @@
-"""A request's options. Whatever is not read is refused, unless it has its usual value."""
+"""A request's options. An option that is never read is refused, unless its value has no effect."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 from ...errors import BadRequest
 
-# Values that ask for nothing.
+# Values that have no effect, and so are accepted for options that are not supported.
 _IDLE: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "logit_bias": ({},),

@@ -10,7 +10,7 @@ from ..generation import Token, text_of
 
 
 class Reply:
-    """A choice's text follows its start, which is the prompt if that is echoed."""
+    """Builds a reply. `starts` holds each choice's prefix: its prompt if echoed, or else ""."""
 
     def __init__(self, head: dict[str, Any], is_chat: bool, prompt_tokens: int) -> None:
         self.head, self.is_chat, self.prompt_tokens = head, is_chat, prompt_tokens
@@ -26,7 +26,7 @@ class Reply:
     def events(
         self, starts: Sequence[str], made: Sequence[Iterable[Token]], with_usage: bool
     ) -> Iterator[dict[str, Any]]:
-        """One for each token, and one choice after another."""
+        """Yield one event for each token, finishing each choice before starting the next."""
         head = {**self.head, "object": "chat.completion.chunk"} if self.is_chat else self.head
         count = 0
         for index, (start, tokens) in enumerate(zip(starts, made)):
@@ -70,7 +70,11 @@ class Reply:
 
 
 def _likeliest_by_text(token: Token) -> dict[str, float | None]:
-    """As OpenAI's, it always holds the chosen token, which wins where two have the same text."""
+    """Map the top tokens' texts to log probabilities.
+
+    As in OpenAI's API, the chosen token is always included. It wins if two tokens have the same
+    text.
+    """
     found: dict[str, float | None] = {}
     for each in token.top:
         found.setdefault(each.text, each.logprob)

@@ -1,4 +1,4 @@
-"""Lets scripts for older torch and transformers run on the server's, where that is exact."""
+"""Lets scripts for older torch and transformers run on the server's, where results are the same."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def loading(plan: Plan, archive: Archive) -> Iterator[None]:
 
 
 def advice(error: BaseException) -> str:
-    """The way out, if the error may come from something that a library has dropped."""
+    """Return advice for the user if the error may come from a feature that a library removed."""
     library = _library_at_fault(error)
     if _has_images_libraries or library not in _LIBRARIES or library not in sys.modules:
         return ""

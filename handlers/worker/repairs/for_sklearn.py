@@ -19,7 +19,7 @@ _refusals: list[LoadError] | None = None  # None while any release is accepted
 
 @contextmanager
 def checking(is_wanted: bool) -> Iterator[None]:
-    """The load fails even if the script catches the refusal, and goes on without its model."""
+    """Refuse estimators saved by another release, even if the script catches the error."""
     global _refusals
     _refusals = [] if is_wanted else None
     yield

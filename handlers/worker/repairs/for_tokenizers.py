@@ -67,7 +67,7 @@ def _building_from_files(stock: Any, is_wanted: Callable[[], bool]) -> Any:
         if not is_wanted():
             return stock(self, *values, **options)
         if not values and "vocab" not in options:
-            # Version 5 takes `vocab_file` without a word, and makes an empty vocabulary.
+            # Version 5 silently ignores `vocab_file`, and makes an empty vocabulary.
             options = self.convert_to_native_format(**options)
         stock(self, *values, **options)
         saved = options.get("tokenizer_object")
@@ -82,7 +82,7 @@ def _building_from_files(stock: Any, is_wanted: Callable[[], bool]) -> Any:
 
 
 def _restore(tokenizer: Any, saved: Any, given: dict[str, Any]) -> None:
-    """Undoes what the class did to the file, but for the options that version 4 applied too."""
+    """Restore the settings of tokenizer.json, except those that version 4 also overrode."""
     backend, chosen = tokenizer.backend_tokenizer, tokenizer.init_kwargs
     # A multilingual tokenizer made its post-processor from the language in version 4 as well.
     if not hasattr(tokenizer, "set_src_lang_special_tokens"):
@@ -112,11 +112,11 @@ def _restore_defaults(tokenizer: Any, given: dict[str, Any]) -> None:
 
 
 def _apply(tokenizer: Any, stated: dict[str, Any]) -> None:
-    """Applies what version 5 passes over in tokenizer_config.json."""
+    """Apply the settings of tokenizer_config.json that version 5 ignores."""
     tokenizer.clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output = True
     if "backend" in stated:  # Version 5 saved it, and keeps all else in tokenizer.json.
         return
-    # `AutoTokenizer` now takes the general class for some that name another.
+    # `AutoTokenizer` now uses the generic class for some tokenizers whose config names another.
     family = _family(_kind(tokenizer)) or _family(stated.get("tokenizer_class") or "PreTrained")
     if family == "Llama" and "padding_side" not in tokenizer.init_kwargs:
         tokenizer.padding_side = "left"

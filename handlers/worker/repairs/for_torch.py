@@ -1,4 +1,4 @@
-"""`torch.load` read whole modules by default until 2.6, and now only weights."""
+"""Restores `torch.load`'s default from before 2.6, `weights_only=False`, for a model's files."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _is_loading, _loaded_at = False, 0.0
 
 @contextmanager
 def trusting(folders: Sequence[Path | None]) -> Iterator[None]:
-    """Within this any file is the model's own, and afterwards those in `folders`.
+    """Let `torch.load` unpickle any file inside this context, and afterwards those in `folders`.
 
     What a script reads from a request must not be unpickled.
     """

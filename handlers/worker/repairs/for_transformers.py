@@ -1,4 +1,4 @@
-"""What transformers 5 dropped or changed, and has an exact equivalent for."""
+"""Restores what transformers 5 removed or changed, where an exact equivalent exists."""
 
 from __future__ import annotations
 
@@ -106,7 +106,10 @@ def repair_image_processors(module: Any) -> None:
 
 
 def repair_auto_image_processor(module: Any) -> None:
-    """Tells the repair above of a choice that `AutoImageProcessor` would keep to itself."""
+    """Pass a script's `use_fast` or `backend` choice on to `repair_image_processors`.
+
+    `AutoImageProcessor` would not forward that choice by itself.
+    """
     auto = module.AutoImageProcessor
     if not _is_version_5() or hasattr(auto.from_pretrained, "tells_choice"):
         return
@@ -122,7 +125,7 @@ def repair_auto_image_processor(module: Any) -> None:
 
 
 def _with_old_options(method: Any) -> Any:
-    """Version 5 takes `pad_to_max_length` without a word, and does not pad."""
+    """Translate old tokenizer options. Version 5 silently ignores `pad_to_max_length`."""
 
     @wraps(method)
     def translating(*arguments: Any, **options: Any) -> Any:
@@ -158,7 +161,7 @@ def _batch_encode_plus(
 
 
 def is_quantized(arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
-    """Version 4 too left the type of such a model to its quantizer."""
+    """Whether the model is quantized. Version 4 also let the quantizer choose the dtype."""
     if options.get("quantization_config") or getattr(
         options.get("config"), "quantization_config", None
     ):

@@ -65,7 +65,7 @@ class SpeechRecognition(AutomaticSpeechRecognitionPipeline):
 
     def _forward(self, model_inputs: Any, return_timestamps: Any = False, **parameters: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         if self.type == "seq2seq_whisper" and not return_timestamps:
-            # Past 30 s Whisper finds its place by timestamps, which stay out of the answer.
+            # Whisper needs timestamps for audio over 30 s. They are left out of the answer.
             extractor: Any = self.feature_extractor
             return_timestamps = model_inputs["input_features"].shape[-1] > extractor.nb_max_frames
         return super()._forward(model_inputs, return_timestamps, **parameters)
@@ -77,7 +77,7 @@ BY_TASK: dict[str, Any] = {
     "token-classification": TokenClassification,
     "ner": TokenClassification,
 }
-# An early release of version 5, which only a pin gives, keeps its own generation defaults.
+# Early releases of version 5, used only if pinned, lack this method and keep their own defaults.
 if hasattr(TextGenerationPipeline, "_prepare_generate_kwargs"):
     BY_TASK["text-generation"] = TextGeneration
     BY_TASK["automatic-speech-recognition"] = SpeechRecognition
