@@ -36,6 +36,8 @@ def install(
 
 def _choose(model: Any, precision: str) -> Callable[..., tuple[str, str]]:
     kind = model.config.model_type
+    if hasattr(model, "set_active_adapters"):  # adapter-transformers installs as transformers.
+        raise Unsuited("a request may switch its adapters")
     if model.training:
         raise Unsuited("it is in training mode")
     if {weight.dtype for weight in model.parameters()} != {getattr(torch, precision)}:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable, Mapping
 
 import torch
-from transformers.pipelines import base
+from transformers.pipelines.base import ChunkPipeline
 
 from ..batching.scheduler import map_batched
 from .gpu import shared_forward
@@ -16,10 +16,6 @@ Parameters = Mapping[str, Any]
 
 
 def batch_rows(pipeline: Any) -> None:
-    if not hasattr(
-        base, "ChunkPipeline"
-    ):  # Before 4.14, a pipeline's steps were arranged otherwise.
-        return
     stock = overriding.stock_method(pipeline, "get_iterator")
 
     def get_iterator(
@@ -39,7 +35,7 @@ def batch_rows(pipeline: Any) -> None:
 
         def answer(row: Any) -> Any:
             prepared = pipeline.preprocess(row, **pre)
-            if isinstance(pipeline, base.ChunkPipeline):
+            if isinstance(pipeline, ChunkPipeline):
                 outputs: Any = _map_in_this_mode(forward, list(prepared))
                 return pipeline.postprocess(outputs, **post)
             return pipeline.postprocess(forward(prepared), **post)

@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import description
 from ..errors import summary
-from ..planning.archive import Options
+from ..planning.archive import OLDEST_TRANSFORMERS, Options
 from . import search
 from .suitability import OnDisabled, Unsuited, require_version
 
@@ -113,7 +113,7 @@ class Speedup:
         try:
             if not self._options.accelerate:
                 raise Unsuited("`accelerate` is false")
-            require_version("transformers", (4, 12))
+            require_version("transformers", OLDEST_TRANSFORMERS)
             require_version("torch", (1, 9))
             from .install import install
 

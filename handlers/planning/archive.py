@@ -14,6 +14,8 @@ from ...sources.compat import is_relative_to
 
 # The names of the two folders in a plan's paths, and in a worker's private copy.
 MODEL, SCRIPT = "model", "script"
+# The first release that gets fast paths. Earlier pipelines store a request's arguments.
+OLDEST_TRANSFORMERS = (4, 17)
 
 T = TypeVar("T")
 

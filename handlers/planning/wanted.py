@@ -8,6 +8,7 @@ from ...sources.environments import installed, pythons, requirements
 from ...sources.environments.building import Wanted
 from ...sources.environments.installed import Installed, name_of
 from ...sources.environments.installer import index_settings
+from .archive import OLDEST_TRANSFORMERS
 from .libraries import choice, images
 from .planner import Fetched
 
@@ -47,9 +48,8 @@ def of(model: Fetched) -> Wanted:
         name if (name := line.partition("==")[0]) in chosen.written_for else line
         for line in [*_WORKER_PACKAGES, *recipe.packages.needed, *releases]
     ]
-    if args.accelerate and not args.gpus_per_replica and _has_transformers(packages + held + lines):
-        # The fast paths use ONNX Runtime. It is not pinned, so it conflicts with no other pin.
-        held += ["onnxruntime"] * bool(chosen.python or args.python)
+    if _needs_onnx_runtime(model, packages + held + lines):
+        held.append("onnxruntime")  # It is not pinned, so it conflicts with no other pin.
     if args.libraries == "server" and not args.python:
         present = set(map(library_of, server))
         packages = [line for line in packages if requirements.named([line]) <= present]
@@ -71,8 +71,14 @@ def library_of(name: str) -> str:
     return _LIBRARY_OF.get(name, name)
 
 
-def _has_transformers(lines: list[str]) -> bool:
-    return bool(requirements.named(lines) & {"sentence-transformers", "transformers"})
+def _needs_onnx_runtime(model: Fetched, lines: list[str]) -> bool:
+    """Whether a CPU's fast paths may run, on a Python that does not have the server's packages."""
+    args, chosen = model.args, model.plan.libraries
+    if not args.accelerate or args.gpus_per_replica or not (chosen.python or args.python):
+        return False
+    names = requirements.named(lines) & {"sentence-transformers", "transformers"}
+    version = images.numbers(chosen.written_for.get("transformers", "99"))
+    return bool(names) and version >= OLDEST_TRANSFORMERS
 
 
 def _companions(releases: Mapping[str, str], server: Installed) -> list[str]:

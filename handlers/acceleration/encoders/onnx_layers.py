@@ -14,11 +14,10 @@ from ..graphs.sessions import Sessions
 from .attention import biases
 from .layouts import Parts, PositionBias
 
-# ONNX operators by the activation's class name, or its function name in early transformers.
 _ACTIVATIONS = {
-    **dict.fromkeys(("GELUActivation", "gelu"), "Gelu"),
-    **dict.fromkeys(("NewGELUActivation", "gelu_new"), 'Gelu <approximate = "tanh">'),
-    **dict.fromkeys(("ReLU", "relu"), "Relu"),
+    "GELUActivation": "Gelu",
+    "NewGELUActivation": 'Gelu <approximate = "tanh">',
+    "ReLU": "Relu",
 }
 
 # `wanted` indexes the tokens whose final output is needed, and `visible` the unmasked tokens. An
@@ -115,7 +114,7 @@ def suits(layers: Sequence[Parts]) -> bool:
 
 
 def _operator_for(activation: Any) -> str | None:
-    return _ACTIVATIONS.get(getattr(activation, "__name__", type(activation).__name__))
+    return _ACTIVATIONS.get(type(activation).__name__)
 
 
 class GraphLayers:

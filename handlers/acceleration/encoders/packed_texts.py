@@ -32,7 +32,7 @@ def of(model: Any) -> PackedTexts | None:
     forward = packed_forward.installed_in(model)
     try:
         return forward and PackedTexts(model, forward.layers, forward.guard, forward.batched)
-    except Unsuited:
+    except (Unsuited, TypeError):  # The embeddings of an older DistilBERT take no positions.
         return None
 
 

@@ -39,10 +39,10 @@ def install(model: Any, guard: checks.Guard) -> "Products | None":
     try:
         guard.watch(model)
         products = Products(layers)
+        return products if products.is_quicker_on(_USUAL_ROWS) else None
     except Exception as error:  # A full disk or the model's pinned packages can cause this.
         log.warning("ONNX Runtime cannot run the products, so torch will: %s", summary(error))
         return None
-    return products if products.is_quicker_on(_USUAL_ROWS) else None
 
 
 class Products(TorchFunctionMode):

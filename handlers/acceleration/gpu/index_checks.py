@@ -15,7 +15,7 @@ from torch.jit._trace import is_tracing
 from ..guard import overriding
 
 # `_call_impl` is overridden because TorchScript could not compile an overridden `forward`.
-_CALL = "_call_impl"
+_CALL = "__call__"
 # Old releases of torch lack this class. They get no index checks, but must import this module.
 _FunctionMode: Any = getattr(torch.overrides, "TorchFunctionMode", object)
 

@@ -78,7 +78,7 @@ def _write(graph: str, arrays: Mapping[str, Any], path: str) -> None:
     import onnxruntime
 
     # Parse with the server's Python, since old images cannot install the `onnx` package.
-    command = [os.environ.get(SERVER_PYTHON_VARIABLE, sys.executable), "-P", str(_PARSER)]
+    command = [os.environ.get(SERVER_PYTHON_VARIABLE, sys.executable), "-EP", str(_PARSER)]
     shapes = {name: array.shape for name, array in arrays.items()}
     model = subprocess.check_output(command, input=json.dumps([graph, shapes]).encode())
     options = _options()

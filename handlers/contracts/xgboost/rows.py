@@ -31,11 +31,11 @@ def from_csv(body: text.Body, content_type: str | None) -> np.ndarray:
             row = list(map(float, content.split(",")))
             if sum(map(abs, row)) < _FLOAT32_MAX:
                 return np.array([row], np.float32)
-    if (plain := tables.plain_numbers(content)) is not None:
-        return finite(plain)
     if len(lines) == 1:  # The container dropped a trailing tab, even after the last feature.
         lines = [removesuffix(content, "\t")]
     delimiter = next((each for each in _DELIMITERS if each in lines[0]), ",")
+    if delimiter == "," and (plain := tables.plain_numbers(content)) is not None:
+        return finite(plain)
     with suppress(ValueError):  # First split the lines as the container did.
         cells = [line.split(delimiter) for line in lines]
         if len(set(map(len, cells))) == 1:

@@ -57,10 +57,8 @@ def transform_fn(loaded, body, kind, accept):
 def test_every_architecture(spawn, tmp_path):
     model = spawn(write(tmp_path, {"code/inference.py": SCRIPT}), **ON_IMAGE)
     notes = model.description["acceleration"].split("; ")
-    has_graphs = any("ONNX Runtime" in note and "stock" not in note for note in notes)
-    assert has_graphs or IMAGE != releases.HUGGING_FACE
-    packed = ["packed tokens" + ", on ONNX Runtime" * has_graphs] * 5 + ["packed tokens"] * 2
-    images = ["on ONNX Runtime", "fused convolutions"] * has_graphs
+    packed = ["packed tokens, on ONNX Runtime"] * 5 + ["packed tokens"] * 2
+    images = ["on ONNX Runtime", "fused convolutions"]
     fast = [note.partition(": ")[2] for note in notes if "stock path" not in note]
     assert fast == packed + images[: len(notes) - 8], notes
 
@@ -86,7 +84,7 @@ def test_every_architecture(spawn, tmp_path):
     check("distilbert", more={"token_type_ids": None})
     assert "gone back" not in model.description["acceleration"]
     check("roberta", write=True)
-    assert model.description["acceleration"].count("gone back") == has_graphs
+    assert model.description["acceleration"].count("gone back") == 1
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,22 @@ def test_the_build_suits_the_device(tmp_path, args, package, backend):
     assert (package in asked.packages, asked.torch_backend) == (True, backend)
 
 
+@pytest.mark.parametrize(
+    ("args", "is_added"),
+    [
+        ({"image": releases.HUGGING_FACE}, True),
+        ({"image": releases.PYTORCH, "requirements": ["sentence-transformers"]}, True),
+        ({"image": releases.PYTORCH}, False),
+        ({"image": releases.HUGGING_FACE, "accelerate": False}, False),
+        ({"image": releases.HUGGING_FACE, "gpus": 1}, False),
+        ({"image": "huggingface-pytorch-inference:1.9.1-transformers4.12.3-cpu-py38"}, False),
+    ],
+)
+def test_onnx_runtime_is_added_to_an_image_only_for_the_fast_paths(tmp_path, args, is_added):
+    source = write(tmp_path, {"inference.py": "def model_fn(d): pass"})
+    assert ("onnxruntime" in wanted.of(planned(source, **args)).preinstalled) == is_added
+
+
 @pytest.mark.parametrize("protocol", range(6))
 def test_a_mark_is_found_in_every_protocol(tmp_path, protocol):
     for value in (LinearRegression(), {"model": LinearRegression()}, [LinearRegression()]):
