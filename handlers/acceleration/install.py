@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
+from . import generation
 from .encoders import layouts, packed_forward
-from .generation import CONTINUOUS_ARCHITECTURES, ENCODER_DECODER_ARCHITECTURES
+from .generation import shared_products
 from .gpu import index_checks, shared_forward
 from .graphs import sessions
 from .guard import checks
-from .suitability import OnDisabled, Unsuited, require_version
+from .suitability import OnDisabled, Unsuited, has_transformers_5, require_version
 from .vision import resnet, vit
 
 
@@ -55,12 +56,15 @@ def _choose(model: Any, precision: str) -> Callable[..., tuple[str, str]]:
         return shared_forward.install
     if kind in layouts.LAYOUTS and not shared_forward.is_on_gpu(model):
         return packed_forward.install
-    if kind in CONTINUOUS_ARCHITECTURES:
-        require_version("transformers", (5, 0), "batched generation")
+    if kind in generation.CONTINUOUS_ARCHITECTURES and has_transformers_5():
         from .generation import continuous
 
         return continuous.install
-    if kind in ENCODER_DECODER_ARCHITECTURES and model.config.is_encoder_decoder:
+    if kind in generation.SHARED_PRODUCT_ARCHITECTURES and not has_transformers_5():
+        if shared_forward.is_on_gpu(model):
+            raise Unsuited("batched generation on a GPU needs transformers 5")
+        installer = shared_products.install
+    elif kind in generation.ENCODER_DECODER_ARCHITECTURES and model.config.is_encoder_decoder:
         require_version("transformers", (5, 0), "batched generation")
         from .generation import encoder_decoder
 

@@ -6,3 +6,7 @@ CONTINUOUS_ARCHITECTURES = (
     "starcoder2",
 )  # fmt: skip
 ENCODER_DECODER_ARCHITECTURES = ("bart", "t5")
+# On transformers 4. None of these picks experts, a choice that rounding could change.
+SHARED_PRODUCT_ARCHITECTURES = (
+    "bloom", "gpt2", "gpt_neo", "gpt_neox", "gptj", "llama", "mistral", "opt", "qwen2",
+)  # fmt: skip

@@ -1,12 +1,14 @@
-"""Tells which models and `generate` calls the two fast paths of generation may take."""
+"""Tells which models and `generate` calls the fast paths of generation may take."""
+
+from __future__ import annotations
 
 from collections.abc import Set
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from transformers import GenerationConfig
 
 from ..guard import checks
 from ..suitability import Unsuited
@@ -22,7 +24,7 @@ FOR_ONE_SEQUENCE = {
 }  # fmt: skip
 
 
-@dataclass(slots=True)
+@dataclass
 class Call:
     ids: Tensor
     settings: dict[str, Any]  # the other arguments of `generate`
@@ -32,7 +34,7 @@ class Call:
 def require_stock_generate(model: Any) -> None:
     if not model.can_generate() or "generate" in vars(model):
         raise Unsuited("only generation is batched for this architecture")
-    if not _is_stock(model):
+    if not is_stock(model):
         raise Unsuited("its forward is replaced or has hooks")
 
 
@@ -56,11 +58,11 @@ def one_sequence(
     guard: checks.Guard,
 ) -> Call | None:
     """Return the call if it has one unpadded text and only allowed settings, or else None."""
-    settings = dict(zip(["input_ids"], values, strict=False)) | named
+    settings = {**dict(zip(["input_ids"], values)), **named}
     ids, mask = settings.pop("input_ids"), settings.pop("attention_mask", None)
     rest = dict(settings)
     config, others = model._prepare_generation_config(rest.pop("generation_config", None), **rest)
-    defaults = GenerationConfig._get_default_generation_params()
+    defaults = transformers.GenerationConfig._get_default_generation_params()
     chosen = {
         name: value
         for name, value in config.to_dict().items()
@@ -75,8 +77,8 @@ def one_sequence(
         return None
     if ids.device != model.device or torch.is_autocast_enabled(ids.device.type):
         return None
-    return Call(ids[0], settings, chosen) if _is_stock(model) and guard.allows() else None
+    return Call(ids[0], settings, chosen) if is_stock(model) and guard.allows() else None
 
 
-def _is_stock(model: Any) -> bool:
+def is_stock(model: Any) -> bool:
     return checks.has_stock_forward(model) and not checks.has_hooks(model)

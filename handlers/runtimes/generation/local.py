@@ -41,8 +41,10 @@ class TransformersEngine(Engine):
         generation_config = getattr(model, "generation_config", None) or model.config
         super().__init__(tokenizer, model.config, generation_config, settings.max_total_tokens)
         self.model, self._speedup, self._settings = model, speedup, settings
-        # An encoder-decoder's fast path batches whole calls, but this engine reads token by token.
-        batching = None if self.is_encoder_decoder else speedup.batching
+        # Only continuous batching takes calls that are read token by token, as these are.
+        batching = (
+            speedup.batching if has_transformers_5() and not self.is_encoder_decoder else None
+        )
         self.batching = batching or "not batched: texts take turns, a token at a time"
 
     @classmethod

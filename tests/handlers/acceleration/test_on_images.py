@@ -106,3 +106,52 @@ print(json.dumps([pipeline(each, **{parameters}) for each in {inputs}]))
     asked = [local.request({"inputs": each, "parameters": parameters}) for each in inputs]
     assert [each.json for each in model.together(asked)] == close_to(expected)
     assert ": packed tokens" in model.description["acceleration"]
+
+
+GENERATING = """
+import copy, json, torch, transformers as t
+from rehost.handlers.acceleration.generation import SHARED_PRODUCT_ARCHITECTURES
+from rehost.handlers.batching.scheduler import map_batched
+OWN = {"gpt_neo": {"attention_types": [[["global", "local"], 1]]}, "gptj": {"rotary_dim": 4},
+       "mistral": {"num_key_value_heads": 2}, "qwen2": {"num_key_value_heads": 2},
+       "opt": {"init_std": 0.3, "ffn_dim": 32}}
+
+def model_fn(folder):
+    torch.manual_seed(0)
+    sizes = dict(vocab_size=200, hidden_size=32, num_hidden_layers=2, num_attention_heads=4, intermediate_size=32,
+                 initializer_range=0.3, pad_token_id=0, bos_token_id=1, eos_token_id=2)
+    kinds = [kind for kind in SHARED_PRODUCT_ARCHITECTURES if kind in t.CONFIG_MAPPING]
+    models = {k: t.AutoModelForCausalLM.from_config(t.AutoConfig.for_model(k, **sizes, **OWN.get(k, {}))).eval() for k in kinds}
+    models["tied"] = copy.deepcopy(models["gpt2"])
+    models["tied"].lm_head.weight.data[100:] = models["tied"].lm_head.weight.data[:100]
+    return models
+
+def transform_fn(models, body, kind, accept):
+    settings, found, real = json.loads(body), {}, torch.cat
+    for name, model in models.items():
+        def generate(model, length):
+            torch.manual_seed(length)
+            ids = torch.randint(3, 200, (1, length))
+            return model.generate(ids, max_length=length + 6 + length % 5, **settings).tolist()
+        alone, widths = [generate(copy.deepcopy(model), n) for n in (1, 7, 30)], [0]
+        # Only a shared product joins matrices along their first axis.
+        torch.cat = lambda parts, *a, **k: (a or k or widths.append(len(parts)), real(parts, *a, **k))[1]
+        together = map_batched(lambda n: generate(model, n), (1, 7, 30))
+        torch.cat = real
+        found[name] = [together == alone, max(widths)]
+    return json.dumps(found)
+"""
+
+
+def test_generated_texts_share_products_and_equal_their_lone_ones(spawn, tmp_path):
+    model = spawn(write(tmp_path, {"code/inference.py": GENERATING}), **ON_IMAGE)
+    for settings, sharing in [
+        ({}, 3),
+        ({"repetition_penalty": 1.5, "no_repeat_ngram_size": 1}, 3),
+        ({"num_beams": 2}, 0),
+        ({"do_sample": True}, 0),  # The script has seeded torch.
+    ]:
+        found = model(settings).json
+        assert found == dict.fromkeys(found, [True, sharing]), settings
+    notes = model.description["acceleration"].split("; ")
+    assert [note.partition(": ")[2] for note in notes] == ["shared products"] * len(found)

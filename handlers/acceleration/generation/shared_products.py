@@ -1,0 +1,162 @@
+"""Batches generation on transformers 4, which has no continuous batching, on a CPU.
+
+Each request runs the stock `generate`, with its own cache, and pauses at every linear layer. The
+layer then multiplies the rows of all waiting texts at once, so its weights are read only once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from ...batching import scheduler
+from ..guard import checks, overriding
+from ..suitability import OnDisabled, Unsuited
+from ..torch_compat import is_autocasting
+from . import calls, stepping
+
+_MAX_TEXTS = 16
+_SHAREABLE = calls.FOR_ONE_SEQUENCE | {
+    "input_ids", "attention_mask", "generation_config", "do_sample", "num_beams",
+}  # fmt: skip
+# With any of these settings, `generate` does more than append the best token or a drawn one.
+_OTHER_SEARCHES = (
+    "assistant_early_exit", "cache_implementation", "constraints", "dola_layers", "force_words_ids",
+    "guidance_scale", "max_time", "penalty_alpha", "prompt_lookup_num_tokens",
+    "return_dict_in_generate", "token_healing",
+)  # fmt: skip
+_COUNTS = ("num_beams", "num_beam_groups", "num_return_sequences")
+
+_is_sharing = ContextVar("is_sharing", default=False)
+
+
+class _NearTie(Exception):
+    """Two tokens scored so closely that the batch's rounding may have decided between them."""
+
+
+def install(model: Any, max_rows: int | None, on_disabled: OnDisabled) -> tuple[str, str]:
+    if not type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")):
+        raise Unsuited("only generation is batched for this architecture")
+    if "generate" in vars(model) or not calls.is_stock(model):
+        raise Unsuited("its forward or generate is replaced, or it has hooks")
+    if getattr(model.config, "rope_scaling", None):
+        raise Unsuited("its positions may depend on the longest text that it reads")
+    checks.Guard(model, on_disabled)  # This raises `Unsuited` while the model is still intact.
+    texts = max_rows or _MAX_TEXTS
+    for layer in model.modules():
+        if type(layer).__name__ in ("Linear", "Conv1D"):
+            # TorchScript cannot compile a replaced `forward`, so the layer's call is replaced.
+            overriding.override(layer, "__call__", _shared_layer(layer, texts))
+    _probe(model)
+    overriding.override(model, "generate", _Generate(model, texts, on_disabled))
+    return "shared products", f"batched: up to {texts} texts share each layer's product"
+
+
+def _shared_layer(layer: Any, texts: int) -> Callable[..., Tensor]:
+    stock = overriding.stock_method(layer, "__call__")
+
+    @torch.no_grad()
+    def together(inputs: list[Tensor]) -> list[Tensor]:
+        rows = [each.reshape(-1, each.shape[-1]) for each in inputs]
+        pieces = layer.forward(torch.cat(rows)).split([len(each) for each in rows])
+        # Each piece is copied, or one text's cache would keep the whole batch's product alive.
+        return [piece.reshape(*each.shape[:-1], -1).clone() for piece, each in zip(pieces, inputs)]
+
+    batched = scheduler.BatchedCall(together, texts)
+
+    def call(*values: Any, **named: Any) -> Tensor:
+        if not _is_sharing.get():
+            return stock(*values, **named)
+        with checks.pausable():
+            return batched(*values)
+
+    return call
+
+
+def _sharing(function: Callable[[], Any]) -> Any:
+    earlier = _is_sharing.set(True)
+    try:
+        return function()
+    finally:
+        _is_sharing.reset(earlier)
+
+
+def _probe(model: Any) -> None:
+    @torch.no_grad()
+    def scores(length: int) -> Tensor:
+        return model(torch.arange(5, 5 + length)[None])[0]
+
+    lengths = 1, 9
+    with checks.pausable():
+        shared = scheduler.map_batched(lambda length: _sharing(partial(scores, length)), lengths)
+    for found, length in zip(shared, lengths):
+        calls.require_same_scores(found, scores(length), torch.float32)
+
+
+class _Generate:
+    def __init__(self, model: Any, texts: int, on_disabled: OnDisabled) -> None:
+        self._model, self._guard = model, checks.Guard(model, on_disabled)
+        self._stock = overriding.stock_method(model, "generate")
+        # Texts wait here before each token, so that a new one starts its layers with the others.
+        self._next_step = scheduler.BatchedCall(lambda turns: turns, texts, is_step=True)
+
+    def __call__(self, *values: Any, **named: Any) -> Any:
+        samples = None
+        with suppress(Exception):  # The stock call below raises what is wrong with the arguments.
+            samples = self._samples(values, named) if scheduler.can_pause() else None
+        # In a script, other requests' draws would change what follows its `set_seed`.
+        if samples is None or (samples and not stepping.draws_unseeded.get()):
+            if stepping.between_tokens not in (named.get("stopping_criteria") or ()):
+                scheduler.never_pause_again()  # Some searches keep their cache on the model.
+            return self._stock(*values, **named)
+        processors = transformers.LogitsProcessorList([partial(self._end_step, not samples)])
+        self._wait_for_next_step()
+        try:
+            made = _sharing(partial(self._stock, *values, **named, logits_processor=processors))
+        except _NearTie:
+            return self._stock(*values, **named)
+        if not samples and self._guard.wants_check():
+            self._guard.agrees(made, alone := self._stock(*values, **named))
+            return alone
+        return made
+
+    def _end_step(self, is_greedy: bool, ids: Tensor, scores: Tensor) -> Tensor:
+        if is_greedy and not calls.margins(scores) >= calls.MIN_MARGIN:
+            raise _NearTie
+        self._wait_for_next_step()
+        return scores
+
+    def _wait_for_next_step(self) -> None:
+        with checks.pausable():
+            self._next_step(None)
+
+    def _samples(self, values: tuple[Any, ...], named: dict[str, Any]) -> bool | None:
+        """Whether the call samples. None if that is uncertain, or the call cannot be shared."""
+        model, (ids,) = self._model, values or [named["input_ids"]]
+        own = getattr(model, "generation_config", None), named.get("generation_config")
+        configs = [each for each in (model.config, *own) if each is not None]
+
+        def candidates(name: str) -> list[Any]:
+            """The values that may apply, since releases differ on which config comes first."""
+            if named.get(name) is not None:
+                return [named[name]]
+            return [getattr(each, name, None) for each in configs]
+
+        is_plain = (
+            named.keys() <= _SHAREABLE
+            and len(ids) == 1
+            and not any(value for name in _OTHER_SEARCHES for value in candidates(name))
+            and all(value in (None, 1) for name in _COUNTS for value in candidates(name))
+            and not is_autocasting(model.device)
+            and calls.is_stock(model)
+            and self._guard.allows()
+        )
+        samples = set(map(bool, candidates("do_sample")))
+        return samples.pop() if is_plain and len(samples) == 1 else None
