@@ -220,15 +220,19 @@ def run_batched(jobs: Iterable[Job], at_once: float = math.inf) -> None:
 
 def never_pause_again() -> None:
     """Let no other request's code run until this request ends. Its model calls are not batched."""
-    if isinstance(current := getcurrent(), _Task):
-        current.may_pause = False
+    if task := _current_task():
+        task.may_pause = False
 
 
 def can_pause() -> bool:
+    return (task := _current_task()) is not None and task.may_pause
+
+
+def _current_task() -> _Task | None:
     current: Any = getcurrent()
     while isinstance(current, _Writer):
         current = current.parent
-    return isinstance(current, _Task) and current.may_pause
+    return current if isinstance(current, _Task) else None
 
 
 def give_way(until: Callable[[], bool]) -> bool:
