@@ -112,7 +112,7 @@ GENERATING = """
 import copy, json, torch, transformers as t
 from rehost.handlers.acceleration.generation import SHARED_PRODUCT_ARCHITECTURES
 from rehost.handlers.batching.scheduler import map_batched
-OWN = {"gpt_neo": {"attention_types": [[["global", "local"], 1]]}, "gptj": {"rotary_dim": 4},
+OWN = {"gpt_neo": {"num_layers": 2, "attention_types": [[["global", "local"], 1]]}, "gptj": {"rotary_dim": 4},
        "mistral": {"num_key_value_heads": 2}, "qwen2": {"num_key_value_heads": 2},
        "opt": {"init_std": 0.3, "ffn_dim": 32}}
 
