@@ -6,12 +6,15 @@ engine only schedules the texts and pages their caches. Each text's `generate` c
 
 import math
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .products import Products
 
 _PAGE_TOKENS = 32
 # A longer prompt is prefilled over several steps, so that the other texts keep generating.
@@ -25,9 +28,8 @@ def pages(tokens: int) -> int:
 
 class PagedBatch:
     def __init__(
-        self, model: Any, max_texts: int, page_count: int, mode: AbstractContextManager[object]
+        self, model: Any, max_texts: int, page_count: int, products: Products | None
     ) -> None:
-        """`mode` is entered for each forward pass."""
         settings = transformers.ContinuousBatchingConfig(
             page_size=_PAGE_TOKENS,
             num_blocks=page_count,
@@ -40,7 +42,8 @@ class PagedBatch:
             use_async_batching=False,
             use_cuda_graph=False,
         )
-        self._model, self._mode, self._names = model, mode, set[str]()
+        self._model, self._names = model, set[str]()
+        self._mode = _Multiplying(products) if products else nullcontext()
         greedy = transformers.GenerationConfig(do_sample=False, eos_token_id=-1)
         with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
             self._manager = model.init_continuous_batching(greedy, settings)
@@ -75,3 +78,18 @@ class PagedBatch:
         if not (manager.output_router.output_queue.empty() and logits.max().isfinite()):
             raise RuntimeError("The engine failed a text.")
         return dict(zip(names, logits.split(1), strict=False))
+
+
+class _Multiplying(TorchFunctionMode):
+    """Inside this context, the model's linear layers use `products`."""
+
+    def __init__(self, products: Products) -> None:
+        super().__init__()
+        self._products = products
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.linear and not kwargs and args[1] in self._products:
+            return self._products(*args)
+        if func is torch.addmm and not kwargs and args[2] in self._products:
+            return self._products(args[1], args[2], args[0])  # GPT-2's Conv1D calls this.
+        return func(*args, **kwargs or {})

@@ -4,14 +4,15 @@ A decoding step multiplies a few rows by every weight matrix, so reading the wei
 Runtime keeps a copy prepacked for its kernels, whereas torch repacks the weights on every call.
 """
 
+from __future__ import annotations
+
 import logging
 import time
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ...errors import summary
 from ..graphs import sessions
@@ -29,9 +30,9 @@ _GRAPH = "products ({inputs}) => ({outputs}) <{defaults}> {{ {steps} }}"
 _PRODUCT = "product{n} = Gemm <transB = {is_transposed:d}> (rows{n}, weight{n})"
 
 
-def install(model: Any, guard: checks.Guard) -> "Products | None":
+def install(model: Any, guard: checks.Guard) -> Products | None:
     """Returns None if the model's steps should use torch's own products."""
-    layers = [each for each in model.modules() if type(each).__name__ in ("Linear", "Conv1D")]
+    layers = linear_layers(model)
     is_suited = model.device.type == "cpu" and model.dtype == torch.float32
     is_suited &= _MIN_WEIGHTS <= sum(each.weight.numel() for each in layers) <= _MAX_WEIGHTS
     if not (is_suited and sessions.is_available()):
@@ -45,45 +46,46 @@ def install(model: Any, guard: checks.Guard) -> "Products | None":
         return None
 
 
-class Products(TorchFunctionMode):
-    """Inside this context, the given layers multiply by ONNX Runtime's copy of their weights."""
+class Products:
+    """Multiplies by ONNX Runtime's copy of the given layers' weights."""
 
     def __init__(self, layers: list[Any]) -> None:
-        super().__init__()
         self._layers = layers
         self._places: dict[int, tuple[sessions.Sessions, int]] = {}  # by the id of a weight
         for first in range(0, len(layers), _LAYERS_IN_A_GRAPH):
             group = layers[first : first + _LAYERS_IN_A_GRAPH]
             run = _sessions_for(group)
-            self._places |= {id(layer.weight): (run, n) for n, layer in enumerate(group)}
+            self._places.update({id(layer.weight): (run, n) for n, layer in enumerate(group)})
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.nn.functional.linear and not kwargs and id(args[1]) in self._places:
-            return self._product(*args)
-        if func is torch.addmm and not kwargs and id(args[2]) in self._places:
-            return self._product(args[1], args[2], args[0])  # GPT-2's Conv1D calls this.
-        return func(*args, **kwargs or {})
+    def __contains__(self, weight: object) -> bool:
+        return id(weight) in self._places
 
-    def is_quicker_on(self, rows: int) -> bool:
-        return self._seconds(rows, nullcontext()) > _LEAST_GAIN * self._seconds(rows, self)
-
-    def _product(self, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def __call__(self, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Returns what the layer with this weight and bias would."""
         flat = rows.reshape(-1, rows.shape[-1]).numpy()
         run, number = self._places[id(weight)]
         product = run({f"rows{number}": flat}, f"product{number}")
         product = product.view(*rows.shape[:-1], product.shape[1])
         return product if bias is None else product.add_(bias)
 
+    def is_quicker_on(self, rows: int) -> bool:
+        stock = self._seconds(rows, lambda layer, given: layer(given))
+        own = self._seconds(rows, lambda layer, given: self(given, layer.weight, layer.bias))
+        return stock > _LEAST_GAIN * own
+
     @torch.no_grad()
-    def _seconds(self, rows: int, mode: AbstractContextManager[object]) -> float:
+    def _seconds(self, rows: int, multiply: Callable[[Any, Tensor], Tensor]) -> float:
         def once() -> float:
             started = time.perf_counter()
-            with mode:
-                for layer in self._layers[-_TRIAL_LAYERS:]:
-                    layer(torch.ones(rows, _input_width(layer)))
+            for layer in self._layers[-_TRIAL_LAYERS:]:
+                multiply(layer, torch.ones(rows, _input_width(layer)))
             return time.perf_counter() - started
 
         return min(once() for _ in range(_TRIALS))
+
+
+def linear_layers(model: Any) -> list[Any]:
+    return [each for each in model.modules() if type(each).__name__ in ("Linear", "Conv1D")]
 
 
 def _input_width(layer: Any) -> int:

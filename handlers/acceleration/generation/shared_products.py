@@ -20,7 +20,7 @@ from ...batching import scheduler
 from ..guard import checks, overriding
 from ..suitability import OnDisabled, Unsuited
 from ..torch_compat import is_autocasting
-from . import calls, stepping
+from . import calls, products, stepping
 
 _MAX_TEXTS = 16
 _SHAREABLE = calls.FOR_ONE_SEQUENCE | {
@@ -50,34 +50,43 @@ def install(model: Any, max_rows: int | None, on_disabled: OnDisabled) -> tuple[
         raise Unsuited("its positions may depend on the longest text that it reads")
     checks.Guard(model, on_disabled)  # This raises `Unsuited` while the model is still intact.
     texts = max_rows or _MAX_TEXTS
-    for layer in model.modules():
-        if type(layer).__name__ in ("Linear", "Conv1D"):
-            # TorchScript cannot compile a replaced `forward`, so the layer's call is replaced.
-            overriding.override(layer, "__call__", _shared_layer(layer, texts))
+    layers = [_SharedLayer(layer, texts) for layer in products.linear_layers(model)]
+    guard = checks.Guard(model, on_disabled)
+    quicker = products.install(model, guard)
+    for layer in layers:
+        layer.products = quicker
     _probe(model)
-    overriding.override(model, "generate", _Generate(model, texts, on_disabled))
-    return "shared products", f"batched: up to {texts} texts share each layer's product"
+    guard.release()
+    overriding.override(model, "generate", _Generate(model, texts, guard))
+    note = "shared products" + (", on ONNX Runtime" if quicker else "")
+    return note, f"batched: up to {texts} texts share each layer's product"
 
 
-def _shared_layer(layer: Any, texts: int) -> Callable[..., Tensor]:
-    stock = overriding.stock_method(layer, "__call__")
+class _SharedLayer:
+    """Replaces the call of a linear layer. TorchScript could not compile a replaced `forward`."""
+
+    def __init__(self, layer: Any, texts: int) -> None:
+        self._layer, self._stock = layer, overriding.stock_method(layer, "__call__")
+        self._batched = scheduler.BatchedCall(self._together, texts)
+        self.products: products.Products | None = None
+        overriding.override(layer, "__call__", self)
+
+    def __call__(self, *values: Any, **named: Any) -> Tensor:
+        if not _is_sharing.get():
+            return self._stock(*values, **named)
+        with checks.pausable():
+            return self._batched(*values)
 
     @torch.no_grad()
-    def together(inputs: list[Tensor]) -> list[Tensor]:
-        rows = [each.reshape(-1, each.shape[-1]) for each in inputs]
-        pieces = layer.forward(torch.cat(rows)).split([len(each) for each in rows])
+    def _together(self, inputs: list[Tensor]) -> list[Tensor]:
+        layer, parts = self._layer, [each.reshape(-1, each.shape[-1]) for each in inputs]
+        rows = torch.cat(parts)
+        whole = (
+            self.products(rows, layer.weight, layer.bias) if self.products else layer.forward(rows)
+        )
+        pieces = whole.split([len(each) for each in parts])
         # Each piece is copied, or one text's cache would keep the whole batch's product alive.
         return [piece.reshape(*each.shape[:-1], -1).clone() for piece, each in zip(pieces, inputs)]
-
-    batched = scheduler.BatchedCall(together, texts)
-
-    def call(*values: Any, **named: Any) -> Tensor:
-        if not _is_sharing.get():
-            return stock(*values, **named)
-        with checks.pausable():
-            return batched(*values)
-
-    return call
 
 
 def _sharing(function: Callable[[], Any]) -> Any:
@@ -101,8 +110,8 @@ def _probe(model: Any) -> None:
 
 
 class _Generate:
-    def __init__(self, model: Any, texts: int, on_disabled: OnDisabled) -> None:
-        self._model, self._guard = model, checks.Guard(model, on_disabled)
+    def __init__(self, model: Any, texts: int, guard: checks.Guard) -> None:
+        self._model, self._guard = model, guard
         self._stock = overriding.stock_method(model, "generate")
         # Texts wait here before each token, so that a new one starts its layers with the others.
         self._next_step = scheduler.BatchedCall(lambda turns: turns, texts, is_step=True)
