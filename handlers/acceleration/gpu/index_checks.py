@@ -14,7 +14,7 @@ from torch.jit._trace import is_tracing
 
 from ..guard import overriding
 
-# `_call_impl` is overridden because TorchScript could not compile an overridden `forward`.
+# `__call__` is overridden because TorchScript could not compile an overridden `forward`.
 _CALL = "__call__"
 # Old releases of torch lack this class. They get no index checks, but must import this module.
 _FunctionMode: Any = getattr(torch.overrides, "TorchFunctionMode", object)
