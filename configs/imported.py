@@ -19,7 +19,9 @@ class Imported:
 
 
 @dataclass
-class Estate:
+class Inventory:
+    """Everything that was found in one SageMaker account or TorchServe model store."""
+
     entries: list[Imported]
     # The ingress's `args`, other than `endpoints`.
     ingress: dict[str, Any] = field(default_factory=dict)

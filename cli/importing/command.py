@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...configs import IngressArgs, LoadError, ModelArgs
-from ...configs.imported import Estate, Imported
+from ...configs.imported import Imported, Inventory
 from ...handlers.planning import variables
 from .. import output
 from ..check import findings, serve_config, trial
@@ -27,27 +27,29 @@ def run(
 ) -> int:
     serve_config.require_writable(write, force)
     is_store = torchserve.is_meant(names)
-    estate = torchserve.read(names) if is_store else sagemaker.read(names, region, profile)
+    inventory = torchserve.read(names) if is_store else sagemaker.read(names, region, profile)
     if profile:  # Read the archives with the same profile as the account.
         os.environ["AWS_PROFILE"] = profile
-    for args in (args for entry in estate.entries for args in entry.models.values()):
+    for args in (args for entry in inventory.entries for args in entry.models.values()):
         if libraries:
             args["libraries"] = libraries
         if "env" in args:
             args["env"] = variables.hidden(args["env"])
-    checked = _check(estate.entries, load)
-    for entry in estate.entries:
+    checked = _check(inventory.entries, load)
+    for entry in inventory.entries:
         _judge(entry, checked)
-    served = [entry for entry in estate.entries if entry.models and not entry.unsupported]
+    served = [entry for entry in inventory.entries if entry.models and not entry.unsupported]
     if as_json:
-        output.as_json({"endpoints": list(map(_as_data, estate.entries)), "notes": estate.notes})
+        output.as_json(
+            {"endpoints": list(map(_as_data, inventory.entries)), "notes": inventory.notes}
+        )
     else:
-        _print(estate)
+        _print(inventory)
     if write and served:
-        serve_config.write(write, _config(estate, served, checked), force)
+        serve_config.write(write, _config(inventory, served, checked), force)
     elif write:
         output.note(f"{write} was not written, since nothing can be served.")
-    return int(any(entry.result != "ready" for entry in estate.entries))
+    return int(any(entry.result != "ready" for entry in inventory.entries))
 
 
 def _check(entries: Sequence[Imported], load: bool) -> dict[str, Finding]:
@@ -75,17 +77,17 @@ def _judge(entry: Imported, checked: dict[str, Finding]) -> None:
         entry.notes += [label + warning for warning in finding.warnings]
 
 
-def _config(estate: Estate, served: Sequence[Imported], checked: dict[str, Finding]) -> Any:
+def _config(inventory: Inventory, served: Sequence[Imported], checked: dict[str, Finding]) -> Any:
     endpoints = {name: each for entry in served for name, each in entry.endpoints.items()}
-    ingress = estate.ingress | ({"endpoints": endpoints} if endpoints else {})
+    ingress = inventory.ingress | ({"endpoints": endpoints} if endpoints else {})
     models = [
         replace(checked[name], args=ModelArgs.parse(args))
         for entry in served
         for name, args in entry.models.items()
     ]
     config = serve_config.build(models, ingress)
-    if estate.port:
-        config["http_options"]["port"] = estate.port
+    if inventory.port:
+        config["http_options"]["port"] = inventory.port
     return config
 
 
@@ -99,18 +101,18 @@ def _as_data(entry: Imported) -> dict[str, Any]:
     }
 
 
-def _print(estate: Estate) -> None:
-    for entry in estate.entries:
+def _print(inventory: Inventory) -> None:
+    for entry in inventory.entries:
         if entry.notes and not entry.unsupported:
             output.say("\n  ".join([entry.name, *entry.notes]) + "\n")
-    for note in estate.notes:
+    for note in inventory.notes:
         output.say(f"{note}\n")
     output.table(
         ["Endpoint", "Models", "Result", "What or why"],
         [
             [e.name, len(e.models), e.result, " ".join(e.unsupported or e.needs)]
-            for e in estate.entries
+            for e in inventory.entries
         ],
     )
-    ready = sum(entry.result == "ready" for entry in estate.entries)
-    output.say(f"\n{ready} of {output.count(len(estate.entries), 'endpoint')} ready.")
+    ready = sum(entry.result == "ready" for entry in inventory.entries)
+    output.say(f"\n{ready} of {output.count(len(inventory.entries), 'endpoint')} ready.")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from ...configs import sagemaker
-from ...configs.imported import Estate, Imported
+from ...configs.imported import Imported, Inventory
 from ...configs.sagemaker import Bounds, Unreadable
 from ...handlers.errors import summary
 from .. import output
@@ -13,7 +13,7 @@ from .account import Account
 _AT_ONCE = 4
 
 
-def read(names: Sequence[str], region: str | None, profile: str | None) -> Estate:
+def read(names: Sequence[str], region: str | None, profile: str | None) -> Inventory:
     try:
         account = Account(region, profile)
         names = list(dict.fromkeys(names)) or account.endpoint_names()
@@ -27,7 +27,7 @@ def read(names: Sequence[str], region: str | None, profile: str | None) -> Estat
     except Unreadable as error:
         notes.append(f"{error} So each model has as many replicas as it has instances now.")
     work = partial(_translated, account, bounds)
-    return Estate(output.with_progress("Importing", work, names, _AT_ONCE), notes=notes)
+    return Inventory(output.with_progress("Importing", work, names, _AT_ONCE), notes=notes)
 
 
 def _translated(account: Account, bounds: Bounds, name: str) -> Imported:

@@ -10,7 +10,7 @@ from typing import Any
 import javaproperties
 
 from ...configs import Address, LoadError, ModelArgs
-from ...configs.imported import Estate, Imported
+from ...configs.imported import Imported, Inventory
 from ...handlers.errors import reason
 from ...handlers.planning import planner
 from .. import output
@@ -45,7 +45,7 @@ def is_meant(names: Sequence[str]) -> bool:
     return any(re.search("[/.]", name) or any(Path(name).glob("*.mar")) for name in names)
 
 
-def read(names: Sequence[str]) -> Estate:
+def read(names: Sequence[str]) -> Inventory:
     store, file = _located(list(map(Path, names)))
     settings = _Properties(file)
     named_store = settings.take("model_store")
@@ -83,11 +83,11 @@ def read(names: Sequence[str]) -> Estate:
                 "Nothing says which version is its default. List them in load_models, that first."
             )
     port = re.search(r":(\d+)$", address := settings.take("inference_address"))
-    estate = Estate(list(entries.values()), port=int(port[1]) if port else _DEFAULT_PORT)
+    inventory = Inventory(list(entries.values()), port=int(port[1]) if port else _DEFAULT_PORT)
     if address.startswith("https"):
-        estate.notes.append("rehost serves plain HTTP. Put TLS in front of it.")
+        inventory.notes.append("rehost serves plain HTTP. Put TLS in front of it.")
     if settings.take("enable_model_api").lower() == "true":
-        estate.ingress = {"allow_sources": [str(store.absolute())], "default_args": shared}
+        inventory.ingress = {"allow_sources": [str(store.absolute())], "default_args": shared}
     unknown = [
         k
         for k, v in settings.items()
@@ -100,8 +100,8 @@ def read(names: Sequence[str]) -> Estate:
             "answers. If no model depends on a key, remove it."
         )
     if settings:
-        estate.notes.append(f"Not carried from {file}: {', '.join(sorted(settings))}.")
-    return estate
+        inventory.notes.append(f"Not carried from {file}: {', '.join(sorted(settings))}.")
+    return inventory
 
 
 class _Properties(dict[str, str]):

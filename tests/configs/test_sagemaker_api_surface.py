@@ -16,7 +16,7 @@ KINDS = "Endpoint", "EndpointConfig", "Model", "ModelPackage", "InferenceCompone
 CPU, GPU = "ml.m5.large", "ml.g5.xlarge"
 
 
-class Estate(dict):
+class Account(dict):
     """Resources by kind, and then by name."""
 
     def describe(self, kind, name):
@@ -43,7 +43,7 @@ def uncompressed(address="s3://b/files", kind="S3Object", compression="None"):
     return {"Image": "i:1", "ModelDataSource": {"S3DataSource": data}}
 
 
-def estate(model=None, variant=None, live=None, package=None, component=None, **config):
+def account(model=None, variant=None, live=None, package=None, component=None, **config):
     """What the tests vary is named `it`."""
     variant = {"VariantName": "A", "ModelName": "it", "InstanceType": CPU} | (variant or {})
     second = [] if component else [{"VariantName": "B", "ModelName": "other"}]
@@ -53,7 +53,7 @@ def estate(model=None, variant=None, live=None, package=None, component=None, **
     if config.pop("shadowed", False):
         config["ShadowProductionVariants"] = [variant | {"VariantName": "S"}]
         endpoint["ShadowProductionVariants"] = [live | {"VariantName": "S"}]
-    return Estate(
+    return Account(
         Endpoint={"it": endpoint},
         EndpointConfig={"it": {"ProductionVariants": [variant, *second], **config}},
         Model={
@@ -87,30 +87,32 @@ def packaged(first=None, **more):
 
 
 def of_components(**component):
-    return estate(variant={"ModelName": None}, component=component)
+    return account(variant={"ModelName": None}, component=component)
 
 
 @cache
-def estates():
+def accounts():
     """Between them, they give each field a setting in which it matters."""
     direct = {"InferenceExecutionConfig": {"Mode": "Direct"}}
     capture = {"DestinationS3Uri": "s3://c", "InitialSamplingPercentage": 9, "CaptureOptions": []}
     running = {"InstancePools": [{"InstanceType": CPU, "CurrentInstanceCount": 1}]}
     idle = {"InstancePools": [{"InstanceType": CPU, "CurrentInstanceCount": 0}]}
     found = [
-        estate(shadowed=True, DataCaptureConfig=capture, AsyncInferenceConfig={"OutputConfig": {}}),
-        estate(variant={"ServerlessConfig": {"MaxConcurrency": 1}}, shadowed=True),
-        *(estate(variant=POOLS, live=live, shadowed=True) for live in (running, idle)),
-        estate(variant=POOLS | {"InstancePools": POOLS["InstancePools"][::-1]}, shadowed=True),
+        account(
+            shadowed=True, DataCaptureConfig=capture, AsyncInferenceConfig={"OutputConfig": {}}
+        ),
+        account(variant={"ServerlessConfig": {"MaxConcurrency": 1}}, shadowed=True),
+        *(account(variant=POOLS, live=live, shadowed=True) for live in (running, idle)),
+        account(variant=POOLS | {"InstancePools": POOLS["InstancePools"][::-1]}, shadowed=True),
     ]
     packed = uncompressed("s3://b/m.tar.gz", compression="Gzip")
     for first in (container("usual"), packed):
         for chosen in ({}, {"InferenceSpecificationName": "fast"}):
             parts = packaged(first, **chosen)
             listed = {"Containers": [parts["model"]["PrimaryContainer"]]}
-            found += [estate(parts["model"] | direct, package=parts["package"])]
-            found += [estate(listed, package=parts["package"])]
-        found += [estate({"PrimaryContainer": first}), estate({"Containers": [first, first]})]
+            found += [account(parts["model"] | direct, package=parts["package"])]
+            found += [account(listed, package=parts["package"])]
+        found += [account({"PrimaryContainer": first}), account({"Containers": [first, first]})]
     own = {"Container": {"ArtifactUrl": "s3://b/own.tar.gz"}, "InstanceType": CPU}
     both = [own, {"ModelName": "other", "InstanceType": GPU}]
     for count in (0, 1):
@@ -151,18 +153,18 @@ def put(shape, path, value):
 
 
 def varied(before, kind, path, value):
-    after = Estate(before | {kind: before[kind] | {"it": put(before[kind]["it"], path, value)}})
+    after = Account(before | {kind: before[kind] | {"it": put(before[kind]["it"], path, value)}})
     try:
         return after.translated()
     except Unreadable as error:  # The field names a resource, and so it was read.
         return Imported("it", needs=[str(error)])
-    except (KeyError, TypeError):  # The estate lacks a field that the API requires beside it.
+    except (KeyError, TypeError):  # The account lacks a field that the API requires beside it.
         return None
 
 
 def fate(kind, path, values):
     """The field that is refused or noted, or `honoured` if its values change the translation."""
-    for before in (each for each in estates() if each[kind]):
+    for before in (each for each in accounts() if each[kind]):
         found = list(filter(None, (varied(before, kind, path, value) for value in values)))
         said = " ".join(line for each in found for line in [*each.unsupported, *each.notes])
         for name in filter(None, path):
@@ -193,7 +195,7 @@ def test_each_field_is_honoured_or_named_or_has_no_bearing():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_field_of_a_later_api_is_refused_by_name(kind):
-    before = next(each for each in estates() if each[kind] and not each.translated().unsupported)
+    before = next(each for each in accounts() if each[kind] and not each.translated().unsupported)
     assert f"its {kind}'s Novelty" in varied(before, kind, ["Novelty"], "on").unsupported[0]
     for unset in ("", [], {}, False):
         assert varied(before, kind, ["Novelty"], unset) == before.translated()
@@ -214,7 +216,7 @@ def test_each_field_of_a_scaling_target():
     )
     assert set(scaling.shape_for("ScalableTarget").members) == {*target, *idle.split()}
     serverless = {"ScalableDimension": "sagemaker:variant:DesiredProvisionedConcurrency"}
-    made = translate(estate(), bounds([target, target | serverless | {"MaxCapacity": 9}]), "it")
+    made = translate(account(), bounds([target, target | serverless | {"MaxCapacity": 9}]), "it")
     assert made.models["it.A"]["replicas"] == {"min": 2, "max": 5}
 
 
@@ -230,7 +232,7 @@ def test_each_field_of_a_transform_job_is_honoured_or_refused_or_idle():
 
 
 def test_the_named_specification_of_a_package_is_taken():
-    made = estate(variant={"InstanceType": GPU}, **packaged(InferenceSpecificationName="fast"))
+    made = account(variant={"InstanceType": GPU}, **packaged(InferenceSpecificationName="fast"))
     made["ModelPackage"]["it"]["InferenceSpecification"]["Containers"] = [{"ProductId": "unused"}]
     found = made.translated()
     assert (found.result, found.models["it.A"]) == (
@@ -238,7 +240,7 @@ def test_the_named_specification_of_a_package_is_taken():
         {"source": "s3://b/usual.tar.gz", "image": "fast-gpu:1", "gpus": 1},
     )
     with pytest.raises(Unreadable, match="no InferenceSpecification slow"):
-        estate(**packaged(InferenceSpecificationName="slow")).translated()
+        account(**packaged(InferenceSpecificationName="slow")).translated()
 
 
 @pytest.mark.parametrize(
@@ -252,7 +254,7 @@ def test_the_named_specification_of_a_package_is_taken():
 )
 def test_the_instance_pool_that_runs_gives_the_model_and_its_gpu(running, image, gpus, result):
     live = {"InstancePools": [{"InstanceType": k, "CurrentInstanceCount": 1} for k in running]}
-    found = estate(variant=POOLS, live=live).translated()
+    found = account(variant=POOLS, live=live).translated()
     args = found.models["it.A"]
     assert (args["image"], args.get("gpus"), found.result) == (image, gpus, result)
 
@@ -274,7 +276,7 @@ def test_a_component_takes_the_specification_that_has_copies():
     ],
 )
 def test_the_source_is_passed_on(given, source):
-    found = estate({"PrimaryContainer": given}).translated()
+    found = account({"PrimaryContainer": given}).translated()
     assert (found.result, found.models["it.A"]["source"]) == ("ready", source)
 
 
@@ -290,7 +292,7 @@ def test_the_source_is_passed_on(given, source):
     ],
 )
 def test_what_would_be_another_model_is_refused(parts, message):
-    assert message in estate(**parts).translated().unsupported[0]
+    assert message in account(**parts).translated().unsupported[0]
 
 
 def test_every_instance_type_with_a_gpu_gets_one():

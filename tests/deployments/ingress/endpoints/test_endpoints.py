@@ -39,8 +39,8 @@ def split(first, second):
 
 
 @pytest.fixture(scope="module")
-def estate(cluster, s3, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("estate")
+def server(cluster, s3, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("endpoints")
     write(folder, {"stage/code/inference.py": STAGE, "named/inference.py": NAMED})
     for number in range(8):
         tar(folder / f"many/{number}.tar.gz", {"name": str(number)})
@@ -62,13 +62,13 @@ def estate(cluster, s3, tmp_path_factory):
     ]
     with cluster.serving(*models), cluster.with_endpoints(endpoints):
         cluster.until("many", "ready", replicas=2)
-        cluster.endpoints, cluster.estate = endpoints, folder
+        cluster.endpoints, cluster.test_folder = endpoints, folder
         yield cluster
 
 
 @pytest.fixture
-def call(estate):
-    runtime = boto3.client("sagemaker-runtime", endpoint_url=f"http://127.0.0.1:{estate.port}")
+def call(server):
+    runtime = boto3.client("sagemaker-runtime", endpoint_url=f"http://127.0.0.1:{server.port}")
 
     def call(name, order=None, **more):
         body = json.dumps(order or {"ask": "PLAIN"})
@@ -92,7 +92,7 @@ def counted(cluster, name, endpoint):
     return {s.labels["result"]: s.value for s in samples if s.labels["endpoint"] == endpoint}
 
 
-def test_variants_share_the_traffic_by_weight_and_say_who_answered(call, estate):
+def test_variants_share_the_traffic_by_weight_and_say_who_answered(call, server):
     replies = [call("split") for _ in range(200)]
     seen = Counter((each["InvokedProductionVariant"], each["Body"]) for each in replies)
     assert seen.keys() == {("A", '"plain-value-9"'), ("B", '"other"')}
@@ -102,8 +102,8 @@ def test_variants_share_the_traffic_by_weight_and_say_who_answered(call, estate)
     with call.refused("TargetVariant 'C' does not exist in split"):
         call("split", TargetVariant="C")
     for path in ("/models/split/invoke", "/weather/split", "/predictions/split"):
-        assert estate.post(path, {"a": 1}).json == {"a": 1}
-    assert estate.post(
+        assert server.post(path, {"a": 1}).json == {"a": 1}
+    assert server.post(
         "/invocations", {"a": 1}, {"X-Amzn-SageMaker-Target-Model": "split"}
     ).json == {"a": 1}
 
@@ -132,10 +132,10 @@ def test_targets(call):
             call(name, **more)
 
 
-def test_an_unknown_model_is_named_and_stops_no_other_endpoint(estate):
+def test_an_unknown_model_is_named_and_stops_no_other_endpoint(server):
     message = "names the model 'pupet', which does not exist."
-    assert message in estate.invoke("dangling", {}).text
-    found = {each["endpointName"]: each for each in estate.get("/endpoints").json["endpoints"]}
+    assert message in server.invoke("dangling", {}).text
+    found = {each["endpointName"]: each for each in server.get("/endpoints").json["endpoints"]}
     assert (found["dangling"]["status"], message in found["dangling"]["lastError"]) == (
         "failed",
         True,
@@ -144,12 +144,12 @@ def test_an_unknown_model_is_named_and_stops_no_other_endpoint(estate):
         "ready",
         split(3, 1)["variants"],
     )
-    status = rehost("status", "--url", f"http://127.0.0.1:{estate.port}")
+    status = rehost("status", "--url", f"http://127.0.0.1:{server.port}")
     assert (status.returncode, message in status.stdout) == (1, True)
 
 
-def test_a_shadow_is_compared_and_never_waited_for(call, estate, tmp_path):
-    held = estate.open(
+def test_a_shadow_is_compared_and_never_waited_for(call, server, tmp_path):
+    held = server.open(
         "POST",
         "/models/other/invoke",
         {"touch": str(tmp_path / "in"), "gate": str(tmp_path / "go")},
@@ -159,19 +159,19 @@ def test_a_shadow_is_compared_and_never_waited_for(call, estate, tmp_path):
         f'{{"n": {n}}}' for n in range(3)
     ]
     assert call("shadowed")["Body"] == '"plain-value-9"'
-    assert estate.invoke("shadowed", {"stream": True}).body == b"firstsecond"
-    assert counted(estate, "rehost_shadow_requests", "shadowed") == {}
+    assert server.invoke("shadowed", {"stream": True}).body == b"firstsecond"
+    assert counted(server, "rehost_shadow_requests", "shadowed") == {}
     (tmp_path / "go").touch()
     assert held.getresponse().status == 200
     eventually(
-        lambda: counted(estate, "rehost_shadow_requests", "shadowed") == {"same": 4, "different": 1}
+        lambda: counted(server, "rehost_shadow_requests", "shadowed") == {"same": 4, "different": 1}
     )
 
 
-def test_captures_have_sagemakers_layout_and_replay(call, estate, s3):
+def test_captures_have_sagemakers_layout_and_replay(call, server, s3):
     call("logged", {"n": "é"}, CustomAttributes="abc", InferenceId="first")
-    estate.invoke("logged", b"\xff\x00", {"Content-Type": "image/png"})
-    assert estate.invoke("logged", {"raise": "no"}).status == 500
+    server.invoke("logged", b"\xff\x00", {"Content-Type": "image/png"})
+    assert server.invoke("logged", {"raise": "no"}).status == 500
     call("tenants", TargetModel="3.tar.gz")
 
     def captured():
@@ -199,25 +199,25 @@ def test_captures_have_sagemakers_layout_and_replay(call, estate, s3):
         ["abc"],
     )
     assert binary["captureData"]["endpointInput"]["data"] == "/wA="
-    eventually(lambda: list(estate.estate.glob("captures/tenants/AllTraffic/*/*/*/*/*.jsonl")))
+    eventually(lambda: list(server.test_folder.glob("captures/tenants/AllTraffic/*/*/*/*/*.jsonl")))
     for place, name in [
         ("s3://models/captures/logged/A", "puppet"),
-        (estate.estate / "captures/tenants", "many"),
+        (server.test_folder / "captures/tenants", "many"),
     ]:
         result = rehost(
-            "replay", place, "--url", f"http://127.0.0.1:{estate.port}/models/{name}/invoke"
+            "replay", place, "--url", f"http://127.0.0.1:{server.port}/models/{name}/invoke"
         )
         assert "Verdict: same" in result.stdout, result
 
 
-def test_a_replay_reaches_each_records_variant_and_leaves_out_its_own_captures(call, estate):
+def test_a_replay_reaches_each_records_variant_and_leaves_out_its_own_captures(call, server):
     def wait_for(count):
-        files = (estate.estate / "captures/mixed").rglob
+        files = (server.test_folder / "captures/mixed").rglob
         eventually(lambda: sum(f.read_text().count("\n") for f in files("*.jsonl")) == count)
 
     def replayed(path):
-        url = f"http://127.0.0.1:{estate.port}/{path}"
-        result = rehost("replay", estate.estate / "captures/mixed", "--url", url, "--json")
+        url = f"http://127.0.0.1:{server.port}/{path}"
+        result = rehost("replay", server.test_folder / "captures/mixed", "--url", url, "--json")
         return [json.loads(result.stdout)[key] for key in ("requests", "same")]
 
     for variant in "AB" * 10:
@@ -230,37 +230,37 @@ def test_a_replay_reaches_each_records_variant_and_leaves_out_its_own_captures(c
     assert replayed("endpoints/other/invocations") == [20, 10]
 
 
-def test_an_archives_requests_go_where_it_is_loaded(call, estate):
+def test_an_archives_requests_go_where_it_is_loaded(call, server):
     answers = {call("many", TargetModel=f"{n % 8}.tar.gz")["Body"] for n in range(40)}
     assert sorted(each.split()[0] for each in answers) == list("01234567")
     assert (
-        estate.post("/invocations", {}, {"X-Amzn-SageMaker-Target-Model": "5.tar.gz"}).text
+        server.post("/invocations", {}, {"X-Amzn-SageMaker-Target-Model": "5.tar.gz"}).text
         in answers
     )
     for name in ("many", "tenants"):
         with call.refused("holds no archive 'puppet'"):
             call(name, TargetModel="puppet")
-    write(estate.estate, {"many/torn.tar.gz": "torn"})
+    write(server.test_folder, {"many/torn.tar.gz": "torn"})
     with call.refused("failed to load", "ModelError"):
         call("many", TargetModel="torn.tar.gz")
 
 
-def test_a_change_of_weights_and_a_broken_one_lose_no_request(call, estate):
-    with sustained(estate, "split") as statuses:
-        estate.set_endpoints(estate.endpoints | {"split": split(0, 1)})
+def test_a_change_of_weights_and_a_broken_one_lose_no_request(call, server):
+    with sustained(server, "split") as statuses:
+        server.set_endpoints(server.endpoints | {"split": split(0, 1)})
         assert {call("split")["InvokedProductionVariant"] for _ in range(20)} == {"B"}
-        estate.deploy(estate.ingress({"split": {"model": "b"}, "b": {"model": "split"}}))
-        eventually(lambda: "they form a cycle" in estate.process.log)
+        server.deploy(server.ingress({"split": {"model": "b"}, "b": {"model": "split"}}))
+        eventually(lambda: "they form a cycle" in server.process.log)
         before = statuses.total()
         eventually(lambda: statuses.total() > before + 100)
     assert statuses.keys() == {200}
 
     # Serve itself would not replace an ingress that is lost after its failed update.
     def only_ingress():
-        found = estate.process.all_titled("ServeReplica:ingress:ingress")
+        found = server.process.all_titled("ServeReplica:ingress:ingress")
         return len(found) == 1 and found[0]
 
     eventually(only_ingress).kill()
-    eventually(lambda: "its earlier settings are run again" in estate.process.log)
-    eventually(lambda: estate.model("split"))
+    eventually(lambda: "its earlier settings are run again" in server.process.log)
+    eventually(lambda: server.model("split"))
     assert call("split")["InvokedProductionVariant"] == "B"
