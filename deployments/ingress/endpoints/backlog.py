@@ -19,7 +19,7 @@ from ...requests.budget import Budget, Hold
 from ...requests.pending import PendingRequest, too_large
 from ...requests.streams import read_whole
 from ..registry import ModelRegistry
-from .counts import Counts, Passage
+from .counts import Counts, Hop
 from .delivery import Delivery, pauses
 from .records import Records, is_refusal
 from .table import Table
@@ -272,7 +272,7 @@ class Backlog:
 
     def _failure(self, pending: PendingRequest, error: RequestError) -> Response:
         if not error.is_logged:
-            self._counts.failed(Passage(self._name), pending, error)
+            self._counts.failed(Hop(self._name), pending, error)
         return Response.of_error(error, pending.request.id)
 
     async def _invoke(self, queued: AsyncRequest, pending: PendingRequest) -> Response:

@@ -19,7 +19,7 @@ _FLUSH_S = 0.25
 
 
 @dataclass(slots=True)
-class Passage:
+class Hop:
     """Tracks one request as it passes through one endpoint."""
 
     endpoint: str
@@ -53,27 +53,27 @@ class Counts:
         self._unsent: Counter[tuple[str, str, int]] = Counter()
         self.last_errors: dict[str, str] = {}
 
-    def answered(self, passage: Passage, pending: PendingRequest, response: Response) -> None:
+    def answered(self, hop: Hop, pending: PendingRequest, response: Response) -> None:
         """Count a response. A stream is counted when it ends."""
         if isinstance(response.chunks, AsyncIterator):
-            response.chunks = self._streamed(passage, pending, response.chunks, response.status)
+            response.chunks = self._streamed(hop, pending, response.chunks, response.status)
         else:
-            self.request(passage, pending, response.status)
+            self.request(hop, pending, response.status)
 
-    def failed(self, passage: Passage, pending: PendingRequest, error: RequestError) -> None:
+    def failed(self, hop: Hop, pending: PendingRequest, error: RequestError) -> None:
         """Count a failure, and write it to the endpoint's log unless it is already logged."""
-        self.request(passage, pending, error.status, None if error.is_logged else error.message)
+        self.request(hop, pending, error.status, None if error.is_logged else error.message)
         error.is_logged = True
 
     def request(
-        self, passage: Passage, pending: PendingRequest, status: int, to_log: str | None = None
+        self, hop: Hop, pending: PendingRequest, status: int, to_log: str | None = None
     ) -> None:
         if not self._unsent:
             asyncio.get_running_loop().call_later(_FLUSH_S, self._flush)
-        self._unsent[passage.endpoint, passage.variant, status] += 1
-        outcome = pending.outcome(status, time.monotonic() - passage.began_at, {}, to_log)
+        self._unsent[hop.endpoint, hop.variant, status] += 1
+        outcome = pending.outcome(status, time.monotonic() - hop.began_at, {}, to_log)
         outcome.is_logged = to_log is None
-        self._record(passage.endpoint, passage.is_canary, outcome)
+        self._record(hop.endpoint, hop.is_canary, outcome)
 
     def result(self, kind: str, endpoint: str, result: str, count: int = 1) -> None:
         self._results[kind].record(count, {"endpoint": endpoint, "result": result})
@@ -90,13 +90,13 @@ class Counts:
         self.last_errors[endpoint] = problem
 
     async def _streamed(
-        self, passage: Passage, pending: PendingRequest, chunks: AsyncIterator[bytes], status: int
+        self, hop: Hop, pending: PendingRequest, chunks: AsyncIterator[bytes], status: int
     ) -> AsyncIterator[bytes]:
         try:
             async for chunk in chunks:
                 yield chunk
         finally:
-            self.request(passage, pending, pending.ended_as or status)
+            self.request(hop, pending, pending.ended_as or status)
 
     def _flush(self) -> None:
         for (endpoint, variant, status), count in self._unsent.items():

@@ -20,7 +20,7 @@ from ...requests.streams import read_whole
 from ...telemetry.outcomes import CALLER_LEFT
 from ..registry import ModelRegistry
 from .copies import Consumer, Copy
-from .counts import Counts, Passage
+from .counts import Counts, Hop
 
 Headers = dict[str, str]
 
@@ -33,7 +33,7 @@ class ModelGone(Unavailable):
     """An endpoint's model does not exist, or was removed or lost before the request began."""
 
     # The endpoints that the request passed through. They count the error only if it is not retried.
-    route: tuple[Passage, ...] = ()
+    hops: tuple[Hop, ...] = ()
 
 
 class Table:
@@ -129,8 +129,8 @@ class Table:
             raise
 
     def _count_as_final(self, gone: ModelGone, pending: PendingRequest) -> None:
-        for passage in gone.route:
-            self._counts.failed(passage, pending, gone)
+        for hop in gone.hops:
+            self._counts.failed(hop, pending, gone)
 
     async def _call(
         self, owner: str, reference: str, pending: PendingRequest, target_headers: Headers
@@ -149,7 +149,7 @@ class Table:
     async def _call_endpoint(
         self, name: str, pending: PendingRequest, target_headers: Headers
     ) -> Response:
-        endpoint, passage = self.endpoints[name], Passage(name)
+        endpoint, hop = self.endpoints[name], Hop(name)
         if not isinstance(endpoint, Split):
             # Refuse a bad target before reading the body.
             self._choose(name, endpoint, target_headers)
@@ -164,40 +164,40 @@ class Table:
                 await pending.read_body(self.max_body_mb(name), self._longest_timeout_s(name))
                 copy = Copy(pending.request, consumers, self._copies_budget)
             if isinstance(endpoint, Split):
-                response = await self._call_split(endpoint, pending, target_headers, passage)
+                response = await self._call_split(endpoint, pending, target_headers, hop)
             else:
-                tried = passage.tried
+                tried = hop.tried
                 response = await self._call_route(name, endpoint, pending, target_headers, tried)
         except BaseException as error:
             if copy:
                 copy.drop()
             if isinstance(error, ModelGone):
-                error.route += (passage,)
+                error.hops += (hop,)
             elif isinstance(error, RequestError):
-                self._counts.failed(passage, pending, error)
+                self._counts.failed(hop, pending, error)
             elif isinstance(error, LEAVING):
-                self._counts.request(passage, pending, CALLER_LEFT)
+                self._counts.request(hop, pending, CALLER_LEFT)
             raise
-        variant = passage.variant
+        variant = hop.variant
         response.headers = [pair for pair in response.headers if pair[0] != targets.INVOKED_VARIANT]
         response.headers.append((targets.INVOKED_VARIANT, variant))
-        self._counts.answered(passage, pending, response)
+        self._counts.answered(hop, pending, response)
         if copy:
             copy.add_response(response, variant)
         return response
 
     async def _call_split(
-        self, split: Split, pending: PendingRequest, target_headers: Headers, passage: Passage
+        self, split: Split, pending: PendingRequest, target_headers: Headers, hop: Hop
     ) -> Response:
         """Send the request to the serving route or the canary's, chosen at random by their shares.
 
         If that route's model is gone and no model has answered yet, try the other route.
         """
-        name, tried, old, new = passage.endpoint, passage.tried, split.serving, split.canary
+        name, tried, old, new = hop.endpoint, hop.tried, split.serving, split.canary
         routes = [each for each in (old, new) if self._has_targets(name, each, target_headers)]
         if len(routes) < 2:
             only = routes[0] if routes else old
-            passage.is_canary = only is not old
+            hop.is_canary = only is not old
             return await self._call_route(name, only, pending, target_headers, tried)
         can_old_serve = partial(self._can_route_serve, name, old, target_headers)
 
@@ -206,7 +206,7 @@ class Table:
 
         percent = split.percent if can_new_serve() else 0
         stands_in = percent > 0 and not can_old_serve()
-        is_new = passage.is_canary = stands_in or random.random() * 100 < percent
+        is_new = hop.is_canary = stands_in or random.random() * 100 < percent
         first, second = (new, old) if is_new else (old, new)
         can_second_serve = can_old_serve if is_new else can_new_serve
         earlier_answers = pending.answers
@@ -221,7 +221,7 @@ class Table:
             if pending.answers > earlier_answers or not can_second_serve():
                 raise
         tried.clear()
-        passage.is_canary = not is_new
+        hop.is_canary = not is_new
         return await self._call_route(name, second, pending, target_headers, tried)
 
     async def _call_route(

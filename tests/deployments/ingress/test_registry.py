@@ -112,8 +112,8 @@ class Ingress:
         await settle()
         return sent.result().body
 
-    def _count(self, passage, _, status, to_log=None):
-        self.counted.append((passage.endpoint, passage.variant, status))
+    def _count(self, hop, _, status, to_log=None):
+        self.counted.append((hop.endpoint, hop.variant, status))
 
     def _answered_for(self, state, outcome):
         self.counted.append((state.name, outcome.status))
