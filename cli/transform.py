@@ -16,7 +16,7 @@ from ..deployments.jobs.transform import files, running, stages
 from ..deployments.jobs.transform.job import Summary, complete
 from ..deployments.jobs.transform.outputs import Outputs
 from ..deployments.jobs.transform.processing import Processing
-from ..deployments.jobs.transform.writing import Outcome
+from ..deployments.jobs.transform.writing import ScoringResult
 from ..handlers import RequestError
 from ..handlers.codecs import text
 from ..handlers.planning.plan import Plan
@@ -46,7 +46,7 @@ def run(
     plans = _plans(sources, model, job_model, arguments.settings(**options), job_env)
     logging.getLogger("rehost").addHandler(output.Warnings())
 
-    def score(todo: Sequence[files.InputFile], outputs: Outputs) -> Outcome:
+    def score(todo: Sequence[files.InputFile], outputs: Outputs) -> ScoringResult:
         with (
             running.connected(address, verbose),
             output.progress_in_bytes("Transforming", sum(f.size for f in todo)) as advance,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from ...jobs.transform.drivers import Drivers
-from ...jobs.transform.hosted import Order
+from ...jobs.transform.hosted import JobSpec
 from .. import permissions
 from ..resources import Resource, Resources
 from .account import Account, Due
@@ -55,7 +55,7 @@ class TransformRuns:
             return self._start_or_wait(account, job)
         if ending:
             self._drivers.forget(key)
-        order = Order(
+        spec = JobSpec(
             key,
             settings_of(job.request),
             state.stages,
@@ -64,7 +64,7 @@ class TransformRuns:
             job.request.get("MaxConcurrentTransforms") or 1,
             self._guard,
         )
-        self._drivers.start(key, order)
+        self._drivers.start(key, spec)
         return None
 
     def close(self) -> None:

@@ -15,9 +15,9 @@ from ....handlers.errors import summary
 from ...cluster import keys, ray_private, replica_logs
 from ...telemetry import logs
 from . import hosted
-from .hosted import Interrupted, Order
+from .hosted import Interrupted, JobSpec
 from .journal import Journal, Line
-from .workers import Guest
+from .workers import HostedRun
 
 log = logging.getLogger("rehost")
 
@@ -45,9 +45,9 @@ class Drivers:
     def jobs(self) -> Collection[str]:
         return list(self._running)
 
-    def start(self, job: str, order: Order) -> None:
+    def start(self, job: str, spec: JobSpec) -> None:
         actor = _DRIVER.options(resources={ray_private.HEAD_NODE_RESOURCE: 0.001}).remote(job)
-        self._running[job] = actor, actor.run.remote(order).future()
+        self._running[job] = actor, actor.run.remote(spec).future()
 
     def stop(self, job: str) -> None:
         self._running[job][0].stop.remote()
@@ -89,10 +89,10 @@ class _Driver:
         self._is_stopped, self._stopped_or_done = threading.Event(), threading.Event()
         self._ending = Ending(is_interrupted=True)
 
-    def run(self, order: Order) -> Ending:
+    def run(self, spec: JobSpec) -> Ending:
         keys.learn()
-        guest = Guest(ray.get_runtime_context().current_actor, self._check)
-        thread = threading.Thread(target=self._carry_out, args=(order, guest), daemon=True)
+        hosted_run = HostedRun(ray.get_runtime_context().current_actor, self._check)
+        thread = threading.Thread(target=self._carry_out, args=(spec, hosted_run), daemon=True)
         thread.start()
         self._stopped_or_done.wait()
         thread.join(_STOP_S)
@@ -109,10 +109,10 @@ class _Driver:
         if self._is_stopped.is_set():
             raise Interrupted
 
-    def _carry_out(self, order: Order, guest: Guest) -> None:
+    def _carry_out(self, spec: JobSpec, hosted_run: HostedRun) -> None:
         try:
             with suppress(Interrupted):
-                self._ending = Ending(hosted.carry_out(order, guest))
+                self._ending = Ending(hosted.carry_out(spec, hosted_run))
         finally:
             self._stopped_or_done.set()
 

@@ -18,8 +18,8 @@ from .files import Guard, InputFile
 from .job import Summary, complete
 from .locking import OutputInUse
 from .outputs import Outputs
-from .workers import Guest
-from .writing import Outcome
+from .workers import HostedRun
+from .writing import ScoringResult
 
 log = logging.getLogger("rehost")
 
@@ -28,7 +28,7 @@ _LOGGED_FAILURES = 1000
 
 
 @dataclass(frozen=True)
-class Order:
+class JobSpec:
     job_id: str
     settings: Transform
     stages: Sequence[tuple[Mapping[str, Any], str | None]] = field(repr=False)  # args and version
@@ -42,13 +42,13 @@ class Interrupted(Exception):
     """The job was told to stop."""
 
 
-def carry_out(order: Order, guest: Guest) -> str | None:
+def carry_out(spec: JobSpec, hosted_run: HostedRun) -> str | None:
     """Run the job.
 
     Return why it failed, with secrets hidden, or None. Raises `Interrupted` if the job is stopped.
     """
     try:
-        return _report(_completed(order, guest))
+        return _report(_completed(spec, hosted_run))
     except Interrupted:
         log.info("This run was ended by a stop or a restart. Finished files keep their outputs.")
         raise
@@ -65,30 +65,30 @@ def carry_out(order: Order, guest: Guest) -> str | None:
     return secrets.for_caller(failure)
 
 
-def _completed(order: Order, guest: Guest) -> Summary:
-    settings, env = order.settings, variables.hidden(order.env)
-    given = [(ModelArgs.parse(stages.with_variables(a, env)), v) for a, v in order.stages]
+def _completed(spec: JobSpec, hosted_run: HostedRun) -> Summary:
+    settings, env = spec.settings, variables.hidden(spec.env)
+    given = [(ModelArgs.parse(stages.with_variables(a, env)), v) for a, v in spec.stages]
     for args, _ in given:
         planner.hide_secrets(args)
     # The server may have other `allow_sources` than when it accepted the job.
     for address in (settings.input, settings.output, *(args.source for args, _ in given)):
-        order.require_allowed(address)
-    inputs = files.listed(settings, order.require_allowed)
+        spec.require_allowed(address)
+    inputs = files.listed(settings, spec.require_allowed)
     log.info("Files in the input: %d.", len(inputs))
     plans = [_plan(args, version) for args, version in given]
     # A worker takes all the GPUs of one instance, so run one worker per instance.
     has_gpus = any(ModelArgs.parse(plan.settings).gpus_per_replica for plan in plans)
-    workers = order.instances * (1 if has_gpus else order.workers_per_instance)
+    workers = spec.instances * (1 if has_gpus else spec.workers_per_instance)
 
-    def score(todo: Sequence[InputFile], outputs: Outputs) -> Outcome:
-        return running.run(plans, settings, todo, outputs, workers, lambda _: None, guest)
+    def score(todo: Sequence[InputFile], outputs: Outputs) -> ScoringResult:
+        return running.run(plans, settings, todo, outputs, workers, lambda _: None, hosted_run)
 
     # As on SageMaker, a new job scores every file. The job's id is in the digest, so only a restart
     # of the same job skips finished files.
-    digest = stages.digest(plans, settings, order.job_id)
+    digest = stages.digest(plans, settings, spec.job_id)
     place, has_warned = places.at(settings.output), False
     while True:
-        guest.check()
+        hosted_run.check()
         try:
             return complete(inputs, place, digest, score)
         except OutputInUse:  # The holder may be this job's previous driver, which is about to end.

@@ -7,7 +7,7 @@ from ....sources.places import Place
 from . import files, outputs
 from .files import InputFile
 from .outputs import Outputs
-from .writing import Outcome
+from .writing import ScoringResult
 
 _ROUNDS = 3  # how many times to score an input that changes while the job runs
 
@@ -25,7 +25,7 @@ def complete(
     inputs: Sequence[InputFile],
     place: Place,
     job_digest: str,
-    score: Callable[[Sequence[InputFile], Outputs], Outcome],
+    score: Callable[[Sequence[InputFile], Outputs], ScoringResult],
     force: bool = False,
 ) -> Summary:
     records, failures, redone = dict[str, int](), dict[str, str](), set[str]()
@@ -44,10 +44,10 @@ def complete(
                 message = ": It keeps changing. Run the job again when the file is whole."
                 failures |= {file.name: message for file in todo}
                 break
-            outcome = score(todo, output)
-            records |= outcome.records
-            failures |= outcome.failures
-            if outcome.is_stopped:
+            result = score(todo, output)
+            records |= result.records
+            failures |= result.failures
+            if result.is_stopped:
                 break
             before, inputs = inputs, files.in_threads(files.refreshed, inputs)
             todo = [new for old, new in zip(before, inputs, strict=True) if new != old]

@@ -18,8 +18,8 @@ from . import reading
 from .files import InputFile
 from .outputs import Outputs
 from .scoring import Piece
-from .workers import Guest, Workers, room_for
-from .writing import Outcome, Writer
+from .workers import HostedRun, Workers, room_for
+from .writing import ScoringResult, Writer
 
 # Parcels are small enough for each worker to get several, and for their answers to stay small.
 _PARCELS_PER_WORKER = 16
@@ -57,10 +57,10 @@ def run(
     output: Outputs,
     workers: int | None,
     on_progress: Callable[[int], None],
-    guest: Guest | None = None,
-) -> Outcome:
+    hosted_run: HostedRun | None = None,
+) -> ScoringResult:
     """Raises `LoadError`. The parcel of a lost worker or node goes to another worker."""
-    job = _with_models_parameters(plans, job, guest)
+    job = _with_models_parameters(plans, job, hosted_run)
     room = room_for(plans)
     most = min(workers or room, room)
     total = sum(file.size for file in files)
@@ -70,10 +70,10 @@ def run(
         most = min(most, sum(math.ceil(file.size / job.max_payload) for file in files) or 1)
     parcels, writer = reading.parcels(files, job, size), Writer(files, job, output, on_progress)
     with closing(writer), suppress(_JobStopped):
-        Workers(plans, job, most, guest).run(
+        Workers(plans, job, most, hosted_run).run(
             lambda pool: _score_in_order(pool, most, parcels, writer)
         )
-    return writer.outcome
+    return writer.result
 
 
 async def _score_in_order(
@@ -93,14 +93,14 @@ async def _score_in_order(
     async def write() -> None:
         while scoring := await unwritten.get():
             await asyncio.to_thread(writer.add, await scoring)
-            if writer.outcome.is_stopped:
+            if writer.result.is_stopped:
                 raise _JobStopped
 
     await pool.run(workers, read(), write())
 
 
 def _with_models_parameters(
-    plans: Sequence[Plan], job: Transform, guest: Guest | None
+    plans: Sequence[Plan], job: Transform, hosted_run: HostedRun | None
 ) -> Transform:
     """Fill in the job's unset settings from the model's execution parameters, as SageMaker does."""
     is_open = job.max_payload_mb is None or (job.split_type != "None" and not job.batch_strategy)
@@ -111,7 +111,7 @@ def _with_models_parameters(
     async def ask(pool: WorkerPool) -> None:
         stated.update(await pool.call(lambda actor: actor.parameters.remote()))
 
-    Workers(plans, job, 1, guest).run(lambda pool: pool.run(1, ask(pool)))
+    Workers(plans, job, 1, hosted_run).run(lambda pool: pool.run(1, ask(pool)))
     strategy = str(stated.get("BatchStrategy", "")).title().replace("_", "")
     found = {
         "batch_strategy": strategy.replace("record", "Record"),

@@ -25,12 +25,12 @@ log = logging.getLogger("rehost")
 
 _NAME = "transform"
 _POLL_S, _WARN_AFTER_S = 0.2, 10
-_GUEST_NICENESS = 5  # On a busy core, a served model then gets about three times a job's share.
+_HOSTED_NICENESS = 5  # On a busy core, a served model then gets about three times a job's share.
 
 
 @dataclass(frozen=True)
-class Guest:
-    """Marks a job that shares its cluster with served models, which take priority."""
+class HostedRun:
+    """Marks a job of the hosting API. It shares the cluster with served models, which go first."""
 
     driver: Any  # the actor whose `note` takes the lines that the workers log
     check: Callable[[], None]  # called several times a second, and raises to end the job
@@ -38,17 +38,17 @@ class Guest:
 
 class Workers:
     def __init__(
-        self, plans: Sequence[Plan], job: Transform, count: int, guest: Guest | None
+        self, plans: Sequence[Plan], job: Transform, count: int, hosted_run: HostedRun | None
     ) -> None:
-        self._plans, self._job, self._count, self._guest = plans, job, count, guest
+        self._plans, self._job, self._count, self._hosted_run = plans, job, count, hosted_run
         self._states: dict[str, int] = {}
 
     def run(self, work: Callable[[WorkerPool], Coroutine[Any, Any, None]]) -> None:
         """Run `work` with a pool of actors, which are killed afterwards. Raises `LoadError`."""
         load_args: list[Any] = [self._plans, self._job]
-        if self._guest:
+        if self._hosted_run:
             threads = math.ceil(_resources(self._plans, self._count)["num_cpus"])
-            load_args += [self._guest.driver, threads]
+            load_args += [self._hosted_run.driver, threads]
         pool = WorkerPool(_ScoringActor, self._options, load_args, self._set_states)
         try:
             with closing(pool):
@@ -61,18 +61,18 @@ class Workers:
 
     def _options(self) -> dict[str, Any]:
         options = _resources(self._plans, self._count)
-        return options | _as_a_replica(self._plans) if self._guest else options
+        return options | _as_a_replica(self._plans) if self._hosted_run else options
 
     async def _watch(self, work: Coroutine[Any, Any, None]) -> None:
         """Await `work`. While no worker has a node, log which resources the job is waiting for."""
         task, since, has_warned = asyncio.create_task(work), time.monotonic(), False
         patience_s = max(plan.settings["load_timeout_s"] for plan in self._plans)
         while not (await asyncio.wait([task], timeout=_POLL_S))[0]:
-            if self._guest:
-                self._guest.check()
+            if self._hosted_run:
+                self._hosted_run.check()
             if self._states.keys() != {"pending"}:
                 since, has_warned = time.monotonic(), False
-            elif self._guest and time.monotonic() - since > patience_s:
+            elif self._hosted_run and time.monotonic() - since > patience_s:
                 raise LoadError(
                     f"CapacityError: For {patience_s:g} s the job has waited for {self._needs()}. "
                     "Add a node, or remove a model that reserves those."
@@ -104,12 +104,12 @@ class _ScoringActor:
     ) -> str | None:
         """Load the models, and return an error message or None.
 
-        Only a `Guest` job passes `driver` and `threads`. It may reserve no cores, so it cannot
+        Only a hosted job passes `driver` and `threads`. It may reserve no cores, so it cannot
         derive its thread count from them.
         """
         logs.start(_NAME)
         if driver:
-            os.nice(_GUEST_NICENESS)
+            os.nice(_HOSTED_NICENESS)
             self._forwarder = Forwarder(driver)
         placed = {"threads": threads} if threads else {}
         try:

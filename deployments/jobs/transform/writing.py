@@ -18,7 +18,7 @@ _IN_MEMORY = 1 << 20
 
 
 @dataclass
-class Outcome:
+class ScoringResult:
     # The number of records in each file that was written.
     records: dict[str, int] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)  # by file
@@ -35,7 +35,7 @@ class Writer:
     ) -> None:
         """`on_progress` gets the bytes of input that were just dealt with."""
         self._files, self._job, self._output, self._on_progress = files, job, output, on_progress
-        self.outcome = Outcome()
+        self.result = ScoringResult()
         self._has_begun = False
         self._lines = self._records = self._size = 0
         self._spool = _new_spool()
@@ -48,15 +48,15 @@ class Writer:
             self._output.discard(self._files)
             self._has_begun = True
         for piece in parcel:
-            if not self.outcome.is_stopped:
+            if not self.result.is_stopped:
                 self._add_piece(piece)
 
     def _add_piece(self, piece: Piece) -> None:
-        file, failures = self._files[piece.file], self.outcome.failures
+        file, failures = self._files[piece.file], self.result.failures
         if piece.failure:
             failures.setdefault(file.name, self._located(*piece.failure))
         if piece.stops_job:
-            self.outcome.is_stopped = True
+            self.result.is_stopped = True
             return
         if file.name not in failures:
             self._spool.write(piece.data)
@@ -75,7 +75,7 @@ class Writer:
 
     def _end(self, file: InputFile) -> None:
         spool, self._spool = self._spool, _new_spool()
-        if file.name in self.outcome.failures:
+        if file.name in self.result.failures:
             spool.close()
         else:
             self._writes.append(
@@ -95,9 +95,9 @@ class Writer:
         try:
             writing.result()
         except SourceError as error:
-            self.outcome.failures[name] = f": {error}"
+            self.result.failures[name] = f": {error}"
         else:
-            self.outcome.records[name] = records
+            self.result.records[name] = records
 
     def _located(self, message: str, first: int, last: int) -> str:
         """Format a failure with its line or record numbers, to be printed after the file's name."""

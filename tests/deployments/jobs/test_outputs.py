@@ -48,7 +48,7 @@ def run(source, target, model="m", during=lambda piece: None, force=False, **set
                     writer.add([piece])
         finally:
             writer.close()
-        return writer.outcome
+        return writer.result
 
     return complete(files.listed(job), places.at(job.output), model, score, force)
 

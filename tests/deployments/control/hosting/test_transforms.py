@@ -12,7 +12,7 @@ from rehost.configs import ModelArgs
 from rehost.deployments.control.hosting import service, transform_runs, transforms
 from rehost.deployments.jobs.transform import hosted, reading, running
 from rehost.deployments.jobs.transform.drivers import Ending
-from rehost.deployments.jobs.transform.workers import Guest
+from rehost.deployments.jobs.transform.workers import HostedRun
 from rehost.deployments.jobs.transform.writing import Writer
 from rehost.deployments.requests.rights import Rights
 from rehost.sources import places
@@ -26,18 +26,18 @@ _folders = count()
 
 
 class Drivers:
-    """Keeps each job's order, and carries it out in a thread when the test says so."""
+    """Keeps each job's spec, and carries it out in a thread when the test says so."""
 
     def __init__(self):
-        self.orders, self.results, self.stopped = {}, {}, set()
+        self.specs, self.results, self.stopped = {}, {}, set()
         self.notes, self.deleted = [], []
 
     @property
     def jobs(self):
-        return list(self.orders)
+        return list(self.specs)
 
-    def start(self, job, order):
-        self.orders[job] = order
+    def start(self, job, spec):
+        self.specs[job] = spec
 
     def stop(self, job):
         self.stopped.add(job)
@@ -48,7 +48,7 @@ class Drivers:
         return Ending(is_interrupted=True) if job in self.stopped else None
 
     def forget(self, job):
-        del self.orders[job]
+        del self.specs[job]
 
     def note(self, job, text):
         self.notes.append(text)
@@ -57,7 +57,7 @@ class Drivers:
         self.deleted.append(job)
 
     def carry_out(self):
-        *_, (job, order) = self.orders.items()
+        *_, (job, spec) = self.specs.items()
 
         def check():
             if job in self.stopped:
@@ -65,7 +65,7 @@ class Drivers:
 
         def work():
             try:
-                return Ending(hosted.carry_out(order, Guest(None, check)))
+                return Ending(hosted.carry_out(spec, HostedRun(None, check)))
             except hosted.Interrupted:
                 return Ending(is_interrupted=True)
 
@@ -110,19 +110,19 @@ class Engine:
     def outputs(self):
         return keys(self.s3, f"{self.folder}-out")
 
-    def __call__(self, plans, job, todo, output, workers, on_progress, guest):
+    def __call__(self, plans, job, todo, output, workers, on_progress, hosted_run):
         self.workers, self.stages = workers, [ModelArgs.parse(each.settings) for each in plans]
         with closing(writer := Writer(todo, job, output, on_progress)):
             for piece in (each for parcel in reading.parcels(todo, job, 1) for each in parcel):
                 while b"stall" in piece.data and not self.goes_on.wait(0.01):
                     self.is_stalled.set()
-                    guest.check()
+                    hosted_run.check()
                 if b"bad" in piece.data:
                     piece.failure = f"It got {self.stages[0].variables()['BOTH']}.", 1, 1
                 self.scored.append(piece.data)
                 piece.data, piece.lines = piece.data.upper(), piece.data.count(b"\n")
                 writer.add([piece])
-        return writer.outcome
+        return writer.result
 
 
 @pytest.fixture
@@ -294,7 +294,7 @@ def test_pipelines_and_stand_ins_run_and_models_that_need_a_target_do_not(aws):
     start(aws, "pipeline", aws.model("two", "first", "second"))
     start(aws, "stand-in", "listed-revision-1")
     step(aws)
-    pipeline, stand_in = (order.stages for order in drivers(aws).orders.values())
+    pipeline, stand_in = (spec.stages for spec in drivers(aws).specs.values())
     assert [args["source"] for args, _ in pipeline] == ["s3://models/first", "s3://models/second"]
     version = aws.world.ledger.records["model", "listed"].serving.version
     assert [(args["timeout_s"], own) for args, own in stand_in] == [(7, version)] and version
