@@ -200,8 +200,8 @@ def _judge_paths(finding: Finding, model: Fetched, paths: list[str]) -> None:
             )
     in_tmp = [path for path in paths if Path(path).is_relative_to(TMP)]
     is_replaced = {**os.environ, **model.archive.env}.get(REPLACE_TMP_VARIABLE) == "1"
-    if in_tmp and not is_replaced and (obstacle := mounts.obstacle()):
+    if in_tmp and not is_replaced and (blocker := mounts.why_unavailable()):
         finding.problems.append(
             f"The code names {in_tmp[0]}, and this node cannot give a model its own /tmp: "
-            f"{obstacle}. If each such text is a path, set {REPLACE_TMP_VARIABLE}=1 in `env`."
+            f"{blocker}. If each such text is a path, set {REPLACE_TMP_VARIABLE}=1 in `env`."
         )

@@ -95,7 +95,7 @@ def _forecast(asked: Wanted, env: tuple[tuple[str, str], ...]) -> Forecast:
     projects = tuple(map(str, filter(Path.is_dir, requirements.local_paths(asked.requirements))))
     lines = tuple(line for line in asked.requirements if not any(p in line for p in projects))
     try:
-        found = environment.foresee(replace(asked, requirements=lines), Installer(dict(env)))
+        found = environment.dry_run(replace(asked, requirements=lines), Installer(dict(env)))
     except Outage:
         python = next(filter(None, map(pythons.find, asked.pythons)), None) or pythons.servers()
         return Forecast(python, requirements.named(environment.unmet(asked, python)), False)

@@ -135,11 +135,11 @@ class Announcer:
             return reply
         if now - self._unreachable_since.setdefault(name, now) > _UNREACHABLE_S:
             self._unreachable_since[name] = math.inf  # Report it only once.
-            output.say(f"{name} has loaded, but {url} {_obstacle(reply)}")
+            output.say(f"{name} has loaded, but {url} {_why_unreachable(reply)}")
         return reply
 
 
-def _obstacle(reply: Reply) -> str:
+def _why_unreachable(reply: Reply) -> str:
     if reply.status == 401:
         return "refused the API key. Set REHOST_API_KEY here to the server's."
     found = f"answers {reply.status}" if reply.status else "does not answer"

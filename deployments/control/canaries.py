@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable
 
 from .comparison import Comparison, Tally
-from .endpoints import Obstacle
+from .endpoints import Blocker
 from .records import Key, Record, Records, Revision, Step
 
 log = logging.getLogger("rehost")
@@ -54,12 +54,12 @@ class Canaries:
     def step(
         self,
         records: Records,
-        obstacle: Callable[[Record, Revision], Obstacle | None],
+        blocker: Callable[[Record, Revision], Blocker | None],
         patience_s: Callable[[Record, Revision], float],
     ) -> None:
         """Advance, pause or roll back each canary.
 
-        `obstacle` says why a canary cannot serve. After `patience_s` in that state, it is rolled
+        `blocker` says why a canary cannot serve. After `patience_s` in that state, it is rolled
         back.
         """
         self._follow_trials(records)
@@ -73,7 +73,7 @@ class Canaries:
             if not (canary := _scheduled(record)):
                 if record.canary:
                     self._pause(record.canary)
-            elif not (found := obstacle(record, canary)):
+            elif not (found := blocker(record, canary)):
                 serving.add(canary.id)
                 self._advance(record, canary)
             else:

@@ -11,7 +11,7 @@ from .records import Record, Records, Revision
 from .split import Split, routes_of
 
 # Why a model cannot answer yet, and whether waiting may help.
-Obstacle = tuple[str, bool]
+Blocker = tuple[str, bool]
 
 
 def route_of(revision: Revision) -> Endpoint:
@@ -62,13 +62,13 @@ def load_timeout_s(records: Records, name: str) -> float:
     return max(each.load_timeout_s for each in _args_of(records, models))
 
 
-def canary_obstacle(
-    records: Records, name: str, canary: Revision, obstacle: Callable[[str], Obstacle | None]
-) -> Obstacle | None:
+def canary_blocker(
+    records: Records, name: str, canary: Revision, blocker: Callable[[str], Blocker | None]
+) -> Blocker | None:
     """What keeps a canary's route from answering."""
     known = serving(records) | {name: route_of(canary)}
     try:
-        return _first(models_of(name, known), obstacle)
+        return _first(models_of(name, known), blocker)
     except RecursionError:
         return "It leads to endpoints that form a cycle.", False
 
@@ -92,7 +92,7 @@ def pipeline_stages(records: Records) -> dict[str, float]:
     return found
 
 
-def settle(records: Records, obstacle: Callable[[str], Obstacle | None]) -> dict[str, str]:
+def settle(records: Records, blocker: Callable[[str], Blocker | None]) -> dict[str, str]:
     """Start, promote or release each endpoint revision whose models have loaded.
 
     Returns what each of the remaining revisions is waiting for, by endpoint name.
@@ -115,11 +115,11 @@ def settle(records: Records, obstacle: Callable[[str], Obstacle | None]) -> dict
     target = old | {name: each for name, each in new.items() if name not in clashes}
     waiting = {}
     for name, (record, revision) in pending.items():
-        found = clashes.get(name) or _first(_needed(name, old, target, revision), obstacle)
+        found = clashes.get(name) or _first(_needed(name, old, target, revision), blocker)
         # Never fail an entry of the Serve config, since it would not be applied again once the
         # cause is fixed. It waits for its models only if the old revision can answer meanwhile.
         if found and revision.file_digest:
-            if name in clashes or (name in old and _answers(name, old, obstacle)):
+            if name in clashes or (name in old and _answers(name, old, blocker)):
                 waiting[name] = found[0]
         elif found and found[1]:
             waiting[name] = found[0]
@@ -189,7 +189,7 @@ def _args_of(records: Records, models: Collection[str]) -> list[ModelArgs]:
     return [salvaged(each.entry.get("args", {})) for each in revisions if each] or [salvaged({})]
 
 
-def _clashes(current: dict[str, Endpoint], changed: dict[str, Endpoint]) -> dict[str, Obstacle]:
+def _clashes(current: dict[str, Endpoint], changed: dict[str, Endpoint]) -> dict[str, Blocker]:
     """The changes that would make a cycle or share a route."""
     if not _problem(current | changed):
         return {}
@@ -203,14 +203,14 @@ def _clashes(current: dict[str, Endpoint], changed: dict[str, Endpoint]) -> dict
 
 
 def _answers(
-    name: str, endpoints: dict[str, Endpoint], obstacle: Callable[[str], Obstacle | None]
+    name: str, endpoints: dict[str, Endpoint], blocker: Callable[[str], Blocker | None]
 ) -> bool:
-    return not _first(models_of(name, endpoints), obstacle)
+    return not _first(models_of(name, endpoints), blocker)
 
 
-def _first(models: Collection[str], obstacle: Callable[[str], Obstacle | None]) -> Obstacle | None:
-    """Return one of the models' obstacles, preferring a permanent one to a temporary one."""
-    return min(filter(None, map(obstacle, models)), key=lambda each: each[1], default=None)
+def _first(models: Collection[str], blocker: Callable[[str], Blocker | None]) -> Blocker | None:
+    """Return one of the models' blockers, preferring a permanent one to a temporary one."""
+    return min(filter(None, map(blocker, models)), key=lambda each: each[1], default=None)
 
 
 def _problem(endpoints: dict[str, Endpoint]) -> str | None:

@@ -129,8 +129,8 @@ class Reconciler:
         for name, record, revision in self._wanted():
             self._judge(name, record, revision, seen.applications.get(name))
         if self.may_act(seen):
-            obstacle = partial(self._canary_obstacle, seen)
-            self._canaries.step(self._ledger.records, obstacle, self._load_limit_s)
+            blocker = partial(self._canary_blocker, seen)
+            self._canaries.step(self._ledger.records, blocker, self._load_limit_s)
         self._settle_endpoints(seen)
         # Serve changes only after the store, so that no release runs without its record.
         self._ledger.save()
@@ -151,7 +151,7 @@ class Reconciler:
         for name, seconds in [*self._stages.items(), *endpoints.pipeline_stages(records).items()]:
             self._in_use_until[name] = max(now + seconds, self._in_use_until.get(name, 0))
         self._in_use_until = {name: end for name, end in self._in_use_until.items() if end > now}
-        waiting = endpoints.settle(records, lambda name: self._obstacle(name, seen))
+        waiting = endpoints.settle(records, lambda name: self._blocker(name, seen))
         self._waiting_since = {name: self._waiting_since.get(name, now) for name in waiting}
         for name, since in self._waiting_since.items():
             # A model of the Serve config may wait forever for a node, but a deploy must time out.
@@ -336,7 +336,7 @@ class Reconciler:
             attempt = self._attempts[name] = _Attempt(revision.id, self._clock())
         return attempt
 
-    def _obstacle(self, name: str, seen: Observation) -> endpoints.Obstacle | None:
+    def _blocker(self, name: str, seen: Observation) -> endpoints.Blocker | None:
         """What keeps a model from answering an endpoint's requests."""
         record, app = self._ledger.records.get(("model", name)), seen.applications.get(name)
         if record and record.changing and record.changing is record.wanted:
@@ -350,12 +350,12 @@ class Reconciler:
         is_ready = app and app.state.status in ("ready", "idle")
         return None if is_ready else (f"The model {name} is loading.", True)
 
-    def _canary_obstacle(
+    def _canary_blocker(
         self, seen: Observation, record: Record, canary: Revision
-    ) -> endpoints.Obstacle | None:
+    ) -> endpoints.Blocker | None:
         if record.kind == "endpoint":
-            obstacle = partial(self._obstacle, seen=seen)
-            return endpoints.canary_obstacle(self._ledger.records, record.name, canary, obstacle)
+            blocker = partial(self._blocker, seen=seen)
+            return endpoints.canary_blocker(self._ledger.records, record.name, canary, blocker)
         if error := self.error_of(name := canary_of(record.name)):
             return error, False
         app = seen.applications.get(name)

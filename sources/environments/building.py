@@ -100,7 +100,7 @@ def build(folder: Path, base: Python, wanted: Wanted, installer: Installer) -> N
     link_data(base, folder)
 
 
-def foresee(folder: Path, base: Python, wanted: Wanted, installer: Installer) -> set[str]:
+def dry_run(folder: Path, base: Python, wanted: Wanted, installer: Installer) -> set[str]:
     """Return the names of the packages that `build` would fetch.
 
     Raises `SourceError` if they cannot be resolved.

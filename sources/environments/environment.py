@@ -80,12 +80,12 @@ def obtain(wanted: Wanted, installer: Installer) -> Environment:
     return found
 
 
-def foresee(wanted: Wanted, installer: Installer) -> tuple[Python, set[str]]:
+def dry_run(wanted: Wanted, installer: Installer) -> tuple[Python, set[str]]:
     """A dry run of `obtain`: the Python that it would use, and the packages it would fetch."""
 
     def plan(base: Python) -> tuple[Python, set[str]]:
         with tempfile.TemporaryDirectory(dir=cache.folder("scratch")) as folder:
-            return base, building.foresee(Path(folder), base, wanted, installer)
+            return base, building.dry_run(Path(folder), base, wanted, installer)
 
     return _on_first_python(plan, wanted, installer)
 

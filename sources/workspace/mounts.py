@@ -38,7 +38,7 @@ def enter(
     shared, even if it is below /tmp. Each folder of `overlaid` appears in `folder` under its own
     name, copy-on-write.
     """
-    if reason := obstacle():
+    if reason := why_unavailable():
         return reason
     try:
         _prepare_tmp(folder, hidden)
@@ -68,7 +68,7 @@ def enter(
     return None
 
 
-def obstacle() -> str | None:
+def why_unavailable() -> str | None:
     """Why `enter` would fail on this node, or None if no reason is known beforehand."""
     if mounted := re.search(r"^\S+ (/tmp/\S+)", Path("/proc/self/mounts").read_text(), re.M):
         return f"{mounted[1]} is a mount, which an overlay on /tmp would hide"
