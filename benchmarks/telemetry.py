@@ -22,7 +22,7 @@ from rehost.deployments.telemetry.history import (
     KEPT_UNKNOWN_NAMES,
     History,
 )
-from rehost.deployments.telemetry.reports import Delivery, Report, UnknownName
+from rehost.deployments.telemetry.reports import Report, ReportBatch, UnknownName
 
 from . import load
 from .servers import Server, Setting
@@ -48,7 +48,7 @@ def fill(history: History, names: list[str], now: int) -> None:
     while at <= now:
         step = min(each for each, kept_s in KEPT_S.items() if now - at <= kept_s)
         reports = [Report("model", name, 1, at, draw.choice(samples[step])) for name in names]
-        history.add(Delivery("day", at, reports), at)
+        history.add(ReportBatch("day", at, reports), at)
         history.add_reading({}, at)
         at += step
     # Source code compresses about as a traceback does.
@@ -59,9 +59,9 @@ def fill(history: History, names: list[str], now: int) -> None:
             | ({"traceback": text} if status == 500 else {})
             for status in (200, 400, 500) * KEPT_EVENTS
         ]
-        history.add(Delivery(name, 0, [Report("model", name, 1, now, None, events)]), now)
+        history.add(ReportBatch(name, 0, [Report("model", name, 1, now, None, events)]), now)
     unknown = [UnknownName(f"u{n}", 1, now, None, None) for n in range(KEPT_UNKNOWN_NAMES)]
-    history.add(Delivery("unknown", 0, [], unknown), now)
+    history.add(ReportBatch("unknown", 0, [], unknown), now)
 
 
 def median_ms(work: Callable[[], object]) -> float:

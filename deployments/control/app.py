@@ -22,7 +22,7 @@ from ..cluster.state import is_canary, model_of
 from ..requests.background import spawn
 from ..requests.hosting_call import Call
 from ..telemetry import logs
-from ..telemetry.reports import Delivery
+from ..telemetry.reports import ReportBatch
 from . import following, runner
 from .collector import Collector
 from .comparison import Tally
@@ -121,8 +121,8 @@ class Control:
         if is_failing and self._seen and self._reconciler.may_act(self._seen):
             self._step_requested.set()
 
-    async def deliver(self, delivery: Delivery) -> bool:
-        return await self._collector.add(delivery)
+    async def add_reports(self, batch: ReportBatch) -> bool:
+        return await self._collector.add(batch)
 
     async def history(self, question: str, *arguments: Any) -> Any:
         return await self._collector.ask(question, *arguments)

@@ -15,7 +15,7 @@ from ..cluster.state import model_of
 from ..telemetry import logs, views
 from ..telemetry.figures import REPLICA_GAUGES, Figures
 from ..telemetry.history import FINEST_S, History, Key
-from ..telemetry.reports import Delivery, Report
+from ..telemetry.reports import Report, ReportBatch
 from ..telemetry.series import Family
 from .table import Table
 
@@ -46,22 +46,22 @@ class Collector:
         self._ingresses: dict[str, float] = {}
         self._families: dict[str, list[Family]] = {}
 
-    async def add(self, delivery: Delivery) -> bool:
-        """Store a delivery, and return whether there are other ingresses.
+    async def add(self, batch: ReportBatch) -> bool:
+        """Store a batch of reports, and return whether there are other ingresses.
 
         If there are, the sender must include its metrics, so that the others can serve them too.
         """
         now = time.monotonic()
-        for report in delivery.reports:
+        for report in batch.reports:
             if (replica := report.replica) and report.gauges:
                 self._replicas[replica] = now, report
                 self._deepest[replica] = max(
                     self._deepest.get(replica, 0), report.gauges["queueDepth"]
                 )
-        self._ingresses[delivery.sender] = now
-        if delivery.families is not None:
-            self._families[delivery.sender] = delivery.families
-        await self._in_thread(History.add, delivery, time.time())
+        self._ingresses[batch.sender] = now
+        if batch.families is not None:
+            self._families[batch.sender] = batch.families
+        await self._in_thread(History.add, batch, time.time())
         return len(self._ingresses) > 1
 
     async def ask(self, question: str, *arguments: Any) -> Any:

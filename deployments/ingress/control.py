@@ -12,7 +12,7 @@ from ..control.comparison import Tally
 from ..control.table import Table
 from ..requests.background import spawn
 from ..requests.hosting_call import Call
-from ..telemetry.reports import Delivery
+from ..telemetry.reports import ReportBatch
 
 _FRESH_WITHIN_S, _ANSWER_S, _RETRY_S = 5, 30, 0.25
 
@@ -62,9 +62,9 @@ class ControlClient:
     async def count(self, tallies: list[Tally]) -> None:
         await self._ask("count", tallies)
 
-    async def deliver(self, delivery: Delivery) -> bool:
+    async def add_reports(self, batch: ReportBatch) -> bool:
         """Send telemetry to control. Return whether there is another ingress."""
-        return await self._ask("deliver", delivery)
+        return await self._ask("add_reports", batch)
 
     async def history(self, question: str, *arguments: Any) -> Any:
         return await self._ask("history", question, *arguments)

@@ -19,15 +19,15 @@ from ..telemetry import logs, metrics, series
 from ..telemetry.history import FINEST_S
 from ..telemetry.outcomes import Outcome
 from ..telemetry.recorder import Recorder
-from ..telemetry.reports import Delivery, Report, UnknownName
+from ..telemetry.reports import Report, ReportBatch, UnknownName
 from .client import ModelClient
 from .control import ControlClient
 
 _EVERY_S = 1
 _WAIT_S = 5
 # A call to control fails above 4 MiB. While control is down, the oldest reports are dropped.
-_DELIVERY_KB, _HELD_KB = 2000, 20_000
-_UNKNOWN_NAMES, _LONGEST_NAME = 200, 128  # the count is per delivery
+_BATCH_KB, _HELD_KB = 2000, 20_000
+_UNKNOWN_NAMES, _LONGEST_NAME = 200, 128  # the count is per batch
 
 
 class Telemetry:
@@ -37,7 +37,7 @@ class Telemetry:
         self._unsent: deque[Report] = deque()
         self._unsent_kb = 0
         self._unknown: dict[str, UnknownName] = {}
-        self._delivery: Delivery | None = None  # kept until control has received it
+        self._batch: ReportBatch | None = None  # kept until control has received it
         self._numbers, self._sending = itertools.count(), asyncio.Lock()
         self._has_peers = False
         self._task: asyncio.Task[None] | None = None
@@ -154,8 +154,8 @@ class Telemetry:
                 del self._recorders[key]
 
     def _hold(self, report: Report) -> None:
-        # An oversized report would block every later delivery.
-        while report.kilobytes > _DELIVERY_KB:
+        # An oversized report would block every later batch.
+        while report.kilobytes > _BATCH_KB:
             report = replace(report, events=report.events[len(report.events) // 2 + 1 :])
         self._unsent.append(report)
         self._unsent_kb += report.kilobytes
@@ -164,13 +164,13 @@ class Telemetry:
 
     async def _send(self, with_metrics: bool = False) -> None:
         async with self._sending:
-            self._delivery = self._delivery or self._next_delivery(with_metrics)
-            while self._delivery:
-                self._has_peers = await self._control.deliver(self._delivery)
-                self._delivery = self._next_delivery(False) if self._unsent else None
+            self._batch = self._batch or self._next_batch(with_metrics)
+            while self._batch:
+                self._has_peers = await self._control.add_reports(self._batch)
+                self._batch = self._next_batch(False) if self._unsent else None
 
-    def _next_delivery(self, with_metrics: bool) -> Delivery:
-        reports, left_kb = [], self._unsent_kb - _DELIVERY_KB
+    def _next_batch(self, with_metrics: bool) -> ReportBatch:
+        reports, left_kb = [], self._unsent_kb - _BATCH_KB
         while self._unsent:
             if reports and self._unsent_kb - self._unsent[0].kilobytes < left_kb:
                 break
@@ -178,7 +178,7 @@ class Telemetry:
             self._unsent_kb -= reports[-1].kilobytes
         unknown, self._unknown = list(self._unknown.values()), {}
         families = series.families() if with_metrics else None
-        return Delivery(peers.own_id(), next(self._numbers), reports, unknown, families)
+        return ReportBatch(peers.own_id(), next(self._numbers), reports, unknown, families)
 
 
 def _families_of(states: list[State]) -> list[series.Family]:

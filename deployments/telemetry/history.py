@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .figures import REPLICA_GAUGES, STAGES, Figures
-from .reports import Delivery, Report
+from .reports import Report, ReportBatch
 from .request_log import Event
 
 Key = tuple[str, str]  # the kind and the name
@@ -54,30 +54,30 @@ class History:
         self._db = sqlite3.connect(path, isolation_level="IMMEDIATE")
         self._db.executescript(_SCHEMA)
 
-    def add(self, delivery: Delivery, now: float) -> None:
+    def add(self, batch: ReportBatch, now: float) -> None:
         with self._db:
             is_new = self._db.execute(
                 "INSERT INTO senders VALUES (?1, ?2, ?3) "
                 "ON CONFLICT DO UPDATE SET number = ?2, at = ?3 WHERE number < ?2",
-                (delivery.sender, delivery.number, now),
+                (batch.sender, batch.number, now),
             ).rowcount
             if not is_new:
                 return
             self._add_figures(
                 # A sender's clock may be ahead.
                 ((each.kind, each.name), each.revision, min(each.at, now), Figures.of_data(data))
-                for each in delivery.reports
+                for each in batch.reports
                 if (data := each.figures)
             )
-            for report in delivery.reports:
+            for report in batch.reports:
                 self._add_events(report)
             self._db.executemany(
                 "INSERT INTO unknown VALUES (?1, ?2, ?3, ?3, ?4, ?5) ON CONFLICT DO UPDATE "
                 "SET count = count + ?2, at = ?3, key = ?4, address = ?5",
-                [(e.name, e.count, e.at, e.key, e.address) for e in delivery.unknown],
+                [(e.name, e.count, e.at, e.key, e.address) for e in batch.unknown],
             )
             # Keep the most requested names, so that a scan of random names does not push them out.
-            if delivery.unknown:
+            if batch.unknown:
                 self._db.execute(
                     "DELETE FROM unknown WHERE name IN (SELECT name FROM unknown "
                     "ORDER BY count DESC, at DESC LIMIT -1 OFFSET ?)",

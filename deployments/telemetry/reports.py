@@ -39,7 +39,7 @@ class UnknownName:
 
 
 @dataclass
-class Delivery:
+class ReportBatch:
     sender: str
     number: int  # A retry keeps its number, so that it is not counted twice.
     reports: list[Report]

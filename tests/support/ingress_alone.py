@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 from rehost.configs import IngressArgs
 from rehost.deployments.cluster import peers, ray_private
-from rehost.deployments.ingress.endpoints import backlog, backlogs, capture, delivery
+from rehost.deployments.ingress.endpoints import backlog, backlogs, capture, result_writer
 from rehost.deployments.ingress.endpoints.router import EndpointRouter
 from rehost.deployments.protocols.caller import Caller
 from rehost.deployments.protocols.routing import dispatch
@@ -85,7 +85,7 @@ class IngressAlone:
             (backlog, "_REQUEUE_S", 0.03),
             (backlogs, "_EVERY_S", 0.05),
             (capture, "_EVERY_S", 0.05),
-            (delivery, "PAUSES_S", (0.03,)),
+            (result_writer, "PAUSES_S", (0.03,)),
         ]:
             monkeypatch.setattr(module, name, value)
 

@@ -62,7 +62,7 @@ class Control:
         self.collector = Collector(
             Path(tempfile.mkdtemp(dir=world.folder), "h"), lambda: self.table
         )
-        self.deliver, self.history = self.collector.add, self.collector.ask
+        self.add_reports, self.history = self.collector.add, self.collector.ask
 
     def listen(self, listener):
         listener(self.table)

@@ -20,8 +20,8 @@ from ...requests.pending import PendingRequest, too_large
 from ...requests.streams import read_whole
 from ..registry import ModelRegistry
 from .counts import Counts, Hop
-from .delivery import Delivery, pauses
 from .records import Records, is_refusal
+from .result_writer import ResultWriter, pauses
 from .table import Table
 
 _SWEEP_S = 5
@@ -56,7 +56,7 @@ class Backlog:
         self._models, self._budget, self._counts = models, budget, counts
         self._report = partial(counts.report, name)
         self._records = Records(name, settings)
-        self._delivery = Delivery(self._records, self._report)
+        self._result_writer = ResultWriter(self._records, self._report)
         self._aside_budget = Budget(_SET_ASIDE_MB)
         self._unfinished: set[str] = set()  # being stored, waiting, running or awaiting the store
         self._waiting: deque[tuple[str, bool]] = deque()  # id, and whether it may have a result
@@ -83,7 +83,7 @@ class Backlog:
         if self.is_current and settings == self.settings:
             return
         self._records = Records(self._name, settings)
-        self._delivery = Delivery(self._records, self._report)
+        self._result_writer = ResultWriter(self._records, self._report)
         self.settings, self.is_current, self.missing_permission = settings, True, None
         self.is_remembered.clear()
         self._permissions_checked.clear()
@@ -222,9 +222,9 @@ class Backlog:
         try:
             queued = await blocking(records.read, request_id)
             if queued and not (may_have_ended and await blocking(records.result, queued)):
-                # Do not keep the response in a variable, so that `deliver` can free it if the store
+                # Do not keep the response in a variable, so that `write` can free it if the store
                 # refuses it.
-                result = await self._delivery.deliver(
+                result = await self._result_writer.write(
                     queued, await self._outcome(queued, hold), set_aside
                 )
                 self._counts.result("async", self._name, result)

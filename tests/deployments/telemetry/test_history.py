@@ -14,7 +14,7 @@ from rehost.deployments.telemetry.history import (
     KEPT_UNKNOWN_NAMES,
     History,
 )
-from rehost.deployments.telemetry.reports import Delivery, Report, UnknownName
+from rehost.deployments.telemetry.reports import Report, ReportBatch, UnknownName
 
 NOW, KEY = 1_800_000_002.0, ("model", "m")
 
@@ -32,7 +32,7 @@ class Fed(History):
     def feed(self, at, made=None, revision=1, name="m", events=(), unknown=()):
         self.number += 1
         report = Report("model", name, revision, at, made and made.as_data(), list(events))
-        self.add(Delivery("ingress", self.number, [report], list(unknown)), at)
+        self.add(ReportBatch("ingress", self.number, [report], list(unknown)), at)
 
 
 @pytest.fixture
@@ -69,11 +69,11 @@ def test_every_window_has_the_same_counts_for_each_revision(history):
         assert {key: sum(each["requests"]) for key, each in counts.items()} == {KEY: 516}
 
 
-def test_a_delivery_that_is_sent_again_counts_once_also_for_a_new_control(history, tmp_path):
-    delivery = Delivery("a", 0, [Report(*KEY, 1, NOW, figures(s200=1).as_data())])
-    history.add(delivery, NOW)
-    History(tmp_path / "history").add(delivery, NOW)
-    history.add(Delivery("b", 0, delivery.reports), NOW)
+def test_a_batch_that_is_sent_again_counts_once_also_for_a_new_control(history, tmp_path):
+    batch = ReportBatch("a", 0, [Report(*KEY, 1, NOW, figures(s200=1).as_data())])
+    history.add(batch, NOW)
+    History(tmp_path / "history").add(batch, NOW)
+    history.add(ReportBatch("b", 0, batch.reports), NOW)
     assert views.last_minute(history, KEY, NOW)[None]["requests"] == 2
     assert (tmp_path / "history").stat().st_mode & 0o077 == 0
 

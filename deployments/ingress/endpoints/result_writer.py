@@ -22,12 +22,12 @@ def pauses() -> Iterator[float]:
     return itertools.chain(PAUSES_S, itertools.repeat(PAUSES_S[-1]))
 
 
-class Delivery:
+class ResultWriter:
     def __init__(self, records: Records, report: Callable[[str], None]) -> None:
         self._records, self._report = records, report
         self._retrying = asyncio.Semaphore(_RETRIES_AT_ONCE)
 
-    async def deliver(
+    async def write(
         self, queued: AsyncRequest, response: Response, set_aside: Callable[[int], bool]
     ) -> Result:
         """Store the response, retrying until that succeeds or a failure is stored instead.
