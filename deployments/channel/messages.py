@@ -36,7 +36,7 @@ class Question(Message):
 
 
 @dataclass
-class Backlog(Message):
+class BacklogShare(Message):
     """This replica's share of the asynchronous requests that wait in the ingress."""
 
     share: float

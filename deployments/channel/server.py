@@ -17,7 +17,7 @@ from ...handlers.worker.protocol import Cancel, Message, Submit, Taken
 from ..requests.budget import Budget, Hold
 from ..requests.pending import Part, PendingRequest, is_last
 from .connection import Connection
-from .messages import Address, Answer, Backlog, Draining, Failed, Heartbeat, Load, Question
+from .messages import Address, Answer, BacklogShare, Draining, Failed, Heartbeat, Load, Question
 
 log = logging.getLogger("rehost")
 
@@ -150,7 +150,7 @@ class _Peer(Connection):
                 self._requests[message.call].acknowledge(message.weight)
             case Heartbeat():
                 self._server.ingress_seen_at = time.monotonic()
-            case Backlog():
+            case BacklogShare():
                 self.backlog = message.share
             case Question():
                 task = self._loop.create_task(self._answer(message))

@@ -10,7 +10,7 @@ from typing import Protocol
 from ...handlers import RequestError
 from ...handlers.errors import Busy, NotReady, Unavailable, summary
 from ..channel.link import Link
-from ..channel.messages import Address, Backlog
+from ..channel.messages import Address, BacklogShare
 from ..cluster.state import State
 from ..requests import targets
 from ..requests.background import spawn
@@ -95,7 +95,7 @@ class ModelClient:
         """Tell the replicas how many requests wait in the ingress, so autoscaling counts them."""
         self._backlogs[endpoint], links = waiting, self.links
         for link in links:
-            link.send(Backlog(sum(self._backlogs.values()) / len(links)))
+            link.send(BacklogShare(sum(self._backlogs.values()) / len(links)))
 
     def set_replicas(self, running: set[Address]) -> None:
         for address in self._link_tasks.keys() - running:

@@ -35,7 +35,7 @@ _SET_ASIDE_MB, _TASK_BYTES = 32, 4096
 _MAX_CRASHES = 3
 
 
-class Backlog:
+class AsyncBacklog:
     """Runs the asynchronous requests of one endpoint and one `async.output`.
 
     Once the routing table no longer has that output, the backlog is no longer current, and only

@@ -8,7 +8,7 @@ from contextlib import suppress
 from ....configs.endpoint import Async
 from ....handlers.errors import Unavailable, summary
 from ...requests.background import blocking, spawn
-from .backlog import Backlog
+from .backlog import AsyncBacklog
 from .outputs import Key, KnownOutputs, key_of
 from .table import Table
 
@@ -20,10 +20,10 @@ _EVERY_S = 5
 _FORGET_AFTER_S = 24 * 3600
 
 
-class Backlogs:
-    def __init__(self, table: Table, create: Callable[[str, Async, Table], Backlog]) -> None:
+class AsyncBacklogs:
+    def __init__(self, table: Table, create: Callable[[str, Async, Table], AsyncBacklog]) -> None:
         self._create, self._known = create, KnownOutputs()
-        self._backlogs: dict[Key, Backlog] = {}
+        self._backlogs: dict[Key, AsyncBacklog] = {}
         self._problems: dict[Key, str] = {}  # why each output could not be set up
         self._updated = asyncio.Event()
         self.update(table)
@@ -44,14 +44,14 @@ class Backlogs:
             self._set_up(key, settings, is_current=True)
         self._updated.set()
 
-    def find(self, name: str, settings: Async) -> Backlog:
+    def find(self, name: str, settings: Async) -> AsyncBacklog:
         """The backlog of these settings, which may have been retired a moment ago."""
         key = key_of(name, settings)
         if key in self._problems:
             raise Unavailable(f"The request is not accepted. {self._problems[key]}")
         return self._backlogs[key]
 
-    def of(self, name: str) -> list[Backlog]:
+    def of(self, name: str) -> list[AsyncBacklog]:
         """The endpoint's backlogs, with the current one first."""
         found = [each for key, each in self._backlogs.items() if key[0] == name]
         return sorted(found, key=lambda each: not each.is_current)

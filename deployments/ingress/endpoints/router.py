@@ -12,8 +12,8 @@ from ...requests.asynchronous import AsyncRequest, AsyncStatus, Receipt
 from ...requests.budget import Budget
 from ...requests.pending import PendingRequest
 from ..registry import ModelRegistry
-from .backlog import Backlog
-from .backlogs import Backlogs
+from .backlog import AsyncBacklog
+from .backlogs import AsyncBacklogs
 from .capture import Captures
 from .copies import BUDGET_MB
 from .counts import Counts
@@ -36,8 +36,8 @@ class EndpointRouter:
         # The semaphores outlive a table, since its shadow requests may still be in flight.
         self._shadow_slots: dict[str, asyncio.Semaphore] = {}
         self.table = self._build_table(endpoints)
-        create_backlog = partial(Backlog, models=models, budget=budget, counts=self._counts)
-        self._backlogs = Backlogs(self.table, create_backlog)
+        create_backlog = partial(AsyncBacklog, models=models, budget=budget, counts=self._counts)
+        self._backlogs = AsyncBacklogs(self.table, create_backlog)
 
     @property
     def endpoints(self) -> Mapping[str, Endpoint]:

@@ -217,7 +217,7 @@ def test_a_changed_config_strands_nothing(ingress, root, ended, monkeypatch, tmp
 
 def test_requests_of_a_name_that_has_gone_wait_for_it(ingress, root, ended, outcomes, monkeypatch):
     """A model of that name exists, since `Echo` answers to every name."""
-    sweeps, adopt = [], backlog.Backlog._adopt_orphans
+    sweeps, adopt = [], backlog.AsyncBacklog._adopt_orphans
 
     async def sweep(self):
         await adopt(self)
@@ -229,7 +229,7 @@ def test_requests_of_a_name_that_has_gone_wait_for_it(ingress, root, ended, outc
     ingress.kill()
     ingress.model.is_open = True
     with monkeypatch.context() as gone:
-        gone.setattr(backlog.Backlog, "_adopt_orphans", sweep)
+        gone.setattr(backlog.AsyncBacklog, "_adopt_orphans", sweep)
         ingress.start({})
         eventually(lambda: len(sweeps) > 3, 20)
         assert (outcomes(receipt), any(sweeps)) == ((None, None), False)
