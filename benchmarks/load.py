@@ -21,7 +21,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CallOutcome:
     status: int  # 0 if the connection broke
     body: bytes
     seconds: float
@@ -47,7 +47,7 @@ class Connection:
     def on_message_complete(self) -> None:
         self._complete = True
 
-    async def send(self, call: Call) -> Outcome:
+    async def send(self, call: Call) -> CallOutcome:
         started = time.perf_counter()
         self._pieces, self._complete, self._closing = [], False, False
         parser = httptools.HttpResponseParser(self)
@@ -68,7 +68,7 @@ class Connection:
         if self._closing or not (self._complete and parser.get_status_code() in (200, 503)):
             self.close()
         status = parser.get_status_code() if self._complete else 0
-        return Outcome(status, b"".join(self._pieces), time.perf_counter() - started, started)
+        return CallOutcome(status, b"".join(self._pieces), time.perf_counter() - started, started)
 
     def close(self) -> None:
         if self._streams:
@@ -78,9 +78,9 @@ class Connection:
 
 def run(
     port: int, calls: Iterable[Call], callers: int, limit_s: float = RUN_LIMIT_S
-) -> tuple[list[Outcome], float]:
+) -> tuple[list[CallOutcome], float]:
     """Sends each call once. Returns the outcomes in order, and the seconds until the last."""
-    outcomes: dict[int, Outcome] = {}
+    outcomes: dict[int, CallOutcome] = {}
     upcoming = iter(enumerate(calls))
 
     async def caller() -> None:
@@ -100,17 +100,17 @@ def run(
     return [outcomes[index] for index in range(len(outcomes))], seconds
 
 
-def run_at_rate(port: int, calls: Sequence[Call], per_s: float) -> tuple[list[Outcome], float]:
+def run_at_rate(port: int, calls: Sequence[Call], per_s: float) -> tuple[list[CallOutcome], float]:
     """As `run`, but each call is sent at its time, even if earlier ones are unanswered."""
     idle: list[Connection] = []
 
-    async def send(call: Call) -> Outcome:
+    async def send(call: Call) -> CallOutcome:
         connection = idle.pop() if idle else Connection(port)
         outcome = await connection.send(call)
         idle.append(connection)
         return outcome
 
-    async def everyone() -> tuple[list[Outcome], float]:
+    async def everyone() -> tuple[list[CallOutcome], float]:
         started, sent = time.perf_counter(), []
         for index, call in enumerate(calls):
             await asyncio.sleep(started + index / per_s - time.perf_counter())

@@ -39,7 +39,7 @@ def idle_shares(server: Server, seconds: float) -> dict[str, float]:
     return {label: (used - before[label]) / seconds for label, used in used_s().items()}
 
 
-def roll_back_a_canary(server: Server, control: Control) -> tuple[float, list[load.Outcome]]:
+def roll_back_a_canary(server: Server, control: Control) -> tuple[float, list[load.CallOutcome]]:
     """The seconds from the rollback call to the canary's last answer, and every outcome."""
     call, stop = load.Call(f"/models/{_NAME}/invoke", b"{}"), threading.Event()
     control.deploy(_NAME, {"LABEL": _CANARY.decode()}, "canary", canary=50)

@@ -53,7 +53,7 @@ def case(number: int, chance: random.Random) -> Case:
     return Case(number, replace(call, leaves=draw < 0.015), 200, order)
 
 
-def judged(case: Case, outcome: load.Outcome, in_killed_workers: set[int]) -> str:
+def judged(case: Case, outcome: load.CallOutcome, in_killed_workers: set[int]) -> str:
     if case.call.leaves:
         return "left"
     if not outcome.status:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 Kind = Literal["model", "endpoint"]
-Outcome = Literal[
+RevisionOutcome = Literal[
     "loading", "canary", "promoting", "released", "failed", "rolled back", "cancelled"
 ]
 
@@ -45,14 +45,14 @@ class Revision(BaseModel):
     rolls_back: bool = False  # whether a canary is rolled back if it fails significantly more often
     label: str | None = None  # a name from its creator, such as a SageMaker endpoint config's
     restores: int | None = None  # the revision that a rollback copied
-    outcome: Outcome = "loading"
+    outcome: RevisionOutcome = "loading"
     error: str | None = None
     # The HTTP status for protocols whose load call waits for the result.
     error_status: int | None = None
     # True if the store could not keep the entry's secrets, so that only the Serve config has them.
     lacks_secrets: bool = False
 
-    def end(self, outcome: Outcome) -> None:
+    def end(self, outcome: RevisionOutcome) -> None:
         self.outcome = outcome
         self.drop_steps()
 
@@ -180,7 +180,7 @@ class Record(BaseModel):
         self.serving_number, self.removal, self.prune_after = None, "done", []
         self.is_entry_removed = self.applied_digest is not None
 
-    def _with_outcome(self, *outcomes: Outcome) -> Revision | None:
+    def _with_outcome(self, *outcomes: RevisionOutcome) -> Revision | None:
         return next((each for each in self.revisions if each.outcome in outcomes), None)
 
 

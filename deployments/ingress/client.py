@@ -15,7 +15,7 @@ from ..cluster.state import State
 from ..requests import targets
 from ..requests.background import spawn
 from ..requests.pending import PendingRequest, Withdrawn, queue_full, timed_out
-from ..telemetry.outcomes import CALLER_LEFT, Outcome
+from ..telemetry.outcomes import CALLER_LEFT, RequestOutcome
 
 log = logging.getLogger("rehost")
 
@@ -27,7 +27,7 @@ _RECONNECT_S = 1
 
 
 class Reporter(Protocol):
-    def answered_for(self, state: State, outcome: Outcome) -> None: ...
+    def answered_for(self, state: State, outcome: RequestOutcome) -> None: ...
 
     async def take_from(self, state: State, link: Link) -> None: ...
 

@@ -17,7 +17,7 @@ from ..cluster.state import State, Status, model_of
 from ..requests.background import spawn
 from ..telemetry import logs, metrics, series
 from ..telemetry.history import FINEST_S
-from ..telemetry.outcomes import Outcome
+from ..telemetry.outcomes import RequestOutcome
 from ..telemetry.recorder import Recorder
 from ..telemetry.reports import Report, ReportBatch, UnknownName
 from .client import ModelClient
@@ -43,11 +43,11 @@ class Telemetry:
         self._task: asyncio.Task[None] | None = None
         self._down: set[str] = set()  # the replicas that have no worker
 
-    def answered_for(self, state: State, outcome: Outcome) -> None:
+    def answered_for(self, state: State, outcome: RequestOutcome) -> None:
         """Records a request that the ingress answered in a model's place."""
         self._recorder("model", state.name, state.revision).ended(outcome)
 
-    def endpoint_answered(self, name: str, is_canary: bool, outcome: Outcome) -> None:
+    def endpoint_answered(self, name: str, is_canary: bool, outcome: RequestOutcome) -> None:
         serving, canary = self._control.table.endpoint_revisions.get(name, (None, None))
         self._recorder("endpoint", name, (is_canary and canary) or serving).ended(outcome)
 

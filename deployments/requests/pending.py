@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 from ...handlers import Request, RequestError, Response
 from ...handlers.errors import Busy, ModelNotFound, TimedOut, TooLarge, Unavailable
 from ...handlers.worker.protocol import Begun, Chunk, Message, Responded, StreamEnded, weight
-from ..telemetry.outcomes import CALLER_LEFT, Observer, Outcome
+from ..telemetry.outcomes import CALLER_LEFT, Observer, RequestOutcome
 from .budget import Hold
 from .streams import StreamBroken
 
@@ -222,8 +222,8 @@ class PendingRequest:
 
     def outcome(
         self, status: int, seconds: float, stages: dict[str, float], error: str | None = None
-    ) -> Outcome:
-        return Outcome(
+    ) -> RequestOutcome:
+        return RequestOutcome(
             self.request, status, seconds, stages, self.key, self.called, error, self.traceback
         )
 

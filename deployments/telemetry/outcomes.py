@@ -11,7 +11,7 @@ CALLER_LEFT = 499  # nginx's status for a client that closed the connection
 
 
 @dataclass(slots=True)
-class Outcome:
+class RequestOutcome:
     request: Request
     status: int
     seconds: float
@@ -29,7 +29,7 @@ class Observer:
     A replica uses a `Recorder`.
     """
 
-    def ended(self, outcome: Outcome) -> None:
+    def ended(self, outcome: RequestOutcome) -> None:
         if outcome.traceback:
             self.failed_unheard(outcome.request.id, outcome.traceback)
 

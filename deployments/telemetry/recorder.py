@@ -14,7 +14,7 @@ from typing import Any
 from . import logs, tracing
 from .figures import Figures
 from .metrics import Exporter
-from .outcomes import CALLER_LEFT, Observer, Outcome
+from .outcomes import CALLER_LEFT, Observer, RequestOutcome
 from .request_log import BURST, Event, RequestLog, level_of, text_of
 
 log = logging.getLogger("rehost")
@@ -53,7 +53,7 @@ class Recorder(Observer):
     def is_unused(self) -> bool:
         return time.monotonic() - self._used_at > _UNUSED_AFTER_S
 
-    def ended(self, outcome: Outcome) -> None:
+    def ended(self, outcome: RequestOutcome) -> None:
         self._flush_later()
         self._statuses.append(outcome.status)
         if outcome.status >= 400 or outcome.seconds > SLOW_S or self._logs_all or self._traces:
@@ -115,7 +115,7 @@ class Recorder(Observer):
             self._is_due, self._used_at = True, time.monotonic()
             asyncio.get_running_loop().call_later(_FLUSH_S, self.flush)
 
-    def _log_and_trace(self, outcome: Outcome) -> None:
+    def _log_and_trace(self, outcome: RequestOutcome) -> None:
         if outcome.is_logged:
             return
         is_slow = outcome.seconds > SLOW_S and self._is_far_above_median(outcome)
@@ -125,7 +125,7 @@ class Recorder(Observer):
         if self._traces:
             tracing.add_stages(self.name, self.revision, outcome)
 
-    def _is_far_above_median(self, outcome: Outcome) -> bool:
+    def _is_far_above_median(self, outcome: RequestOutcome) -> bool:
         if self._median_s is None and (recent := [*self._recent, *self._seconds]):
             self._median_s = statistics.median(recent)
         # A new replica has no median, so its first request is compared with its own work.

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...handlers import secrets
 from . import logs
-from .outcomes import Outcome
+from .outcomes import RequestOutcome
 
 Event = dict[str, Any]
 
@@ -31,7 +31,9 @@ class RequestLog:
         self._allowances: dict[int, tuple[float, float]] = {}  # lines left, and as of when
         self._left_out: Counter[int] = Counter()
 
-    def add(self, kind: str, outcome: Outcome, revision: int | None, may_thin: bool = True) -> None:
+    def add(
+        self, kind: str, outcome: RequestOutcome, revision: int | None, may_thin: bool = True
+    ) -> None:
         """`kind` is "failed", "slow" or "answered"."""
         if may_thin and not self._allows(outcome.status):
             if not self._left_out:

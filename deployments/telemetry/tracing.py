@@ -14,7 +14,7 @@ from urllib.parse import unquote
 
 from ...handlers import Request, secrets
 from . import logs
-from .outcomes import Outcome
+from .outcomes import RequestOutcome
 
 _EXPORTERS = {
     "http/protobuf": "opentelemetry.exporter.otlp.proto.http.trace_exporter",
@@ -60,7 +60,7 @@ def end(span: Any, status: int) -> None:
     span.end()
 
 
-def add_stages(name: str, revision: int | None, outcome: Outcome) -> None:
+def add_stages(name: str, revision: int | None, outcome: RequestOutcome) -> None:
     """Add a span for each stage.
 
     A stage may be entered several times, so its span has the total duration and only a nominal

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from ....configs.endpoint import DEFAULT_VARIANT
 from ....handlers import RequestError, Response
 from ...requests.pending import PendingRequest
-from ...telemetry.outcomes import Outcome
+from ...telemetry.outcomes import RequestOutcome
 from ...telemetry.series import Series
 
 log = logging.getLogger("rehost")
@@ -33,7 +33,7 @@ class Hop:
 
 
 class Counts:
-    def __init__(self, record: Callable[[str, bool, Outcome], None]) -> None:
+    def __init__(self, record: Callable[[str, bool, RequestOutcome], None]) -> None:
         """`record` takes an endpoint's name, whether its canary was chosen, and the outcome."""
         self._record = record
 

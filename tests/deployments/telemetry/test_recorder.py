@@ -8,7 +8,7 @@ import pytest
 from rehost.deployments.telemetry import logs, request_log
 from rehost.deployments.telemetry.figures import Figures
 from rehost.deployments.telemetry.metrics import Exporter
-from rehost.deployments.telemetry.outcomes import Outcome
+from rehost.deployments.telemetry.outcomes import RequestOutcome
 from rehost.deployments.telemetry.recorder import Recorder
 from rehost.handlers import Request, secrets
 from support import eventually, orders
@@ -32,7 +32,7 @@ QUOTING = """
 
 def outcome(status=200, seconds=0.01, headers=None, **more):
     request = Request(b"the-body", headers or {}, "id-1")
-    return Outcome(request, status, seconds, {"queue": 0, "model": seconds}, **more)
+    return RequestOutcome(request, status, seconds, {"queue": 0, "model": seconds}, **more)
 
 
 @pytest.fixture

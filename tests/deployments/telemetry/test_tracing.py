@@ -11,11 +11,11 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as ser
 
 RECORD = """
 from rehost.deployments.telemetry import tracing
-from rehost.deployments.telemetry.outcomes import Outcome
+from rehost.deployments.telemetry.outcomes import RequestOutcome
 from rehost.handlers import Request
 
 if tracing.is_on():
-    tracing.add_stages("m", 1, Outcome(Request(id="a"), 500, 0.3, {"queue": 0.1, "model": 0.2}))
+    tracing.add_stages("m", 1, RequestOutcome(Request(id="a"), 500, 0.3, {"queue": 0.1, "model": 0.2}))
     tracing.flush()
 print(tracing.is_on())
 """
