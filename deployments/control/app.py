@@ -34,7 +34,7 @@ from .operations import Operations
 from .reconciler import Reconciler
 from .records import Key
 from .store import Store
-from .table import Table, table
+from .table import RoutingTable, table
 
 log = logging.getLogger("rehost")
 
@@ -82,7 +82,7 @@ class Control:
         self._seen: Observation | None = None
         self._seen_at = 0.0  # when the last complete poll of Serve began
         self._started_at = time.monotonic()
-        self._table: Table | None = None
+        self._table: RoutingTable | None = None
         self._stamp = built_at, time.time()
         self._step_requested, self._has_stepped = asyncio.Event(), asyncio.Condition()
         # Take the store's lock in the background, since the previous control stops only after this
@@ -92,12 +92,12 @@ class Control:
         self._collector = Collector(history, lambda: self._table)
         self._reading = spawn(self._collector.read_gauges())
 
-    async def table(self, known: tuple[float, float, int]) -> Table | None:
+    async def table(self, known: tuple[float, float, int]) -> RoutingTable | None:
         """Long-poll for a routing table that is newer than `known`. Return None on a timeout."""
         await self._until(lambda: bool(self._table and self._table.stamp > known))
         return self._table if self._table and self._table.stamp > known else None
 
-    async def refresh(self, max_age_s: float) -> Table | None:
+    async def refresh(self, max_age_s: float) -> RoutingTable | None:
         await self._observed_since(time.monotonic() - max_age_s)
         return self._table
 
@@ -127,13 +127,15 @@ class Control:
     async def history(self, question: str, *arguments: Any) -> Any:
         return await self._collector.ask(question, *arguments)
 
-    async def call(self, operation: str, arguments: dict[str, Any]) -> tuple[Any, Table | None]:
+    async def call(
+        self, operation: str, arguments: dict[str, Any]
+    ) -> tuple[Any, RoutingTable | None]:
         """Calls a method of `Operations`."""
         return await self._answer(
             "author" in arguments, lambda operations, _: getattr(operations, operation)(**arguments)
         )
 
-    async def hosting(self, call: Call) -> tuple[Any, Table | None]:
+    async def hosting(self, call: Call) -> tuple[Any, RoutingTable | None]:
         """Answers a call of SageMaker's hosting API."""
         return await self._answer(call.is_change, partial(self._hosting.answer, call))
 
@@ -146,7 +148,7 @@ class Control:
 
     async def _answer(
         self, is_change: bool, work: Callable[[Operations, Observation], Any]
-    ) -> tuple[Any, Table | None]:
+    ) -> tuple[Any, RoutingTable | None]:
         """Run `work`, and return its result or `RequestError` with the routing table.
 
         Calls that change nothing get no table, since pickling it is costly with many models.

@@ -17,7 +17,7 @@ from ..telemetry.figures import REPLICA_GAUGES, Figures
 from ..telemetry.history import FINEST_S, History, Key
 from ..telemetry.reports import Report, ReportBatch
 from ..telemetry.series import Family
-from .table import Table
+from .table import RoutingTable
 
 # A replica or an ingress that has not reported for this long counts as gone.
 _GONE_AFTER_S = 2.5 * FINEST_S
@@ -36,7 +36,7 @@ _QUESTIONS: dict[str, Callable[..., Any]] = {
 
 
 class Collector:
-    def __init__(self, path: Path, table: Callable[[], Table | None]) -> None:
+    def __init__(self, path: Path, table: Callable[[], RoutingTable | None]) -> None:
         self._path, self._table = path, table
         self._history: History | None = None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="history")
@@ -81,7 +81,7 @@ class Collector:
             if table := self._table():
                 await self._in_thread(History.add_reading, self._reading(table), time.time())
 
-    def _reading(self, table: Table) -> dict[tuple[Key, int | None], Figures]:
+    def _reading(self, table: RoutingTable) -> dict[tuple[Key, int | None], Figures]:
         since = time.monotonic() - _GONE_AFTER_S
         self._replicas = {k: each for k, each in self._replicas.items() if each[0] > since}
         self._ingresses = {k: at for k, at in self._ingresses.items() if at > since}

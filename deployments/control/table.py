@@ -16,7 +16,7 @@ from .split import Split, routes_of
 
 
 @dataclass(frozen=True)
-class Table:
+class RoutingTable:
     states: dict[str, State] = field(default_factory=dict)  # by application, canaries too
     canary_percents: dict[str, float] = field(default_factory=dict)  # by name
     endpoints: dict[str, Endpoint] = field(default_factory=dict)  # a `Split` during a canary
@@ -28,7 +28,7 @@ class Table:
     stamp: tuple[float, float, int] = field(default=(0, 0, 0), compare=False)
 
 
-def table(ledger: Ledger, reconciler: Reconciler, seen: Observation) -> Table:
+def table(ledger: Ledger, reconciler: Reconciler, seen: Observation) -> RoutingTable:
     states = {name: app.state for name, app in seen.applications.items() if not is_canary(name)}
     percents, trials = {}, {}
     for (kind, name), record in ledger.records.items():
@@ -60,7 +60,7 @@ def table(ledger: Ledger, reconciler: Reconciler, seen: Observation) -> Table:
         if kind == "endpoint"
     }
     states = dict(sorted(states.items()))
-    return Table(states, percents, _endpoints(ledger.records), trials, revisions)
+    return RoutingTable(states, percents, _endpoints(ledger.records), trials, revisions)
 
 
 def _endpoints(records: Records) -> dict[str, Endpoint]:

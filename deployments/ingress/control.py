@@ -9,7 +9,7 @@ from typing import Any
 from ...handlers import RequestError
 from ...handlers.errors import Unavailable
 from ..control.comparison import Tally
-from ..control.table import Table
+from ..control.table import RoutingTable
 from ..requests.background import spawn
 from ..requests.hosting_call import Call
 from ..telemetry.reports import ReportBatch
@@ -21,8 +21,8 @@ class ControlClient:
     def __init__(self, handle: Any, built_at: float) -> None:
         self._handle = handle
         # Ignore tables from an earlier config's control, which may still be running.
-        self.table = Table(stamp=(built_at, 0, 0))
-        self._listeners: list[Callable[[Table], None]] = []
+        self.table = RoutingTable(stamp=(built_at, 0, 0))
+        self._listeners: list[Callable[[RoutingTable], None]] = []
         self._has_table = asyncio.Event()
         self._fresh_at = 0.0  # The table reflects Serve's state at this time, or later.
         self._refreshing: asyncio.Task[None] | None = None
@@ -32,7 +32,7 @@ class ControlClient:
     async def started(self) -> None:
         await self._has_table.wait()
 
-    def listen(self, listener: Callable[[Table], None]) -> None:
+    def listen(self, listener: Callable[[RoutingTable], None]) -> None:
         self._listeners.append(listener)
         listener(self.table)
 
@@ -112,7 +112,7 @@ class ControlClient:
             reply.cancel()
             raise
 
-    def _take(self, table: Table | None) -> None:
+    def _take(self, table: RoutingTable | None) -> None:
         if table and table.stamp > self.table.stamp:
             self.table = table
             self._has_table.set()

@@ -13,7 +13,7 @@ from ..channel.messages import Address
 from ..cluster import ray_private
 from ..cluster.model_info import MODEL_DEPLOYMENT
 from ..cluster.state import State, canary_of, is_canary, model_of
-from ..control.table import Table
+from ..control.table import RoutingTable
 from ..requests.pending import LEAVING, PendingRequest, Withdrawn
 from ..telemetry.outcomes import CALLER_LEFT
 from . import describing
@@ -163,7 +163,7 @@ class ModelRegistry:
             self.can_serve(model_of(application)) or pending.has_alternative()
         )
 
-    def _take(self, table: Table) -> None:
+    def _take(self, table: RoutingTable) -> None:
         states = table.states
         for name in states.keys() - self._clients.keys():
             self._add(states[name])

@@ -10,7 +10,7 @@ from ...handlers.errors import BadRequest, NotFound
 from ..requests.asynchronous import AsyncRequest
 from . import json_bodies, web
 from .caller import Caller
-from .models import Router, Table
+from .models import Dispatcher, Router
 from .routing import INVOKE_STATUSES, Protocol, Route, bind
 
 _STATUSES = {
@@ -24,20 +24,22 @@ _STATUSES = {
 class CortexApi(Protocol):
     def __init__(self, router: Router) -> None:
         self._router = router
-        self._table: Table | None = None
+        self._dispatcher: Dispatcher | None = None
         self._routes: list[Route] = []
 
     @property
     def routes(self) -> list[Route]:  # pyright: ignore[reportIncompatibleVariableOverride]
         """The routes of the current routing table."""
-        if self._table is not self._router.table:
-            self._table = self._router.table
-            self._routes = list(self._routes_of(self._table))
+        if self._dispatcher is not self._router.dispatcher:
+            self._dispatcher = self._router.dispatcher
+            self._routes = list(self._routes_of(self._dispatcher))
         return self._routes
 
-    def _routes_of(self, table: Table) -> Iterator[Route]:
+    def _routes_of(self, dispatcher: Dispatcher) -> Iterator[Route]:
         # The longest prefix comes first, since one may lie below another.
-        named = sorted(table.endpoints.items(), key=lambda pair: -len(pair[1].route_prefix or ""))
+        named = sorted(
+            dispatcher.endpoints.items(), key=lambda pair: -len(pair[1].route_prefix or "")
+        )
         for name, endpoint in named:
             if not (prefix := endpoint.route_prefix):
                 continue
@@ -59,9 +61,9 @@ class CortexApi(Protocol):
     async def _accept(self, name: str, caller: Caller, request: Request) -> Response:
         """Hand in a request, to be answered later."""
         headers = {k: v for k, v in request.headers.items() if k in ("content-type", "accept")}
-        table = self._router.table
-        queued = AsyncRequest(headers, await caller.read_body(table.max_body_mb(name)))
-        await self._router.accept(name, queued, table.endpoints)
+        dispatcher = self._router.dispatcher
+        queued = AsyncRequest(headers, await caller.read_body(dispatcher.max_body_mb(name)))
+        await self._router.accept(name, queued, dispatcher.endpoints)
         return web.json_response({"id": queued.id})
 
     async def _status(

@@ -11,10 +11,10 @@ from ..requests.pending import PendingRequest
 from ..requests.rights import Rights
 
 
-class Table(Protocol):
-    """One version of the routing table.
+class Dispatcher(Protocol):
+    """Routes requests by one version of the routing table.
 
-    A route that awaits something first keeps using its table.
+    A route that awaits something first keeps using its dispatcher.
     """
 
     @property
@@ -28,10 +28,10 @@ class Table(Protocol):
 
 
 class Router(Protocol):
-    """Routes by the current table. A name here is an endpoint's or a model's."""
+    """Routes by the current dispatcher. A name here is an endpoint's or a model's."""
 
     @property
-    def table(self) -> Table: ...
+    def dispatcher(self) -> Dispatcher: ...
 
     @property
     def endpoints(self) -> Mapping[str, Endpoint]: ...

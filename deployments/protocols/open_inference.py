@@ -69,7 +69,7 @@ class OpenInferenceApi(Protocol):
         """Tell whether a model, or one version of it, can serve."""
         await self._models.fresh()
         host = await self._host(caller, name, BadRequest)
-        states = [self._models.states.get(each) for each in self._router.table.models_of(host)]
+        states = [self._models.states.get(each) for each in self._router.dispatcher.models_of(host)]
         if not (states and all(each and each.status in _SERVING for each in states)):
             raise BadRequest(f"{name} cannot serve yet. GET /models/{host} says why.")
         if host != name or (version and self._supports_protocol(host)):
@@ -132,5 +132,5 @@ class OpenInferenceApi(Protocol):
         return bool(versions.versions(name, VisibleModels(self._models, caller.rights).states))
 
     def _supports_protocol(self, host: str) -> bool:
-        states = [self._models.states.get(each) for each in self._router.table.models_of(host)]
+        states = [self._models.states.get(each) for each in self._router.dispatcher.models_of(host)]
         return any(each and each.info.inference_names for each in states)

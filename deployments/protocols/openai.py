@@ -13,7 +13,7 @@ from ...handlers.interface import OPENAI_PATHS
 from ..requests.streams import StreamBroken, read_whole
 from . import json_bodies, web
 from .caller import Caller
-from .models import Models, Router, Table
+from .models import Dispatcher, Models, Router
 from .routing import INVOKE_STATUSES, Protocol, Route
 from .visible import VisibleModels
 
@@ -60,21 +60,23 @@ class OpenAiApi(Protocol):
     async def _describe(self, caller: Caller, request: Request, *parts: str) -> Response:
         """Describe a model, for OpenAI's clients."""
         await self._models.fresh()
-        await self._resolve(caller, name := "/".join(parts), self._router.table)
+        await self._resolve(caller, name := "/".join(parts), self._router.dispatcher)
         return web.json_response(_model(name))
 
     async def _invoke(self, caller: Caller, request: Request) -> Response:
         """Call the model that the body names, as OpenAI's clients do."""
-        table = self._router.table
+        dispatcher = self._router.dispatcher
         if not self._models.states:
             await self._models.fresh()
-        await caller.pending.read_body(table.max_body_mb(), caller.timeout_s)
+        await caller.pending.read_body(dispatcher.max_body_mb(), caller.timeout_s)
         if not (name := await json_bodies.find_model(request.body, request.content_type)):
             raise BadRequest(
                 'The body must be a JSON object with a "model". GET /v1/models lists them.'
             )
         caller.pending.called = name[:_LONGEST_NAME]
-        response = await table.invoke(await self._resolve(caller, name, table), caller.pending)
+        response = await dispatcher.invoke(
+            await self._resolve(caller, name, dispatcher), caller.pending
+        )
         if response.status >= 400:
             return _as_openai_error(await read_whole(response, _MAX_ERROR_MB))
         is_events = media.essence(response.content_type) == "text/event-stream"
@@ -82,8 +84,8 @@ class OpenAiApi(Protocol):
             response.chunks = _with_error_event(response.chunks)
         return response
 
-    async def _resolve(self, caller: Caller, name: str, table: Table) -> str:
-        if name in table.endpoints and caller.rights.covers(name):
+    async def _resolve(self, caller: Caller, name: str, dispatcher: Dispatcher) -> str:
+        if name in dispatcher.endpoints and caller.rights.covers(name):
             return name
         models = VisibleModels(self._models, caller.rights)
         # Clients often know a model by its name on the Hub.

@@ -18,7 +18,7 @@ from ..requests.streams import StreamBroken
 from . import web
 from .caller import Caller
 from .container import TARGET_MODEL
-from .models import Models, Router, Table
+from .models import Dispatcher, Models, Router
 from .routing import Protocol, Route
 from .visible import VisibleModels
 
@@ -75,9 +75,9 @@ class RuntimeApi(Protocol):
 
     async def _invoke(self, caller: Caller, request: Request, name: str) -> Response:
         """InvokeEndpoint."""
-        request.path, table = "", self._router.table
-        response = await table.invoke(
-            await self._resolve(caller, name, request, table), caller.pending
+        request.path, dispatcher = "", self._router.dispatcher
+        response = await dispatcher.invoke(
+            await self._resolve(caller, name, request, dispatcher), caller.pending
         )
         if response.status >= 300:  # A redirect counts as an error too.
             if isinstance(response.chunks, AsyncIterator):
@@ -91,8 +91,10 @@ class RuntimeApi(Protocol):
             response.headers.append((targets.INVOKED_VARIANT, DEFAULT_VARIANT))
         return response
 
-    async def _resolve(self, caller: Caller, name: str, request: Request, table: Table) -> str:
-        if name in table.endpoints:
+    async def _resolve(
+        self, caller: Caller, name: str, request: Request, dispatcher: Dispatcher
+    ) -> str:
+        if name in dispatcher.endpoints:
             return name
         # The search for a model fetches a fresh table, which may have an endpoint of this name.
         try:
@@ -137,7 +139,7 @@ class RuntimeApi(Protocol):
 
     async def _accept(self, caller: Caller, request: Request, name: str) -> Response:
         """InvokeEndpointAsync."""
-        table = self._router.table
+        dispatcher = self._router.dispatcher
         options = {
             key.removeprefix(_PREFIX): value
             for key, value in request.headers.items()
@@ -161,8 +163,8 @@ class RuntimeApi(Protocol):
         options.setdefault("inference-id", queued.id)
         kept = {"inference-id", "custom-attributes"} & options.keys()
         queued.headers |= {_PREFIX + key: options[key] for key in kept}
-        name = await self._resolve(caller, name, request, table)
-        receipt = await self._router.accept(name, queued, table.endpoints)
+        name = await self._resolve(caller, name, request, dispatcher)
+        receipt = await self._router.accept(name, queued, dispatcher.endpoints)
         response = web.json_response({"InferenceId": options["inference-id"]})
         response.status = 202
         response.headers += [

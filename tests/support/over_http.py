@@ -27,10 +27,10 @@ from starlette.requests import Request
 
 
 class _Models:
-    """In the place of the router, its table and the registry."""
+    """In the place of the router, its dispatcher and the registry."""
 
     def __init__(self, models):
-        self.table, self.endpoints, self._models, self.states = self, {}, models, {}
+        self.dispatcher, self.endpoints, self._models, self.states = self, {}, models, {}
         for name, model in models.items():
             info = ModelInfo.of(ModelArgs(source=name), model._launch.plan)
             self.states[name] = State(name, "ready", info, route_prefix=f"/{name}")

@@ -20,9 +20,9 @@ from ...requests.pending import PendingRequest, too_large
 from ...requests.streams import read_whole
 from ..registry import ModelRegistry
 from .counts import Counts, Hop
+from .dispatcher import Dispatcher
 from .records import Records, is_refusal
 from .result_writer import ResultWriter, pauses
-from .table import Table
 
 _SWEEP_S = 5
 # Without permission to delete records, their listing grows. Spend at most about this share of the
@@ -46,13 +46,13 @@ class AsyncBacklog:
         self,
         name: str,
         settings: Async,
-        table: Table,
+        dispatcher: Dispatcher,
         *,
         models: ModelRegistry,
         budget: Budget,
         counts: Counts,
     ) -> None:
-        self._name, self.settings, self._table = name, settings, table
+        self._name, self.settings, self._dispatcher = name, settings, dispatcher
         self._models, self._budget, self._counts = models, budget, counts
         self._report = partial(counts.report, name)
         self._records = Records(name, settings)
@@ -95,10 +95,10 @@ class AsyncBacklog:
         if self.is_current:
             self.is_current, self._busy_at = False, time.monotonic()
 
-    def route_by(self, table: Table) -> None:
-        """Use a new routing table. If the endpoint was removed, keep the last table that had it."""
-        if self._name in table.endpoints or self._name not in self._table.endpoints:
-            self._table = table
+    def route_by(self, dispatcher: Dispatcher) -> None:
+        """Use a new dispatcher. If the endpoint was removed, keep the last one that had it."""
+        if self._name in dispatcher.endpoints or self._name not in self._dispatcher.endpoints:
+            self._dispatcher = dispatcher
             self._changed.set()
 
     @property
@@ -190,7 +190,7 @@ class AsyncBacklog:
         while True:
             self._changed.clear()
             each = self.settings.max_concurrency
-            earlier_models, models = models, self._table.models_of(self._name)
+            earlier_models, models = models, self._dispatcher.models_of(self._name)
             room = min((self._models.capacity(model, each) for model in models), default=0)
             while self._waiting and len(self._running) < room:
                 request_id, may_have_ended = self._waiting.popleft()
@@ -278,7 +278,7 @@ class AsyncBacklog:
     async def _invoke(self, queued: AsyncRequest, pending: PendingRequest) -> Response:
         try:
             async with asyncio.timeout(queued.timeout_s):
-                response = await self._table.invoke(self._name, pending, is_stored=True)
+                response = await self._dispatcher.invoke(self._name, pending, is_stored=True)
                 return await read_whole(response, self._budget.limit / 2**20)
         except TimeoutError:
             raise TimedOut(
@@ -289,7 +289,7 @@ class AsyncBacklog:
         if not queued.input:
             return queued.body
         place, key = places.of_file(queued.input)
-        max_mb = self._table.max_body_mb(self._name)
+        max_mb = self._dispatcher.max_body_mb(self._name)
         missing = BadRequest(f"The InputLocation {queued.input} does not exist.")
         try:
             if not (entry := await blocking(place.find, key)):
@@ -346,10 +346,10 @@ class AsyncBacklog:
 
     async def _can_answer(self) -> bool:
         # Do not fall back to a model of the endpoint's name, which may be only one of its stages.
-        if self._name not in self._table.endpoints:
+        if self._name not in self._dispatcher.endpoints:
             return False
         try:
-            for model in self._table.models_of(self._name):
+            for model in self._dispatcher.models_of(self._name):
                 await self._models.named(model)
         except ModelNotFound:
             return False

@@ -9,8 +9,8 @@ from ....configs.endpoint import Async
 from ....handlers.errors import Unavailable, summary
 from ...requests.background import blocking, spawn
 from .backlog import AsyncBacklog
+from .dispatcher import Dispatcher
 from .outputs import Key, KnownOutputs, key_of
-from .table import Table
 
 log = logging.getLogger("rehost")
 
@@ -21,23 +21,25 @@ _FORGET_AFTER_S = 24 * 3600
 
 
 class AsyncBacklogs:
-    def __init__(self, table: Table, create: Callable[[str, Async, Table], AsyncBacklog]) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, create: Callable[[str, Async, Dispatcher], AsyncBacklog]
+    ) -> None:
         self._create, self._known = create, KnownOutputs()
         self._backlogs: dict[Key, AsyncBacklog] = {}
         self._problems: dict[Key, str] = {}  # why each output could not be set up
         self._updated = asyncio.Event()
-        self.update(table)
+        self.update(dispatcher)
         self._loop = spawn(self._keep_watching())
 
-    def update(self, table: Table) -> None:
-        self._table = table
+    def update(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
         wanted = {
             key_of(name, each.asynchronous): each.asynchronous
-            for name, each in table.endpoints.items()
+            for name, each in dispatcher.endpoints.items()
             if each.asynchronous
         }
         for key, backlog in self._backlogs.items():
-            backlog.route_by(table)
+            backlog.route_by(dispatcher)
             if key not in wanted:
                 backlog.retire()
         for key, settings in wanted.items():
@@ -58,7 +60,7 @@ class AsyncBacklogs:
 
     def problem(self, name: str) -> str | None:
         """Why this endpoint of the current table refuses asynchronous requests, if it does."""
-        if not (settings := self._table.endpoints[name].asynchronous):
+        if not (settings := self._dispatcher.endpoints[name].asynchronous):
             return None
         key = key_of(name, settings)
         return self._problems.get(key) or self._backlogs[key].missing_permission
@@ -70,7 +72,7 @@ class AsyncBacklogs:
     def _set_up(self, key: Key, settings: Async, is_current: bool) -> None:
         try:
             if key not in self._backlogs:
-                self._backlogs[key] = self._create(key[0], settings, self._table)
+                self._backlogs[key] = self._create(key[0], settings, self._dispatcher)
             if is_current:
                 self._backlogs[key].activate(settings)
             self._problems.pop(key, None)

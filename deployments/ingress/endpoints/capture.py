@@ -44,7 +44,7 @@ class Captures:
     def __init__(self, counts: Counts) -> None:
         self._server, self._counts = str(ray_private.launch_folder()), counts
         self._own: dict[str, Spool] = {}  # by spool name
-        # A capturer lives for as long as a table, or a request in flight, refers to it.
+        # A capturer lives for as long as a dispatcher, or a request in flight, refers to it.
         self._capturers: WeakSet[Capturer] = WeakSet()
         self._sending: dict[str, asyncio.Task[None]] = {}  # by spool
         self._loop = spawn(self._keep_sending())

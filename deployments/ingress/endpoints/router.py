@@ -1,4 +1,4 @@
-"""Holds the current routing table, and keeps captures, shadows and backlogs in step with it."""
+"""Holds the current dispatcher, and keeps captures, shadows and backlogs in step with it."""
 
 import asyncio
 from collections.abc import Mapping
@@ -17,8 +17,8 @@ from .backlogs import AsyncBacklogs
 from .capture import Captures
 from .copies import BUDGET_MB
 from .counts import Counts
+from .dispatcher import Dispatcher
 from .shadow import MAX_IN_FLIGHT, Shadower
-from .table import Table
 
 _MAX_UNKNOWN_NAMES = 1024
 
@@ -33,28 +33,28 @@ class EndpointRouter:
         self._unknown_names: set[str] = set()
         self._copies_budget = Budget(BUDGET_MB)
         self._captures = Captures(self._counts)
-        # The semaphores outlive a table, since its shadow requests may still be in flight.
+        # The semaphores outlive a dispatcher, since its shadow requests may still be in flight.
         self._shadow_slots: dict[str, asyncio.Semaphore] = {}
-        self.table = self._build_table(endpoints)
+        self.dispatcher = self._build_dispatcher(endpoints)
         create_backlog = partial(AsyncBacklog, models=models, budget=budget, counts=self._counts)
-        self._backlogs = AsyncBacklogs(self.table, create_backlog)
+        self._backlogs = AsyncBacklogs(self.dispatcher, create_backlog)
 
     @property
     def endpoints(self) -> Mapping[str, Endpoint]:
-        return self.table.endpoints
+        return self.dispatcher.endpoints
 
     def update(self, endpoints: Mapping[str, Endpoint]) -> None:
-        """Routes new requests by these endpoints. Requests in flight keep their table."""
+        """Routes new requests by these endpoints. Requests in flight keep their dispatcher."""
         if endpoints == self.endpoints:
             return
         for name, earlier in self.endpoints.items():
             if endpoints.get(name) != earlier:
                 self._counts.last_errors.pop(name, None)
-        self.table = self._build_table(endpoints)
-        self._backlogs.update(self.table)
+        self.dispatcher = self._build_dispatcher(endpoints)
+        self._backlogs.update(self.dispatcher)
 
     async def invoke(self, name: str, pending: PendingRequest) -> Response:
-        return await self.table.invoke(name, pending)
+        return await self.dispatcher.invoke(name, pending)
 
     async def accept(
         self, name: str, queued: AsyncRequest, endpoints: Mapping[str, Endpoint]
@@ -78,21 +78,25 @@ class EndpointRouter:
             await self._models.fresh()  # The model may be new.
             if len(self._unknown_names) < _MAX_UNKNOWN_NAMES:
                 self._unknown_names.add(name)
-        return self.table.model_info(name).multi_model
+        return self.dispatcher.model_info(name).multi_model
 
     def describe(self, name: str) -> dict[str, Any]:
-        table, states = self.table, self._models.states
-        problem = table.problems.get(name) or self._backlogs.problem(name)
-        models = [] if name in table.problems else models_of(name, table.endpoints, shadows=True)
+        dispatcher, states = self.dispatcher, self._models.states
+        problem = dispatcher.problems.get(name) or self._backlogs.problem(name)
+        models = (
+            []
+            if name in dispatcher.problems
+            else models_of(name, dispatcher.endpoints, shadows=True)
+        )
         statuses = {each: states[each].status if each in states else "unknown" for each in models}
         # A canary that cannot serve gets no traffic, so it does not affect the status.
-        answering = {statuses[each] for each in table.serving_models_of(name)}
-        missing = [table.missing_model(name, each) for each in models if each not in states]
+        answering = {statuses[each] for each in dispatcher.serving_models_of(name)}
+        missing = [dispatcher.missing_model(name, each) for each in models if each not in states]
         status = "loading" if "loading" in answering else "ready"
         found = {
             "endpointName": name,
             "status": "failed" if problem or answering & {"failed", "unknown"} else status,
-            **table.endpoints[name].model_dump(exclude_unset=True, by_alias=True),
+            **dispatcher.endpoints[name].model_dump(exclude_unset=True, by_alias=True),
             "models": statuses,
             "lastError": problem or " ".join(missing) or self._counts.last_errors.get(name),
         }
@@ -103,23 +107,23 @@ class EndpointRouter:
     async def close(self) -> None:
         await asyncio.gather(self._backlogs.close(), self._captures.close())
 
-    def _build_table(self, endpoints: Mapping[str, Endpoint]) -> Table:
-        table = Table(
-            endpoints, self._models, self._counts, self._copies_budget, lambda: self.table
+    def _build_dispatcher(self, endpoints: Mapping[str, Endpoint]) -> Dispatcher:
+        dispatcher = Dispatcher(
+            endpoints, self._models, self._counts, self._copies_budget, lambda: self.dispatcher
         )
         captured = {name: each.capture for name, each in endpoints.items() if each.capture}
         for name, capturer in self._captures.update(captured).items():
-            table.copy_consumers[name].append(capturer)
+            dispatcher.copy_consumers[name].append(capturer)
         shadows = {name: each.shadow for name, each in endpoints.items() if each.shadow}
         self._shadow_slots = {
             name: self._shadow_slots.get(name) or asyncio.Semaphore(MAX_IN_FLIGHT)
             for name in shadows
         }
         for name, shadow in shadows.items():
-            call = partial(table.call_shadow, name, shadow.model)
+            call = partial(dispatcher.call_shadow, name, shadow.model)
             shadower = Shadower(name, shadow, call, self._shadow_slots[name], self._counts)
-            table.copy_consumers[name].append(shadower)
-        return table
+            dispatcher.copy_consumers[name].append(shadower)
+        return dispatcher
 
     async def _async_settings(self, name: str, endpoints: Mapping[str, Endpoint]) -> Async:
         if name not in endpoints:

@@ -61,5 +61,5 @@ class TorchServeApi(Protocol):
         return await self._router.invoke(name, caller.pending)
 
     def _explains(self, name: str) -> bool:
-        names, states = self._router.table.models_of(name), self._models.states
+        names, states = self._router.dispatcher.models_of(name), self._models.states
         return all(states[each].info.contract in ("mms", None) for each in names if each in states)

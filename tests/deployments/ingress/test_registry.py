@@ -14,8 +14,8 @@ from rehost.deployments.control.comparison import Answers, Tally
 from rehost.deployments.control.split import Split
 from rehost.deployments.ingress import registry, tallies
 from rehost.deployments.ingress.endpoints.counts import Counts
+from rehost.deployments.ingress.endpoints.dispatcher import Dispatcher
 from rehost.deployments.ingress.endpoints.router import EndpointRouter
-from rehost.deployments.ingress.endpoints.table import Table
 from rehost.deployments.ingress.telemetry import Telemetry
 from rehost.deployments.protocols.native import NativeApi
 from rehost.deployments.protocols.openai import OpenAiApi
@@ -48,7 +48,7 @@ class Replica:
 
 
 class Ingress:
-    """The real registry, clients and routing table. It stands in for control and the caller."""
+    """The real registry, clients and dispatcher. It stands in for control and the caller."""
 
     invoke, has_own_targets = EndpointRouter.invoke, EndpointRouter.has_own_targets
 
@@ -84,14 +84,16 @@ class Ingress:
     def update(self, models, percents=None, status="ready", trials=None, **endpoints):
         new = [name for name in models if name not in self.clients]
         states = {name: State(name, status, INFO) for name in models}
-        self.models._take(control.Table(states, percents or {}, trials=trials or {}))
+        self.models._take(control.RoutingTable(states, percents or {}, trials=trials or {}))
         for name in new:
             self.clients[name]._links["only"] = Replica(name)
         self.endpoints = {
             name: each if isinstance(each, Split) else Endpoint.parse(each)
             for name, each in endpoints.items()
         }
-        self.table = Table(self.endpoints, self.models, self.counts, Budget(1), lambda: self.table)
+        self.dispatcher = Dispatcher(
+            self.endpoints, self.models, self.counts, Budget(1), lambda: self.dispatcher
+        )
 
     async def send(self, name, held_by=None):
         """Returns once that model holds the request, or else once its upload has begun."""
@@ -99,7 +101,7 @@ class Ingress:
             self.clients[held_by].links[0].is_holding = True
             self.may_end.set()
         pending = PendingRequest(Request(), caller=self)
-        sent = asyncio.create_task(self.table.invoke(name, pending))
+        sent = asyncio.create_task(self.dispatcher.invoke(name, pending))
         await settle()
         return sent
 

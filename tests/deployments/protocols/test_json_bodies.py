@@ -83,8 +83,8 @@ def test_24_mb_for_an_unknown_model_stall_nobody_and_take_no_memory():
     async def fresh(_=1):
         return {}
 
-    table = SimpleNamespace(endpoints={}, invoke=None, max_body_mb=lambda: 100)
-    router = SimpleNamespace(table=table, endpoints={})
+    dispatcher = SimpleNamespace(endpoints={}, invoke=None, max_body_mb=lambda: 100)
+    router = SimpleNamespace(dispatcher=dispatcher, endpoints={})
     api = OpenAiApi(router, SimpleNamespace(states={}, fresh=fresh, named=named))
     body = b'{"input": [' + b"[]," * 8_000_000 + b'[]], "model": "unknown"}'
     request = Request(method="POST", path="/v1/embeddings")

@@ -86,7 +86,7 @@ def test_a_stop_during_an_outage_loses_and_repeats_nothing(
     ingress.run(ingress.router.close())
     ingress.kill(storage.heal)
     # The end of the process would close its files.
-    ingress.router.table.copy_consumers["e"][0].spool.seal()
+    ingress.router.dispatcher.copy_consumers["e"][0].spool.seal()
     ingress.start(endpoint(destination))
     eventually(lambda: is_drained(tmp_path), 20)
     assert stored() == list(range(50))

@@ -10,7 +10,7 @@ from rehost.configs.endpoint import Endpoint
 from rehost.deployments.cluster.model_info import ModelInfo
 from rehost.deployments.control.split import Split
 from rehost.deployments.ingress import tallies
-from rehost.deployments.ingress.endpoints import table
+from rehost.deployments.ingress.endpoints import dispatcher
 from rehost.deployments.requests import targets
 from rehost.deployments.requests.pending import PendingRequest
 from rehost.handlers import Request, Response
@@ -44,7 +44,7 @@ class Models(Echo):
 def ingress(monkeypatch, tmp_path):
     ingress = IngressAlone(monkeypatch, tmp_path)
     ingress.model = Models()
-    monkeypatch.setattr(table, "random", table.random.Random(0))
+    monkeypatch.setattr(dispatcher, "random", dispatcher.random.Random(0))
     monkeypatch.setattr(tallies, "_EVERY_S", 0)
     ingress.start({})
     yield ingress

@@ -11,7 +11,7 @@ import pytest
 from rehost.configs import ModelArgs
 from rehost.configs.endpoint import Endpoint
 from rehost.deployments.cluster.model_info import ModelInfo
-from rehost.deployments.ingress.endpoints import backlog, capture, table
+from rehost.deployments.ingress.endpoints import backlog, capture, dispatcher
 from rehost.deployments.protocols.cortex import CortexApi
 from rehost.deployments.protocols.openai import OpenAiApi
 from rehost.deployments.protocols.sagemaker_runtime import RuntimeApi
@@ -63,7 +63,7 @@ class Models(Echo):
 def ingress(monkeypatch, tmp_path):
     ingress = IngressAlone(monkeypatch, tmp_path)
     ingress.model = Models()
-    monkeypatch.setattr(table, "random", table.random.Random(0))
+    monkeypatch.setattr(dispatcher, "random", dispatcher.random.Random(0))
     yield ingress
     ingress.kill()
 
@@ -297,9 +297,9 @@ def test_an_endpoints_own_route_follows_the_table(ingress):
 
 def test_an_equal_table_changes_nothing(ingress):
     ingress.start({"e": split(a=1)})
-    before = ingress.router.table
+    before = ingress.router.dispatcher
     ingress.update({"e": split(a=1)})
-    assert ingress.router.table is before
+    assert ingress.router.dispatcher is before
 
 
 def test_an_endpoint_that_cannot_be_set_up_harms_no_other(ingress, monkeypatch, tmp_path):

@@ -1,4 +1,4 @@
-"""One version of the routing table, which takes a request from an endpoint's name to a model."""
+"""Takes a request from an endpoint's name to a model."""
 
 import asyncio
 import random
@@ -36,8 +36,8 @@ class ModelGone(Unavailable):
     hops: tuple[Hop, ...] = ()
 
 
-class Table:
-    """An immutable routing table, so a request finishes under the table that it began with.
+class Dispatcher:
+    """Routes by one version of the routing table, which never changes under a request.
 
     Throughout, `target_headers` are the request's headers, such as TargetVariant, that no endpoint
     on its way has acted on yet.
@@ -49,7 +49,7 @@ class Table:
         models: ModelRegistry,
         counts: Counts,
         copies_budget: Budget,
-        latest: Callable[[], "Table"],
+        latest: Callable[[], "Dispatcher"],
     ) -> None:
         self.endpoints, self._models = dict(endpoints), models
         self._serving = {name: routes_of(each)[0] for name, each in endpoints.items()}
