@@ -1,31 +1,26 @@
 """Takes a request from an endpoint's name to a model."""
 
-import asyncio
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
 from ....configs import ModelArgs
 from ....configs.endpoint import DEFAULT_VARIANT, Endpoint, is_model, models_of
-from ....configs.errors import suggest
 from ....handlers import RequestError, Response
-from ....handlers.errors import BadRequest, ModelNotFound, NotFound, TimedOut, Unavailable
+from ....handlers.errors import BadRequest, ModelNotFound, NotFound, Unavailable
 from ...cluster.model_info import ModelInfo
 from ...control.split import Split, routes_of
 from ...requests import targets
 from ...requests.budget import Budget
 from ...requests.pending import LEAVING, PendingRequest
-from ...requests.streams import read_whole
 from ...telemetry.outcomes import CALLER_LEFT
 from ..registry import ModelRegistry
+from . import pipeline
 from .copies import Consumer, Copy
 from .counts import Counts, Hop
+from .target_rules import Headers, TargetRules, weighted_members
 
-Headers = dict[str, str]
-
-_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"
-_BODY_HEADERS = ("content-type", "content-length", "content-encoding")
 _UNKNOWN_MODEL = ModelInfo.of(ModelArgs(source="?"))
 
 
@@ -52,6 +47,7 @@ class Dispatcher:
         latest: Callable[[], "Dispatcher"],
     ) -> None:
         self.endpoints, self._models = dict(endpoints), models
+        self._rules = TargetRules(self.endpoints, partial(_is_multi_model, models))
         self._serving = {name: routes_of(each)[0] for name, each in endpoints.items()}
         self._counts, self._copies_budget, self._latest = counts, copies_budget, latest
         self.copy_consumers: dict[str, list[Consumer]] = {name: [] for name in endpoints}
@@ -119,7 +115,7 @@ class Dispatcher:
         return await latest.invoke(name, pending, is_stored)
 
     async def call_shadow(self, owner: str, reference: str, pending: PendingRequest) -> Response:
-        accepted = self._accepted_headers(owner, reference) - {targets.VARIANT}
+        accepted = self._rules.accepted_headers(owner, reference) - {targets.VARIANT}
         headers = pending.request.headers
         target_headers = {key: headers[key] for key in accepted if key in headers}
         try:
@@ -139,7 +135,7 @@ class Dispatcher:
             return await self._call_endpoint(reference, pending, target_headers)
         try:
             state = await self._models.named(reference)
-            self._require_honoured(owner, [reference], target_headers)
+            self._rules.require_honoured(owner, [reference], target_headers)
             return await self._models.invoke(state, pending)
         except ModelNotFound:
             if self.model_info(reference).multi_model and self._models.can_serve(reference):
@@ -152,7 +148,7 @@ class Dispatcher:
         endpoint, hop = self.endpoints[name], Hop(name)
         if not isinstance(endpoint, Split):
             # Refuse a bad target before reading the body.
-            self._choose(name, endpoint, target_headers)
+            self._rules.choose(name, endpoint, target_headers)
         consumers = [
             each
             for each in self.copy_consumers[name]
@@ -194,7 +190,9 @@ class Dispatcher:
         If that route's model is gone and no model has answered yet, try the other route.
         """
         name, tried, old, new = hop.endpoint, hop.tried, split.serving, split.canary
-        routes = [each for each in (old, new) if self._has_targets(name, each, target_headers)]
+        routes = [
+            each for each in (old, new) if self._rules.has_targets(name, each, target_headers)
+        ]
         if len(routes) < 2:
             only = routes[0] if routes else old
             hop.is_canary = only is not old
@@ -233,7 +231,7 @@ class Dispatcher:
         tried: list[str],
     ) -> Response:
         """Adds each variant that gets the request to `tried`."""
-        variant, reference, target_headers = self._choose(name, route, target_headers)
+        variant, reference, target_headers = self._rules.choose(name, route, target_headers)
         if route.variants and not variant:
             return await self._call_by_weight(name, route, pending, target_headers, tried)
         if not reference:
@@ -244,30 +242,6 @@ class Dispatcher:
         if not variant and reference in self.endpoints:
             tried.append(dict(response.headers).get(targets.INVOKED_VARIANT, DEFAULT_VARIANT))
         return response
-
-    def _choose(
-        self, name: str, route: Endpoint, target_headers: Headers
-    ) -> tuple[str | None, str | None, Headers]:
-        """Return the variant that the caller named, the member to call, and the unused headers.
-
-        The member is a model or an endpoint. It is None for a pipeline, or if weights must choose.
-        """
-        left = dict(target_headers)
-        if (variants := route.variants) and (chosen := left.pop(targets.VARIANT, "")):
-            if chosen not in variants:
-                raise targets.unknown(targets.VARIANT, chosen, name, suggest(chosen, variants))
-            return chosen, variants[chosen].model, left
-        if named := route.targets:
-            header = targets.COMPONENT if targets.COMPONENT in left else targets.CONTAINER
-            if not (chosen := left.pop(header, "")):
-                raise BadRequest(
-                    f"{name} needs an InferenceComponentName or a TargetContainerHostname. "
-                    f"{suggest('', named)}"
-                )
-            if chosen not in named:
-                raise targets.unknown(header, chosen, name, suggest(chosen, named))
-            return None, named[chosen], left
-        return None, route.model, left
 
     async def _call_by_weight(
         self,
@@ -308,30 +282,13 @@ class Dispatcher:
 
     def _can_route_serve(self, name: str, route: Endpoint, target_headers: Headers) -> bool:
         try:
-            _, reference, left = self._choose(name, route, target_headers)
+            _, reference, left = self._rules.choose(name, route, target_headers)
         except BadRequest:
             # An unknown target is the caller's mistake, which gets its own error later.
             return True
-        members = [reference] if reference else route.pipeline or _weighted(route)
+        members = [reference] if reference else route.pipeline or weighted_members(route)
         needed = all if route.pipeline else any
         return needed(self._can_serve(name, each, left) for each in members)
-
-    def _has_targets(self, name: str, route: Endpoint, target_headers: Headers) -> bool:
-        """Whether the route has every target that the request names, and needs no other."""
-        try:
-            _, reference, left = self._choose(name, route, target_headers)
-            members = [reference] if reference else route.pipeline or _weighted(route)
-            for each in members:
-                self._require_honoured(name, route.pipeline or [each], left)
-        except BadRequest:
-            return False
-        for member in (each for each in members if not is_model(each, name, self.endpoints)):
-            own = self._headers_for(name, member, left) if route.pipeline else left
-            if not any(
-                self._has_targets(member, r, own) for r in routes_of(self.endpoints[member])
-            ):
-                return False
-        return True
 
     async def _run_pipeline(
         self, name: str, endpoint: Endpoint, pending: PendingRequest, target_headers: Headers
@@ -339,64 +296,22 @@ class Dispatcher:
         request = pending.request
         if request.path or request.method != "POST":
             raise NotFound(f"{name} is a pipeline, which takes only a POST of its input.")
-        self._require_honoured(name, endpoint.pipeline, target_headers)
+        self._rules.require_honoured(name, endpoint.pipeline, target_headers)
         limit_s = endpoint.timeout_s or self._longest_timeout_s(name)
-        max_mb, given = self.max_body_mb(name), request.headers
-        await pending.read_body(max_mb, limit_s)
-        accept = {key: value for key, value in given.items() if key == "accept"}
-        headers = {key: value for key, value in given.items() if key != "accept"}
-        stage, response = endpoint.pipeline[0], Response(b"")
-        try:
-            async with asyncio.timeout(limit_s):
-                for number, stage in enumerate(endpoint.pipeline, 1):
-                    is_last = number == len(endpoint.pipeline)
-                    request.headers = headers | accept if is_last else headers
-                    own = self._headers_for(name, stage, target_headers)
-                    response = await self._call(name, stage, pending, own)
-                    if is_last or response.status >= 300:
-                        break
-                    headers = _next_stage_headers(headers, await read_whole(response, max_mb))
-                    request.body, response.body = response.body, b""
-        except TimeoutError:
-            raise TimedOut(
-                f"The pipeline was still at {stage} after its timeout_s ({limit_s:g} s)."
-            ) from None
-        finally:
-            request.headers = given  # The request may still go to another variant.
-        return response
+        max_mb = self.max_body_mb(name)
 
-    def _require_honoured(self, owner: str, references: list[str], target_headers: Headers) -> None:
-        """Refuses a target header that none of these models or endpoints would act on."""
-        for header, value in target_headers.items():
-            is_default = (header, value) == (targets.VARIANT, DEFAULT_VARIANT)
-            if not (
-                is_default
-                or any(header in self._accepted_headers(owner, each) for each in references)
-            ):
-                raise targets.unknown(header, value, owner)
+        def call_stage(stage: str) -> Awaitable[Response]:
+            return self._call(
+                name, stage, pending, self._rules.headers_for(name, stage, target_headers)
+            )
 
-    def _headers_for(self, owner: str, stage: str, target_headers: Headers) -> Headers:
-        accepted = self._accepted_headers(owner, stage)
-        return {key: value for key, value in target_headers.items() if key in accepted}
-
-    def _accepted_headers(self, owner: str, reference: str) -> set[str]:
-        """The target headers that this model or endpoint can honour."""
-        if is_model(reference, owner, self.endpoints):
-            return {targets.MODEL} if self.model_info(reference).multi_model else set()
-        endpoint = self.endpoints[reference]
-        routes = routes_of(endpoint)
-        return set().union(
-            {targets.VARIANT} if any(each.variants for each in routes) else (),
-            {targets.COMPONENT, targets.CONTAINER} if any(each.targets for each in routes) else (),
-            *(self._accepted_headers(reference, each) for each in endpoint.answering),
-        )
+        return await pipeline.run(endpoint.pipeline, pending, call_stage, max_mb, limit_s)
 
     def _longest_timeout_s(self, name: str) -> float:
         return max(self.model_info(each).timeout_s for each in self.models_of(name))
 
     def model_info(self, model: str) -> ModelInfo:
-        state = self._models.states.get(model)
-        return state.info if state else _UNKNOWN_MODEL
+        return _model_info(self._models, model)
 
     def missing_model(self, owner: str, model: str) -> str:
         """Build the error for a missing model.
@@ -407,6 +322,15 @@ class Dispatcher:
             f"The endpoint {owner} names the model {model!r}, which does not exist. "
             "GET /models lists those that do."
         )
+
+
+def _model_info(models: ModelRegistry, name: str) -> ModelInfo:
+    state = models.states.get(name)
+    return state.info if state else _UNKNOWN_MODEL
+
+
+def _is_multi_model(models: ModelRegistry, name: str) -> bool:
+    return bool(_model_info(models, name).multi_model)
 
 
 @contextmanager
@@ -420,15 +344,3 @@ def _alternative(pending: PendingRequest, can_serve: Callable[[], bool]) -> Iter
         yield
     finally:
         pending.has_alternative = outer
-
-
-def _weighted(route: Endpoint) -> list[str]:
-    return [each.model for each in route.variants.values() if each.weight]
-
-
-def _next_stage_headers(headers: Mapping[str, str], reply: Response) -> dict[str, str]:
-    """The headers of the request that a stage's reply becomes."""
-    kept = {key: value for key, value in headers.items() if key not in _BODY_HEADERS}
-    replied = {key.lower(): value for key, value in reply.headers}
-    replied["content-type"] = reply.content_type or ""
-    return kept | {key: replied[key] for key in (*_BODY_HEADERS, _ATTRIBUTES) if replied.get(key)}
