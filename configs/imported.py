@@ -17,6 +17,12 @@ class Imported:
     def result(self) -> str:
         return "unsupported" if self.unsupported else "needs" if self.needs else "ready"
 
+    def unused_name(self, name: str) -> str:
+        """Make `name` unique, since a container and a variant may have the same name."""
+        while name in self.models or name in self.endpoints:
+            name += "_"
+        return name
+
 
 @dataclass
 class Inventory:

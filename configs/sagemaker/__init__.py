@@ -1,5 +1,7 @@
 """Reads the shapes of SageMaker's API into settings. Nothing here calls AWS."""
 
-from .translation import Bounds, Described, Resources, Unreadable, bounds, translate
+from .capacity import Bounds, bounds
+from .resources import Described, Resources, Unreadable
+from .translation import translate
 
 __all__ = ["Bounds", "Described", "Resources", "Unreadable", "bounds", "translate"]

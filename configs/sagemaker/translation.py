@@ -5,53 +5,20 @@ cannot collide with them.
 """
 
 import math
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from hashlib import sha256
-from typing import Any, Protocol
-from urllib.parse import unquote
+from typing import Any
 
 from ..endpoint import DEFAULT_VARIANT
 from ..imported import Imported
 from ..model import ModelArgs
-from . import fields, instances, model_id
+from . import instances
+from .capacity import Bounds, Policies, replicas, variant_id
+from .containers import ContainerTranslation, Route
+from .resources import Described, Resources, Unreadable, as_s3, check_fields, holds_components
 
-Described = dict[str, Any]
-Bounds = Mapping[str, tuple[int, int]]
-Policies = Mapping[str, Mapping[str, Any]]  # extra keys for `replicas`, by resource id
-Route = dict[str, Any]  # an endpoint's `model`, `variants`, `pipeline` or `targets`
-
-_ASYNC_LIMITS = {"timeout_s": 3600, "max_body_mb": 1024}
 _SERVERLESS_REQUESTS_PER_REPLICA = 16
 _LOAD_LIMITS = "ModelDataDownloadTimeoutInSeconds", "ContainerStartupHealthCheckTimeoutInSeconds"
-# rehost unpacks a source with such a name. A .pt.tar or .pth.tar file is a torch checkpoint.
-_PACKED = re.compile(r"(?<!\.pt)(?<!\.pth)\.tar$|\.(tar\.(gz|bz2|xz)|tgz|zip|mar)$", re.I)
-
-
-class Unreadable(Exception):
-    pass
-
-
-class Resources(Protocol):
-    """Reads SageMaker's resources. Each method may raise `Unreadable`."""
-
-    def describe(self, kind: str, name: str) -> Described: ...
-
-    def components(self, endpoint: str) -> list[Described]: ...
-
-    def etag(self, address: str) -> str | None: ...
-
-
-def bounds(scalable_targets: Sequence[Described]) -> Bounds:
-    """Return the minimum and maximum capacity of each scalable target, by resource id.
-
-    An id has the form endpoint/NAME/variant/NAME or inference-component/NAME.
-    """
-    return {
-        each["ResourceId"]: (each["MinCapacity"], each["MaxCapacity"])
-        for each in scalable_targets
-        if each["ScalableDimension"].endswith(("InstanceCount", "CopyCount"))
-    }
 
 
 def translate(resources: Resources, bounds: Bounds, endpoint: str) -> Imported:
@@ -68,17 +35,6 @@ def translate(resources: Resources, bounds: Bounds, endpoint: str) -> Imported:
     keys = "ProductionVariants", "ShadowProductionVariants"
     live = {each["VariantName"]: each for key in keys for each in described.get(key) or []}
     return translation.endpoint(config, live)
-
-
-def model_of(variant: Described) -> str | None:
-    """Return the variant's model name. An override in its first instance pool takes precedence."""
-    first = min(variant.get("InstancePools") or [{}], key=lambda each: each.get("Priority", 0))
-    return first.get("ModelNameOverride") or variant.get("ModelName")
-
-
-def holds_components(config: Described) -> bool:
-    """Return whether the config is for inference components, so that a variant has no model."""
-    return not all(map(model_of, config["ProductionVariants"]))
 
 
 class Translation:
@@ -125,7 +81,9 @@ class Translation:
 
     def model(self, name: str, instance_type: str = "") -> Imported:
         """Translate a model that has no endpoint. A pipeline's stages keep their order."""
-        route = self._model(name, self._prefix, {"gpus": instances.gpus(instance_type)}, {})
+        route = self._containers.add_model(
+            name, self._prefix, {"gpus": instances.gpus(instance_type)}, {}
+        )
         self._named(route, self._prefix)
         return self._without_repeats()
 
@@ -140,16 +98,12 @@ class Translation:
         return self.made
 
     def describe(self, kind: str, name: str) -> Described:
-        return self._check_fields(kind, self._resources.describe(kind, name))
+        return check_fields(self.made, kind, self._resources.describe(kind, name))
 
-    def _check_fields(self, kind: str, shape: Described) -> Described:
-        for field in fields.RESOURCES.unsupported(kind, shape):
-            if remedy := fields.NOT_CARRIED.get(field):
-                self.made.notes.append(f"Its {field} is not carried. {remedy}")
-            else:
-                why = fields.RESOURCES.why(field)
-                self.made.unsupported.append(f"rehost does not support its {kind}'s {field}. {why}")
-        return shape
+    @property
+    def _containers(self) -> ContainerTranslation:
+        is_async = bool(self._config.get("AsyncInferenceConfig"))
+        return ContainerTranslation(self._resources, self.made, is_async)
 
     def _pooled(self, variant: Described) -> Described:
         """Return the variant with the model and instance type of its first running pool."""
@@ -186,13 +140,7 @@ class Translation:
     def _named(self, route: Route, name: str) -> str:
         if "model" in route:
             return route["model"]
-        self.made.endpoints[name := self._unused(name)] = route
-        return name
-
-    def _unused(self, name: str) -> str:
-        """Make `name` unique, since a container and a variant may have the same name."""
-        while name in self.made.models or name in self.made.endpoints:
-            name += "_"
+        self.made.endpoints[name := self.made.unused_name(name)] = route
         return name
 
     def _variant(self, variant: Described, name: str) -> Route:
@@ -208,7 +156,9 @@ class Translation:
             most = math.ceil(serverless["MaxConcurrency"] / _SERVERLESS_REQUESTS_PER_REPLICA)
             wanted = {"min": 1 if serverless.get("ProvisionedConcurrency") else 0, "max": most}
         shared = {"replicas": wanted, "gpus": instances.gpus(variant["InstanceType"])}
-        return self._model(variant["ModelName"], name, shared | _load_limit(variant), {})
+        return self._containers.add_model(
+            variant["ModelName"], name, shared | _load_limit(variant), {}
+        )
 
     def _components(self) -> dict[str, str]:
         targets = {}
@@ -228,7 +178,7 @@ class Translation:
             )
             return None
         chosen = {"Specification": wanted, "Specifications": None}
-        self._check_fields("InferenceComponent", component | chosen)
+        check_fields(self.made, "InferenceComponent", component | chosen)
         resources = wanted.get("ComputeResourceRequirements", {})
         shared = {
             "replicas": replicas(
@@ -243,107 +193,9 @@ class Translation:
         name, given = component_name(self.made.name, label), wanted.get("Container", {})
         own = {"ModelDataUrl": given.get("ArtifactUrl"), "Environment": given.get("Environment")}
         if model := wanted.get("ModelName"):
-            return self._named(self._model(model, name, shared, own), name)
+            return self._named(self._containers.add_model(model, name, shared, own), name)
         image = given.get("DeployedImage", {}).get("SpecifiedImage")
-        return self._container(own | {"Image": image}, name, shared)
-
-    def _model(
-        self, model_name: str, name: str, shared: dict[str, Any], overrides: Described
-    ) -> Route:
-        model = self.describe("Model", model_name)
-        given = model.get("Containers") or [model["PrimaryContainer"]]
-        containers = [
-            self._merged(found, overrides)
-            for each in given
-            for found in self._package_containers(each)
-        ]
-        is_direct = model.get("InferenceExecutionConfig", {}).get("Mode") == "Direct"
-        # On SageMaker, the containers of an instance share its GPUs, so divide those among them.
-        on_gpu = [each for each in containers if "-cpu" not in (each.get("Image") or "")]
-        share = (shared["gpus"] or 0) / max(len(on_gpu), 1)
-        share = math.floor(share) if share >= 1 else math.floor(share * 100) / 100
-        labels = [each.get("ContainerHostname") or str(n) for n, each in enumerate(containers, 1)]
-        stages = []
-        for label, container in zip(labels, containers, strict=True):
-            own = name if len(containers) == 1 and not is_direct else f"{name}.{label}"
-            gpus = share if container in on_gpu else 0
-            stages.append(self._container(container, own, shared | {"gpus": gpus}))
-        if is_direct and len(set(labels)) < len(labels):
-            self.made.unsupported.append("Give each container its own ContainerHostname.")
-        if is_direct:
-            return {"targets": dict(zip(labels, stages, strict=True))}
-        return {"pipeline": stages} if len(stages) > 1 else {"model": stages[0]}
-
-    def _package_containers(self, container: Described) -> list[Described]:
-        if not (package := container.get("ModelPackageName")):
-            return [container]
-        described = self._resources.describe("ModelPackage", package)
-        found = described.get("InferenceSpecification")
-        if wanted := container.get("InferenceSpecificationName"):
-            others = described.get("AdditionalInferenceSpecifications") or []
-            found = next((each for each in others if each["Name"] == wanted), None)
-        if not found:
-            raise Unreadable(
-                f"{package} has no InferenceSpecification {wanted or ''}".strip() + "."
-            )
-        chosen = {"InferenceSpecification": found, "AdditionalInferenceSpecifications": None}
-        self._check_fields("ModelPackage", described | chosen)
-        if len(found["Containers"]) > 1:
-            container = container | {"ContainerHostname": None}
-        return [self._merged(each, container) for each in found["Containers"]]
-
-    def _merged(self, container: Described, overrides: Described) -> Described:
-        """Return the container with the overrides of the model or component that uses it."""
-        if len(sources := {_source(container), _source(overrides)} - {""}) > 1:
-            self.made.unsupported.append(f"It names two models: {' and '.join(sorted(sources))}.")
-        env = (container.get("Environment") or {}) | (overrides.get("Environment") or {})
-        return (
-            container
-            | {key: value for key, value in overrides.items() if value}
-            | {"Environment": env}
-        )
-
-    def _files(self, container: Described) -> str:
-        source, data = _source(container), _data(container)
-        if data.get("CompressionType") == "None" and _PACKED.search(source):
-            self.made.unsupported.append(
-                f"Its CompressionType is None, and rehost would unpack {source}."
-            )
-        pinned = (data.get("ETag") or container.get("ModelDataETag") or "").strip('"')
-        if pinned and (self._resources.etag(source) or pinned).strip('"') != pinned:
-            self.made.unsupported.append(
-                f"{source} has been replaced: it no longer has the model's ETag, {pinned}."
-            )
-        return source
-
-    def _container(self, container: Described, name: str, shared: dict[str, Any]) -> str:
-        made = self.made
-        # The ingress's own application has the name "ingress".
-        name = self._unused(f"{name}.model" if name == "ingress" else name)
-        env = dict(container.get("Environment") or {})
-        source = self._files(container)
-        if not source:
-            source, env = model_id.as_source(env)
-        if not source:
-            source = f"./{name}"
-            made.needs.append(f"Its image holds the model. Copy those files to {source}.")
-        args = {"source": source, "image": container.get("Image"), "env": env, **shared}
-        args["multi_model"] = container.get("Mode") == "MultiModel"
-        if (container.get("MultiModelConfig") or {}).get("ModelCacheSetting") == "Disabled":
-            made.needs.append(
-                "Its ModelCacheSetting is not carried: archives stay loaded while there is room. "
-                "Give a changed archive a new name."
-            )
-        if self._config.get("AsyncInferenceConfig"):
-            args |= _ASYNC_LIMITS
-        if (args["gpus"] or 0) > 1:
-            made.notes.append(
-                f"A replica of {name} gets {args['gpus']:g} GPUs, as an instance had. Unless the "
-                "model spreads over them, give it `gpus: 1` and more replicas."
-            )
-        args["replicas"] = args.get("replicas") != 1 and args.get("replicas")
-        made.models[name] = {key: value for key, value in args.items() if value}
-        return name
+        return self._containers.add_container(own | {"Image": image}, name, shared)
 
     def _shadow(self, variants: Sequence[Described]) -> Route:
         for shadow in self._config.get("ShadowProductionVariants") or []:
@@ -358,7 +210,7 @@ class Translation:
             return {}
         modes = "".join(each["CaptureMode"] for each in given["CaptureOptions"])
         capture = {
-            "destination": _as_s3(given["DestinationS3Uri"]),
+            "destination": as_s3(given["DestinationS3Uri"]),
             "percent": given["InitialSamplingPercentage"],
             **{mode.lower(): False for mode in ("Input", "Output") if mode not in modes},
         }
@@ -374,8 +226,8 @@ class Translation:
             return {}
         results = given["OutputConfig"]
         found = {
-            "output": _as_s3(results.get("S3OutputPath", "")),
-            "failure": _as_s3(results.get("S3FailurePath", "")),
+            "output": as_s3(results.get("S3OutputPath", "")),
+            "failure": as_s3(results.get("S3FailurePath", "")),
             "kms_key": results.get("KmsKeyId"),
             "max_concurrency": given.get("ClientConfig", {}).get(
                 "MaxConcurrentInvocationsPerInstance"
@@ -389,11 +241,6 @@ class Translation:
 
 def shadow_percent(weight: float, others: Iterable[float]) -> float:
     return min(round(100 * weight / (sum(others) or 1), 2), 100)
-
-
-def variant_id(endpoint: str, variant: str) -> str:
-    """Return the variant's resource id in Application Auto Scaling."""
-    return f"endpoint/{endpoint}/variant/{variant}"
 
 
 def component_name(endpoint: str, component: str) -> str:
@@ -419,31 +266,3 @@ def _load_limit(settings: Described) -> dict[str, int]:
     seconds = sum(settings.get(key, 0) for key in _LOAD_LIMITS)
     is_longer = seconds > ModelArgs.model_fields["load_timeout_s"].default
     return {"load_timeout_s": seconds} if is_longer else {}
-
-
-def _data(container: Described) -> Described:
-    return (container.get("ModelDataSource") or {}).get("S3DataSource") or {}
-
-
-def _source(container: Described) -> str:
-    data = _data(container)
-    address = _as_s3(container.get("ModelDataUrl") or data.get("S3Uri") or "")
-    return f"{address.rstrip('/')}/" if data.get("S3DataType") == "S3Prefix" else address
-
-
-def replicas(
-    count: int, bounds: tuple[int, int] | None, policy: Mapping[str, Any] | None = None
-) -> int | dict[str, Any]:
-    if not bounds or bounds[1] < 1:
-        return count or {"min": 0, "max": 1}
-    least, most = bounds
-    initial = {"initial": count} if max(least, 1) < count <= most else {}
-    return least if least == most else {"min": least, "max": most, **initial, **(policy or {})}
-
-
-def _as_s3(address: str) -> str:
-    """Convert an object's HTTPS URL, which SageMaker also accepts, to an s3:// address."""
-    host = r"s3[.-]?[\w.-]*amazonaws\.com(?:\.cn)?"
-    if found := re.fullmatch(rf"https://(?:{host}/([^/]+)|([^/]+)\.{host})/(.*)", address):
-        return f"s3://{found[1] or found[2]}/{unquote(found[3])}"
-    return address

@@ -3,7 +3,8 @@
 from functools import partial
 
 from ....configs.endpoint import Endpoint
-from ....configs.sagemaker import Described, fields, translation
+from ....configs.sagemaker import Described, fields
+from ....configs.sagemaker.resources import model_of
 from ...requests.hosting_call import AwsError
 from .. import permissions
 from ..resources import ResourceKind
@@ -33,7 +34,7 @@ def create_config(account: Account, request: Described) -> Described:
     _require_distinct(every := [*variants, *shadows], "VariantName")
     if len(shadows) > 1:
         raise AwsError("An endpoint can have one of ShadowProductionVariants.")
-    if len(every) > 1 and not all(map(translation.model_of, every)):
+    if len(every) > 1 and not all(map(model_of, every)):
         raise AwsError("Give each variant a ModelName, or have only one, for inference components.")
     # Translate the config only to validate it. A route needs a target, so use a placeholder for the
     # inference components that an endpoint may get later.

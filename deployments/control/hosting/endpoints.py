@@ -5,6 +5,7 @@ from typing import Any
 
 from ....configs.sagemaker import Described, translation
 from ....configs.sagemaker.fields import Fields
+from ....configs.sagemaker.resources import holds_components
 from ....handlers.errors import Unavailable
 from ...cluster.model_info import salvaged
 from ...cluster.state import canary_of
@@ -35,7 +36,7 @@ def create(account: Account, request: Described) -> Described:
         account.delete(fleet.resource)
     account.create("endpoint", name, request)
     state = {"deployment": request.get("DeploymentConfig")}
-    if translation.holds_components(config):
+    if holds_components(config):
         fleet.save(state | releases.in_force(config))
     else:
         fleet.save(state | {"release": releases.create(account, name, config)}, status="Creating")
@@ -51,7 +52,7 @@ def update(account: Account, request: Described) -> Described:
             f'configuration "{account.arn("endpoint-config", config["EndpointConfigName"])}". To '
             "update the endpoint, create a new endpoint configuration."
         )
-    if translation.holds_components(config) != fleet.holds_components:
+    if holds_components(config) != fleet.holds_components:
         raise AwsError("An endpoint cannot change between models and inference components.")
     deployment = request.get("DeploymentConfig")
     if request.get("RetainDeploymentConfig"):

@@ -12,7 +12,8 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from ....configs.endpoint import DEFAULT_VARIANT, Endpoint, is_model, models_of
-from ....configs.sagemaker import Described, translation
+from ....configs.sagemaker import Described
+from ....configs.sagemaker.resources import holds_components
 from ...cluster.model_info import salvaged
 from ...requests.hosting_call import AwsError
 from .. import endpoints, permissions
@@ -105,7 +106,7 @@ class Fleet:
 
     @property
     def holds_components(self) -> bool:
-        return bool(self.state.config and translation.holds_components(self.state.config))
+        return bool(self.state.config and holds_components(self.state.config))
 
     @cached_property
     def parts(self) -> list[Record]:

@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from ....configs import Autoscaling
-from ....configs.sagemaker import Described, translation
-from ....configs.sagemaker.translation import Bounds, Policies
+from ....configs.sagemaker import Described, capacity
+from ....configs.sagemaker.capacity import Bounds, Policies
 from ...cluster.model_info import salvaged
 from ...requests.author import Author
 from ...requests.hosting_call import AwsError
@@ -37,7 +37,7 @@ def of_operator(account: Account, fleet: Fleet) -> dict[str, dict[str, Any]]:
     """
     found = {}
     for variant in fleet.variants:
-        if (KIND, translation.variant_id(fleet.name, variant.name)) in account.resources:
+        if (KIND, capacity.variant_id(fleet.name, variant.name)) in account.resources:
             continue
         for serving in fleet.revisions(variant.models[:1]):
             if isinstance(replicas := _replicas(serving), Autoscaling):
@@ -53,7 +53,7 @@ def of_variants(account: Account, fleet: Fleet, config: Described) -> tuple[Boun
     """Return the scaling bounds and policies for the variants of a new config."""
     bounds, policies, inherited = {}, {}, of_operator(account, fleet)
     for variant in [*config["ProductionVariants"], *config.get("ShadowProductionVariants", [])]:
-        name = translation.variant_id(fleet.name, label := variant["VariantName"])
+        name = capacity.variant_id(fleet.name, label := variant["VariantName"])
         if target := registered(account, name):
             bounds[name], policies[name] = _bounds(target), _policy(target)
         elif own := inherited.get(label):
@@ -77,7 +77,7 @@ def require_kept(account: Account, fleet: Fleet, config: Described) -> None:
     )
     for name in (each.name for each in fleet.variants if not each.is_shadow):
         is_changed = name not in new or new[name] != old.get(name, new[name])
-        if is_changed and registered(account, translation.variant_id(fleet.name, name)):
+        if is_changed and registered(account, capacity.variant_id(fleet.name, name)):
             raise AwsError(
                 f'The variant(s) "[{name}]" must be deregistered as scalable targets with '
                 "Application Auto Scaling before they can be removed or have their instance type "
@@ -90,7 +90,7 @@ def resize(account: Account, fleet: Fleet, variant: Variant, count: int) -> list
 
     Returns the models that get a new revision.
     """
-    target = registered(account, translation.variant_id(fleet.name, variant.name))
+    target = registered(account, capacity.variant_id(fleet.name, variant.name))
     if target or variant.name in of_operator(account, fleet):
         if count == fleet.count(variant):
             return []
@@ -98,7 +98,7 @@ def resize(account: Account, fleet: Fleet, variant: Variant, count: int) -> list
             f"{variant.name} scales by itself, so it takes no DesiredInstanceCount. Change its "
             "MinCapacity with RegisterScalableTarget."
         )
-    wanted = translation.replicas(count, None)
+    wanted = capacity.replicas(count, None)
     records = [each for each in models_of(account, variant) if not _has(each, wanted)]
     for record in records:
         require_scalable(account, record)
@@ -124,7 +124,7 @@ def due(account: Account, resource: Resource) -> Due:
         wanted = max(fleet.count(variant), 1)
         behind = [e for e in records if e.serving and not isinstance(_replicas(e.serving), int)]
     else:
-        wanted = translation.replicas(0, _bounds(resource), _policy(resource))
+        wanted = capacity.replicas(0, _bounds(resource), _policy(resource))
         behind = [each for each in records if not _has(each, wanted)]
     # A revision that failed shows in the history and as FailureReason, and is not tried again.
     untried = [each.name for each in behind if not _has_failed_since(each, resource.modified_at)]

@@ -8,7 +8,8 @@ from ....configs import ConfigError, ModelArgs
 from ....configs.endpoint import Endpoint
 from ....configs.imported import Imported
 from ....configs.sagemaker import Described, Unreadable, fields
-from ....configs.sagemaker.translation import Bounds, Policies, Translation
+from ....configs.sagemaker.capacity import Bounds, Policies
+from ....configs.sagemaker.translation import Translation
 from ....handlers.planning import variables
 from ...cluster.model_info import salvaged
 from ...requests.hosting_call import AwsError
