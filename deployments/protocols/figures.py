@@ -15,6 +15,7 @@ from . import descriptions, web
 from .caller import Caller
 from .control import kind_of
 from .models import History, Models, Router
+from .names import Names
 from .routing import Protocol, Route
 
 _DEFAULT_WINDOW_S, _SHORTEST_WINDOW_S = 3600, 60
@@ -23,6 +24,7 @@ _DEFAULT_WINDOW_S, _SHORTEST_WINDOW_S = 3600, 60
 class FiguresApi(Protocol):
     def __init__(self, router: Router, models: Models, history: History) -> None:
         self._router, self._models, self._history = router, models, history
+        self._names = Names(router, models)
         name, kind, window = "/control/names/{name}", {"kind": "query"}, {"window": "query"}
         only = {"name": "query"}
         away, unknown = {503: "The reconciler is out of reach"}, {404: "No such name"}
@@ -76,7 +78,9 @@ class FiguresApi(Protocol):
         ]
         unknown = [] if rights.is_anonymous else await self._history.ask("unknown_names")
         found["unknownNames"] = [
-            each for each in unknown if shown([each["name"]]) and not self._kinds(each["name"])
+            each
+            for each in unknown
+            if shown([each["name"]]) and not self._names.exact(each["name"])
         ]
         found["caller"] = {
             "key": rights.key,
@@ -123,16 +127,12 @@ class FiguresApi(Protocol):
     async def _key(self, name: str, request: Request) -> Key:
         """Find a name's key in the history. Without `kind`, a model wins over an endpoint."""
         kind = kind_of(request)
-        if not self._kinds(name):
+        if not self._names.exact(name):
             await self._models.fresh()
-        for each in self._kinds(name):
-            if kind in (None, each):
-                return each, name
+        for key in reversed(self._names.exact(name)):
+            if kind in (None, key[0]):
+                return key
         raise ModelNotFound(f"There is no {kind or 'model or endpoint'} named {name[:200]!r}.")
-
-    def _kinds(self, name: str) -> list[str]:
-        kinds = {"model": self._models.states, "endpoint": self._router.endpoints}
-        return [kind for kind, names in kinds.items() if name in names]
 
 
 def require_known(rights: Rights) -> None:

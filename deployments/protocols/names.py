@@ -17,12 +17,16 @@ class Names:
         self._known: tuple[object, object] = None, None
         self._aliases: dict[str, list[Key]] = {}
 
+    def exact(self, name: str) -> list[Key]:
+        """Return the endpoint and then the model of this name. Aliases do not count."""
+        kinds = {"endpoint": self._router.endpoints, "model": self._models.states}
+        return [(kind, name) for kind, names in kinds.items() if name in names]
+
     def find(self, called: str) -> list[Key]:
         """Return the endpoint and then the model of this name, or else those with this alias."""
-        states, endpoints = self._models.states, self._router.endpoints
-        kinds = {"endpoint": endpoints, "model": states}
-        if own := [(kind, called) for kind, names in kinds.items() if called in names]:
+        if own := self.exact(called):
             return own
+        states, endpoints = self._models.states, self._router.endpoints
         if self._known[0] is not states or self._known[1] is not endpoints:
             found: defaultdict[str, dict[Key, None]] = defaultdict(dict)
             for alias, key in _aliases(states, endpoints):
