@@ -52,6 +52,10 @@ class Account:
         """The serving endpoints, cached at first use. Normally the reconciler changes them."""
         return endpoints.serving(self.records)
 
+    def forget_routes(self) -> None:
+        """Drop the cached `routes`, after this operation has put a route in force."""
+        vars(self).pop("routes", None)
+
     def require(self, name: str) -> None:
         """Refuses a caller who may not make this call on that name."""
         self.rights.require("deploy" if self.call.is_change else "read", name)

@@ -110,6 +110,7 @@ def switch(account: Account, name: str, route: dict[str, Any], author: Author, *
     changes.deploy(account.records, ("endpoint", name), route, author, **more)
     record = account.records["endpoint", name]
     record.succeed(record.revisions[-1])
+    account.forget_routes()
 
 
 def begun(account: Account, keys: Iterable[Key], **more: Any) -> Release:
