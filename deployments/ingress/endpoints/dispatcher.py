@@ -47,6 +47,7 @@ class Dispatcher:
         latest: Callable[[], "Dispatcher"],
     ) -> None:
         self.endpoints, self._models = dict(endpoints), models
+        # A bound method would form a reference cycle, which would keep old capturers alive.
         self._rules = TargetRules(self.endpoints, partial(_is_multi_model, models))
         self._serving = {name: routes_of(each)[0] for name, each in endpoints.items()}
         self._counts, self._copies_budget, self._latest = counts, copies_budget, latest
