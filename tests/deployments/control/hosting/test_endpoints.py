@@ -4,8 +4,8 @@ import random
 
 import pytest
 from botocore.exceptions import ClientError
-from rehost.configs.endpoint import models_of
-from rehost.deployments.control.hosting import schedules
+from rehost.configs.endpoint import Endpoint, models_of
+from rehost.deployments.control.hosting import releases, schedules
 from rehost.deployments.control.store import StoreError
 from support.hosting import IMAGE, refused
 from support.sagemaker import variant
@@ -380,6 +380,30 @@ def test_a_new_model_inherits_nothing_that_can_change_an_answer(aws):
     kept = {"workers": 2, "load_timeout_s": 60, "batch": {"max_size": 4}}
     own = {"source": "s3://models/last", "image": IMAGE}
     assert aws.world.record(name).serving.entry == {"args": own | kept}
+
+
+@pytest.mark.parametrize(("label", "name"), [("AllTraffic", "e"), ("Other", "e.v2")])
+def test_an_update_keeps_log_requests_in_place_and_under_a_new_route(aws, label, name):
+    aws.world.serve_deploy(e=entry("old", log_requests=True))
+    aws.world.settle()
+    for config in ("second", "third"):
+        aws.update("e", aws.config(config, variant(aws.model(config), label)))
+        aws.world.settle()
+        assert (sources(aws, "e"), args_of(aws, name)["log_requests"]) == ([config], True)
+
+
+def test_an_update_that_gives_a_bare_model_a_route_sees_that_route(aws, monkeypatch):
+    aws.world.serve_deploy(e=entry("old"))
+    aws.world.settle()
+    seen, deploy = [], releases.deploy
+
+    def watched(account, *arguments):
+        seen.append(account.routes)
+        return deploy(account, *arguments)
+
+    monkeypatch.setattr(releases, "deploy", watched)
+    aws.update("e", pair(aws, "two", "a", "b"))
+    assert seen == [{"e": Endpoint(model="e")}]
 
 
 def test_a_stand_in_is_its_revision_under_any_name(aws):
