@@ -16,16 +16,17 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
-from greenlet import GreenletExit, getcurrent, greenlet
+from greenlet import GreenletExit, getcurrent
 
 from .. import timing
 from ..errors import RequestError
 from ..exiting import exit_on
+from .greenlets import PaddedGreenlet
 
 log = logging.getLogger("rehost")
 
@@ -146,6 +147,10 @@ class Scheduler:
                 task.throw()
             self._lane_mode.close()
 
+    def close(self) -> None:
+        """End the spare greenlets now, since switching to one inside the collector can crash."""
+        self._spare.clear()
+
     def _start_more(self, paused: list[_Task]) -> bool:
         """Start queued jobs, and return whether there is room for more.
 
@@ -215,7 +220,8 @@ class Scheduler:
 def run_batched(jobs: Iterable[Job], at_once: float = math.inf) -> None:
     scheduler = Scheduler(at_once)
     scheduler.add(jobs)
-    scheduler.run()
+    with closing(scheduler):
+        scheduler.run()
 
 
 def never_pause_again() -> None:
@@ -245,6 +251,11 @@ def give_way(until: Callable[[], bool]) -> bool:
         return _pause([])
     finally:
         current.gave_way_until = None
+
+
+def turns(at_once: int, max_tokens: int | None = None) -> BatchedCall[None, None]:
+    """A call that does no work, and lets up to `at_once` requests take their next step together."""
+    return BatchedCall(lambda nothing: nothing, at_once, max_tokens, is_step=True)
 
 
 def take_turn() -> None:
@@ -298,7 +309,7 @@ class _Ticket:
     error: BaseException | None = None
 
 
-class _Task(greenlet):
+class _Task(PaddedGreenlet):
     """Runs one job after another, since Python maps and unmaps memory for each new greenlet."""
 
     def __init__(self) -> None:
@@ -338,11 +349,11 @@ class _Task(greenlet):
             self.switch()
 
 
-class _Writer(greenlet):
+class _Writer(PaddedGreenlet):
     """Produces the items of `as_iterator`. When it must pause, the consumer pauses instead."""
 
 
-_TURN: BatchedCall[None, None] = BatchedCall(lambda turns: turns, _MAX_TURNS, is_step=True)
+_TURN = turns(_MAX_TURNS)
 
 
 def _run_jobs() -> None:

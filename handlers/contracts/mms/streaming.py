@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from greenlet import getcurrent, greenlet
+from greenlet import getcurrent
 
+from ...batching.greenlets import PaddedGreenlet
 from ...interface import Response
 from ..container.context import Context
 from ..container.results import encoded
 
 
-class _Handling(greenlet):
+class _Handling(PaddedGreenlet):
     """Runs a handler, pausing it at each intermediate response until that response is sent."""
 
 

@@ -182,3 +182,16 @@ def test_an_ended_job_is_not_kept_nor_a_greenlet_past_its_scheduler():
     assert [each() is None for each in kept] == [True, False]
     del scheduler
     assert kept[1]() is None
+
+
+def test_an_errors_traceback_leaves_no_spare_greenlet_to_the_collector():
+    call, greenlets = doubler([], max_rows=8), []
+
+    def row(value):
+        greenlets.append(weakref.ref(getcurrent()))
+        return call((value, "a", 1))
+
+    with pytest.raises(ValueError) as caught:
+        map_batched(row, [1, -1])
+    assert caught.value.__traceback__
+    assert greenlets[0]() is None
