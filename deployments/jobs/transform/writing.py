@@ -68,10 +68,10 @@ class Writer:
             self._end(file)
 
     def close(self) -> None:
-        while self._writes:
-            self._settle()
-        self._spool.close()
-        self._pool.shutdown()
+        # Even if one write raises, no other may go on once the output's lock has been released.
+        with self._spool, self._pool:
+            while self._writes:
+                self._settle()
 
     def _end(self, file: InputFile) -> None:
         spool, self._spool = self._spool, _new_spool()
