@@ -31,19 +31,19 @@ def install(
         try:
             compare(False)
         except Unsuited as error:
-            if not _classifies(model):
+            if not classifies(model):
                 raise
             guard.applies = is_only_token_read.get
             limit = f", except for calls of its base model, where {error}"
     guard.release()
     memory.reuse_activations()
     overriding.override(model.base_model, "forward", forward)
-    if _classifies(model):
+    if classifies(model):
         _mark_calls_of(model)
     return limit
 
 
-def _classifies(model: Any) -> bool:
+def classifies(model: Any) -> bool:
     kinds = "ForSequenceClassification", "ForImageClassification"
     return type(model).__name__.endswith(kinds) and checks.has_stock_forward(model)
 

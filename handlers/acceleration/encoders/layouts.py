@@ -28,7 +28,20 @@ class Parts(NamedTuple):
     output_norm: Any
 
 
-_BERT = (
+class Layout(NamedTuple):
+    """Where a base model keeps its layers, and where each of those keeps its parts."""
+
+    stack: str
+    names: Parts
+
+    def stack_of(self, base: Any) -> Any:
+        return attrgetter(self.stack)(base)
+
+    def layers_of(self, base: Any) -> list[Parts]:
+        return [Parts(*attrgetter(*self.names)(layer)) for layer in self.stack_of(base)]
+
+
+_BERT = Layout(
     "encoder.layer",
     Parts(
         "attention.self.query",
@@ -42,7 +55,7 @@ _BERT = (
         "output.LayerNorm",
     ),
 )
-_DISTILBERT = (
+_DISTILBERT = Layout(
     "transformer.layer",
     Parts(
         "attention.q_lin",
@@ -56,9 +69,9 @@ _DISTILBERT = (
         "output_layer_norm",
     ),
 )
-_MPNET = (
+_MPNET = Layout(
     "encoder.layer",
-    _BERT[1]._replace(
+    _BERT.names._replace(
         query="attention.attn.q",
         key="attention.attn.k",
         value="attention.attn.v",
@@ -79,13 +92,8 @@ def require_plain_encoder(base: Any) -> None:
         raise Unsuited("its attention uses relative positions")
 
 
-def stack_of(base: Any) -> Any:
-    return attrgetter(LAYOUTS[base.config.model_type][0])(base)
-
-
-def layers_of(base: Any) -> list[Parts]:
-    names = LAYOUTS[base.config.model_type][1]
-    return [Parts(*attrgetter(*names)(layer)) for layer in stack_of(base)]
+def layout_of(base: Any) -> Layout:
+    return LAYOUTS[base.config.model_type]
 
 
 def position_bias_of(base: Any) -> PositionBias | None:

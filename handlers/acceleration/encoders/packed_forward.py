@@ -19,7 +19,7 @@ from ..lanes import CpuLanes
 from ..memory import page_out
 from ..suitability import OnDisabled
 from . import bfloat16, onnx_layers
-from .layouts import layers_of, position_bias_of, require_plain_encoder, stack_of
+from .layouts import layout_of, position_bias_of, require_plain_encoder
 from .packed_layers import Layers, Rows, TorchLayers, encode, model_output, probe_calls
 
 log = logging.getLogger("rehost")
@@ -50,16 +50,17 @@ def installed_in(base: Any) -> _PackedForward | None:
 
 
 def _fastest_layers(base: Any, guard: checks.Guard) -> Layers:
-    layers, heads, bias = layers_of(base), base.config.num_attention_heads, position_bias_of(base)
+    stack, layers = layout_of(base).stack_of(base), layout_of(base).layers_of(base)
+    heads, bias = base.config.num_attention_heads, position_bias_of(base)
     if sessions.is_available() and onnx_layers.suits(layers):
         try:
-            guard.watch(stack_of(base))
+            guard.watch(stack)
             return onnx_layers.GraphLayers(layers, heads, bias)
         except Exception as error:  # A full disk or the model's pinned packages can cause this.
             log.warning("ONNX Runtime cannot run the encoder, so torch will: %s", summary(error))
     elif bfloat16.suits(layers):
         try:
-            guard.watch(stack_of(base))
+            guard.watch(stack)
             return TorchLayers(bfloat16.with_onednn_weights(layers), heads, bias)
         except Exception as error:
             log.warning("The encoder's weights keep torch's slower layout: %s", summary(error))

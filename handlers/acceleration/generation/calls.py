@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..guard import checks
 from ..suitability import Unsuited
+from ..torch_compat import is_autocasting
 
 # Rounding differs in a batch, so a text is recomputed alone if its top two scores are this close.
 MIN_MARGIN = 1e-3
@@ -22,6 +23,7 @@ FOR_ONE_SEQUENCE = {
     "min_length", "min_new_tokens", "no_repeat_ngram_size", "repetition_penalty",
     "forced_bos_token_id", "forced_eos_token_id", "transformers_version", "_from_model_config",
 }  # fmt: skip
+_GENERATING_HEADS = "ForCausalLM", "LMHeadModel", "ForConditionalGeneration"
 
 
 @dataclass
@@ -32,10 +34,11 @@ class Call:
 
 
 def require_stock_generate(model: Any) -> None:
-    if not model.can_generate() or "generate" in vars(model):
+    checks.require_stock_layers(model)
+    if not type(model).__name__.endswith(_GENERATING_HEADS):
         raise Unsuited("only generation is batched for this architecture")
-    if not is_stock(model):
-        raise Unsuited("its forward is replaced or has hooks")
+    if "generate" in vars(model) or not is_stock(model):
+        raise Unsuited("its forward or generate is replaced, or it has hooks")
 
 
 def require_same_scores(fast: Tensor, stock: Tensor, dtype: torch.dtype) -> None:
@@ -75,7 +78,7 @@ def one_sequence(
     has_padding = config.pad_token_id in ids[0].tolist() if mask is None else not mask.all()
     if len(values) > 1 or len(ids) != 1 or ids.ndim != 2 or not ids.numel() or has_padding:
         return None
-    if ids.device != model.device or torch.is_autocast_enabled(ids.device.type):
+    if ids.device != model.device or is_autocasting(ids.device):
         return None
     return Call(ids[0], settings, chosen) if is_stock(model) and guard.allows() else None
 

@@ -55,7 +55,7 @@ class _Text:
     """A text that is being generated. It can take a step by itself, exactly as `generate` does."""
 
     def __init__(self, model: Any, ids: Tensor) -> None:
-        self.productsl, self._prompt_length = model, ids.shape[1]
+        self._model, self._prompt_length = model, ids.shape[1]
         self.ids = ids
         self.name: str | None = None  # its request id in the batching engine
         self.may_share = True
@@ -74,14 +74,14 @@ class _Text:
         """
         while True:
             end = max(self._cached + 1, self._prompt_length)
-            inputs = self.productsl.prepare_inputs_for_generation(
+            inputs = self._model.prepare_inputs_for_generation(
                 self.ids[:, :end],
                 next_sequence_length=end - self._cached,
                 cache=self.cache,
                 use_cache=True,
                 logits_to_keep=1,
             )
-            found = self.productsl(**inputs)
+            found = self._model(**inputs)
             self.cache, self._cached = found.cache, end
             if end == self.ids.shape[1]:
                 return found.logits[:, -1].float()
@@ -92,7 +92,7 @@ class _Batch:
     """Admits texts to the engine in their order of arrival, as far as its cache holds them."""
 
     def __init__(self, model: Any, max_texts: int, guard: checks.Guard) -> None:
-        self.productsl, self.guard = model, guard
+        self._model, self.guard = model, guard
         self.step = scheduler.BatchedCall(self._step, max_texts, is_step=True)
         self._engine: paged.PagedBatch | None = None  # created, with its cache, at the first step
         self._names, self._admitted = map(str, itertools.count()), set[str | None]()
@@ -109,7 +109,7 @@ class _Batch:
 
     def _probe(self) -> int:
         """Compare two batched texts with `generate`. Return the cache's bytes per token."""
-        model = self.productsl
+        model = self._model
         prompt = torch.arange(5, 45, device=model.device)[None, : self._longest - 2]
         engine = paged.PagedBatch(model, 2, 4, self.products)
         texts = {"long": prompt, "short": prompt[:, :3]}
@@ -161,14 +161,14 @@ class _Batch:
         with torch.no_grad():
             if self._engine is None:
                 self._engine = paged.PagedBatch(
-                    self.productsl, self.step.max_rows, self._pages, self.products
+                    self._model, self.step.max_rows, self._pages, self.products
                 )
             return self._engine.step({str(text.name): text.ids[0] for text in texts})
 
 
 class _Generate:
     def __init__(self, model: Any, batch: _Batch) -> None:
-        self.productsl, self._batch = model, batch
+        self._model, self._batch = model, batch
         self._stock = overriding.stock_method(model, "generate")
         self._thread = threading.get_ident()
 
@@ -192,7 +192,7 @@ class _Generate:
             named.pop(name, None)
         # A script may call `set_seed`, and other requests' sampling would then change its results.
         allowed = _SHAREABLE | {"do_sample"} if stepping.draws_unseeded.get() else _SHAREABLE
-        call = calls.one_sequence(self.productsl, values, named, allowed, self._batch.guard)
+        call = calls.one_sequence(self._model, values, named, allowed, self._batch.guard)
         return bool(call) and all(hasattr(each, "rounding_gain") for each in processors)
 
     def _loop(
@@ -231,7 +231,7 @@ class _Generate:
                 logits = self._batch.step(text)
         if isinstance(logits, _Verdict):
             return process(text.ids, text.logits_alone())
-        if text.is_caught_up and self.productsl.dtype == torch.float32 and guard.wants_check():
+        if text.is_caught_up and self._model.dtype == torch.float32 and guard.wants_check():
             guard.agrees(logits, alone := text.logits_alone())
             return process(text.ids, alone)
         scores = process(text.ids, logits)

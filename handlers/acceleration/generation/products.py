@@ -7,14 +7,13 @@ Runtime keeps a copy prepacked for its kernels, whereas torch repacks the weight
 from __future__ import annotations
 
 import logging
-import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...errors import summary
+from .. import trials
 from ..graphs import sessions
 from ..guard import checks
 
@@ -22,7 +21,7 @@ log = logging.getLogger("rehost")
 
 # Below this range Python's overhead dominates a step. Above it, the copy takes too much memory.
 _MIN_WEIGHTS, _MAX_WEIGHTS = 16_000_000, 600_000_000
-_TRIALS, _TRIAL_LAYERS, _LEAST_GAIN = 3, 24, 1.15
+_TRIAL_LAYERS, _LEAST_GAIN = 24, 1.15
 _USUAL_ROWS = 8
 # A compromise: each graph has its own thread pool, but each layer in a graph slows all its calls.
 _LAYERS_IN_A_GRAPH = 32
@@ -38,9 +37,11 @@ def install(model: Any, guard: checks.Guard) -> Products | None:
     if not (is_suited and sessions.is_available()):
         return None
     try:
-        guard.watch(model)
         products = Products(layers)
-        return products if products.is_quicker_on(_USUAL_ROWS) else None
+        if not products.is_quicker_on(_USUAL_ROWS):
+            return None
+        guard.watch(model)
+        return products
     except Exception as error:  # A full disk or the model's pinned packages can cause this.
         log.warning("ONNX Runtime cannot run the products, so torch will: %s", summary(error))
         return None
@@ -69,19 +70,12 @@ class Products:
         return product if bias is None else product.add_(bias)
 
     def is_quicker_on(self, rows: int) -> bool:
-        stock = self._seconds(rows, lambda layer, given: layer(given))
-        own = self._seconds(rows, lambda layer, given: self(given, layer.weight, layer.bias))
-        return stock > _LEAST_GAIN * own
-
-    @torch.no_grad()
-    def _seconds(self, rows: int, multiply: Callable[[Any, Tensor], Tensor]) -> float:
-        def once() -> float:
-            started = time.perf_counter()
-            for layer in self._layers[-_TRIAL_LAYERS:]:
-                multiply(layer, torch.ones(rows, _input_width(layer)))
-            return time.perf_counter() - started
-
-        return min(once() for _ in range(_TRIALS))
+        calls = [(e, torch.ones(rows, _input_width(e))) for e in self._layers[-_TRIAL_LAYERS:]]
+        found = trials.gain(
+            lambda: [layer(given) for layer, given in calls],
+            lambda: [self(given, layer.weight, layer.bias) for layer, given in calls],
+        )
+        return found > _LEAST_GAIN
 
 
 def linear_layers(model: Any) -> list[Any]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -23,6 +23,10 @@ from ..torch_compat import is_autocasting
 from . import calls, products, stepping
 
 _MAX_TEXTS = 16
+# A prompt with more tokens than this is a large enough product by itself.
+_MAX_SHARED_ROWS = 32
+# A text holds the scores of all its prompt's tokens for a step, so few prompts may start at once.
+_MAX_STARTING_TOKENS = 256
 _SHAREABLE = calls.FOR_ONE_SEQUENCE | {
     "input_ids", "attention_mask", "generation_config", "do_sample", "num_beams",
 }  # fmt: skip
@@ -34,7 +38,8 @@ _OTHER_SEARCHES = (
 )  # fmt: skip
 _COUNTS = ("num_beams", "num_beam_groups", "num_return_sequences")
 
-_is_sharing = ContextVar("is_sharing", default=False)
+# Set while a request shares its products: a function for each layer to call before it multiplies.
+_before_product: ContextVar[Callable[[], None] | None] = ContextVar("before_product", default=None)
 
 
 class _NearTie(Exception):
@@ -42,20 +47,24 @@ class _NearTie(Exception):
 
 
 def install(model: Any, max_rows: int | None, on_disabled: OnDisabled) -> tuple[str, str]:
-    if not type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")):
-        raise Unsuited("only generation is batched for this architecture")
-    if "generate" in vars(model) or not calls.is_stock(model):
-        raise Unsuited("its forward or generate is replaced, or it has hooks")
+    calls.require_stock_generate(model)
     if getattr(model.config, "rope_scaling", None):
         raise Unsuited("its positions may depend on the longest text that it reads")
-    checks.Guard(model, on_disabled)  # This raises `Unsuited` while the model is still intact.
+    linear = products.linear_layers(model)
+    if any(
+        type(each).__name__ == "Linear" and type(each) is not torch.nn.Linear for each in linear
+    ):
+        raise Unsuited("it is quantized, so a row's product may depend on the other rows")
     texts = max_rows or _MAX_TEXTS
-    layers = [_SharedLayer(layer, texts) for layer in products.linear_layers(model)]
+    layers = [_SharedLayer(layer, texts) for layer in linear]
     guard = checks.Guard(model, on_disabled)
     quicker = products.install(model, guard)
-    for layer in layers:
-        layer.products = quicker
-    _probe(model)
+    _multiply_with(quicker, layers)
+    try:
+        _probe(model)
+    except Exception:
+        _multiply_with(None, layers)  # The layers stay in place, and would keep the copy alive.
+        raise
     guard.release()
     overriding.override(model, "generate", _Generate(model, texts, guard))
     note = "shared products" + (", on ONNX Runtime" if quicker else "")
@@ -72,29 +81,40 @@ class _SharedLayer:
         overriding.override(layer, "__call__", self)
 
     def __call__(self, *values: Any, **named: Any) -> Tensor:
-        if not _is_sharing.get():
+        if not (before_product := _before_product.get()):
             return self._stock(*values, **named)
+        before_product()
+        (given,) = values
+        if given.shape[:-1].numel() > _MAX_SHARED_ROWS:
+            return self._product(given)
         with checks.pausable():
-            return self._batched(*values)
+            return self._batched(given)
 
     @torch.no_grad()
     def _together(self, inputs: list[Tensor]) -> list[Tensor]:
-        layer, parts = self._layer, [each.reshape(-1, each.shape[-1]) for each in inputs]
-        rows = torch.cat(parts)
-        whole = (
-            self.products(rows, layer.weight, layer.bias) if self.products else layer.forward(rows)
-        )
-        pieces = whole.split([len(each) for each in parts])
+        parts = [each.reshape(-1, each.shape[-1]) for each in inputs]
+        pieces = self._product(torch.cat(parts)).split([len(each) for each in parts])
         # Each piece is copied, or one text's cache would keep the whole batch's product alive.
         return [piece.reshape(*each.shape[:-1], -1).clone() for piece, each in zip(pieces, inputs)]
 
+    def _product(self, rows: Tensor) -> Tensor:
+        layer = self._layer
+        if self.products:
+            return self.products(rows, layer.weight, layer.bias)
+        return layer.forward(rows)
 
-def _sharing(function: Callable[[], Any]) -> Any:
-    earlier = _is_sharing.set(True)
+
+def _multiply_with(quicker: products.Products | None, layers: list[_SharedLayer]) -> None:
+    for layer in layers:
+        layer.products = quicker
+
+
+def _sharing(function: Callable[[], Any], before_product: Callable[[], None]) -> Any:
+    earlier = _before_product.set(before_product)
     try:
         return function()
     finally:
-        _is_sharing.reset(earlier)
+        _before_product.reset(earlier)
 
 
 def _probe(model: Any) -> None:
@@ -104,7 +124,9 @@ def _probe(model: Any) -> None:
 
     lengths = 1, 9
     with checks.pausable():
-        shared = scheduler.map_batched(lambda length: _sharing(partial(scores, length)), lengths)
+        shared = scheduler.map_batched(
+            lambda length: _sharing(partial(scores, length), lambda: None), lengths
+        )
     for found, length in zip(shared, lengths):
         calls.require_same_scores(found, scores(length), torch.float32)
 
@@ -114,7 +136,7 @@ class _Generate:
         self._model, self._guard = model, guard
         self._stock = overriding.stock_method(model, "generate")
         # Texts wait here before each token, so that a new one starts its layers with the others.
-        self._next_step = scheduler.BatchedCall(lambda turns: turns, texts, is_step=True)
+        self._next_step = scheduler.turns(texts, _MAX_STARTING_TOKENS)
 
     def __call__(self, *values: Any, **named: Any) -> Any:
         samples = None
@@ -125,14 +147,24 @@ class _Generate:
             if stepping.between_tokens not in (named.get("stopping_criteria") or ()):
                 scheduler.never_pause_again()  # Some searches keep their cache on the model.
             return self._stock(*values, **named)
-        processors = transformers.LogitsProcessorList([partial(self._end_step, not samples)])
-        self._wait_for_next_step()
+        return self._generate_shared(values, named, is_greedy=not samples)
+
+    def _generate_shared(
+        self, values: tuple[Any, ...], named: dict[str, Any], is_greedy: bool
+    ) -> Any:
+        stock = partial(self._stock, *values, **named)
+        # While this request pauses, another may change a config for its own call. So the first
+        # pause comes only once `generate` has read the settings, and a repeat puts them back.
+        settings = [(vars(each), dict(vars(each))) for each in self._configs(named)]
+        (ids,) = values or [named["input_ids"]]
+        join_once = lru_cache(partial(self._wait_for_next_step, ids.numel()))
+        processors = transformers.LogitsProcessorList([partial(self._end_step, is_greedy)])
         try:
-            made = _sharing(partial(self._stock, *values, **named, logits_processor=processors))
+            made = _sharing(partial(stock, logits_processor=processors), join_once)
         except _NearTie:
-            return self._stock(*values, **named)
-        if not samples and self._guard.wants_check():
-            self._guard.agrees(made, alone := self._stock(*values, **named))
+            return _with_settings(settings, stock)
+        if is_greedy and self._guard.wants_check():
+            self._guard.agrees(made, alone := _with_settings(settings, stock))
             return alone
         return made
 
@@ -142,15 +174,18 @@ class _Generate:
         self._wait_for_next_step()
         return scores
 
-    def _wait_for_next_step(self) -> None:
+    def _wait_for_next_step(self, prompt_tokens: int = 0) -> None:
         with checks.pausable():
-            self._next_step(None)
+            self._next_step(None, tokens=min(prompt_tokens, _MAX_STARTING_TOKENS))
+
+    def _configs(self, named: dict[str, Any]) -> list[Any]:
+        own = getattr(self._model, "generation_config", None), named.get("generation_config")
+        return [each for each in (self._model.config, *own) if each is not None]
 
     def _samples(self, values: tuple[Any, ...], named: dict[str, Any]) -> bool | None:
         """Whether the call samples. None if that is uncertain, or the call cannot be shared."""
         model, (ids,) = self._model, values or [named["input_ids"]]
-        own = getattr(model, "generation_config", None), named.get("generation_config")
-        configs = [each for each in (model.config, *own) if each is not None]
+        configs = self._configs(named)
 
         def candidates(name: str) -> list[Any]:
             """The values that may apply, since releases differ on which config comes first."""
@@ -169,3 +204,19 @@ class _Generate:
         )
         samples = set(map(bool, candidates("do_sample")))
         return samples.pop() if is_plain and len(samples) == 1 else None
+
+
+def _with_settings(
+    settings: list[tuple[dict[str, Any], dict[str, Any]]], call: Callable[[], Any]
+) -> Any:
+    """Makes the call while each config's attributes have their saved values."""
+    latest = [dict(attributes) for attributes, _ in settings]
+    for attributes, saved in settings:
+        attributes.clear()
+        attributes.update(saved)
+    try:
+        return call()
+    finally:
+        for (attributes, _), now in zip(settings, latest):
+            attributes.clear()
+            attributes.update(now)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ...batching.scheduler import DEFAULT_MAX_ROWS, BatchedCall
 from ..encoders.attention import Padded, Padding
-from ..encoders.layouts import LAYOUTS, layers_of, require_plain_encoder
+from ..encoders.layouts import LAYOUTS, layout_of, require_plain_encoder
 from ..encoders.packed_layers import TorchLayers, model_output, probe_calls
 from ..guard import checks, overriding
 from ..suitability import OnDisabled
@@ -179,7 +179,7 @@ class _Texts(_SharedForward):
     def __init__(self, model: Any, max_rows: int | None, on_disabled: OnDisabled) -> None:
         base = self._base = model.base_model
         self.batched = BatchedCall(self._run, max_rows or DEFAULT_MAX_ROWS, _MAX_TOKENS)
-        self._layers = TorchLayers(layers_of(base), base.config.num_attention_heads)
+        self._layers = TorchLayers(layout_of(base).layers_of(base), base.config.num_attention_heads)
         self._first_only = type(model).__name__.endswith("ForSequenceClassification")
         self._has_types = hasattr(base.embeddings, "token_type_embeddings")
         self._padding: ContextVar[Padding | None] = ContextVar("padding", default=None)

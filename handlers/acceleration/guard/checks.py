@@ -92,12 +92,9 @@ class _Fingerprint:
     """Records the state and code of a module's layers, so that any later change shows."""
 
     def __init__(self, module: nn.Module) -> None:
+        require_stock_layers(module)
         parts = list(module.modules())
-        if not all(type(part).__module__.startswith(_LIBRARIES) for part in parts):
-            raise Unsuited("it has layers that are not transformers' own")
         self._layers = parts[1:]
-        if not all(map(has_stock_forward, self._layers)):
-            raise Unsuited("a layer's forward is replaced")
         held = attrgetter("_parameters", "_buffers", "_modules")
         self._dicts = [*map(vars, self._layers), *(each for part in parts for each in held(part))]
         self._copies = list(map(dict, self._dicts))
@@ -108,8 +105,6 @@ class _Fingerprint:
         self._settings = {k: v for k, v in self._config.items() if k not in _UNREAD_SETTINGS}
         self._weights = [*module.parameters(), *module.buffers()]
         self._state, self._versions = self._read(), list(map(attrgetter("_version"), self._weights))
-        if not self.matches():
-            raise Unsuited("it has hooks on its layers")
 
     def matches(self) -> bool:
         # This runs for every request, so all of its loops are in C.
@@ -119,9 +114,7 @@ class _Fingerprint:
                 and self._read() == self._state
                 and self._settings.items() <= self._config.items()
                 and not any(map(_has_user_hook, filter(None, self._hooks)))
-                and not (
-                    every_module._global_forward_hooks or every_module._global_forward_pre_hooks
-                )
+                and not _has_global_hooks()
             )
         return False
 
@@ -146,6 +139,16 @@ class _Fingerprint:
         ]
 
 
+def require_stock_layers(module: nn.Module) -> None:
+    _, *layers = parts = list(module.modules())
+    if not all(type(part).__module__.startswith(_LIBRARIES) for part in parts):
+        raise Unsuited("it has layers that are not transformers' own")
+    if not all(map(has_stock_forward, layers)):
+        raise Unsuited("a layer's forward is replaced")
+    if any(map(has_hooks, layers)) or _has_global_hooks():
+        raise Unsuited("it has hooks on its layers")
+
+
 def has_stock_forward(module: Any) -> bool:
     forward = type(module).forward
     # The function's globals show where it was defined. `wraps` would copy `__module__`.
@@ -157,6 +160,10 @@ def has_stock_forward(module: Any) -> bool:
 
 def has_hooks(module: nn.Module) -> bool:
     return _has_user_hook(module._forward_hooks) or _has_user_hook(module._forward_pre_hooks)
+
+
+def _has_global_hooks() -> bool:
+    return bool(every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
 
 
 def _has_user_hook(hooks: Mapping[int, Any]) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from transformers import modeling_outputs
 
 from ...batching.scheduler import BatchedCall, map_batched
-from .. import first_token
+from .. import first_token, trials
 from ..graphs.sessions import Sessions
 from ..guard import checks, overriding
 from ..lanes import CpuLanes
@@ -51,7 +50,15 @@ def install(model: Any, max_rows: int | None, on_disabled: OnDisabled) -> tuple[
         pooled = base.pooler(hidden)
         return modeling_outputs.BaseModelOutputWithPoolingAndNoAttention(hidden, pooled)
 
-    limit = first_token.install(model, forward, guard, _comparison(base, network))
+    def compare(is_pooled: bool) -> None:
+        checks.require_same(*(map(base.pooler, both) if is_pooled else both))
+
+    generator = torch.Generator().manual_seed(0)
+    image = torch.randn(1, base.config.num_channels, 224, 224, generator=generator)
+    trials.require_gain(partial(stock, image), partial(network.each, [image]))
+    with torch.no_grad():
+        both = network.each([image])[0], base(image).last_hidden_state
+    limit = first_token.install(model, forward, guard, compare)
     return f"fused convolutions{limit}", "images run side by side"
 
 
@@ -64,14 +71,6 @@ def are_images(pixels: Any, base: Any) -> bool:
         and pixels.numel() > 0
         and checks.is_plain_inference(pixels.device)
     )
-
-
-@torch.no_grad()
-def _comparison(base: Any, network: _Network) -> Callable[[bool], None]:
-    generator = torch.Generator().manual_seed(0)
-    image = torch.randn(1, base.config.num_channels, 224, 224, generator=generator)
-    both = network.each([image])[0], base(image).last_hidden_state
-    return lambda averaged: checks.require_same(*(map(base.pooler, both) if averaged else both))
 
 
 class _Network:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,16 +10,16 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ...batching.scheduler import BatchedCall, map_batched
-from .. import first_token
+from .. import first_token, trials
 from ..encoders import onnx_layers
-from ..encoders.layouts import Parts
+from ..encoders.layouts import Layout, Parts
 from ..encoders.packed_layers import Rows, encode
 from ..guard import checks, overriding
 from ..lanes import CpuLanes
 from ..suitability import OnDisabled, Unsuited
 from .resnet import are_images
 
-_LAYOUT = (
+_LAYOUT = Layout(
     "layers",
     Parts(
         "attention.q_proj",
@@ -35,9 +34,9 @@ _LAYOUT = (
     ),
 )
 # The layout in transformers 4, and in the first releases of 5.
-_EARLIER_LAYOUT = (
+_EARLIER_LAYOUT = Layout(
     "encoder.layer",
-    _LAYOUT[1]._replace(
+    _LAYOUT.names._replace(
         query="attention.attention.query",
         key="attention.attention.key",
         value="attention.attention.value",
@@ -51,13 +50,12 @@ _EARLIER_LAYOUT = (
 
 def install(model: Any, max_rows: int | None, on_disabled: OnDisabled) -> tuple[str, str]:
     base = model.base_model
-    place, names = _LAYOUT if hasattr(base, "layers") else _EARLIER_LAYOUT
-    stack = attrgetter(place)(base)
-    parts = [Parts(*attrgetter(*names)(layer)) for layer in stack]
+    layout = _LAYOUT if hasattr(base, "layers") else _EARLIER_LAYOUT
+    parts = layout.layers_of(base)
     if not (onnx_layers.suits(parts) and checks.has_stock_forward(base)):
         raise Unsuited("its layers are not the usual ones, or its forward is replaced")
     stock, guard = overriding.stock_method(base, "forward"), checks.Guard(base, on_disabled)
-    guard.watch(stack)
+    guard.watch(layout.stack_of(base))
     layers = onnx_layers.GraphLayers(parts, base.config.num_attention_heads, norm_first=True)
     # One image has enough tokens to fill a batch, so requests only run side by side in the lanes.
     batched = BatchedCall(partial(encode, layers), max_rows=2, lanes=CpuLanes())
@@ -86,6 +84,9 @@ def install(model: Any, max_rows: int | None, on_disabled: OnDisabled) -> tuple[
 
     shape = base.config.num_channels, *base.embeddings.patch_embeddings.image_size
     image = torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))
+    trials.require_gain(
+        partial(stock, image), partial(hidden_states, image, first_token.classifies(model))
+    )
     with torch.no_grad():
         wanted = stock(image)[0]
     limit = first_token.install(model, forward, guard, compare)

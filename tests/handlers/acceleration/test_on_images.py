@@ -128,15 +128,21 @@ def model_fn(folder):
 
 def transform_fn(models, body, kind, accept):
     settings, found, real = json.loads(body), {}, torch.cat
+    lengths, on_model = settings.pop("lengths", (1, 7, 30)), settings.pop("on_model", False)
     for name, model in models.items():
         def generate(model, length):
             torch.manual_seed(length)
             ids = torch.randint(3, 200, (1, length))
-            return model.generate(ids, max_length=length + 6 + length % 5, **settings).tolist()
-        alone, widths = [generate(copy.deepcopy(model), n) for n in (1, 7, 30)], [0]
+            limit = {"max_length": length + 6 + length % 5}
+            if on_model:
+                for config in (model.config, getattr(model, "generation_config", model.config)):
+                    config.max_length = limit["max_length"]
+                return model.generate(ids).tolist()
+            return model.generate(ids, **limit, **settings).tolist()
+        alone, widths = [generate(copy.deepcopy(model), n) for n in lengths], [0]
         # Only a shared product joins matrices along their first axis.
         torch.cat = lambda parts, *a, **k: (a or k or widths.append(len(parts)), real(parts, *a, **k))[1]
-        together = map_batched(lambda n: generate(model, n), (1, 7, 30))
+        together = map_batched(lambda n: generate(model, n), lengths)
         torch.cat = real
         found[name] = [together == alone, max(widths)]
     return json.dumps(found)
@@ -153,5 +159,12 @@ def test_generated_texts_share_products_and_equal_their_lone_ones(spawn, tmp_pat
     ]:
         found = model(settings).json
         assert found == dict.fromkeys(found, [True, sharing]), settings
+    # These prompts are read alone and start in different steps. "tied" shares no step after that.
+    found = model({"lengths": [200, 150, 40]}).json
+    assert found == dict.fromkeys(found, [True, 3]) | {"tied": [True, 0]}
+    # Each request sets its length on the model, which the next one changes while it is paused.
+    assert [is_same for is_same, _ in model({"on_model": True}).json.values()] == [True] * len(
+        found
+    )
     notes = model.description["acceleration"].split("; ")
     assert [note.partition(": ")[2] for note in notes] == ["shared products"] * len(found)

@@ -143,7 +143,7 @@ def test_a_failed_probe_or_an_unknown_architecture_keeps_the_stock_path(
     assert "architecture 'electra'" in load(folder).description["acceleration"]
     stack, names = layouts.LAYOUTS["bert"]
     swapped = names._replace(query=names.key, key=names.query)
-    monkeypatch.setitem(layouts.LAYOUTS, "bert", (stack, swapped))
+    monkeypatch.setitem(layouts.LAYOUTS, "bert", layouts.Layout(stack, swapped))
     model = load(tiny.encoder(tmp_path / "bert", "bert", "AutoModelForSequenceClassification"))
     assert "differed from it" in model.description["acceleration"]
     assert model({"inputs": "good"}).status == 200
