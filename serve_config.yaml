@@ -18,10 +18,13 @@ controller_options:
       RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "1000"
       # Each turn of the controller's loop visits every model. Its default is 0.1.
       RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.25"
-      # Ray's default, and three more lines for HAProxy. Without the first it misses that a caller has
+      # Ray's default is 4. One thread takes less CPU, and keeps up with several ingress replicas.
+      RAY_SERVE_HAPROXY_NBTHREAD: "1"
+      # Ray's default, and four more lines for HAProxy. Without the first it misses that a caller has
       # left. The second tells rehost who is calling, since with no key only this machine is served.
       # The third keeps paths out of what HAProxy sends to syslog, since /key/KEY holds a key.
-      RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n no option splice-request\n option forwardfor header X-Rehost-Caller\n log-format %ci,%b/%s,%HM,%ST,%B,%Ta,%ts"
+      # The fourth sends only failed requests there, which saves a datagram for each of the others.
+      RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n no option splice-request\n option forwardfor header X-Rehost-Caller\n log-format %ci,%b/%s,%HM,%ST,%B,%Ta,%ts\n option dontlog-normal"
 
 applications:
   - name: ingress

@@ -79,7 +79,8 @@ spec:
                 - {name: RAY_SERVE_HAPROXY_METRICS_ENABLED, value: "0"}
                 - {name: RAY_SERVE_METRICS_EXPORT_INTERVAL_MS, value: "1000"}
                 - {name: RAY_SERVE_CONTROL_LOOP_INTERVAL_S, value: "0.25"}
-                - {name: RAY_SERVE_HAPROXY_RETRY_ON, value: "conn-failure\n no option splice-request\n option forwardfor header X-Rehost-Caller\n log-format %ci,%b/%s,%HM,%ST,%B,%Ta,%ts"}
+                - {name: RAY_SERVE_HAPROXY_NBTHREAD, value: "1"}
+                - {name: RAY_SERVE_HAPROXY_RETRY_ON, value: "conn-failure\n no option splice-request\n option forwardfor header X-Rehost-Caller\n log-format %ci,%b/%s,%HM,%ST,%B,%Ta,%ts\n option dontlog-normal"}
                 - name: REHOST_API_KEY
                   valueFrom:
                     secretKeyRef: {name: rehost, key: api-key}

@@ -21,9 +21,10 @@ FAST_PATH = {
     "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "1000",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
+    "RAY_SERVE_HAPROXY_NBTHREAD": "1",
     "RAY_SERVE_HAPROXY_RETRY_ON": (
         "conn-failure\n no option splice-request\n option forwardfor header X-Rehost-Caller"
-        "\n log-format %ci,%b/%s,%HM,%ST,%B,%Ta,%ts"
+        "\n log-format %ci,%b/%s,%HM,%ST,%B,%Ta,%ts\n option dontlog-normal"
     ),
 }
 

@@ -133,7 +133,7 @@ def _short(value: Any) -> str:
 
 def _print(report: dict[str, Any]) -> None:
     answers = output.count(report["requests"], "answer")
-    errors = f" {report['errors']} of the server's were errors." if report["errors"] else ""
+    errors = f" The server answered {report['errors']} with an error." if report["errors"] else ""
     output.say(f"Verdict: {report['verdict']}. {report['same']} of {answers} matched.{errors}")
     if meaning := _MEANING[report["verdict"]]:
         output.say(meaning)

@@ -107,6 +107,8 @@ def _serve(config: dict[str, Any]) -> int:
         # On a busy machine, Serve's handles warn of each replica that takes 0.1 s to answer.
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         instance.drain()
+    # Ray's last lines may report that Serve's controller was killed, which is how it always ends.
+    output.note("The server has stopped.")
     return 0
 
 

@@ -20,7 +20,8 @@ def require_enabled(prefixes: Sequence[str]) -> None:
     if not prefixes:
         raise Forbidden(
             "Loading a model runs its code, so deploying, loading and unloading are off. List the "
-            "permitted source prefixes in the ingress's args as allow_sources."
+            "permitted source prefixes in the ingress's args, as in allow_sources: [s3://bucket/], "
+            "and apply the config again."
         )
 
 
@@ -125,8 +126,8 @@ def allowed_source(source: str, prefixes: Sequence[str]) -> str:
         if _stays_inside(path, roots, set()):
             return str(path)
     raise Forbidden(
-        f"{source!r} is not an absolute address under the ingress's allow_sources, or it holds a "
-        "link that leads out of them."
+        f"{source!r} is not under the ingress's allow_sources. A local path must also be absolute, "
+        "and hold no link that leads out of them."
     )
 
 

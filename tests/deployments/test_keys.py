@@ -57,6 +57,9 @@ def test_a_team_works_with_its_key_and_nothing_keeps_that(tmp_path, syslog, requ
     settings = config(port, applications) | {"logging_config": {"log_level": "INFO"}}
     if proxy != "haproxy":
         del settings["controller_options"]
+    else:  # HAProxy then logs every request, in the format that it uses for the failed ones.
+        shipped = settings["controller_options"]["runtime_env"]["env_vars"]
+        shipped["RAY_SERVE_HAPROXY_RETRY_ON"] += "\n no option dontlog-normal"
     (tmp_path / "serve.yaml").write_text(yaml.safe_dump(settings))
     session = Path(tempfile.mkdtemp())  # The paths of Ray's sockets must be short.
     request.addfinalizer(lambda: shutil.rmtree(session))
