@@ -300,5 +300,5 @@ def test_products_on_onnx_runtime_until_a_weight_is_written(steps, monkeypatch, 
 
 def test_products_that_are_no_quicker_are_not_used(monkeypatch):
     monkeypatch.setattr(products, "_MIN_WEIGHTS", 0)
-    monkeypatch.setattr(products.Products, "_seconds", lambda *_: 1)
+    monkeypatch.setattr(products.trials, "gain", lambda *_: 1)
     assert continuous.install(small(), None, pytest.fail)[0] == "continuous batching"
