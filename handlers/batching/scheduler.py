@@ -253,9 +253,9 @@ def give_way(until: Callable[[], bool]) -> bool:
         current.gave_way_until = None
 
 
-def turns(at_once: int, max_tokens: int | None = None) -> BatchedCall[None, None]:
+def turns(at_once: int) -> BatchedCall[None, None]:
     """A call that does no work, and lets up to `at_once` requests take their next step together."""
-    return BatchedCall(lambda nothing: nothing, at_once, max_tokens, is_step=True)
+    return BatchedCall(lambda nothing: nothing, at_once, is_step=True)
 
 
 def take_turn() -> None:

@@ -25,8 +25,6 @@ from . import calls, products, stepping
 _MAX_TEXTS = 16
 # A prompt with more tokens than this is a large enough product by itself.
 _MAX_SHARED_ROWS = 32
-# A text holds the scores of all its prompt's tokens for a step, so few prompts may start at once.
-_MAX_STARTING_TOKENS = 256
 _SHAREABLE = calls.FOR_ONE_SEQUENCE | {
     "input_ids", "attention_mask", "generation_config", "do_sample", "num_beams",
 }  # fmt: skip
@@ -56,7 +54,8 @@ def install(model: Any, max_rows: int | None, on_disabled: OnDisabled) -> tuple[
     ):
         raise Unsuited("it is quantized, so a row's product may depend on the other rows")
     texts = max_rows or _MAX_TEXTS
-    layers = [_SharedLayer(layer, texts) for layer in linear]
+    head = model.get_output_embeddings()
+    layers = [_SharedLayer(layer, texts, is_head=layer is head) for layer in linear]
     guard = checks.Guard(model, on_disabled)
     quicker = products.install(model, guard)
     _multiply_with(quicker, layers)
@@ -74,7 +73,8 @@ def install(model: Any, max_rows: int | None, on_disabled: OnDisabled) -> tuple[
 class _SharedLayer:
     """Replaces the call of a linear layer. TorchScript could not compile a replaced `forward`."""
 
-    def __init__(self, layer: Any, texts: int) -> None:
+    def __init__(self, layer: Any, texts: int, is_head: bool) -> None:
+        self._is_head = is_head
         self._layer, self._stock = layer, overriding.stock_method(layer, "__call__")
         self._batched = scheduler.BatchedCall(self._together, texts)
         self.products: products.Products | None = None
@@ -85,6 +85,8 @@ class _SharedLayer:
             return self._stock(*values, **named)
         before_product()
         (given,) = values
+        if self._is_head:  # `generate` reads only the last token's scores.
+            given = given[:, -1:]
         if given.shape[:-1].numel() > _MAX_SHARED_ROWS:
             return self._product(given)
         with checks.pausable():
@@ -120,7 +122,7 @@ def _sharing(function: Callable[[], Any], before_product: Callable[[], None]) ->
 def _probe(model: Any) -> None:
     @torch.no_grad()
     def scores(length: int) -> Tensor:
-        return model(torch.arange(5, 5 + length)[None])[0]
+        return model(torch.arange(5, 5 + length)[None])[0][:, -1]
 
     lengths = 1, 9
     with checks.pausable():
@@ -136,7 +138,7 @@ class _Generate:
         self._model, self._guard = model, guard
         self._stock = overriding.stock_method(model, "generate")
         # Texts wait here before each token, so that a new one starts its layers with the others.
-        self._next_step = scheduler.turns(texts, _MAX_STARTING_TOKENS)
+        self._next_step = scheduler.turns(texts)
 
     def __call__(self, *values: Any, **named: Any) -> Any:
         samples = None
@@ -156,8 +158,7 @@ class _Generate:
         # While this request pauses, another may change a config for its own call. So the first
         # pause comes only once `generate` has read the settings, and a repeat puts them back.
         settings = [(vars(each), dict(vars(each))) for each in self._configs(named)]
-        (ids,) = values or [named["input_ids"]]
-        join_once = lru_cache(partial(self._wait_for_next_step, ids.numel()))
+        join_once = lru_cache(self._wait_for_next_step)
         processors = transformers.LogitsProcessorList([partial(self._end_step, is_greedy)])
         try:
             made = _sharing(partial(stock, logits_processor=processors), join_once)
@@ -174,9 +175,9 @@ class _Generate:
         self._wait_for_next_step()
         return scores
 
-    def _wait_for_next_step(self, prompt_tokens: int = 0) -> None:
+    def _wait_for_next_step(self) -> None:
         with checks.pausable():
-            self._next_step(None, tokens=min(prompt_tokens, _MAX_STARTING_TOKENS))
+            self._next_step(None)
 
     def _configs(self, named: dict[str, Any]) -> list[Any]:
         own = getattr(self._model, "generation_config", None), named.get("generation_config")

@@ -154,14 +154,12 @@ def test_generated_texts_share_products_and_equal_their_lone_ones(spawn, tmp_pat
     for settings, sharing in [
         ({}, 3),
         ({"repetition_penalty": 1.5, "no_repeat_ngram_size": 1}, 3),
+        ({"lengths": [200, 150, 40]}, 3),  # These prompts are read alone.
         ({"num_beams": 2}, 0),
         ({"do_sample": True}, 0),  # The script has seeded torch.
     ]:
         found = model(settings).json
         assert found == dict.fromkeys(found, [True, sharing]), settings
-    # These prompts are read alone and start in different steps. "tied" shares no step after that.
-    found = model({"lengths": [200, 150, 40]}).json
-    assert found == dict.fromkeys(found, [True, 3]) | {"tied": [True, 0]}
     # Each request sets its length on the model, which the next one changes while it is paused.
     assert [is_same for is_same, _ in model({"on_model": True}).json.values()] == [True] * len(
         found
