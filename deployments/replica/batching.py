@@ -6,14 +6,14 @@ from typing import Any
 
 from ..requests.pending import PendingRequest
 from ..telemetry.outcomes import Observer
-from .dispatch import Dispatcher
+from .dispatch import WorkerDispatcher
 
 Batcher = Callable[..., Any]  # `serve.batch`, which works only inside a Serve replica
 
 
 class Batching:
     def __init__(
-        self, batcher: Batcher, dispatcher: Dispatcher, wait_s: float, observer: Observer
+        self, batcher: Batcher, dispatcher: WorkerDispatcher, wait_s: float, observer: Observer
     ) -> None:
         self._dispatcher, self._max_size = dispatcher, dispatcher.max_batch_size
         self._tasks: dict[PendingRequest, asyncio.Task[None]] = {}

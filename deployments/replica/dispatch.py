@@ -18,7 +18,7 @@ _DEFAULT_BATCH_SIZE = 64
 _MAX_BYTES_AHEAD = 1 << 16
 
 
-class Dispatcher:
+class WorkerDispatcher:
     def __init__(
         self, pool: WorkerPool, pace: Pace, deadlines: Deadlines, batch: Batch, cores: int
     ) -> None:

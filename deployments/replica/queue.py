@@ -15,7 +15,7 @@ from ..requests.pending import PendingRequest, queue_full
 from ..telemetry.outcomes import Observer
 from .batching import Batcher, Batching
 from .deadlines import Deadlines, overload_message
-from .dispatch import Dispatcher
+from .dispatch import WorkerDispatcher
 from .pace import Pace
 from .pool import WorkerPool
 from .worker import Worker
@@ -26,7 +26,7 @@ class RequestQueue:
         self._pool, self._args, self._observer = pool, args, observer
         self._pace = Pace(args.timeout_s)
         self._deadlines = Deadlines(pool, self._pace, args.timeout_s)
-        self._dispatcher = Dispatcher(pool, self._pace, self._deadlines, args.batch, cores)
+        self._dispatcher = WorkerDispatcher(pool, self._pace, self._deadlines, args.batch, cores)
         self._batching: Batching | None = None
         self._open: set[PendingRequest] = set()
         self.admitted = 0
